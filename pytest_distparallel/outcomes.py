@@ -1,0 +1,74 @@
+"""How a test ended and what it ran on, as tests state it and reporters read it."""
+
+from __future__ import annotations
+
+from dataclasses import asdict, dataclass
+from enum import Enum
+from typing import TYPE_CHECKING, NoReturn
+
+if TYPE_CHECKING:
+    import pytest
+
+UNSUPPORTED_PREFIX = "unsupported: "
+
+
+class WrongResult(AssertionError):
+    """The code ran and gave a wrong value. Reports list such a test as "wrong"."""
+
+
+def unsupported(reason: str) -> NoReturn:
+    """Skip because the device or backend lacks a feature. Reports list it as "unsupported"."""
+    __tracebackhide__ = True
+    import pytest
+
+    pytest.skip(UNSUPPORTED_PREFIX + reason)
+
+
+class Fault(str, Enum):
+    """How a distributed test failed."""
+
+    FAILED = "failed"
+    WRONG = "wrong"
+    CRASHED = "crashed"
+    HUNG = "hung"
+
+
+@dataclass(frozen=True)
+class Environment:
+    """What the distributed tests of a run really ran on."""
+
+    device: str
+    device_name: str
+    backend: str
+    world_size: int
+    start_method: str
+    torch_version: str
+    machines: int = 1
+    fallback: str | None = None
+    spawn_reason: str | None = None
+
+
+@dataclass(frozen=True)
+class RunFacts:
+    """What a distributed test's reports carry besides pytest's own fields."""
+
+    environment: Environment
+    world_size: int
+    fault: Fault | None = None
+
+    def attach_to(self, report: pytest.TestReport) -> None:
+        # Plain values, so that they survive xdist's serialisation.
+        vars(report)["distparallel"] = {
+            "environment": asdict(self.environment),
+            "world_size": self.world_size,
+            "fault": self.fault and self.fault.value,
+        }
+
+    @classmethod
+    def of(cls, report: pytest.TestReport) -> RunFacts | None:
+        """The facts of a distributed test's report; None for any other test."""
+        facts = getattr(report, "distparallel", None)
+        if facts is None:
+            return None
+        fault = facts["fault"] and Fault(facts["fault"])
+        return cls(Environment(**facts["environment"]), facts["world_size"], fault)
