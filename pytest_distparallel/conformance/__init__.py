@@ -1,0 +1,1 @@
+"""Known failures, the JSON report, and the `distparallel` command that reads reports."""
