@@ -1,0 +1,137 @@
+"""Moving descriptions and tensors between ranks.
+
+Everything travels as bytes through all_gather on the default group, so that the
+check needs no send, no gather, no CPU backend and no float64 on the device.
+"""
+
+from __future__ import annotations
+
+import pickle
+from collections.abc import Iterator, Mapping, Sequence
+from dataclasses import dataclass
+from typing import TypeVar
+
+import torch
+import torch.distributed as dist
+from torch import Tensor
+
+from pytest_distparallel.parity.layout import Piece
+
+T = TypeVar("T")
+
+ALIGNMENT = 16
+FIRST_FRAME = 16 << 10
+"""Most messages fit in this, and so need one collective rather than a second for their size."""
+IN_FLIGHT = 32 << 20
+"""Bounds the device memory of one collective, and roughly what rank 0 buffers at a time."""
+
+
+@dataclass(frozen=True)
+class Exchange:
+    rank: int
+    size: int
+    device: torch.device
+
+    @classmethod
+    def current(cls) -> Exchange:
+        if not (dist.is_available() and dist.is_initialized()):
+            return cls(0, 1, torch.device("cpu"))
+        return cls(dist.get_rank(), dist.get_world_size(), carrier(dist.get_backend_config()))
+
+    def share(self, message: T) -> list[T]:
+        """Every rank's message, on every rank."""
+        if self.size == 1:
+            return [message]
+        frame = _frame(message)
+        heads = self._all_gather(frame[:FIRST_FRAME], FIRST_FRAME)
+        rest = max(map(_length, heads)) - FIRST_FRAME
+        if rest > 0:
+            tails = self._all_gather(frame[FIRST_FRAME:], rest)
+            heads = [torch.cat(both) for both in zip(heads, tails, strict=True)]
+        return [pickle.loads(head[8 : _length(head)].numpy().tobytes()) for head in heads]
+
+    def collect(
+        self, pieces: Sequence[Piece], own: Mapping[Piece, Tensor]
+    ) -> Iterator[dict[Piece, Tensor]]:
+        """On rank 0, all the pieces of one tensor after another. Every rank must exhaust it."""
+        for tensors in _rounds(pieces):
+            travelling = [piece for group in tensors for piece in group if piece.rank != 0]
+            arrived = self._send_to_rank_0(travelling, own)
+            for group in tensors if self.rank == 0 else ():
+                yield {
+                    piece: torch.zeros(piece.shape, dtype=piece.dtype, device="cpu")
+                    if piece.absent
+                    else (own[piece] if piece.rank == 0 else arrived[piece])
+                    for piece in group
+                }
+
+    def _send_to_rank_0(
+        self, pieces: Sequence[Piece], own: Mapping[Piece, Tensor]
+    ) -> dict[Piece, Tensor]:
+        starts, ends = {}, [0] * self.size
+        for piece in pieces:
+            starts[piece] = ends[piece.rank]
+            ends[piece.rank] += _aligned(piece.nbytes)
+
+        def slot(buffer: Tensor, piece: Piece) -> Tensor:
+            return buffer[starts[piece] :][: piece.nbytes].view(piece.dtype).view(piece.shape)
+
+        outgoing = _bytes(ends[self.rank])
+        for piece in pieces:
+            if piece.rank == self.rank and not piece.absent:
+                slot(outgoing, piece).copy_(own[piece])
+        incoming = [_bytes(end) for end in ends] if self.rank == 0 else []
+        step = _aligned(IN_FLIGHT // self.size)
+        for start in range(0, max(ends), step):
+            length = min(step, max(ends) - start)
+            parts = self._all_gather(outgoing[start : start + length], length)
+            for buffer, part in zip(incoming, parts, strict=False):
+                window = buffer[start : start + length]
+                window.copy_(part[: len(window)])
+        return {p: slot(incoming[p.rank], p) for p in pieces if incoming and not p.absent}
+
+    def _all_gather(self, data: Tensor, length: int) -> list[Tensor]:
+        padded = torch.zeros(_aligned(length), dtype=torch.uint8, device=self.device)
+        padded[: len(data)] = data
+        parts = [torch.empty_like(padded) for _ in range(self.size)]
+        dist.all_gather(parts, padded)
+        return [part.cpu() for part in parts]
+
+
+def carrier(backend_config: str) -> torch.device:
+    """The device whose tensors a group takes, given a config such as "cpu:a,xyz:b"."""
+    types = [entry.partition(":")[0] for entry in backend_config.split(",")]
+    return torch.device("cpu" if "cpu" in types else types[0])
+
+
+def _rounds(pieces: Sequence[Piece]) -> Iterator[list[list[Piece]]]:
+    """Groups of whole tensors, each large enough to be worth a collective."""
+    by_name: dict[str, list[Piece]] = {}
+    for piece in pieces:
+        by_name.setdefault(piece.name, []).append(piece)
+    tensors, size = [], 0
+    for group in by_name.values():
+        tensors.append(group)
+        size += sum(piece.nbytes for piece in group)
+        if size >= IN_FLIGHT:
+            yield tensors
+            tensors, size = [], 0
+    yield tensors
+
+
+def _frame(message: object) -> Tensor:
+    body = pickle.dumps(message)
+    header = (8 + len(body)).to_bytes(8, "little")
+    return torch.frombuffer(bytearray(header + body), dtype=torch.uint8)
+
+
+def _length(frame: Tensor) -> int:
+    return int.from_bytes(bytes(frame[:8].tolist()), "little")
+
+
+def _bytes(count: int) -> Tensor:
+    return torch.zeros(count, dtype=torch.uint8, device="cpu")
+
+
+def _aligned(count: int) -> int:
+    return -(-count // ALIGNMENT) * ALIGNMENT

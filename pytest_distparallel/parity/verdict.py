@@ -1,0 +1,103 @@
+"""How a check ends, and how that is put into words."""
+
+from __future__ import annotations
+
+import traceback
+import warnings
+from collections.abc import Iterable, Sequence
+from dataclasses import dataclass, replace
+from itertools import groupby
+
+from pytest_distparallel.outcomes import WrongResult
+
+MOST_ROWS = 8
+
+
+class CannotCompare(ValueError):
+    """The check was called in a way that gives no answer. The model may still be right."""
+
+
+class WeakCheckWarning(UserWarning):
+    """The check passed, but rounding is so large that it would pass a real bug too."""
+
+
+@dataclass(frozen=True)
+class Verdict:
+    """What the judging rank tells the others. With no message, the check passed."""
+
+    message: str | None = None
+    kind: type[Exception] = WrongResult
+    compared: bool = False
+    """Whether the check got as far as comparing tensors."""
+
+    @classmethod
+    def of(cls, error: Exception, doing: str) -> Verdict:
+        if isinstance(error, (CannotCompare, WrongResult)):
+            return cls(str(error), type(error))
+        return cls(f"{doing} raised {describe_error(error)}", CannotCompare)
+
+    @property
+    def is_wrong(self) -> bool:
+        return self.message is not None and self.kind is WrongResult
+
+    def with_note(self, note: str | None) -> Verdict:
+        return replace(self, message=f"{self.message}\n{note}") if note else self
+
+    def deliver(self) -> None:
+        __tracebackhide__ = True
+        if self.message is None:
+            return
+        if not issubclass(self.kind, Warning):
+            raise self.kind(self.message)
+        warnings.warn(self.message, self.kind, stacklevel=3)
+
+
+@dataclass(frozen=True)
+class Row:
+    """One wrong tensor. Errors are relative to its size, and None where there is no distance."""
+
+    name: str
+    ranks: frozenset[int]
+    pattern: str
+    error: float | None = None
+    allowed: float | None = None
+
+
+def table(rows: Sequence[Row]) -> str:
+    cells = [("tensor", "error", "allowed", "ranks", "pattern")]
+    cells += [
+        (row.name, _number(row.error), _number(row.allowed), spans(row.ranks) or "-", row.pattern)
+        for row in rows[:MOST_ROWS]
+    ]
+    widths = [max(map(len, column)) for column in zip(*cells, strict=True)]
+    lines = ["  ".join(map(str.ljust, line, widths)).rstrip() for line in cells]
+    if len(rows) > MOST_ROWS:
+        lines.append(f"... and {len(rows) - MOST_ROWS} more")
+    return "\n".join(f"  {line}" for line in lines)
+
+
+def spans(ranks: Iterable[int]) -> str:
+    """0, 1, 2 and 5 become "0-2,5"."""
+    runs = groupby(enumerate(sorted(set(ranks))), key=lambda pair: pair[1] - pair[0])
+    members = ([rank for _, rank in run] for _, run in runs)
+    return ",".join(f"{run[0]}-{run[-1]}" if len(run) > 1 else f"{run[0]}" for run in members)
+
+
+def name_ranks(ranks: Iterable[int]) -> str:
+    distinct = set(ranks)
+    return f"rank{'s' if len(distinct) > 1 else ''} {spans(distinct)}"
+
+
+def some(names: Sequence[str], most: int = 3) -> str:
+    rest = f" and {len(names) - most} more" if len(names) > most else ""
+    return ", ".join(names[:most]) + rest
+
+
+def describe_error(error: Exception) -> str:
+    """The exception and its innermost frames, as text that can reach the other ranks."""
+    frames = "".join(traceback.format_tb(error.__traceback__)[-3:]).rstrip()
+    return f"{type(error).__name__}: {error}\n{frames}"
+
+
+def _number(value: float | None) -> str:
+    return "-" if value is None else f"{value:.1e}"
