@@ -1,0 +1,1 @@
+"""Every collective and point-to-point call, against values worked out locally."""

@@ -1,0 +1,24 @@
+"""What the bundled suites need wherever they run from: their order and their known failures."""
+
+from __future__ import annotations
+
+from pathlib import Path
+
+import pytest
+
+_HERE = Path(__file__).parent
+
+
+def pytest_collection_modifyitems(items: list[pytest.Item]) -> None:
+    """Collectives first, simplest first, so that a backend's fault is not taken for a model's."""
+    collectives = _HERE / "collectives"
+    items.sort(
+        key=lambda item: (
+            item.path.parent != collectives,
+            item.path != collectives / "test_basics.py",
+        )
+    )
+
+
+def pytest_distparallel_known_failures() -> list[Path]:
+    return [_HERE / "known_failures.toml"]
