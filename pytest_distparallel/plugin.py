@@ -1,1 +1,125 @@
-"""pytest hooks."""
+"""pytest's hooks and fixtures. Wiring only: every pytest run imports this, so it stays light."""
+
+from __future__ import annotations
+
+import os
+from collections.abc import Generator
+from pathlib import Path
+from typing import Any
+
+import pytest
+
+from pytest_distparallel import hookspecs, marking, rank
+from pytest_distparallel.conformance import hooks as conformance
+from pytest_distparallel.launch_variables import ReadWatch, Torchrun
+from pytest_distparallel.settings import MARKER_SIGNATURE, Settings, add_options
+from pytest_distparallel.summary import Summary
+from pytest_distparallel.world import World
+
+_SETTINGS = pytest.StashKey[Settings]()
+_READ_WATCH = pytest.StashKey[ReadWatch]()
+
+
+def pytest_addhooks(pluginmanager: pytest.PytestPluginManager) -> None:
+    pluginmanager.add_hookspecs(hookspecs)
+
+
+def pytest_addoption(parser: pytest.Parser) -> None:
+    add_options(parser)
+
+
+def _is_spawned_rank(config: pytest.Config) -> bool:
+    return config.pluginmanager.has_plugin(rank.SPAWNED_PLUGIN_NAME)
+
+
+def _watch_reads(config: pytest.Config) -> None:
+    if _READ_WATCH not in config.stash and not _is_spawned_rank(config):
+        config.stash[_READ_WATCH] = watch = ReadWatch()
+        config.add_cleanup(watch.stop)
+
+
+@pytest.hookimpl(tryfirst=True)
+def pytest_load_initial_conftests(early_config: pytest.Config) -> None:
+    _watch_reads(early_config)
+    if early_config.known_args_namespace.dist_all or early_config.getini("dist_all"):
+        from pytest_distparallel.controller.impersonation import pose_as_first_rank
+
+        if not _is_spawned_rank(early_config) and Torchrun.detect() is None:
+            pose_as_first_rank(early_config, Settings.read(early_config))
+
+
+def pytest_configure(config: pytest.Config) -> None:
+    config.addinivalue_line("markers", f"{MARKER_SIGNATURE}: run the test on every rank of a world")
+    config.stash[_SETTINGS] = settings = Settings.read(config)
+    _watch_reads(config)
+    if settings.adopt:
+        from pytest_distparallel import adapters
+
+        adapters.register(config)
+    if _is_spawned_rank(config):
+        return
+    conformance.register(config, settings.known_failures, settings.report, settings.strict)
+    if hasattr(config, "workerinput"):
+        return
+    config.pluginmanager.register(Summary(config))
+    if os.environ.get("EXPECTTEST_ACCEPT"):
+        from pytest_distparallel.integrations.snapshots import SnapshotWriter
+
+        config.pluginmanager.register(SnapshotWriter())
+    if (torchrun := Torchrun.detect()) and torchrun.rank > 0:
+        from pytest_distparallel.held_output import HeldOutput
+
+        config.pluginmanager.register(HeldOutput())
+
+
+def pytest_generate_tests(metafunc: pytest.Metafunc) -> None:
+    marking.expand_sizes(metafunc)
+
+
+def pytest_itemcollected(item: pytest.Item) -> None:
+    # So that `-m world` selects it.
+    if marking.uses_world_fixture(item) and item.get_closest_marker("world") is None:
+        item.add_marker("world")
+
+
+@pytest.hookimpl(wrapper=True, trylast=True)
+def pytest_runtestloop(session: pytest.Session) -> Generator[None, object, object]:
+    config = session.config
+    settings, watch = config.stash[_SETTINGS], config.stash[_READ_WATCH]
+    if config.option.collectonly or not marking.needs_ranks(session, settings):
+        watch.stop()
+        return (yield)
+    from pytest_distparallel.controller.session import controlling
+
+    with controlling(session, settings, watch):
+        return (yield)
+
+
+def _rank_of(config: pytest.Config) -> Any:
+    return config.pluginmanager.get_plugin(rank.PLUGIN_NAME)
+
+
+@pytest.fixture(scope="session")
+def world(pytestconfig: pytest.Config) -> World:
+    """This rank's place in the world. Using it makes a test distributed."""
+    if (this_rank := _rank_of(pytestconfig)) is None:
+        pytest.fail(
+            "`world` was requested while the test was already running in the pytest process: "
+            "name it as an argument, or mark the test with @pytest.mark.world",
+            pytrace=False,
+        )
+    return this_rank.world
+
+
+@pytest.fixture
+def dist_tmp_path(request: pytest.FixtureRequest) -> Path:
+    """A fresh folder for this test, the same on all ranks."""
+    if (this_rank := _rank_of(request.config)) is None:
+        return request.getfixturevalue("tmp_path_factory").mktemp("shared")
+    this_rank.shared_folder.mkdir(parents=True, exist_ok=True)
+    return this_rank.shared_folder
+
+
+@pytest.fixture(name=marking.SIZE_PARAMETER)
+def _size_parameter() -> None:
+    """Carries the size of each test that `world(2, 4)` makes."""

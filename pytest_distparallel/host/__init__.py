@@ -1,0 +1,1 @@
+"""The process that starts, reaps and kills ranks, and relays their messages."""

@@ -1,0 +1,1 @@
+"""What other plugins and tools need in order to work across ranks."""

@@ -1,0 +1,79 @@
+"""Writes each new rank's orders: its machine, its device and its environment."""
+
+from __future__ import annotations
+
+import os
+import secrets
+from collections.abc import Sequence
+from pathlib import Path
+
+import pytest
+
+from pytest_distparallel import devices, launch_variables
+from pytest_distparallel.controller.planning import Kind
+from pytest_distparallel.devices import Selection
+from pytest_distparallel.integrations import coverage
+from pytest_distparallel.messages import RankSpec
+from pytest_distparallel.settings import Settings
+
+
+class Placement:
+    def __init__(
+        self, config: pytest.Config, settings: Settings, selection: Selection, basetemp: Path
+    ) -> None:
+        self._config, self._selection, self._basetemp = config, selection, basetemp
+        self._imports = (*selection.rank_imports, *settings.imports)
+        self._coverage = coverage.current_settings()
+        self._seed = secrets.randbits(32)
+
+    def specs(
+        self, pool: int, kind: Kind, machines: Sequence[int], leased: Sequence[int] | None
+    ) -> list[RankSpec]:
+        """`machines` has each rank's machine; `leased` the devices to keep to, if not all."""
+        return [self._spec(pool, kind, rank, machines, leased) for rank in range(kind.size)]
+
+    def _spec(
+        self,
+        pool: int,
+        kind: Kind,
+        rank: int,
+        machines: Sequence[int],
+        leased: Sequence[int] | None,
+    ) -> RankSpec:
+        selection, device, machine = self._selection, self._selection.device, machines[rank]
+        local_rank, local_size = machines[:rank].count(machine), machines.count(machine)
+        variables = launch_variables.for_rank(rank, kind.size, local_rank, local_size, machine)
+        index = local_rank % device.count if device.count else 0
+        if leased and device.visibility_variable:
+            # One mask for the whole world: backends fail or slow down on a mask for each rank.
+            variable = device.visibility_variable
+            variables[variable] = devices.visibility_mask(variable, leased, os.environ)
+        elif leased:
+            index = leased[local_rank]
+        for added in reversed(
+            self._config.hook.pytest_distparallel_rank_environment(
+                rank=rank, size=kind.size, local_rank=local_rank, device=device
+            )
+        ):
+            variables |= {name: str(value) for name, value in added.items()}
+        return RankSpec(
+            rank=rank,
+            size=kind.size,
+            local_rank=local_rank,
+            variables=variables,
+            default_variables=devices.default_variables(
+                selection, local_rank, local_size, one_machine=len(set(machines)) == 1
+            ),
+            device_type=device.tensor_type,
+            device_index=None if device.tensor_type == "cpu" else index,
+            backend=selection.backend,
+            capabilities=sorted(selection.capabilities),
+            asynchronous=device.asynchronous,
+            bind_group_to_device=selection.binds_group_to_device,
+            init_process_group=kind.init_process_group,
+            reset_between_tests=kind.reset_between_tests,
+            imports=self._imports,
+            basetemp=str(self._basetemp / f"world{pool}-rank{rank}"),
+            coverage=self._coverage,
+            seed=self._seed,
+        )

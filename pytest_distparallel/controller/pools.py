@@ -1,0 +1,149 @@
+"""Keeps one pool of ranks for each kind of test, and replaces those that cannot be trusted."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Sequence
+
+from pytest_distparallel.controller.cluster import Cluster
+from pytest_distparallel.controller.console import Console
+from pytest_distparallel.controller.leases import Lease
+from pytest_distparallel.controller.placement import Placement
+from pytest_distparallel.controller.planning import Kind, Plan
+from pytest_distparallel.controller.pool import Pool
+from pytest_distparallel.controller.verdict import Verdict, judge, judge_start
+from pytest_distparallel.controller.watching import Limits, watch
+from pytest_distparallel.controller.whereabouts import Narrator
+from pytest_distparallel.lifetime import describe_exit
+from pytest_distparallel.messages import LeaveScopes
+
+# For a rank that has only to exit, and for one that must tear its fixtures down first.
+_EXIT_PATIENCE = 3.0
+_TEARDOWN_PATIENCE = 5.0
+# For all ranks together, after Ctrl-C.
+_HURRIED_PATIENCE = 0.8
+
+
+def shared_depth(first: Sequence[object], second: Sequence[object]) -> int:
+    """How many ancestors two nodes have in common, given their chains from the session down."""
+    return sum(one is other for one, other in zip(first, second, strict=False))
+
+
+class Pools:
+    def __init__(
+        self,
+        cluster: Cluster,
+        console: Console,
+        placement: Placement,
+        narrator: Narrator,
+        lease: Lease | None,
+        start_allowance: Callable[[int], float],
+        warn: Callable[[str], None],
+    ) -> None:
+        self._cluster, self._console, self._placement = cluster, console, placement
+        self._narrator, self._lease, self._warn = narrator, lease, warn
+        self._start_allowance = start_allowance
+        self._reused: dict[Kind, Pool] = {}
+        self._open: list[Pool] = []
+        self._has_started: set[Kind] = set()
+        self._cannot_start: dict[Kind, str] = {}
+
+    def reserve_devices(self, size: int, limits: Limits) -> None:
+        """May wait for other xdist workers, so it comes before any of the test's clocks start."""
+        if self._lease and len(self._lease.devices) < size:
+            self._vacate(limits)
+            self._lease.acquire(size)
+
+    def offer_devices(self, limits: Limits) -> None:
+        if self._lease and self._lease.devices and self._lease.is_wanted():
+            self._vacate(limits)
+            self._lease.release()
+
+    def _vacate(self, limits: Limits) -> None:
+        for pool in list(self._open):
+            if self.retire_in_order(pool, limits):
+                self._warn("a fixture's teardown failed on ranks that gave up their devices")
+
+    def take(self, plan: Plan, limits: Limits, test: str) -> Pool | Verdict:
+        """Ranks that are ready for a test, or the reason why there are none."""
+        kind = plan.kind
+        if not plan.isolate and kind in self._reused:
+            return self._reused[kind]
+        if first := self._cannot_start.get(kind):
+            return Verdict.failure(f"ranks could not start; see {first}", "setup")
+        pool = Pool(self._cluster, self._console, kind.size)
+        self._open.append(pool)
+        machines = [self._cluster.machine_of(rank) for rank in range(kind.size)]
+        specs = self._placement.specs(pool.id, kind, machines, self._lease and self._lease.devices)
+        patience = limits.deadline() + self._start_allowance(kind.size)
+        if pool.start(specs, patience):
+            self._has_started.add(kind)
+            if not plan.isolate:
+                self._reused[kind] = pool
+            return pool
+        pool.locate_start_failure()
+        verdict = judge_start(pool.records, patience, self._narrator)
+        self.retire(pool)
+        # Ranks that have started before get a second chance.
+        if kind not in self._has_started:
+            self._cannot_start[kind] = test
+        self._has_started.discard(kind)
+        return verdict
+
+    def drop_dead(self) -> None:
+        self._cluster.poll(0)
+        for pool in list(self._open):
+            if dead := [(r.rank, r.exited.status) for r in pool.records if r.exited]:
+                rank, status = dead[0]
+                how = "its host was lost" if status is None else describe_exit(status)
+                self._warn(f"rank {rank} died between tests ({how}); the ranks were replaced")
+                self.retire(pool)
+
+    def leave_scopes(self, staying: Sequence[object], limits: Limits) -> Verdict | None:
+        """Have all ranks tear down what the next test, with these ancestors, does not share."""
+        problem = None
+        for pool in list(self._open):
+            keep = shared_depth(pool.scopes, staying)
+            if keep < len(pool.scopes):
+                self.drop_dead()
+                if pool in self._open:
+                    problem = self._tear_down(pool, keep, limits) or problem
+                if pool in self._open and is_spoiled(pool):
+                    problem = self.retire_in_order(pool, limits) or problem
+        return problem
+
+    def _tear_down(self, pool: Pool, keep: int, limits: Limits) -> Verdict | None:
+        pool.scopes = pool.scopes[:keep]
+        pool.begin(LeaveScopes(keep))
+        verdict = judge(pool.records, watch(pool, limits), self._narrator, must_call=False)
+        if verdict.healthy:
+            return None
+        self.retire(pool)
+        return Verdict("failed", "teardown", verdict.longrepr, fault=verdict.fault, healthy=False)
+
+    def retire_in_order(self, pool: Pool, limits: Limits) -> Verdict | None:
+        """End healthy ranks, whose teardown has the usual deadline and is reported as usual."""
+        problem = self._tear_down(pool, 0, limits) if pool.scopes else None
+        if pool in self._open:
+            self.retire(pool)
+        return problem
+
+    def retire(self, pool: Pool, patience: float | None = None) -> None:
+        self._open.remove(pool)
+        self._reused = {kind: other for kind, other in self._reused.items() if other is not pool}
+        usual = _TEARDOWN_PATIENCE if pool.scopes else _EXIT_PATIENCE
+        for problem in pool.retire(patience or usual):
+            self._warn(problem)
+
+    def close(self, hurry: bool) -> None:
+        patience = _HURRIED_PATIENCE / len(self._open) if hurry and self._open else None
+        for pool in list(self._open):
+            self.retire(pool, patience)
+        if self._lease:
+            self._lease.close()
+
+
+def is_spoiled(pool: Pool) -> bool:
+    """Whether ranks that all passed are nevertheless unfit for another test."""
+    endings = [record.finished for record in pool.records if record.finished]
+    in_step = len({tuple(ending.tally.step) for ending in endings}) == 1
+    return not in_step or any(ending.spoiled or not ending.tally.comparable for ending in endings)

@@ -1,0 +1,211 @@
+"""Brings the controller up before the first test, and takes everything down after the last."""
+
+from __future__ import annotations
+
+import contextlib
+import math
+import os
+import signal
+import sys
+import tempfile
+import time
+from collections.abc import Iterator, Sequence
+from dataclasses import replace
+from pathlib import Path
+
+import pytest
+
+from pytest_distparallel import marking, summary
+from pytest_distparallel.channel import Channel
+from pytest_distparallel.controller import detection, machines
+from pytest_distparallel.controller.cluster import Cluster
+from pytest_distparallel.controller.console import Console
+from pytest_distparallel.controller.dispatch import Dispatcher
+from pytest_distparallel.controller.leases import Lease
+from pytest_distparallel.controller.placement import Placement
+from pytest_distparallel.controller.planning import Kind, Plan, plan_for
+from pytest_distparallel.controller.pools import Pools
+from pytest_distparallel.controller.replay import record_warning
+from pytest_distparallel.controller.whereabouts import Narrator
+from pytest_distparallel.devices import Selection
+from pytest_distparallel.host import starting
+from pytest_distparallel.host.torchrun import serve_as_host
+from pytest_distparallel.internals import of_pytest
+from pytest_distparallel.launch_variables import ReadWatch, Torchrun
+from pytest_distparallel.messages import Warned
+from pytest_distparallel.outcomes import Environment
+from pytest_distparallel.settings import DEFAULT_TIMEOUT, MarkerError, Settings
+
+# On top of the test's timeout. A driver and its communicators can take long to come up.
+_START_ALLOWANCE = 5.0
+_DRIVER_ALLOWANCE = 120.0
+_JOIN_PATIENCE = 60.0
+
+
+@contextlib.contextmanager
+def controlling(session: pytest.Session, settings: Settings, watch: ReadWatch) -> Iterator[None]:
+    config = session.config
+    with contextlib.ExitStack() as stack:
+        try:
+            _Controller(session, settings, watch, stack).start()
+        except pytest.UsageError as error:
+            if not hasattr(config, "workeroutput"):
+                raise
+            config.workeroutput[summary.USAGE_ERROR_KEY] = str(error)
+            pytest.exit(str(error))
+        yield
+
+
+class _Controller:
+    def __init__(
+        self,
+        session: pytest.Session,
+        settings: Settings,
+        watch: ReadWatch,
+        stack: contextlib.ExitStack,
+    ) -> None:
+        self._session, self._config, self._settings = session, session.config, settings
+        self._watch, self._stack = watch, stack
+        self._torchrun = Torchrun.detect()
+        self._items = [
+            item for item in session.items if settings.all_tests or item.get_closest_marker("world")
+        ]
+        self._cluster = Cluster()
+        self._method = starting.StartMethod("spawn")
+        self._on_cpu = True
+
+    def start(self) -> None:
+        config = self._config
+        problem = None
+        if self._session.testsfailed and not config.option.continue_on_collection_errors:
+            problem = "collection failed there"
+        try:
+            selection = self._look_around()
+        except pytest.UsageError as error:
+            if self._torchrun is None:
+                raise
+            selection, problem = None, str(error)
+        # A spawned rank has about as much to do as this process has done so far.
+        self._own_start_up = time.process_time()
+        self._recipe = starting.spawn_recipe(self._session, self._items)
+        if self._torchrun and self._torchrun.rank > 0:
+            serve_as_host(self._torchrun, self._keys(), problem, self._start_host, self._patience())
+        self._stack.callback(self._cluster.close_local_host)
+        self._cluster.start_local_host(self._start_host)
+        if self._torchrun:
+            self._gather(self._torchrun, agree=problem is None)
+        if selection is None:
+            raise pytest.UsageError(problem)
+        if problem is None:
+            self._take_over(selection)
+
+    def _look_around(self) -> Selection:
+        config, settings = self._config, self._settings
+        try:
+            detection.import_requirements(config, settings)
+        finally:
+            self._watch.stop()
+        hazards = detection.find_hazards(config, settings, self._watch)
+        selection = detection.select_device(config, settings, self._torchrun)
+        self._method = starting.choose_start_method(settings.start_method, hazards)
+        self._on_cpu = selection.device.tensor_type == "cpu"
+        return selection
+
+    def _keys(self) -> list[str]:
+        return sorted(map(marking.key_of, self._items))
+
+    def _patience(self) -> float:
+        """For the other machines to finish collecting."""
+        return (
+            min(self._settings.timeout or DEFAULT_TIMEOUT, _JOIN_PATIENCE) + 10 * self._own_start_up
+        )
+
+    def _start_host(self, channel: Channel, ours: Sequence[Channel] = ()) -> starting.HostProcess:
+        method = self._method.name
+        return starting.start_host(self._session, method, self._recipe, channel, self._on_cpu, ours)
+
+    def _gather(self, torchrun: Torchrun, agree: bool) -> None:
+        def dismiss() -> None:
+            # torchrun ends us as soon as one of them exits, so this waits for the reports.
+            sys.stdout.flush()
+            self._cluster.dismiss_remote_hosts(int(self._session.exitstatus))
+
+        self._config.add_cleanup(dismiss)
+        # torchrun's way of saying that a process was lost. The results so far are still wanted.
+        previous = signal.signal(signal.SIGTERM, signal.default_int_handler)
+        self._stack.callback(signal.signal, signal.SIGTERM, previous)
+        hellos = machines.gather_hosts(self._cluster, torchrun, self._patience())
+        if agree and (problem := machines.disagreement(self._keys(), hellos)):
+            raise pytest.UsageError(problem)
+
+    def _take_over(self, selection: Selection) -> None:
+        import torch
+
+        config, settings, cluster = self._config, self._settings, self._cluster
+        self._environment = Environment(
+            selection.device.type,
+            selection.device.name,
+            selection.backend,
+            selection.world_size,
+            self._method.name,
+            str(torch.__version__),
+            cluster.machines,
+            selection.fallback,
+            self._method.spawn_reason,
+        )
+        if terminal := config.pluginmanager.get_plugin("terminalreporter"):
+            summary.announce(terminal, self._environment)
+        if self._method.warning:
+            self._warn(self._method.warning)
+        basetemp, console = self._basetemp(), Console(config)
+        narrator = Narrator(str(config.invocation_params.dir))
+        lease = None
+        if hasattr(config, "workerinput") and selection.exclusive and selection.device.count:
+            lease = Lease(basetemp.parent, selection.device.count)
+        placement = Placement(config, settings, selection, basetemp)
+        pools = Pools(cluster, console, placement, narrator, lease, self._allowance, self._warn)
+        self._stack.push(lambda kind, *_: pools.close(hurry=kind is KeyboardInterrupt))
+        plans = {item: self._plan(item, selection) for item in self._items}
+        dispatcher = Dispatcher(
+            settings, plans, pools, console, narrator, basetemp, self._check_hosts
+        )
+        config.pluginmanager.register(dispatcher, "distparallel-dispatcher")
+        config.hook.pytest_distparallel_planned(
+            config=config,
+            environment=self._environment,
+            world_sizes={item: plan.kind.size for item, plan in plans.items()},
+        )
+
+    def _plan(self, item: pytest.Item, selection: Selection) -> Plan:
+        try:
+            return plan_for(marking.demand_of(item), selection, self._settings)
+        except MarkerError as error:
+            return Plan(Kind(selection.world_size), error=str(error))
+
+    def _basetemp(self) -> Path:
+        if factory := of_pytest.temp_path_factory(self._config):
+            return factory.getbasetemp()
+        return Path(self._stack.enter_context(tempfile.TemporaryDirectory()))
+
+    def _allowance(self, size: int) -> float:
+        each = 4 * self._own_start_up if self._method.name == "spawn" else 0.25
+        turns = math.ceil(size / (os.cpu_count() or 1))
+        return each * turns + (_START_ALLOWANCE if self._on_cpu else _DRIVER_ALLOWANCE)
+
+    def _check_hosts(self) -> Environment:
+        """Make up for a lost host, or end the run. Returns what tests now run on."""
+        cluster = self._cluster
+        if cluster.lost_machine is not None:
+            self._session.shouldfail = f"lost a host on machine {cluster.lost_machine}"
+            self._session.testsfailed = self._session.testsfailed or 1
+        elif cluster.local_host_lost:
+            # Tests have run in this process since it collected, so it is no longer fit to fork.
+            self._warn("the ranks' host died; ranks are spawned from here on")
+            self._method = starting.StartMethod("spawn")
+            self._environment = replace(self._environment, start_method="spawn")
+            cluster.start_local_host(self._start_host)
+        return self._environment
+
+    def _warn(self, text: str) -> None:
+        warned = Warned("pytest", "PytestWarning", text, "distparallel", 0)
+        record_warning(self._config.hook, warned, "")

@@ -1,0 +1,99 @@
+"""One rank process, as its host holds it."""
+
+from __future__ import annotations
+
+import os
+import signal
+import socket
+import tempfile
+import time
+from collections.abc import Callable
+from typing import Literal
+
+from pytest_distparallel import lifetime
+from pytest_distparallel.channel import Channel
+from pytest_distparallel.frames import parse_dump
+from pytest_distparallel.host.output import OutputPipe
+from pytest_distparallel.messages import Exited, Frame, RankSpec, Stack
+from pytest_distparallel.rank.journal import read_journal
+from pytest_distparallel.rank.link import Descriptors
+
+# Starts a rank in a session of its own, and returns its process id.
+Launcher = Callable[[RankSpec, Descriptors, Callable[[], None]], int]
+
+_DUMP_PATIENCE = 1.0
+
+
+def _scratch_file() -> int:
+    # It has no name, so nothing is left behind however the run ends.
+    with tempfile.TemporaryFile("a+b") as file:
+        return os.dup(file.fileno())
+
+
+class RankProcess:
+    def __init__(self, pool: int, rank: int, streaming: bool) -> None:
+        self.pool, self.rank, self.streaming = pool, rank, streaming
+        self.pid = 0
+        self.stopped = False
+        commands, far_commands = socket.socketpair()
+        probes, far_probes = socket.socketpair()
+        self.commands, self.probes = Channel(commands), Channel(probes)
+        (stdout, far_stdout), (stderr, far_stderr) = os.pipe(), os.pipe()
+        self.pipes: dict[Literal["stdout", "stderr"], OutputPipe] = {
+            "stdout": OutputPipe(stdout),
+            "stderr": OutputPipe(stderr),
+        }
+        self._dump, self._journal = _scratch_file(), _scratch_file()
+        self._far_ends = (far_commands.detach(), far_probes.detach(), far_stdout, far_stderr)
+        self._dump_request: tuple[float, int, bool] | None = None
+
+    def launch(
+        self, launcher: Launcher, spec: RankSpec, store: int, disown: Callable[[], None]
+    ) -> None:
+        """`disown` closes the host's descriptors in a forked rank."""
+        theirs = Descriptors(*self._far_ends, os.dup(self._dump), os.dup(self._journal), store)
+        try:
+            self.pid = launcher(spec, theirs, disown)
+        finally:
+            for descriptor in (*self._far_ends, theirs.dump, theirs.journal):
+                os.close(descriptor)
+
+    def close(self) -> None:
+        self.commands.close()
+        self.probes.close()
+        pipes = [pipe.descriptor for pipe in self.pipes.values()]
+        for descriptor in (*pipes, self._dump, self._journal):
+            os.close(descriptor)
+
+    def kill(self) -> None:
+        lifetime.send_signal(-self.pid)
+        # A rank that has only just been forked has no group of its own yet.
+        lifetime.send_signal(self.pid)
+
+    def request_stack(self) -> None:
+        os.ftruncate(self._dump, 0)
+        self._dump_request = (time.monotonic() + _DUMP_PATIENCE, 0, self.stopped)
+        lifetime.send_signal(self.pid, lifetime.DUMP_SIGNAL)
+        lifetime.send_signal(self.pid, signal.SIGCONT)
+
+    @property
+    def owes_stack(self) -> bool:
+        return self._dump_request is not None
+
+    def requested_stack(self) -> Stack | None:
+        """The answer to `request_stack`, once the dump has stopped growing."""
+        if self._dump_request is None:
+            return None
+        deadline, seen, stopped = self._dump_request
+        size = os.fstat(self._dump).st_size
+        if (size == 0 or size != seen) and time.monotonic() < deadline:
+            self._dump_request = (deadline, size, stopped)
+            return None
+        self._dump_request = None
+        return Stack(self._dumped_frames(), stopped)
+
+    def last_words(self, status: int) -> Exited:
+        return Exited(status, self._dumped_frames(), read_journal(self._journal))
+
+    def _dumped_frames(self) -> list[Frame]:
+        return parse_dump(os.pread(self._dump, 1 << 20, 0).decode(errors="replace"))

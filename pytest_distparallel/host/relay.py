@@ -1,0 +1,264 @@
+"""The host's loop: it serves the controller until that goes, then ends every rank."""
+
+from __future__ import annotations
+
+import contextlib
+import functools
+import os
+import resource
+import selectors
+import signal
+import socket
+import time
+from collections.abc import Callable
+from dataclasses import replace
+
+from pytest_distparallel import lifetime
+from pytest_distparallel import messages as m
+from pytest_distparallel.channel import Channel
+from pytest_distparallel.host.output import OutputPipe
+from pytest_distparallel.host.process import Launcher, RankProcess
+
+LOOPBACK = "127.0.0.1"
+LOST_CONTROLLER = 70
+
+_ENDING_SIGNALS = (signal.SIGTERM, signal.SIGHUP, signal.SIGINT)
+_PARENT_CHECK_INTERVAL = 0.25
+_DUMP_CHECK_INTERVAL = 0.02
+
+
+class Host:
+    def __init__(
+        self,
+        controller: Channel,
+        parent: int,
+        owner: str,
+        launcher: Launcher,
+        preload: Callable[[str], None] | None = None,
+    ) -> None:
+        self._controller, self._parent, self._owner = controller, parent, owner
+        self._launcher, self._preload = launcher, preload
+        self._ranks: dict[tuple[int, int], RankProcess] = {}
+        # Unlike epoll, poll keeps no kernel state that a forked rank would share.
+        self._selector = selectors.PollSelector()
+        self._wakeup, self._wakeup_writer = socket.socketpair()
+        self._handlers_before = {
+            number: signal.getsignal(number) for number in (*_ENDING_SIGNALS, signal.SIGCHLD)
+        }
+        self._serving = True
+        self._exit_status = LOST_CONTROLLER
+
+    def serve(self) -> int:
+        """Returns the status that the controller's goodbye gave."""
+        lifetime.adopt_orphans()
+        _raise_descriptor_limit()
+        self._wakeup_writer.setblocking(False)
+        signal.set_wakeup_fd(self._wakeup_writer.fileno(), warn_on_full_buffer=False)
+        signal.signal(signal.SIGCHLD, lambda *_: None)
+        for number in _ENDING_SIGNALS:
+            signal.signal(number, lambda *_: setattr(self, "_serving", False))
+        self._watch(self._wakeup.fileno(), self._on_signal)
+        self._watch(self._controller.fileno(), self._on_controller)
+        try:
+            # A child of the controller may hold its socket open, so end-of-file is not enough.
+            while self._serving and os.getppid() == self._parent:
+                self._turn()
+        finally:
+            self._end_everything()
+        return self._exit_status
+
+    def _turn(self) -> None:
+        dumping = [process for process in self._ranks.values() if process.owes_stack]
+        interval = _DUMP_CHECK_INTERVAL if dumping else _PARENT_CHECK_INTERVAL
+        for key, _ in self._selector.select(interval):
+            # An earlier handler of this turn may have closed the descriptor.
+            if self._selector.get_map().get(key.fd) is key:
+                key.data()
+        for process in dumping:
+            if process in self._ranks.values() and (stack := process.requested_stack()):
+                self._forward(process, stack)
+
+    def _watch(self, descriptor: int, handler: Callable[[], None]) -> None:
+        self._selector.register(descriptor, selectors.EVENT_READ, handler)
+
+    def _unwatch(self, descriptor: int) -> None:
+        with contextlib.suppress(KeyError):
+            self._selector.unregister(descriptor)
+
+    def _on_controller(self) -> None:
+        try:
+            orders = self._controller.read(block=False)
+        except EOFError:
+            self._serving = False
+            return
+        for order in orders:
+            self._obey(order)
+
+    def _obey(self, order: m.Message) -> None:
+        match order:
+            case m.Goodbye(status):
+                self._serving, self._exit_status = False, status
+            case m.StartRanks():
+                self._start(order)
+            case m.ToRanks(pool, message, rank):
+                for process in self._find(pool, rank):
+                    is_probe = isinstance(message, m.Probe)
+                    (process.probes if is_probe else process.commands).send(message)
+            case m.DumpStack(pool, rank):
+                for process in self._find(pool, rank):
+                    process.request_stack()
+            case m.EndRank(pool, rank, kill):
+                for process in self._find(pool, rank):
+                    if kill:
+                        process.kill()
+                    else:
+                        lifetime.send_signal(process.pid, signal.SIGINT)
+
+    def _find(self, pool: int, rank: int | None) -> list[RankProcess]:
+        return [p for p in self._ranks.values() if p.pool == pool and rank in (None, p.rank)]
+
+    def _start(self, order: m.StartRanks) -> None:
+        port = order.port
+        for spec in order.specs:
+            try:
+                with contextlib.ExitStack() as stack:
+                    store = -1
+                    if spec.rank == 0:
+                        # Bound here and inherited, so that no other process can take the port.
+                        listener = stack.enter_context(listen_on(order.address))
+                        store, port = listener.fileno(), listener.getsockname()[1]
+                    self._start_rank(order, spec, store, port)
+            except OSError as error:
+                failure = m.StartFailed(f"the process could not be created: {error}")
+                self._controller.send(m.FromRank(order.pool, spec.rank, failure))
+                return
+
+    def _start_rank(self, order: m.StartRanks, spec: m.RankSpec, store: int, port: int) -> None:
+        variables = {
+            "MASTER_ADDR": order.address,
+            "MASTER_PORT": str(port),
+            lifetime.OWNER_VARIABLE: self._owner,
+            **spec.variables,
+        }
+        key = (order.pool, spec.rank)
+        process = self._ranks[key] = RankProcess(*key, order.stream_output)
+        try:
+            process.launch(self._launcher, replace(spec, variables=variables), store, self._disown)
+        except OSError:
+            self._ranks.pop(key).close()
+            raise
+        self._watch(process.commands.fileno(), functools.partial(self._on_rank, process))
+        for pipe in process.pipes.values():
+            self._watch(pipe.descriptor, functools.partial(self._on_output, process, pipe))
+        self._controller.send(m.FromRank(*key, m.Launched(process.pid, port)))
+
+    def _disown(self) -> None:
+        signal.set_wakeup_fd(-1)
+        for number, handler in self._handlers_before.items():
+            signal.signal(number, handler or signal.SIG_DFL)
+        for resource_ in (self._controller, self._wakeup, self._wakeup_writer):
+            resource_.close()
+        for process in self._ranks.values():
+            process.close()
+
+    def _on_rank(self, process: RankProcess) -> bool:
+        """False if there was nothing to read."""
+        try:
+            received = process.commands.read(block=False)
+        except EOFError:
+            self._unwatch(process.commands.fileno())
+            return False
+        except ValueError:
+            # Something in the rank wrote to our socket, so its results cannot be trusted.
+            process.kill()
+            return False
+        for message in received:
+            if not isinstance(message, m.Importing):
+                self._forward(process, message)
+            elif self._preload:
+                self._preload(message.module)
+        return bool(received)
+
+    def _on_output(self, process: RankProcess, pipe: OutputPipe) -> None:
+        if not pipe.read():
+            self._unwatch(pipe.descriptor)
+        if process.streaming:
+            self._forward_output(process)
+
+    def _forward_output(self, process: RankProcess) -> None:
+        for stream, pipe in process.pipes.items():
+            pipe.read()
+            if text := pipe.take():
+                self._controller.send(
+                    m.FromRank(process.pool, process.rank, m.Output(stream, text))
+                )
+
+    def _forward(self, process: RankProcess, message: m.Message) -> None:
+        # What the rank printed before it sent one of these must arrive first.
+        if isinstance(message, m.Ready | m.StartFailed | m.Finished | m.NeedInput | m.Exited):
+            self._forward_output(process)
+        self._controller.send(m.FromRank(process.pool, process.rank, message))
+
+    def _on_signal(self) -> None:
+        self._wakeup.recv(4096)
+        self._reap()
+
+    def _reap(self) -> None:
+        while True:
+            try:
+                pid, status = os.waitpid(-1, os.WNOHANG | os.WUNTRACED | os.WCONTINUED)
+            except ChildProcessError:
+                return
+            if pid == 0:
+                break
+            process = next((p for p in self._ranks.values() if p.pid == pid), None)
+            if process is None:
+                continue
+            process.stopped = os.WIFSTOPPED(status)
+            if os.WIFEXITED(status) or os.WIFSIGNALED(status):
+                self._bury(process, os.waitstatus_to_exitcode(status))
+        # A dead rank's descendants fall to us, wherever they had moved.
+        ranks = {process.pid for process in self._ranks.values()}
+        for pid in set(lifetime.children()) - ranks:
+            with contextlib.suppress(ProcessLookupError):
+                if os.getsid(pid) != os.getsid(0):
+                    lifetime.send_signal(pid)
+
+    def _bury(self, process: RankProcess, status: int) -> None:
+        lifetime.send_signal(-process.pid)
+        while self._on_rank(process):
+            pass
+        self._forward(process, process.last_words(status))
+        self._unwatch(process.commands.fileno())
+        for pipe in process.pipes.values():
+            self._unwatch(pipe.descriptor)
+        self._ranks.pop((process.pool, process.rank)).close()
+
+    def _end_everything(self) -> None:
+        self._controller.close()
+        for process in self._ranks.values():
+            process.kill()
+        deadline = time.monotonic() + 5
+        while time.monotonic() < deadline:
+            self._reap()
+            if not self._ranks and not lifetime.children():
+                return
+            time.sleep(0.002)
+
+
+def listen_on(address: str) -> socket.socket:
+    """A socket on a free port that can be reached at `address`."""
+    if address == LOOPBACK:
+        return socket.create_server((address, 0), backlog=1024)
+    # A machine's name often resolves, on the machine itself, to an address that others cannot use.
+    both = socket.has_dualstack_ipv6()
+    family = socket.AF_INET6 if both else socket.AF_INET
+    return socket.create_server(("", 0), family=family, backlog=1024, dualstack_ipv6=both)
+
+
+def _raise_descriptor_limit() -> None:
+    # The host holds six for each rank, and the usual soft limit is 1024.
+    soft, hard = resource.getrlimit(resource.RLIMIT_NOFILE)
+    wanted = 8192 if hard == resource.RLIM_INFINITY else min(8192, hard)
+    if 0 <= soft < wanted:
+        resource.setrlimit(resource.RLIMIT_NOFILE, (wanted, hard))

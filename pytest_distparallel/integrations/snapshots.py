@@ -1,0 +1,105 @@
+"""expecttest: with EXPECTTEST_ACCEPT set, ranks propose texts and one process writes them.
+
+It writes when the run ends, so that no rank ever sees a file whose lines have moved.
+"""
+
+from __future__ import annotations
+
+import contextlib
+import io
+import os
+import sys
+from collections.abc import Callable, Mapping, Sequence
+from importlib import util
+from typing import Any
+
+import pytest
+
+from pytest_distparallel.messages import Snapshot
+from pytest_distparallel.wording import name_ranks
+
+REPORT_FIELD = "distparallel_snapshots"
+
+
+def record_instead_of_writing() -> Callable[[], list[Snapshot]]:
+    """On a rank. Returns the function that hands over what has been recorded."""
+    recorded: dict[Snapshot, None] = {}
+
+    def take() -> list[Snapshot]:
+        taken = list(recorded)
+        recorded.clear()
+        return taken
+
+    if not os.environ.get("EXPECTTEST_ACCEPT") or util.find_spec("expecttest") is None:
+        return take
+    import expecttest
+
+    original = expecttest.assert_expected_inline
+
+    def record(actual: str, expect: str, skip: int = 0, **options: Any) -> None:
+        if not os.environ.get("EXPECTTEST_ACCEPT"):
+            return original(actual, expect, skip + 1, **options)
+        if filters := options.get("expect_filters"):
+            actual = expecttest.replace_many(filters, actual)
+        caller = sys._getframe(1 + skip)
+        at = options.get("pos") or expecttest.PositionInfo(
+            caller.f_code.co_filename, caller.f_lineno
+        )
+        recorded[Snapshot(at.filename, at.lineno, actual, actual != expect)] = None
+
+    # Test modules have imported the function by name.
+    for module in list(sys.modules.values()):
+        namespace = getattr(module, "__dict__", {})
+        for name in [name for name, value in namespace.items() if value is original]:
+            namespace[name] = record
+    return take
+
+
+def disagreement(by_rank: Mapping[int, Sequence[Snapshot]]) -> str | None:
+    places: dict[tuple[str, int], dict[str, list[int]]] = {}
+    for rank, snapshots in by_rank.items():
+        for snapshot in snapshots:
+            texts = places.setdefault((snapshot.file, snapshot.line), {})
+            texts.setdefault(snapshot.text, []).append(rank)
+    for (file, line), texts in places.items():
+        if len(texts) > 1:
+            rows = [f"  {name_ranks(ranks)}: {text!r}" for text, ranks in texts.items()]
+            return "\n".join([f"ranks disagree on the snapshot at {file}:{line}", *rows])
+    return None
+
+
+class SnapshotWriter:
+    """A pytest plugin for the main process."""
+
+    def __init__(self) -> None:
+        self._proposals: dict[tuple[str, int], dict[str, bool]] = {}
+        self._notes: list[str] = []
+
+    def pytest_runtest_logreport(self, report: pytest.TestReport) -> None:
+        for file, line, text, changed in getattr(report, REPORT_FIELD, ()):
+            self._proposals.setdefault((file, line), {})[text] = changed
+
+    @pytest.hookimpl(trylast=True)
+    def pytest_sessionfinish(self, session: pytest.Session) -> None:
+        for (file, line), texts in sorted(self._proposals.items()):
+            try:
+                if len(texts) > 1:
+                    raise AssertionError("several tests gave it different texts")
+                ((text, changed),) = texts.items()
+                if changed:
+                    _write(file, line, text)
+                    self._notes.append(f"accepted the snapshot at {file}:{line}")
+            except (AssertionError, OSError) as error:
+                self._notes.append(f"did not accept the snapshot at {file}:{line}: {error}")
+                session.exitstatus = session.exitstatus or pytest.ExitCode.TESTS_FAILED
+
+    def pytest_terminal_summary(self, terminalreporter: Any) -> None:
+        for note in self._notes:
+            terminalreporter.write_line(note)
+
+
+def _write(file: str, line: int, text: str) -> None:
+    import expecttest
+
+    with contextlib.redirect_stdout(io.StringIO()):
+        expecttest.assert_expected_inline(text, text + "?", pos=expecttest.PositionInfo(file, line))

@@ -1,0 +1,150 @@
+"""Private names of torch. tests/test_internals.py fails when one moves."""
+
+from __future__ import annotations
+
+import functools
+import importlib
+import inspect
+import sys
+from collections.abc import Callable, Iterator
+from typing import Any
+
+import torch
+import torch.distributed as dist
+from torch._C._dynamo import eval_frame
+from torch.distributed import distributed_c10d
+
+# The function in which a thread sits while the autograd engine works for it.
+BACKWARD_FUNCTION = "_engine_run_backward"
+
+_libraries: list[torch.library.Library] = []
+
+
+def is_in_bad_fork(device_type: str) -> bool:
+    """In a forked process: whether the parent had initialised this device's driver."""
+    return bool(getattr(getattr(torch, device_type, None), "_is_in_bad_fork", bool)())
+
+
+def hide_from_compiler(function: Callable[..., Any]) -> None:
+    """Keep torch.compile from tracing a function and its callees, without importing dynamo."""
+    skip = eval_frame._FrameAction.SKIP
+    eval_frame.set_code_exec_strategy(function.__code__, eval_frame._FrameExecStrategy(skip, skip))
+
+
+def operator_arguments(namespace: str, name: str) -> list[str] | None:
+    """An operator's argument names, or None if this torch lacks it."""
+    packet = getattr(getattr(torch.ops, namespace), name, None)
+    return packet and [argument.name for argument in packet.default._schema.arguments]
+
+
+def intercept_operator(
+    namespace: str, name: str, observer: Callable[[Callable[[], Any], tuple[Any, ...]], Any]
+) -> None:
+    """Call `observer(proceed, arguments)` whenever an operator is about to reach its backend.
+
+    BackendSelect comes after dispatch modes, tensor subclasses and autograd, and is never
+    switched off, so the observer sees each real call once, from Python or from C++.
+    """
+    operator = getattr(getattr(torch.ops, namespace), name).default
+    below = torch._C._dispatch_keyset_full_after(torch._C.DispatchKey.BackendSelect)
+
+    def kernel(keyset: Any, *arguments: Any) -> Any:
+        return observer(lambda: operator.redispatch(keyset & below, *arguments), arguments)
+
+    hide_from_compiler(kernel)
+    library = torch.library.Library(namespace, "IMPL")
+    library.impl(name, kernel, "BackendSelect", with_keyset=True)
+    _libraries.append(library)
+
+
+def intercept_group_creation(observer: Callable[..., Any]) -> None:
+    """Call `observer(proceed, name, members, rank, size, backend, timeout)` for each new group.
+
+    `members` is empty for a default group.
+    """
+    create = distributed_c10d._new_process_group_helper
+    signature = inspect.signature(create)
+    wanted = ("group_name", "global_ranks_in_group", "group_rank", "group_size", "backend")
+
+    @functools.wraps(create)
+    def observed(*arguments: Any, **keywords: Any) -> Any:
+        given = signature.bind(*arguments, **keywords).arguments
+        proceed = functools.partial(create, *arguments, **keywords)
+        return observer(proceed, *(given[name] for name in wanted), given.get("timeout"))
+
+    distributed_c10d._new_process_group_helper = observed
+
+
+def intercept_rendezvous(store_at: Callable[[int], dist.Store | None]) -> None:
+    """Let `store_at(port)` supply the store for an env:// or tcp:// initialisation."""
+    module: Any = importlib.import_module("torch.distributed.rendezvous")
+    create = module._create_c10d_store
+
+    def create_or_reuse(hostname: str, port: int, *arguments: Any, **keywords: Any) -> dist.Store:
+        store = store_at(port)
+        return create(hostname, port, *arguments, **keywords) if store is None else store
+
+    module._create_c10d_store = create_or_reuse
+
+
+def mute_call_log() -> None:
+    """torch logs each failed call for nobody; pytest would capture it as noise on every peer."""
+    importlib.import_module("torch.distributed.c10d_logger")._c10d_logger.disabled = True
+
+
+def live_groups() -> set[dist.ProcessGroup]:
+    return set(distributed_c10d._world.pg_names)
+
+
+def next_group_number() -> int:
+    return int(distributed_c10d._world.group_count)
+
+
+def group_timeout(group: dist.ProcessGroup, device_type: str) -> float | None:
+    try:
+        backend: Any = group._get_backend(torch.device(device_type))
+        return float(backend.options._timeout.total_seconds())
+    except (AttributeError, RuntimeError):
+        return None
+
+
+def source_of(work: dist.Work) -> int:
+    """The group rank that a completed receive from any source heard from."""
+    return int(work._source_rank())
+
+
+def entered_modes() -> tuple[int, ...]:
+    """How many function modes, dispatch modes and meshes this thread is inside."""
+    meshes = sys.modules["torch.distributed.device_mesh"]._mesh_resources.mesh_stack
+    return torch._C._len_torch_function_stack(), torch._C._len_torch_dispatch_stack(), len(meshes)
+
+
+def print_options() -> dict[str, Any]:
+    return vars(torch._tensor_str.PRINT_OPTS)
+
+
+def sharding_caches() -> Iterator[Callable[[], None]]:
+    """A function that clears each of DTensor's caches that is keyed by a mesh."""
+    if "torch.distributed.tensor" not in sys.modules:
+        return
+    from torch.distributed.tensor import DTensor, _redistribute
+
+    propagator = DTensor._op_dispatcher.sharding_propagator
+    yield propagator.propagate_op_sharding.cache.cache_clear
+    yield _redistribute._gen_transform_infos.cache_clear
+    # These two came after torch 2.8.
+    if hasattr(torch._C, "_clear_DTensor_sharding_propagator_cache"):
+        yield torch._C._clear_DTensor_sharding_propagator_cache
+    if hasattr(_redistribute, "clear_redistribute_planner_cache"):
+        yield _redistribute.clear_redistribute_planner_cache
+
+
+def forget_sharded_rng() -> None:
+    module: Any = sys.modules.get("torch.distributed.tensor._random")
+    if module is not None:
+        module._rng_tracker = None
+
+
+def has_compiled() -> bool:
+    module = sys.modules.get("torch._dynamo.convert_frame")
+    return module is not None and bool(module.input_codes.seen)

@@ -1,0 +1,26 @@
+"""Names for lanes: the sequences within which the calls of different ranks pair up."""
+
+from __future__ import annotations
+
+import zlib
+from collections.abc import Sequence
+
+ANY_SOURCE = -1
+
+
+def group_lane(name: str, members: Sequence[int]) -> str:
+    # Disjoint groups can have one name.
+    return f"{name}:{zlib.crc32(str(list(members)).encode()):x}"
+
+
+def transfer_lane(group: str, tag: int, source: int, destination: int) -> str:
+    return f"{group}/{tag}/{destination}<{source}"
+
+
+def is_transfer(lane: str) -> bool:
+    return "<" in lane
+
+
+def with_source(lane: str, source: int) -> str:
+    """The lane to the same destination, with the same group and tag, from another source."""
+    return f"{lane.rpartition('<')[0]}<{source}"

@@ -1,0 +1,79 @@
+"""Tying the lives of processes together, so that none outlives pytest."""
+
+from __future__ import annotations
+
+import contextlib
+import ctypes
+import os
+import signal
+import sys
+from collections.abc import Iterator
+from pathlib import Path
+
+# Every descendant of a rank inherits this variable, even one that starts its own session.
+OWNER_VARIABLE = "PYTEST_DISTPARALLEL_HOST"
+# faulthandler answers this signal with a stack, whoever holds the GIL.
+DUMP_SIGNAL = getattr(signal, "SIGRTMAX", signal.SIGUSR2)
+
+_PR_SET_PDEATHSIG = 1
+_PR_SET_CHILD_SUBREAPER = 36
+
+
+def _prctl(option: int, value: int) -> None:
+    if sys.platform == "linux":
+        ctypes.CDLL(None).prctl(option, ctypes.c_ulong(value), 0, 0, 0)
+
+
+def die_with(parent: int) -> None:
+    _prctl(_PR_SET_PDEATHSIG, signal.SIGKILL)
+    if os.getppid() != parent:
+        os.kill(os.getpid(), signal.SIGKILL)
+
+
+def adopt_orphans() -> None:
+    """Make this process the parent of any descendant whose own parent dies."""
+    _prctl(_PR_SET_CHILD_SUBREAPER, 1)
+
+
+def send_signal(pid: int, number: int = signal.SIGKILL) -> None:
+    """Signal a process, or with a negative id its group, if it is still there."""
+    with contextlib.suppress(ProcessLookupError, PermissionError):
+        os.kill(pid, number)
+
+
+def _read_for_each_process(name: str) -> Iterator[tuple[int, bytes]]:
+    for path in Path("/proc").glob(f"[0-9]*/{name}"):
+        with contextlib.suppress(OSError):
+            yield int(path.parent.name), path.read_bytes()
+
+
+def children() -> list[int]:
+    pid = os.getpid()
+    try:
+        return [int(word) for word in Path(f"/proc/{pid}/task/{pid}/children").read_text().split()]
+    except OSError:
+        return [
+            child
+            for child, stat in _read_for_each_process("stat")
+            if stat.rpartition(b")")[2].split()[1:2] == [b"%d" % pid]
+        ]
+
+
+def kill_descendants_of(owner: str) -> None:
+    """End what the ranks of a dead host left behind."""
+    mark = f"{OWNER_VARIABLE}={owner}".encode()
+    for pid, environment in _read_for_each_process("environ"):
+        if mark in environment.split(b"\0"):
+            send_signal(pid)
+
+
+def describe_exit(status: int) -> str:
+    if status >= 0:
+        return f"exit status {status}"
+    try:
+        name = signal.Signals(-status).name
+    except ValueError:
+        name = f"signal {-status}"
+    if status == -signal.SIGKILL:
+        return f"{name} (killed from outside, perhaps for lack of memory)"
+    return f"{name} ({(signal.strsignal(-status) or 'unknown').lower()})"

@@ -1,0 +1,378 @@
+"""What crosses a process boundary: typed values, sent as JSON."""
+
+from __future__ import annotations
+
+import json
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass, field
+from typing import Any, Literal
+
+_TYPE_KEY = "$message"
+_TYPES: dict[str, type[Message]] = {}
+
+# The most of one stream of one rank that a test's report keeps.
+OUTPUT_LIMIT = 512 * 1024
+
+
+class Message:
+    def __init_subclass__(cls) -> None:
+        _TYPES[cls.__name__] = cls
+
+
+def _plain(value: object) -> object:
+    if isinstance(value, Message):
+        return {_TYPE_KEY: type(value).__name__, **vars(value)}
+    # Reports carry whatever tests and plugins hang on them.
+    return str(value)
+
+
+def _typed(fields: dict[str, Any]) -> object:
+    return _TYPES[fields.pop(_TYPE_KEY)](**fields) if _TYPE_KEY in fields else fields
+
+
+_encode = json.JSONEncoder(default=_plain, separators=(",", ":"), skipkeys=True).encode
+_decode = json.JSONDecoder(object_hook=_typed).decode
+
+
+def encode(message: Message) -> bytes:
+    return _encode(message).encode() + b"\n"
+
+
+def decode(line: bytes) -> Message:
+    """Raises ValueError for anything that `encode` did not write."""
+    try:
+        message = _decode(line.decode())
+    except (KeyError, TypeError, RecursionError) as error:
+        raise ValueError(f"not a message: {error!r}") from None
+    if not isinstance(message, Message):
+        raise ValueError("not a message")
+    return message
+
+
+# Starting hosts and ranks
+
+
+@dataclass(frozen=True)
+class SpawnRecipe(Message):
+    """How a fresh interpreter arrives at the tests that the controller collected."""
+
+    arguments: Sequence[str]
+    directory: str
+    import_path: Sequence[str]
+    files: Sequence[str]
+    options: Mapping[str, Any]
+    hash_seed: str
+
+
+@dataclass(frozen=True)
+class RankSpec(Message):
+    rank: int
+    size: int
+    local_rank: int
+    variables: Mapping[str, str]
+    default_variables: Mapping[str, str]
+    device_type: str
+    device_index: int | None
+    backend: str
+    capabilities: Sequence[str]
+    asynchronous: bool
+    bind_group_to_device: bool
+    init_process_group: bool
+    # False for --dist-all, whose suites look after their own state.
+    reset_between_tests: bool
+    imports: Sequence[str]
+    basetemp: str
+    coverage: str | None
+    seed: int
+
+
+@dataclass(frozen=True)
+class Hello(Message):
+    """A host that torchrun started introduces itself."""
+
+    token: str
+    rank: int
+    machine: int
+    tests: Sequence[str]
+    problem: str | None = None
+
+
+@dataclass(frozen=True)
+class Goodbye(Message):
+    exit_status: int
+
+
+# Controller to host
+
+
+@dataclass(frozen=True)
+class StartRanks(Message):
+    """With port 0, the host opens the store's socket for rank 0."""
+
+    pool: int
+    specs: Sequence[RankSpec]
+    address: str
+    port: int
+    stream_output: bool
+
+
+@dataclass(frozen=True)
+class ToRanks(Message):
+    pool: int
+    message: Message
+    rank: int | None = None
+
+
+@dataclass(frozen=True)
+class DumpStack(Message):
+    pool: int
+    rank: int
+
+
+@dataclass(frozen=True)
+class EndRank(Message):
+    """Interrupt a rank, as Ctrl-C would, or kill it with its descendants."""
+
+    pool: int
+    rank: int
+    kill: bool
+
+
+# Controller to rank
+
+
+@dataclass(frozen=True)
+class RunTest(Message):
+    test: str
+    next_test: str | None
+    # How many of the test's ancestors, from the session down, the next test shares.
+    shared_scopes: int
+    shared_folder: str
+    timeout: float
+
+
+@dataclass(frozen=True)
+class LeaveScopes(Message):
+    """Tear down the fixtures of all but the outermost `keep` scopes."""
+
+    keep: int
+
+
+@dataclass(frozen=True)
+class Stop(Message):
+    pass
+
+
+@dataclass(frozen=True)
+class Probe(Message):
+    """Where are you? A detailed answer adds the stack and the recent operations."""
+
+    detailed: bool
+
+
+@dataclass(frozen=True)
+class Input(Message):
+    line: str
+
+
+# Host to controller
+
+
+@dataclass(frozen=True)
+class FromRank(Message):
+    pool: int
+    rank: int
+    message: Message
+
+
+@dataclass(frozen=True)
+class Launched(Message):
+    pid: int
+    port: int
+
+
+@dataclass(frozen=True)
+class Output(Message):
+    stream: Literal["stdout", "stderr"]
+    text: str
+
+
+@dataclass(frozen=True)
+class Frame(Message):
+    file: str
+    line: int
+    function: str
+
+
+@dataclass(frozen=True)
+class Operation(Message):
+    """One collective or point-to-point call. Ranks are numbered as in the whole world."""
+
+    # The rank's count of communication events when it was issued; its id on that rank.
+    issued: int
+    name: str
+    group: str
+    members: Sequence[int]
+    # Calls that pair up with one another share a lane, and the same number in it.
+    lane: str
+    number: int
+    # What every member must agree on, and how to show the call's data.
+    signature: str
+    data: str
+    site: Frame | None
+    peer: int | None = None
+    tag: int = 0
+
+
+@dataclass(frozen=True)
+class Stack(Message):
+    """Outermost frame first."""
+
+    frames: Sequence[Frame]
+    stopped: bool
+
+
+@dataclass(frozen=True)
+class Exited(Message):
+    """`status` is negative for a signal, and None if the rank's host was lost."""
+
+    status: int | None
+    frames: Sequence[Frame] = ()
+    operations: Sequence[Operation] = ()
+
+
+# Rank to controller
+
+
+@dataclass(frozen=True)
+class Ready(Message):
+    pass
+
+
+@dataclass(frozen=True)
+class StartFailed(Message):
+    details: str
+
+
+Outcome = Literal["passed", "failed", "skipped", "xfailed", "xpassed", "xpassed_strictly"]
+
+
+@dataclass(frozen=True)
+class PhaseResult(Message):
+    """The part of a pytest report that the controller cannot work out for itself."""
+
+    when: str
+    outcome: Outcome
+    start: float
+    duration: float
+    # In pytest's serialised form.
+    longrepr: Any = None
+    xfail_reason: str = ""
+    # The names of the exception's class and its bases.
+    raised: Sequence[str] = ()
+    # What a subtest's report, or another plugin, adds to a plain report.
+    extras: Mapping[str, Any] = field(default_factory=dict)
+    subtest: str | None = None
+    logs: str = ""
+
+
+@dataclass(frozen=True)
+class Warned(Message):
+    module: str
+    category: str
+    text: str
+    file: str
+    line: int
+
+
+@dataclass(frozen=True)
+class Snapshot(Message):
+    """The text that a rank would accept for an inline snapshot."""
+
+    file: str
+    line: int
+    text: str
+    changed: bool
+
+
+@dataclass(frozen=True)
+class Tally(Message):
+    """A rank's communication in one test, in enough detail to compare with its peers'."""
+
+    # Per lane: its members, the number of calls, and a checksum of their signatures.
+    lanes: Mapping[str, tuple[Sequence[int], int, int]] = field(default_factory=dict)
+    # False if a call broke off or ranks were renumbered, so that comparing would mislead.
+    comparable: bool = True
+    # Must be the same on all ranks for them to stay in step.
+    step: Sequence[int] = ()
+
+
+@dataclass(frozen=True)
+class Finished(Message):
+    """Passed phases travel here; any other result was sent when it happened."""
+
+    results: Sequence[PhaseResult] = ()
+    tally: Tally = field(default_factory=Tally)
+    warnings: Sequence[Warned] = ()
+    properties: Sequence[tuple[str, Any]] = ()
+    snapshots: Sequence[Snapshot] = ()
+    # Why this rank must not run another test.
+    spoiled: str | None = None
+
+
+@dataclass(frozen=True)
+class Position(Message):
+    """The answer to a probe.
+
+    `blocked` means that no thread can act until some communication completes; `waits` then lists,
+    for each waiting thread, the operations that it needs. A finished rank is blocked on nothing.
+    """
+
+    clock: int
+    phase: str
+    blocked: bool
+    waits: Sequence[Sequence[int]] = ()
+    detailed: bool = False
+    synchronizing: bool = False
+    frames: Sequence[Frame] = ()
+    tally: Tally = field(default_factory=Tally)
+    operations: Sequence[Operation] = ()
+    # Operations that later work on the device's stream queues behind: (issued, queued at).
+    queued: Sequence[tuple[int, int]] = ()
+    # The operation whose wait raised.
+    broken: int | None = None
+
+
+@dataclass(frozen=True)
+class Parameters(Message):
+    """Checksums of a test's parameters, and of all its siblings' in sorted order."""
+
+    own: int
+    siblings: int
+    shown: str
+
+
+@dataclass(frozen=True)
+class TimeLimit(Message):
+    seconds: float
+    from_marker: bool
+
+
+@dataclass(frozen=True)
+class NeedInput(Message):
+    pass
+
+
+@dataclass(frozen=True)
+class ExitRequested(Message):
+    """The test called pytest.exit(), or raised KeyboardInterrupt."""
+
+    reason: str
+    exit_status: int | None
+
+
+@dataclass(frozen=True)
+class Importing(Message):
+    """Meant for the host, which imports the module so that later ranks inherit it."""
+
+    module: str

@@ -1,0 +1,135 @@
+"""A rank's ties to its host: messages, standard streams, stack dumps and its own end."""
+
+from __future__ import annotations
+
+import atexit
+import contextlib
+import ctypes
+import faulthandler
+import io
+import os
+import signal
+import sys
+import threading
+from dataclasses import astuple, dataclass
+from typing import NoReturn
+
+from pytest_distparallel import lifetime
+from pytest_distparallel.channel import Channel
+from pytest_distparallel.messages import Input, Message, NeedInput, RankSpec
+
+_exit = os._exit
+_libc = ctypes.CDLL(None)
+
+
+@dataclass(frozen=True)
+class Descriptors:
+    """The open files that a rank is born with. `store` is -1 except on rank 0."""
+
+    commands: int
+    probes: int
+    stdout: int
+    stderr: int
+    dump: int
+    journal: int
+    store: int
+
+
+class Link:
+    def __init__(self, spec: RankSpec, descriptors: Descriptors, host: int) -> None:
+        lifetime.die_with(host)
+        # Daemons that a test starts stay below this rank, and so end when it does.
+        lifetime.adopt_orphans()
+        for descriptor in astuple(descriptors):
+            if descriptor >= 0:
+                os.set_inheritable(descriptor, False)
+        self.descriptors = descriptors
+        self.commands = Channel.from_descriptor(descriptors.commands)
+        self.probes = Channel.from_descriptor(descriptors.probes)
+        self._pid = os.getpid()
+        name = "__stdoutp" if sys.platform == "darwin" else "stdout"
+        self._c_stdout = ctypes.c_void_p.in_dll(_libc, name)
+        self._take_streams()
+        self.catch_crashes()
+        _set_variables(spec)
+
+    def send(self, message: Message) -> None:
+        if os.getpid() != self._pid:
+            # A child that the test forked has run on into pytest. It must not speak for the rank.
+            _exit(0)
+        self.commands.send(message)
+
+    def flush_output(self) -> None:
+        """Push out what went to the original stdout, or to C's, so that its test gets it."""
+        with contextlib.suppress(AttributeError, OSError, ValueError):
+            sys.__stdout__.flush()  # type: ignore[union-attr]
+        _libc.fflush(self._c_stdout)
+
+    def _take_streams(self) -> None:
+        null = os.open(os.devnull, os.O_RDONLY)
+        for target, source in enumerate((null, self.descriptors.stdout, self.descriptors.stderr)):
+            os.dup2(source, target)
+            os.close(source)
+        # Unbuffered, so that a crash loses nothing.
+        sys.stdout, sys.stderr = (
+            io.TextIOWrapper(
+                io.FileIO(descriptor, "w", closefd=False),
+                encoding="utf-8",
+                errors="backslashreplace",
+                write_through=True,
+            )
+            for descriptor in (1, 2)
+        )
+        sys.stdin = _DebuggerInput(self)
+
+    def catch_crashes(self) -> None:
+        """Have every way of dying that allows it leave a Python stack behind."""
+        dump = self.descriptors.dump
+        faulthandler.enable(dump)
+        faulthandler.register(lifetime.DUMP_SIGNAL, dump)
+        if signal.getsignal(signal.SIGTERM) == signal.SIG_DFL:
+            faulthandler.register(signal.SIGTERM, dump, chain=True)
+        signal.signal(signal.SIGINT, signal.default_int_handler)
+
+        def exit_with_stack(status: int) -> NoReturn:
+            if os.getpid() == self._pid:
+                faulthandler.dump_traceback(dump, all_threads=False)
+            _exit(status)
+
+        os._exit = exit_with_stack
+
+    def exit(self) -> NoReturn:
+        """End as Python would, without unwinding into a pytest session that is not ours."""
+        for thread in threading.enumerate():
+            if not thread.daemon and thread is not threading.current_thread():
+                # Executors stop their idle workers here.
+                with contextlib.suppress(AttributeError):
+                    threading._shutdown()  # type: ignore[attr-defined]
+                break
+        atexit._run_exitfuncs()
+        _exit(0)
+
+
+def _set_variables(spec: RankSpec) -> None:
+    for name in list(os.environ):
+        # Under torchrun these would send the rank's rendezvous to the agent's store.
+        if name.startswith("TORCHELASTIC_"):
+            del os.environ[name]
+    os.environ.update({**spec.default_variables, **os.environ, **spec.variables})
+
+
+class _DebuggerInput(io.TextIOBase):
+    """Stands in for stdin: a debugger's prompt is answered at the controller's terminal."""
+
+    def __init__(self, link: Link) -> None:
+        self._link = link
+
+    def readline(self, size: int | None = -1) -> str:  # type: ignore[override]
+        if sys._getframe(1).f_globals.get("__name__") not in ("cmd", "pdb", "code"):
+            self.read()
+        self._link.send(NeedInput())
+        answer = self._link.commands.receive()
+        return answer.line if isinstance(answer, Input) else ""
+
+    def read(self, size: int | None = -1) -> str:
+        raise OSError("a rank has no standard input, except for breakpoint() and --pdb")

@@ -1,0 +1,114 @@
+"""Turns what pytest reports on a rank into messages for the controller."""
+
+from __future__ import annotations
+
+import warnings
+from collections.abc import Generator
+from typing import Any
+
+import pytest
+
+from pytest_distparallel.messages import OUTPUT_LIMIT, Outcome, PhaseResult, Warned
+from pytest_distparallel.rank.link import Link
+
+# The controller fills these in itself.
+_STANDARD_FIELDS = frozenset(
+    [
+        "_id",
+        "nodeid",
+        "location",
+        "keywords",
+        "outcome",
+        "longrepr",
+        "when",
+        "user_properties",
+        "sections",
+        "duration",
+        "start",
+        "stop",
+        "wasxfail",
+    ]
+)
+
+
+class Reporter:
+    """A pytest plugin: the only one on a rank that hears of reports and warnings."""
+
+    def __init__(self, config: pytest.Config, link: Link) -> None:
+        self._config, self._link = config, link
+        self.begin()
+
+    def begin(self) -> None:
+        self.passed: list[PhaseResult] = []
+        self.warnings: dict[Warned, None] = {}
+        self.properties: list[tuple[str, Any]] = []
+        self.failed = False
+        self._raised: list[str] = []
+
+    @pytest.hookimpl(wrapper=True)
+    def pytest_runtest_makereport(
+        self, call: pytest.CallInfo[None]
+    ) -> Generator[None, pytest.TestReport, pytest.TestReport]:
+        report = yield
+        # Read afterwards: pytest's unittest support fills it in only now.
+        self._raised = [kind.__name__ for kind in call.excinfo.type.__mro__] if call.excinfo else []
+        return report
+
+    def pytest_runtest_logreport(self, report: pytest.TestReport) -> None:
+        result = self._translate(report)
+        if report.when == "teardown":
+            self.properties = [(name, value) for name, value in report.user_properties]
+        if result.outcome == "passed":
+            self.passed.append(result)
+            return
+        self.failed |= result.outcome in ("failed", "xfailed") and result.subtest is None
+        # At once, with what came before it: the rank may never get further.
+        for earlier in (*self.passed, result):
+            self._link.send(earlier)
+        self.passed = []
+
+    def pytest_warning_recorded(self, warning_message: warnings.WarningMessage, when: str) -> None:
+        # The controller has had its own copy of those from start-up.
+        if when == "runtest":
+            category, text = warning_message.category, str(warning_message.message)
+            place = warning_message.filename, warning_message.lineno
+            self.warnings[Warned(category.__module__, category.__name__, text, *place)] = None
+
+    def _translate(self, report: pytest.TestReport) -> PhaseResult:
+        fields, subtest = vars(report), None
+        if report.longrepr is not None or hasattr(report, "context"):
+            fields = self._config.hook.pytest_report_to_serializable(
+                config=self._config, report=report
+            )
+            subtest = report.head_line if "_subtest.context" in fields else None
+        logs = "\n".join(
+            text for title, text in report.sections if title.startswith("Captured log")
+        )
+        return PhaseResult(
+            report.when or "call",
+            _outcome_of(report),
+            report.start,
+            report.duration,
+            fields["longrepr"],
+            getattr(report, "wasxfail", ""),
+            self._raised,
+            {name: value for name, value in fields.items() if name not in _STANDARD_FIELDS},
+            subtest,
+            _cut(logs),
+        )
+
+
+def _outcome_of(report: pytest.TestReport) -> Outcome:
+    if hasattr(report, "wasxfail"):
+        return "xpassed" if report.passed else "xfailed"
+    # pytest marks a strict unexpected pass, and unittest's, only by this text.
+    if report.failed and isinstance(report.longrepr, str) and report.longrepr.startswith("[XPASS"):
+        return "xpassed_strictly"
+    return "passed" if report.passed else "skipped" if report.skipped else "failed"
+
+
+def _cut(text: str) -> str:
+    if len(text) <= OUTPUT_LIMIT:
+        return text
+    half, excess = OUTPUT_LIMIT // 2, len(text) - OUTPUT_LIMIT
+    return f"{text[:half]}\n... {excess:,} characters of log cut ...\n{text[-half:]}"

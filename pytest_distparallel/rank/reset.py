@@ -1,0 +1,145 @@
+"""Keeps what one test did from reaching the next: undo it, or have the ranks replaced."""
+
+from __future__ import annotations
+
+import contextlib
+import functools
+import os
+import threading
+from collections.abc import Generator
+from typing import Any
+
+import pytest
+import torch
+import torch.distributed as dist
+from torch.distributed.device_mesh import DeviceMesh
+
+from pytest_distparallel.internals import of_torch
+from pytest_distparallel.rank.switches import all_switches
+from pytest_distparallel.rank.threads import active_threads
+
+# Groups are never destroyed, as meshes cache them. Each costs descriptors and threads.
+_MAX_LEAKED_GROUPS = 32
+_VARIABLE = "$"
+_UNREADABLE = object()
+
+State = dict[str, Any]
+
+
+class Reset:
+    """A pytest plugin, so that it sees what fixtures of a wider scope set up on purpose."""
+
+    def __init__(self, device: torch.device) -> None:
+        self._switches = list(all_switches(device))
+        self._initial = self._baseline = self._read()
+        self._fixture_changes: dict[object, State] = {}
+        self._known_threads = set(threading.enumerate())
+        self._groups = of_torch.live_groups()
+        self._leaked_groups = 0
+        self._made_mesh = False
+        self._watch_meshes()
+
+    @pytest.hookimpl(wrapper=True)
+    def pytest_fixture_setup(
+        self, fixturedef: pytest.FixtureDef[Any], request: pytest.FixtureRequest
+    ) -> Generator[None, object, object]:
+        __tracebackhide__ = True
+        if request.scope == "function":
+            return (yield)
+        before, threads = self._read(), set(threading.enumerate())
+        try:
+            return (yield)
+        finally:
+            after = self._read()
+            self._known_threads |= set(threading.enumerate()) - threads
+            self._fixture_changes[fixturedef] = {
+                name: after.get(name)
+                for name in before.keys() | after.keys()
+                if before.get(name) != after.get(name)
+            }
+            self._update_baseline()
+
+    def pytest_fixture_post_finalizer(self, fixturedef: pytest.FixtureDef[Any]) -> None:
+        if self._fixture_changes.pop(fixturedef, None):
+            self._update_baseline()
+
+    def _update_baseline(self) -> None:
+        state = dict(self._initial)
+        for changes in self._fixture_changes.values():
+            state.update(changes)
+        self._baseline = {name: value for name, value in state.items() if value is not None}
+
+    def put_back(self) -> str | None:
+        """Undo the test's changes, or say which cannot be undone."""
+        groups = of_torch.live_groups()
+        destroyed, made = self._groups - groups, groups - self._groups
+        self._groups = groups
+        self._leaked_groups += len(made)
+        if destroyed:
+            return "a group was destroyed"
+        if self._leaked_groups > _MAX_LEAKED_GROUPS:
+            return "too many groups were made"
+        if set(active_threads()) - self._known_threads:
+            return "a thread is still running"
+        if made or self._made_mesh:
+            self._made_mesh = False
+            _clear_sharding_caches()
+        of_torch.forget_sharded_rng()
+        if of_torch.has_compiled():
+            torch.compiler.reset()
+        return self._restore()
+
+    def _read(self) -> State:
+        state = {_VARIABLE + name: value for name, value in os.environ.items()}
+        state.pop(_VARIABLE + "PYTEST_CURRENT_TEST", None)
+        for switch in self._switches:
+            state[switch.name] = _value_of(switch.read)
+        return state
+
+    def _restore(self) -> str | None:
+        wanted, state = self._baseline, self._read()
+        if state == wanted:
+            return None
+        for name in state.keys() - wanted.keys():
+            del os.environ[name.removeprefix(_VARIABLE)]
+        for name, value in wanted.items():
+            if name.startswith(_VARIABLE) and state.get(name) != value:
+                os.environ[name.removeprefix(_VARIABLE)] = value
+        # Each is read again, since writing one can change another.
+        for switch in self._switches:
+            if switch.write and _value_of(switch.read) != wanted[switch.name]:
+                with contextlib.suppress(Exception):
+                    switch.write(wanted[switch.name])
+        stuck = (s.name for s in self._switches if _value_of(s.read) != wanted[s.name])
+        return next((f"{name} cannot be put back" for name in stuck), None)
+
+    def _watch_meshes(self) -> None:
+        """DTensor's caches take equal meshes for one, and would hand a test another's mesh.
+
+        Clearing them after every test would make each work out its shardings again, so they are
+        cleared only around a test that makes a mesh.
+        """
+        initialise = DeviceMesh.__init__
+
+        @functools.wraps(initialise)
+        def watched(mesh: DeviceMesh, *arguments: Any, **keywords: Any) -> None:
+            # Slices of an existing mesh pass False.
+            if keywords.get("_init_backend", True) and dist.is_initialized():
+                self._made_mesh = True
+                _clear_sharding_caches()
+            initialise(mesh, *arguments, **keywords)
+
+        DeviceMesh.__init__ = watched  # type: ignore[method-assign,assignment]
+
+
+def _value_of(read: Any) -> object:
+    try:
+        return read()
+    except Exception:
+        # torch refuses to read some precision flags once the old and the new kind are mixed.
+        return _UNREADABLE
+
+
+def _clear_sharding_caches() -> None:
+    for clear in of_torch.sharding_caches():
+        clear()

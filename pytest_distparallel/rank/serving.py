@@ -1,0 +1,226 @@
+"""A rank's main loop: join the world, then run each test that the controller names."""
+
+from __future__ import annotations
+
+import contextlib
+import sys
+import time
+import traceback
+from collections.abc import Callable, Generator, Iterable, Mapping
+from pathlib import Path
+from typing import Any, NoReturn
+
+import pytest
+
+from pytest_distparallel import messages as m
+from pytest_distparallel.integrations import hypothesis, snapshots
+from pytest_distparallel.internals import of_pytest, of_torch
+from pytest_distparallel.marking import key_of
+from pytest_distparallel.rank import PLUGIN_NAME, joining
+from pytest_distparallel.rank.journal import Journal
+from pytest_distparallel.rank.ledger import Ledger
+from pytest_distparallel.rank.link import Link
+from pytest_distparallel.rank.position import FINISHED, Responder
+from pytest_distparallel.rank.reporting import Reporter
+from pytest_distparallel.rank.reset import Reset
+from pytest_distparallel.rank.switches import seed_everything
+from pytest_distparallel.rank.tracking import Tracker
+
+_REPORTING_HOOKS = (
+    "pytest_runtest_logstart",
+    "pytest_runtest_logreport",
+    "pytest_runtest_logfinish",
+    "pytest_warning_recorded",
+)
+# The controller reruns whole worlds, and a rank measures its own coverage.
+_CONTROLLER_PLUGINS = ("rerunfailures", "_cov", "_cov_contexts")
+
+
+def index_tests(items: Iterable[pytest.Item]) -> dict[str, pytest.Item]:
+    return {key_of(item): item for item in items}
+
+
+def serve(
+    session: pytest.Session,
+    tests: Mapping[str, pytest.Item],
+    spec: m.RankSpec,
+    link: Link,
+    save_coverage: Callable[[], None],
+) -> NoReturn:
+    try:
+        rank = Rank(session, tests, spec, link, save_coverage)
+    except (Exception, pytest.fail.Exception, pytest.skip.Exception, SystemExit) as error:
+        link.send(m.StartFailed(_format_error(error)))
+        link.exit()
+    # The controller interrupts a rank whose test can no longer pass.
+    with contextlib.suppress(KeyboardInterrupt, EOFError):
+        link.send(m.Ready())
+        rank.obey()
+    with contextlib.suppress(BaseException):
+        of_pytest.leave_scopes(session, None)
+    with contextlib.suppress(BaseException):
+        save_coverage()
+    link.exit()
+
+
+def _format_error(error: BaseException) -> str:
+    summary = traceback.TracebackException.from_exception(error)
+    summary.stack[:] = [
+        frame
+        for frame in summary.stack
+        if not any(part in frame.filename for part in ("/pluggy/", "/_pytest/", __file__))
+    ]
+    return "".join(summary.format())
+
+
+class Rank:
+    """Also a pytest plugin, through which the fixtures find the world."""
+
+    def __init__(
+        self,
+        session: pytest.Session,
+        tests: Mapping[str, pytest.Item],
+        spec: m.RankSpec,
+        link: Link,
+        save_coverage: Callable[[], None],
+    ) -> None:
+        self._session, self._tests, self._link = session, tests, link
+        self._save_coverage = save_coverage
+        self._ledger = Ledger(Journal(link.descriptors.journal))
+        self._responder = Responder(link, self._ledger, spec.asynchronous)
+        config = session.config
+        _leave_reporting_to_controller(config, Path(spec.basetemp))
+        of_torch.mute_call_log()
+        self.world = joining.bind_device(spec)
+        self.shared_folder = Path()
+        self._store = joining.open_store(spec, link.descriptors.store)
+        joining.join(config, spec, self.world, self._store)
+        self._tracker = Tracker(self._ledger, self.world, spec.asynchronous)
+        self._tracker.install()
+        self._asynchronous = spec.asynchronous
+        self._reset = None
+        if spec.reset_between_tests:
+            seed_everything()
+            self._reset = Reset(self.world.device)
+        self._reporter = Reporter(config, link)
+        self._snapshots = snapshots.record_instead_of_writing()
+        for plugin in (self._reset, self._reporter, hypothesis.SameExamples(spec.seed)):
+            if plugin is not None:
+                config.pluginmanager.register(plugin)
+        config.pluginmanager.register(self, PLUGIN_NAME)
+
+    def obey(self) -> None:
+        while True:
+            self._responder.phase = FINISHED
+            match self._link.commands.receive():
+                case m.RunTest() as order:
+                    self._begin("setup", order.timeout)
+                    self._run(order)
+                case m.LeaveScopes(keep):
+                    self._begin("teardown", self._ledger.deadline)
+                    self._leave_scopes(keep)
+                case m.Stop():
+                    return
+                case _:
+                    continue
+            self._finish()
+
+    def _begin(self, phase: str, deadline: float) -> None:
+        self._responder.phase = phase
+        self._ledger.begin(deadline)
+        self._reporter.begin()
+
+    def _run(self, order: m.RunTest) -> None:
+        item = self._tests.get(order.test)
+        if item is None:
+            self._fail(
+                "setup",
+                "this rank did not collect the test: "
+                "its id must not depend on the rank, on the time or on chance",
+            )
+            return
+        # pytest asks the next test only for its ancestors, so one of them can stand in for it.
+        stand_in: Any = item.listchain()[order.shared_scopes - 1] if order.shared_scopes else None
+        nextitem = self._tests.get(order.next_test or "", stand_in)
+        self.shared_folder = Path(order.shared_folder)
+        try:
+            item.config.hook.pytest_runtest_protocol(item=item, nextitem=nextitem)
+        except pytest.exit.Exception as request:
+            self._link.send(m.ExitRequested(request.msg, request.returncode))
+            raise KeyboardInterrupt from None
+        except KeyboardInterrupt:
+            self._link.send(m.ExitRequested("KeyboardInterrupt", None))
+            raise
+        except Exception as error:
+            self._fail("call", f"a pytest hook raised:\n{_format_error(error)}")
+
+    def _leave_scopes(self, keep: int) -> None:
+        kept = of_pytest.set_up_scopes(self._session)[:keep]
+        try:
+            of_pytest.leave_scopes(self._session, kept[-1] if kept else None)
+            self._tracker.drain_device()
+        except KeyboardInterrupt:
+            raise
+        except BaseException as error:
+            self._fail("teardown", _format_error(error))
+
+    def _fail(self, when: str, text: str) -> None:
+        self._reporter.failed = True
+        self._link.send(m.PhaseResult(when, "failed", time.time(), 0, text))
+
+    def _finish(self) -> None:
+        ledger, reporter = self._ledger, self._reporter
+        self._tracker.forget()
+        spoiled = self._reset.put_back() if self._reset and not reporter.failed else None
+        transfers = (call.operation.peer is not None for call in ledger.unwaited.values())
+        if not self._asynchronous and any(transfers):
+            spoiled = "a transfer was never waited for"
+        self._save_coverage()
+        self._link.flush_output()
+        self._responder.phase = FINISHED
+        self._link.send(
+            m.Finished(
+                reporter.passed,
+                ledger.tally(of_torch.next_group_number()),
+                list(reporter.warnings),
+                reporter.properties,
+                self._snapshots(),
+                spoiled,
+            )
+        )
+
+    @pytest.hookimpl(tryfirst=True)
+    def pytest_runtest_protocol(self, item: pytest.Item, nextitem: pytest.Item | None) -> bool:
+        # Ahead of any plugin that would rerun or fork the test on this rank alone.
+        of_pytest.run_protocol(item, nextitem)
+        return True
+
+    @pytest.hookimpl(tryfirst=True)
+    def pytest_runtest_call(self) -> None:
+        self._responder.phase = "call"
+
+    @pytest.hookimpl(wrapper=True)
+    def pytest_runtest_teardown(self) -> Generator[None, None, None]:
+        __tracebackhide__ = True
+        self._responder.phase = "teardown"
+        yield
+        if not self._reporter.failed:
+            self._tracker.drain_device()
+
+    @pytest.hookimpl(optionalhook=True, tryfirst=True)
+    def pytest_timeout_set_timer(self, item: pytest.Item, settings: Any) -> bool:
+        from_marker = item.get_closest_marker("timeout") is not None
+        self._link.send(m.TimeLimit(settings.timeout, from_marker))
+        return True
+
+
+def _leave_reporting_to_controller(config: pytest.Config, basetemp: Path) -> None:
+    manager = config.pluginmanager
+    for name in _CONTROLLER_PLUGINS:
+        if manager.has_plugin(name):
+            manager.unregister(name=name)
+    of_pytest.remove_hooks(config, lambda hook, _: hook in _REPORTING_HOOKS)
+    of_pytest.redirect_terminal(config, sys.stdout)
+    if factory := of_pytest.temp_path_factory(config):
+        basetemp.parent.mkdir(parents=True, exist_ok=True)
+        of_pytest.move_basetemp(factory, basetemp)

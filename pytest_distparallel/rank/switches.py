@@ -1,0 +1,140 @@
+"""The process-wide state that a test can change: how to read it, and how to put it back."""
+
+from __future__ import annotations
+
+import functools
+import os
+import random
+import sys
+from collections.abc import Callable, Iterator
+from dataclasses import dataclass
+from typing import Any
+
+import numpy.random
+import torch
+import torch.distributed as dist
+
+from pytest_distparallel.internals import of_torch
+
+SEED = 0
+
+_FLAGS = (
+    "cudnn.enabled",
+    "cudnn.benchmark",
+    "cudnn.deterministic",
+    "cudnn.allow_tf32",
+    "mkldnn.enabled",
+    "mkldnn.deterministic",
+    "cuda.matmul.allow_fp16_reduced_precision_reduction",
+    "cuda.matmul.allow_bf16_reduced_precision_reduction",
+    # Last, since setting the older flags above changes these too.
+    "fp32_precision",
+    "cuda.matmul.fp32_precision",
+    "cudnn.conv.fp32_precision",
+    "cudnn.rnn.fp32_precision",
+    "mkldnn.matmul.fp32_precision",
+)
+_ATTENTION_KERNELS = ("flash", "mem_efficient", "math", "cudnn")
+
+
+@dataclass(frozen=True)
+class Switch:
+    """One that cannot be written is put back by replacing the ranks."""
+
+    name: str
+    read: Callable[[], Any]
+    write: Callable[[Any], object] | None = None
+
+
+def seed_everything() -> None:
+    random.seed(SEED)
+    numpy.random.seed(SEED)
+    torch.default_generator.manual_seed(SEED)
+    if torch.accelerator.current_accelerator() is not None:
+        # This seeds every device too, but formats a stack for each, which takes milliseconds.
+        torch.manual_seed(SEED)
+
+
+def all_switches(device: torch.device) -> Iterator[Switch]:
+    # First, because a default device or a leftover mode affects the tensors that others make.
+    yield Switch("the default device", torch.get_default_device, _set_default_device)
+    yield Switch("a torch mode or mesh context", of_torch.entered_modes)
+    yield Switch("inference mode", torch.is_inference_mode_enabled)
+    yield Switch("the default dtype", torch.get_default_dtype, torch.set_default_dtype)
+    yield Switch("grad mode", torch.is_grad_enabled, torch.set_grad_enabled)
+    yield Switch("anomaly detection", torch.is_anomaly_enabled, torch.set_anomaly_enabled)
+    yield Switch("the thread count", torch.get_num_threads, torch.set_num_threads)
+    yield Switch(
+        "determinism", torch.get_deterministic_debug_mode, torch.set_deterministic_debug_mode
+    )
+    yield Switch(
+        "matmul precision", torch.get_float32_matmul_precision, torch.set_float32_matmul_precision
+    )
+    yield Switch("the distributed debug level", dist.get_debug_level, dist.set_debug_level)
+    yield Switch("print options", of_torch.print_options().copy, _set_print_options)
+    for kind in filter(torch.amp.is_autocast_available, {"cpu", device.type}):
+        yield Switch(f"autocast on {kind}", functools.partial(torch.is_autocast_enabled, kind))
+    yield from _backend_switches()
+    yield from _random_switches(device)
+    yield Switch("the working directory", os.getcwd, os.chdir)
+    # Every init_process_group wraps it once more.
+    yield _attribute("the exception hook", sys, "excepthook")
+
+
+def _set_default_device(device: torch.device) -> None:
+    torch.set_default_device(None if device.type == "cpu" else device)
+
+
+def _set_print_options(options: dict[str, Any]) -> None:
+    of_torch.print_options().clear()
+    of_torch.print_options().update(options)
+
+
+def _attribute(name: str, owner: object, attribute: str) -> Switch:
+    return Switch(
+        name,
+        functools.partial(getattr, owner, attribute),
+        functools.partial(setattr, owner, attribute),
+    )
+
+
+def _backend_switches() -> Iterator[Switch]:
+    for flag in _FLAGS:
+        *path, attribute = flag.split(".")
+        try:
+            owner = functools.reduce(getattr, path, torch.backends)
+            getattr(owner, attribute)
+        except (AttributeError, RuntimeError):
+            continue  # Not in this version of torch.
+        yield _attribute(f"torch.backends.{flag}", owner, attribute)
+    for kernel in _ATTENTION_KERNELS:
+        yield Switch(
+            f"{kernel} attention",
+            getattr(torch.backends.cuda, f"{kernel}_sdp_enabled"),
+            getattr(torch.backends.cuda, f"enable_{kernel}_sdp"),
+        )
+
+
+def _random_switches(device: torch.device) -> Iterator[Switch]:
+    def generator(name: str, owner: Any) -> Switch:
+        return Switch(
+            name,
+            lambda: owner.get_rng_state().numpy().tobytes(),
+            lambda state: owner.set_rng_state(
+                torch.frombuffer(bytearray(state), dtype=torch.uint8)
+            ),
+        )
+
+    def read_numpy() -> tuple[Any, ...]:
+        kind, keys, *rest = numpy.random.get_state()
+        return kind, keys.tobytes(), *rest  # type: ignore[union-attr]
+
+    def write_numpy(state: tuple[Any, ...]) -> None:
+        kind, keys, *rest = state
+        numpy.random.set_state((kind, numpy.frombuffer(keys, numpy.uint32), *rest))
+
+    yield Switch("Python's random state", random.getstate, random.setstate)
+    yield Switch("numpy's random state", read_numpy, write_numpy)
+    yield generator("torch's random state", torch)
+    if hasattr(module := torch.get_device_module(device), "set_rng_state"):
+        yield generator("the device's random state", module)

@@ -1,0 +1,47 @@
+"""Which of a rank's threads could still do something."""
+
+from __future__ import annotations
+
+import sys
+import threading
+from pathlib import Path
+from types import FrameType
+
+PROBE_THREAD_NAME = "distparallel-probes"
+
+
+def is_parked(frame: FrameType) -> bool:
+    """Whether a thread with this innermost frame acts only if another thread wakes it."""
+    module, function = frame.f_globals.get("__name__"), frame.f_code.co_name
+    if (module, function) == ("concurrent.futures.thread", "_worker"):
+        return True
+    if module != "threading":
+        return False
+    caller: FrameType | None = frame
+    while caller is not None and caller.f_globals.get("__name__") == "threading":
+        caller = caller.f_back
+    if caller is not None and caller.f_globals.get("__name__") == "tqdm._monitor":
+        return True
+    untimed = frame.f_locals.get("timeout", 0) in (None, -1)
+    return untimed and function in ("wait", "join", "_wait_for_tstate_lock")
+
+
+def active_threads() -> list[threading.Thread]:
+    """Threads besides the caller and our own that could still act unprompted."""
+    threads = [
+        thread
+        for thread in threading.enumerate()
+        if thread is not threading.current_thread() and thread.name != PROBE_THREAD_NAME
+    ]
+    frames = sys._current_frames() if threads else {}
+    return [t for t in threads if t.ident in frames and not is_parked(frames[t.ident])]
+
+
+def is_asleep(ident: int) -> bool:
+    """False for a thread that is on a core or queued for one, as on a loaded machine."""
+    thread = next((thread for thread in threading.enumerate() if thread.ident == ident), None)
+    try:
+        stat = Path(f"/proc/self/task/{thread and thread.native_id}/stat").read_bytes()
+    except OSError:
+        return True
+    return stat.rpartition(b")")[2].split()[0] == b"S"

@@ -1,0 +1,56 @@
+"""Says what the distributed tests really ran on, in the terminal and in JUnit."""
+
+from __future__ import annotations
+
+from typing import Any
+
+import pytest
+
+from pytest_distparallel.outcomes import Environment, RunFacts
+
+
+def announce(terminal: Any, environment: Environment) -> None:
+    device = environment.device
+    if environment.device_name.lower() not in ("", device):
+        device += f" ({environment.device_name})"
+    machines = f" on {environment.machines} machines" if environment.machines > 1 else ""
+    terminal.write_line(
+        f"distparallel: device {device}, backend {environment.backend}, "
+        f"world size {environment.world_size}{machines}, "
+        f"start method {environment.start_method}, torch {environment.torch_version}"
+    )
+    if environment.spawn_reason:
+        terminal.write_line(f"distparallel: ranks are spawned because {environment.spawn_reason}")
+    if environment.fallback:
+        terminal.write_line(f"distparallel: fell back to CPU: {environment.fallback}", yellow=True)
+
+
+class Summary:
+    """A pytest plugin for the main process, which under xdist learns only from reports."""
+
+    def __init__(self, config: pytest.Config) -> None:
+        self._config = config
+        self._environment: Environment | None = None
+
+    def pytest_runtest_logreport(self, report: pytest.TestReport) -> None:
+        if self._environment is not None or (facts := RunFacts.of(report)) is None:
+            return
+        self._environment = facts.environment
+        for plugin in self._config.pluginmanager.get_plugins():
+            if type(plugin).__name__ == "LogXML":
+                for name in ("device", "backend", "world_size", "start_method", "torch_version"):
+                    value = getattr(facts.environment, name)
+                    plugin.add_global_property(f"dist_{name}", value)  # type: ignore[attr-defined]
+
+    def pytest_terminal_summary(self, terminalreporter: Any) -> None:
+        if self._environment and self._config.pluginmanager.has_plugin("dsession"):
+            announce(terminalreporter, self._environment)
+
+    @pytest.hookimpl(optionalhook=True)
+    def pytest_testnodedown(self, node: Any) -> None:
+        if problem := getattr(node, "workeroutput", {}).get(USAGE_ERROR_KEY):
+            raise pytest.UsageError(problem)
+
+
+# How an xdist worker hands a usage error to the main process.
+USAGE_ERROR_KEY = "distparallel_usage_error"

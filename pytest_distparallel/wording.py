@@ -1,0 +1,24 @@
+"""Small pieces of English that messages share."""
+
+from __future__ import annotations
+
+import itertools
+from collections.abc import Iterable
+
+
+def name_ranks(ranks: Iterable[int]) -> str:
+    """Gives "rank 1", "ranks 0, 2, 3" or "ranks 0-3, 6"."""
+    ordered = sorted(set(ranks))
+    parts = []
+    for _, group in itertools.groupby(enumerate(ordered), lambda pair: pair[1] - pair[0]):
+        run = [str(rank) for _, rank in group]
+        parts += [f"{run[0]}-{run[-1]}"] if len(run) > 2 else run
+    return f"rank{'s' if len(ordered) > 1 else ''} {', '.join(parts)}"
+
+
+def count(number: int, noun: str) -> str:
+    return f"{number} {noun}{'' if number == 1 else 's'}"
+
+
+def label_lines(rank: int, text: str) -> str:
+    return "".join(f"[rank {rank}] {line}\n" for line in text.removesuffix("\n").split("\n"))

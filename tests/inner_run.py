@@ -1,0 +1,132 @@
+"""Runs pytest in a subprocess, as a user would, and checks that it leaves no process behind."""
+
+import contextlib
+import os
+import subprocess
+import sys
+import textwrap
+import time
+import uuid
+from dataclasses import dataclass
+from functools import cached_property
+from pathlib import Path
+from xml.etree import ElementTree
+
+import psutil
+
+MARK = "INNER_RUN"
+# Generous: it only turns a hang into a failure.
+PATIENCE = 240
+
+
+@dataclass
+class Case:
+    outcome: str
+    message: str
+    text: str
+    output: str
+    seconds: float
+
+
+class Run:
+    def __init__(self, command, folder, env, **options):
+        self.mark = uuid.uuid4().hex
+        self.log = folder / f"{self.mark}.log"
+        self.junit = folder / f"{self.mark}.xml"
+        inherited = {k: v for k, v in os.environ.items() if not k.startswith(("PYTEST_", "COV"))}
+        variables = {"PYTEST_DISABLE_PLUGIN_AUTOLOAD": "1", "COLUMNS": "200", MARK: self.mark}
+        with self.log.open("w") as log:
+            self.process = subprocess.Popen(
+                [*command, f"--junitxml={self.junit}", "-o", "junit_logging=all"],
+                cwd=folder,
+                env=inherited | variables | (env or {}),
+                **{"stdin": subprocess.DEVNULL, "stdout": log, "stderr": log} | options,
+                start_new_session=True,
+            )
+
+    def survivors(self):
+        found = []
+        for process in psutil.process_iter():
+            with contextlib.suppress(psutil.Error):
+                if process.environ().get(MARK) == self.mark:
+                    found.append(process)
+        return found
+
+    def finish(self, linger=10):
+        try:
+            self.status = self.process.wait(PATIENCE)
+            deadline = time.monotonic() + linger
+            while self.survivors() and time.monotonic() < deadline:
+                time.sleep(0.02)
+        finally:
+            orphans = self.survivors()
+            for orphan in orphans:
+                with contextlib.suppress(psutil.Error):
+                    orphan.kill()
+            print(self.output[-100_000:])
+        assert not orphans
+        assert "INTERNALERROR" not in self.output
+        return self
+
+    @property
+    def output(self):
+        return self.log.read_text(errors="replace")
+
+    @cached_property
+    def cases(self):
+        """Each JUnit case, by test name."""
+        cases = {}
+        for case in ElementTree.parse(self.junit).iter("testcase"):
+            problems = [c for c in case if c.tag in ("failure", "error", "skipped")]
+            outcome = "+".join(dict.fromkeys(map(_outcome, problems))) or "passed"
+            name = case.get("name")
+            if name is not None:
+                assert name not in cases, f"{name} is in the JUnit file twice"
+                cases[name] = Case(
+                    outcome,
+                    "\n".join(problem.get("message") for problem in problems),
+                    "\n".join(problem.text or "" for problem in problems),
+                    "".join(c.text or "" for c in case if c.tag.startswith("system-")),
+                    float(case.get("time")),
+                )
+        return cases
+
+    @property
+    def outcomes(self):
+        return {name: case.outcome for name, case in self.cases.items()}
+
+
+def _outcome(element):
+    if element.get("type") == "pytest.xfail":
+        return "xfailed"
+    return {"failure": "failed"}.get(element.tag, element.tag)
+
+
+@dataclass
+class Project:
+    folder: Path
+
+    def write(self, **files):
+        for name, source in files.items():
+            (self.folder / f"{name}.py").write_text(textwrap.dedent(source))
+
+    def copy(self, *names):
+        """Take files from tests/scenarios."""
+        for name in names:
+            source = Path(__file__).parent / "scenarios" / f"{name}.py"
+            (self.folder / f"test_{name}.py").write_text(source.read_text())
+
+    def start(self, *arguments, env=None, launcher=(sys.executable,), **options):
+        """Only this plugin is loaded; name others with -p."""
+        command = [*launcher, "-m", "pytest", "-p", "distparallel", *arguments]
+        return Run(command, self.folder, env, **options)
+
+    def run(self, *arguments, **options):
+        return self.start(*arguments, **options).finish()
+
+
+def wait_for(condition):
+    deadline = time.monotonic() + PATIENCE
+    while not condition():
+        assert time.monotonic() < deadline, "gave up waiting"
+        time.sleep(0.02)
