@@ -64,10 +64,13 @@ class KnownFailures:
             self._load(map(Path, files))
         self._apply(environment, world_sizes)
 
+    @pytest.hookimpl(tryfirst=True)
+    def pytest_runtestloop(self, session: pytest.Session) -> None:
+        if self._expected is None and session.items and not self._config.option.collectonly:
+            self._apply(None, {})  # The run has no distributed test, and so no environment.
+
     @pytest.hookimpl(wrapper=True, tryfirst=True)
     def pytest_runtest_protocol(self, item: pytest.Item) -> Generator[None, object, object]:
-        if self._expected is None:
-            self._apply(None, {})  # The run has no distributed test, and so no environment.
         self._passed = None
         result = yield
         if self._passed and self._expected and item in self._expected:

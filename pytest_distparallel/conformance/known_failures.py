@@ -98,7 +98,8 @@ def release_of(torch_version: str) -> str:
 
 def load(path: Path) -> list[KnownFailure]:
     try:
-        document = tomllib.loads(read_text(path))
+        # Text copied from a web page has no-break spaces, which TOML does not take for spaces.
+        document = tomllib.loads(read_text(path).replace("\N{NO-BREAK SPACE}", " "))
     except tomllib.TOMLDecodeError as error:
         raise FileError(f"{path} is not valid TOML: {error}") from None
     tables = document.pop(TABLE, [])

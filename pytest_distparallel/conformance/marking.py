@@ -29,7 +29,7 @@ def mark(
         elif matches:
             # Not strict: a test that passes is reported as passed, and its entry as stale.
             reason = REASON_PREFIX + matches[0].reason
-            item.add_marker(pytest.mark.xfail(reason=reason, strict=False), append=False)
+            item.add_marker(pytest.mark.xfail(reason=reason, strict=False))
             expected[item] = matches
     return expected
 

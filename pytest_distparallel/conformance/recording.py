@@ -17,7 +17,13 @@ from pytest_distparallel.conformance.files import FileError, check_writable
 from pytest_distparallel.conformance.ids import stable_id
 from pytest_distparallel.conformance.known_failures import REASON_PREFIX
 from pytest_distparallel.conformance.report import Outcome, Report, Result, save
-from pytest_distparallel.outcomes import UNSUPPORTED_PREFIX, Environment, Fault, RunFacts
+from pytest_distparallel.outcomes import (
+    UNSUPPORTED_PREFIX,
+    Environment,
+    Fault,
+    RunFacts,
+    WrongResult,
+)
 
 _ID = "distparallel_id"
 _MESSAGE_LIMIT = 500
@@ -163,14 +169,15 @@ def _skip(report: pytest.TestReport | pytest.CollectReport) -> tuple[Outcome, st
     if reason.startswith(REASON_PREFIX):
         return Outcome.KNOWN_FAILURE, reason.removeprefix(REASON_PREFIX)
     if UNSUPPORTED_PREFIX in reason:
-        return Outcome.UNSUPPORTED, reason.replace(UNSUPPORTED_PREFIX, "", 1)
+        return Outcome.UNSUPPORTED, reason.replace(UNSUPPORTED_PREFIX, "")
     return Outcome.SKIPPED, reason
 
 
 def _headline(report: pytest.TestReport | pytest.CollectReport) -> str:
     crash = getattr(report.longrepr, "reprcrash", None)
     if crash is not None:
-        return crash.message
+        # The outcome says it already.
+        return crash.message.replace(f"{WrongResult.__module__}.{WrongResult.__name__}: ", "", 1)
     errors = re.findall(r"^E +(.+)", _COLOUR.sub("", report.longreprtext), re.MULTILINE)
     return errors[-1] if errors else report.longreprtext
 

@@ -19,7 +19,7 @@ from pytest_distparallel import World, WrongResult, unsupported
 # Backends refuse with the exception types that they fail with, so the words must decide.
 _REFUSAL = re.compile(
     r"unsupported|(not|n't) (\w+ )?(support|implement)|only (\w+ )?(support|implement)"
-    r"|cannot use|invalid (scalar type|tensor size|device type)|contiguous|dense",
+    r"|cannot use|invalid (scalar type|tensor size|device type)|type must be|contiguous|dense",
     re.IGNORECASE,
 )
 

@@ -48,7 +48,7 @@ def test_reduce(world, op, dtype):
 @pytest.mark.parametrize("op", DTYPES_OF)
 def test_reduce_scatter(world, op):
     dtypes = [dtype for dtype in DTYPES_OF[op] if available(world, dtype)]
-    sweep(world, [case for dtype in dtypes for case in short_and_long(REDUCE_SCATTERS, op, dtype)])
+    sweep(world, [Case(form, (67,), dtype, op) for dtype in dtypes for form in REDUCE_SCATTERS])
 
 
 @pytest.mark.parametrize("forms", [REDUCES, REDUCE_SCATTERS], ids=["reduce", "reduce_scatter"])

@@ -1,0 +1,5 @@
+import sys
+
+from pytest_distparallel.conformance.cli import main
+
+sys.exit(main())
