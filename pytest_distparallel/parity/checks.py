@@ -15,18 +15,19 @@ from pytest_distparallel.parity.names import parameters_of
 from pytest_distparallel.parity.nests import tensors_in
 from pytest_distparallel.parity.precision import epsilon, exact
 from pytest_distparallel.parity.programs import GRADIENT_NORM, NOT_A_LOSS, OUTPUT, RETURNED
+from pytest_distparallel.parity.tolerance import is_discrete, magnitude
 from pytest_distparallel.parity.unsharded import Baseline, Unsharded
 from pytest_distparallel.parity.verdict import (
     CannotCompare,
     Row,
     Verdict,
     WeakCheckWarning,
-    name_ranks,
     some,
     table,
 )
 
 LOSS = "loss"
+FORWARD_FAULT = "The loss is wrong too, so look in the forward pass."
 TOO_LOOSE = 0.5
 """At this relative tolerance, a gradient of half the right size would pass."""
 
@@ -86,6 +87,10 @@ def trained_weights(unsharded: Unsharded, training: programs.Program) -> Expecte
             "lower the learning rate, or keep the weights in float32"
         )
     parameters = dict(parameters_of(unsharded.model))
+    # A few roundings of every weight would hide a whole update, so allow those of one weight.
+    for name in parameters.keys() & start.keys():
+        if (after := baseline.truth[name]).numel() and not is_discrete(after):
+            baseline.sizes[name] = magnitude(after - exact(start[name])) + float(after.abs().max())
     # Buffers that training leaves alone are constants, which a rank may shard as it likes.
     constants = frozenset(
         name
@@ -100,7 +105,8 @@ def starting_weights(unsharded: Unsharded) -> Expected:
     start = programs.weights(unsharded.model)
     truth = {name: exact(tensor) for name, tensor in start.items()}
     dtypes = {name: tensor.dtype for name, tensor in start.items()}
-    return Expected(Baseline(truth, dtypes, dict.fromkeys(truth, 0.0)), {n: n for n in truth})
+    baseline = Baseline(truth, dtypes, dict.fromkeys(truth, 0.0), unsharded.first_step.coarsest)
+    return Expected(baseline, {name: name for name in truth})
 
 
 def explain_gradients(unsharded: Unsharded, rows: Sequence[Row], judge: Judge) -> str:
@@ -108,23 +114,20 @@ def explain_gradients(unsharded: Unsharded, rows: Sequence[Row], judge: Judge) -
     total = len({*judge.compared, *judge.expected.required} - {LOSS})
     if not wrong:
         return (
-            f"the loss is wrong{_where(rows[0])}, though every gradient matches\n\n{table(rows)}"
+            f"the loss is wrong{rows[0].where}, though every gradient matches\n\n{table(rows)}"
             "\n\nPass the loss of the whole batch, not one rank's or one microbatch's share."
         )
     notes = [f"{len(wrong)} of {total} gradients are wrong, listed in backward order."]
     if len(wrong) < len(rows):
-        notes.append(
-            "The loss is wrong too, so look in the forward pass: "
-            "assert_modules_match names the first module that diverges."
-        )
+        notes.append(FORWARD_FAULT)
     elif LOSS in judge.compared:
         notes.append("The loss matches.")
-    headline = f"the first wrong gradient is {wrong[0].name}{_where(wrong[0])}"
+    headline = f"the first wrong gradient is {wrong[0].name}{wrong[0].where}"
     return "\n".join([headline, "", table(rows), "", *notes, *_hints(unsharded, rows, total)])
 
 
 def explain(unsharded: Unsharded, rows: Sequence[Row], judge: Judge) -> str:
-    lines = [f"{rows[0].name} is wrong{_where(rows[0])}", "", table(rows)]
+    lines = [f"{rows[0].name} is wrong{rows[0].where}", "", table(rows)]
     hints = _hints(unsharded, rows, len(judge.compared))
     return "\n".join([*lines, "", *hints] if hints else lines)
 
@@ -135,7 +138,7 @@ def explain_starting_weights(unsharded: Unsharded, rows: Sequence[Row], judge: J
         return ""
     first = replace(differing[0], name=some([row.name for row in differing], most=1))
     return (
-        f"The weights themselves differ from the reference's: {first.name}{_where(first)}. "
+        f"The weights themselves differ from the reference's: {first.name}{first.where}. "
         "They were cut or loaded wrongly, built from another seed, or already stepped."
     )
 
@@ -160,8 +163,3 @@ def _hints(unsharded: Unsharded, rows: Sequence[Row], total: int) -> list[str]:
 def _uses_batch_statistics(module: nn.Module) -> bool:
     kinds = (nn.BatchNorm1d, nn.BatchNorm2d, nn.BatchNorm3d, nn.SyncBatchNorm)
     return isinstance(module, kinds) and module.training
-
-
-def _where(row: Row) -> str:
-    ranks = f" on {name_ranks(row.ranks)}" if row.ranks else ""
-    return ranks + (f" ({row.pattern})" if row.pattern else "")

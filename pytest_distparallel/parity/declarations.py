@@ -98,7 +98,7 @@ def _lines_through_this_rank(ranks: Ranks) -> Lines | None:
         return (tuple(dist.get_process_group_ranks(ranks)),)
     if (here := ranks.get_coordinate()) is None:
         return None
-    grid = ranks.mesh
+    grid: Any = ranks.mesh
     return tuple(
         tuple(grid[(*here[:dim], slice(None), *here[dim + 1 :])].tolist())
         for dim in range(ranks.ndim)

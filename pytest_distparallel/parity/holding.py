@@ -84,11 +84,11 @@ class Holding:
     def add_weights(self, *, buffers: bool) -> None:
         for alias, parameter in self._parameters():
             if parameter.requires_grad or alias in self.inventory.first_name:
-                self.add(alias, parameter)
+                self.add(alias, parameter, weight=True)
         for part in self.parts if buffers else ():
             for name, buffer in buffers_of(part.module):
                 if (alias := part.rename(name)) in self.inventory.first_name:
-                    self.add(alias, buffer)
+                    self.add(alias, buffer, weight=True)
 
     def add_scalar(self, name: str, value: object) -> None:
         if value is None:
@@ -121,6 +121,7 @@ class Holding:
         declared_as: str | None = None,
         absent: bool = False,
         scalar: bool = False,
+        weight: bool = False,
     ) -> None:
         if tensor.is_meta:
             raise CannotCompare(f"{alias} is on the meta device: pass only what this rank runs")
@@ -141,7 +142,8 @@ class Holding:
             self.rank,
             tuple(local.shape),
             local.dtype,
-            layout.axes,
+            # Declaring a parameter partial describes its gradient.
+            tuple(axis for axis in layout.axes if not (weight and isinstance(axis.how, Reduced))),
             absent,
             layout.restored_by,
         )

@@ -5,6 +5,7 @@ from __future__ import annotations
 import math
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
+from functools import partial
 
 import torch
 from torch import Tensor
@@ -21,7 +22,7 @@ from pytest_distparallel.parity.patterns import pattern_of
 from pytest_distparallel.parity.precision import epsilon, exact
 from pytest_distparallel.parity.tolerance import difference, distance, is_discrete, magnitude
 from pytest_distparallel.parity.unsharded import Baseline
-from pytest_distparallel.parity.verdict import Row
+from pytest_distparallel.parity.verdict import CannotCompare, Row
 
 
 @dataclass(frozen=True)
@@ -44,12 +45,19 @@ class Expected:
 class Suspect:
     """A tensor that is wrong unless more samples of the noise excuse it."""
 
+    name: str
     label: str
     dtype: torch.dtype
     error: float
     shares: Mapping[frozenset[int], float]
     """For each group of ranks, the error of a whole tensor as wrong as their part."""
     pattern: str
+
+    def row(self, allowed: float, size: float) -> Row:
+        groups = [ranks for ranks, error in self.shares.items() if error > allowed]
+        ranks = frozenset().union(*(groups or self.shares))
+        error = self.error / size if math.isfinite(self.error) else None
+        return Row(self.label, ranks, self.pattern, error, allowed / size)
 
 
 class Judge:
@@ -59,7 +67,7 @@ class Judge:
         self.expected, self.restorers = expected, restorers
         self.compared: list[str] = []
         self._seen: set[str] = set()
-        self._suspects: dict[str, Suspect] = {}
+        self._suspects: list[Suspect] = []
         self._misfits: dict[str, Row] = {}
 
     def take(self, held: Mapping[Piece, Tensor]) -> None:
@@ -85,22 +93,17 @@ class Judge:
         """The wrong tensors. Noise is sampled further only while that might clear one."""
         expected, baseline = self.expected, self.expected.baseline
 
-        def allowed(name: str) -> float:
-            return baseline.allowed(expected.sources[name], self._suspects[name].dtype)
+        def allowed(suspect: Suspect) -> float:
+            return baseline.allowed(expected.sources[suspect.name], suspect.dtype)
 
-        def wrong() -> list[str]:
-            return [name for name, s in self._suspects.items() if s.error > allowed(name)]
+        def wrong() -> list[Suspect]:
+            return [suspect for suspect in self._suspects if suspect.error > allowed(suspect)]
 
-        while any(math.isfinite(self._suspects[n].error) for n in wrong()) and baseline.refine():
+        while any(math.isfinite(suspect.error) for suspect in wrong()) and baseline.refine():
             pass
         rows = dict(self._misfits)
-        for name in wrong():
-            suspect, limit = self._suspects[name], allowed(name)
-            groups = [ranks for ranks, error in suspect.shares.items() if error > limit]
-            ranks = frozenset().union(*(groups or suspect.shares))
-            size = self._size(name)
-            error = suspect.error / size if math.isfinite(suspect.error) else None
-            rows[name] = Row(suspect.label, ranks, suspect.pattern, error, limit / size)
+        for suspect in wrong():
+            rows.setdefault(suspect.name, suspect.row(allowed(suspect), self._size(suspect.name)))
         for name in expected.required:
             if name not in self._seen:
                 rows[name] = Row(name, frozenset(), "no rank holds it")
@@ -125,9 +128,12 @@ class Judge:
             return
         dtype = max((piece.dtype for r in replicas for piece in r.pieces), key=epsilon)
         allowed = baseline.allowed(source, dtype)
+        if not math.isfinite(allowed):
+            raise CannotCompare(f"{name} overflows or changes shape in the unsharded model itself")
         errors = [distance(replica.value, truth) for replica in replicas]
         worst = replicas[errors.index(max(errors))]
         start = self.expected.start.get(name)
+        suspect = partial(Suspect, name, label, dtype)
         if max(errors) > allowed:
             shares: dict[frozenset[int], float] = {}
             for replica, error in zip(replicas, errors, strict=True):
@@ -135,14 +141,13 @@ class Judge:
                     shares[ranks] = max(share, shares.get(ranks, 0))
             origin = None if start is None else exact(start)
             pattern = pattern_of(worst, replicas, truth, allowed, origin)
-            self._suspects[name] = Suspect(label, dtype, max(errors), shares, pattern)
-        elif start is not None and len(replicas) > 1:
+            self._suspects.append(suspect(max(errors), shares, pattern))
+        if start is not None and len(replicas) > 1:
             # Each within the bound of float64, they may still be twice the bound apart.
-            first = exact(worst.value)
-            gaps = {replica.ranks: distance(replica.value, first) for replica in replicas}
-            if (gap := max(gaps.values())) > allowed:
-                shares = {**gaps, worst.ranks: gap}
-                self._suspects[name] = Suspect(label, dtype, gap, shares, "replicas differ")
+            farthest = exact(worst.value)
+            if (gap := max(distance(replica.value, farthest) for replica in replicas)) > allowed:
+                everyone = {replica.ranks: gap for replica in replicas}
+                self._suspects.append(suspect(gap, everyone, "replicas differ"))
 
     def _signal(self, name: str) -> float:
         """The size of what a bug would change: for weights, the update."""

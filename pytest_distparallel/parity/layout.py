@@ -135,7 +135,9 @@ def owners(replica: Replica) -> Tensor | None:
     first = replica.pieces[0]
     if first.restored_by or any(isinstance(axis.how, Reduced) for axis in first.axes):
         return None
-    labels = {p: torch.full(p.shape, p.rank, dtype=torch.int32) for p in replica.pieces}
+    labels = {
+        p: torch.full(p.shape, p.rank, dtype=torch.int32, device="cpu") for p in replica.pieces
+    }
     return next(assemble(labels, {})).value
 
 

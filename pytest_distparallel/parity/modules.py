@@ -16,7 +16,6 @@ from itertools import product
 import torch
 from torch import Tensor, nn
 
-from pytest_distparallel.parity.holding import Holding
 from pytest_distparallel.parity.layout import Piece, Replica, Restorers, ShapesDiffer, assemble
 from pytest_distparallel.parity.names import Part, join, parameters_of, walk
 from pytest_distparallel.parity.patterns import pattern_of
@@ -28,12 +27,17 @@ from pytest_distparallel.parity.verdict import CannotCompare, Row, Verdict, tabl
 
 Region = tuple[slice | Tensor, ...]
 
+GROSS = 0.4
+"""Partial sums and other layouts are at least this far from the reference."""
+DILUTION = 20
+"""How much a module's relative error may shrink on its way to an enclosing module's output."""
+
 
 def record_outputs(
-    holding: Holding, forward: Callable[[], object]
+    parts: Sequence[Part], forward: Callable[[], object]
 ) -> list[tuple[str, str, Tensor]]:
     """Runs `forward` and returns (module name, path, tensor) for each output on this rank."""
-    modules = {name: m for part in holding.parts for name, m in _counterparts(part).items()}
+    modules = {name: m for part in parts for name, m in _counterparts(part).items()}
     outputs: list[tuple[str, str, Tensor]] = []
     with recording(modules, lambda *output: outputs.append(output)):
         forward()
@@ -96,7 +100,8 @@ class ModuleJudge:
         if not rows:
             return Verdict()
         return Verdict(
-            f"the first module whose output diverges is {rows[0].name}\n\n{table(rows)}\n\n"
+            f"the first module whose output diverges is {rows[0].name}{rows[0].where}\n\n"
+            f"{table(rows)}\n\n"
             "Modules are listed as they finish. If the first has submodules that are not listed, "
             "the fault is in its own code or hooks."
         )
@@ -104,19 +109,25 @@ class ModuleJudge:
     def _rows(self) -> list[Row]:
         rows = {key: self._row(key) for key in self.baseline.truth if key in self._matches}
         diverged = {_module(key) for key, row in rows.items() if row}
-        sound = {_module(key) for key in rows} - diverged
-        # Inside a module that is right, a partial sum or another layout is no fault.
-        return [
-            row
-            for key, row in rows.items()
-            if row and not any(_encloses(outer, _module(key)) for outer in sound)
-        ]
+        sound = [key for key in rows if _module(key) not in diverged]
+
+        def is_excused(key: str, row: Row) -> bool:
+            """Inside a module that is right, a partial sum or another layout is no fault."""
+            outer = [other for other in sound if _encloses(_module(other), _module(key))]
+            # But a slight error may just have drowned in the outer module's rounding.
+            visible = (min(GROSS, DILUTION * self._tolerance(other)) for other in outer)
+            return any(row.error is None or row.error > least for least in visible)
+
+        return [row for key, row in rows.items() if row and not is_excused(key, row)]
+
+    def _tolerance(self, key: str) -> float:
+        return self.baseline.allowed(key) / (magnitude(self.baseline.truth[key]) or 1)
 
     def _row(self, key: str) -> Row | None:
         """Not every call has to match: pipelines first run their stages on dummy inputs."""
         truth, allowed = self.baseline.truth[key], self.baseline.allowed(key)
         matches = self._matches[key]
-        covered = torch.zeros(truth.shape, dtype=torch.bool)
+        covered = torch.zeros(truth.shape, dtype=torch.bool, device="cpu")
         right: set[int] = set()
         for match in matches:
             if match.error <= allowed:
@@ -153,10 +164,14 @@ def _fits(value: Tensor, truth: Tensor) -> bool:
 
 def _nearest(replica: Replica, truth: Tensor, allowed: float) -> Match:
     value = exact(replica.value)
-    scale = math.sqrt(truth.numel() / value.numel())
 
     def best(regions: Iterator[Region]) -> Match:
-        matches = (Match(replica.ranks, r, scale * distance(value, truth[r])) for r in regions)
+        matches = []
+        for region in regions:
+            part = truth[region]
+            unpadded = value[tuple(map(slice, part.shape))]
+            error = distance(unpadded, part) * math.sqrt(truth.numel() / part.numel())
+            matches.append(Match(replica.ranks, region, error))
         return min(matches, key=lambda match: match.error)
 
     match = best(_blocks(value.shape, truth.shape))
@@ -167,10 +182,10 @@ def _nearest(replica: Replica, truth: Tensor, allowed: float) -> Match:
 
 
 def _blocks(part: Sequence[int], whole: Sequence[int]) -> Iterator[Region]:
-    """Where even or uneven chunking could have put a block of this shape."""
+    """Where even or uneven chunking could have put a block. A padded one overhangs the end."""
     choices = []
     for length, total in zip(part, whole, strict=True):
-        starts = {*range(0, total - length + 1, length), *range(total - length, -1, -length)}
+        starts = {*range(0, total, length), *range(total - length, -1, -length)}
         choices.append([slice(start, start + length) for start in sorted(starts)])
     return product(*choices)
 
@@ -184,7 +199,8 @@ def _scattered(value: Tensor, truth: Tensor) -> Iterator[Region]:
         ours = value.movedim(dim, 0).reshape(value.shape[dim], -1)
         for block in _blocks(shape, truth.shape):
             theirs = truth[block].movedim(dim, 0).reshape(truth.shape[dim], -1)
-            yield (*block[:dim], torch.cdist(ours, theirs).argmin(1), *block[dim + 1 :])
+            if theirs.shape[1] == ours.shape[1]:
+                yield (*block[:dim], torch.cdist(ours, theirs).argmin(1), *block[dim + 1 :])
 
 
 def _pattern(
@@ -197,4 +213,7 @@ def _pattern(
     if replica.value.shape == truth.shape:
         peers = [other for other in replicas if other.value.shape == truth.shape]
         return pattern_of(replica, peers, truth, allowed)
-    return pattern_of(replica, [replica], truth[region], allowed)
+    part = truth[region]
+    return (
+        pattern_of(replica, [replica], part, allowed) if part.shape == replica.value.shape else ""
+    )

@@ -105,7 +105,7 @@ class Part:
 
 def parts_of(model: Model, names: Names | None, inventory: Inventory) -> list[Part]:
     given = list(model) if isinstance(model, (list, tuple)) else [model]
-    modules = [m if isinstance(m, nn.Module) else getattr(m, "submod", m) for m in given]
+    modules: list[Any] = [m if isinstance(m, nn.Module) else getattr(m, "submod", m) for m in given]
     for module in modules:
         if not isinstance(module, nn.Module):
             raise CannotCompare(

@@ -9,6 +9,7 @@ from typing import Any, TypeVar
 
 import torch
 from torch import Tensor, nn
+from torch.distributed import ProcessGroup
 from torch.overrides import TorchFunctionMode
 
 T = TypeVar("T")
@@ -47,7 +48,11 @@ def copy_with(value: T, convert: Callable[[Tensor], Tensor]) -> T:
 
     # A Parameter copies itself without asking the mode.
     parameters = value.parameters() if isinstance(value, nn.Module) else ()
-    memo = {id(parameter): copy_tensor(parameter) for parameter in parameters}
+    memo: dict[int, object] = {id(parameter): copy_tensor(parameter) for parameter in parameters}
+    # Layers written for parallelism often keep their group, which cannot be copied.
+    for module in value.modules() if isinstance(value, nn.Module) else ():
+        groups = (item for item in vars(module).values() if isinstance(item, ProcessGroup))
+        memo.update((id(group), group) for group in groups)
     with _CopyingTensors(copy_tensor):
         return deepcopy(value, memo)
 

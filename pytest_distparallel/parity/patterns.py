@@ -75,11 +75,9 @@ def _scale(value: Tensor, truth: Tensor, allowed: float, *, inexact: bool = True
         return ""
     factor = float((value * truth).sum()) / size**2
     slack = allowed * abs(factor)
-    if distance(value, factor * truth) > max(slack, allowed):
+    if distance(value, factor * truth) > min(max(slack, allowed), distance(value, truth) / 2):
         return ""
-    small = abs(factor) < 1 and factor != 0
-    simple = Fraction(1 / factor if small else factor).limit_denominator(4)
-    simple = 1 / simple if small else simple
+    simple = Fraction(1, round(1 / factor)) if 0 < abs(factor) < 1 else Fraction(round(factor))
     if simple not in (0, 1) and abs(factor - simple) * size <= slack:
         return f"exactly {simple}x"
     return f"{factor:.4g}x" if inexact else ""

@@ -16,10 +16,6 @@ from torch.utils._python_dispatch import TorchDispatchMode
 from pytest_distparallel.parity.verdict import CannotCompare
 
 CPU = torch.device("cpu")
-ENDS_UP_ELSEWHERE = (
-    "loss_fn used the original model instead of the copy it was given: "
-    "use its first argument, not a variable from outside"
-)
 
 
 def widened(dtype: torch.dtype) -> torch.dtype:
@@ -53,15 +49,20 @@ class InFloat64(TorchDispatchMode):
                 "on one rank: give Reference a model and a loss_fn that do not communicate"
             )
         promoted = self._promote(args)
+        if func.is_view and func is not torch.ops.aten.lift_fresh.default:
+            return func(*args, **(kwargs or {}))  # must share storage; its readers promote it
         options = {key: self._promote(value) for key, value in (kwargs or {}).items()}
         if options.get("dtype") is not None:
             options["dtype"] = widened(options["dtype"])
         if options.get("device") is not None and options["device"].type != "meta":
             options["device"] = CPU
         result = func(*promoted, **options)
-        if self.rounding and not func.is_view:
+        if args and result is promoted[0] and result is not args[0] and not func.is_view:
+            return args[0].copy_(result)  # written in place, into a tensor from outside
+        if self.rounding:
             for tensor in _tensors(result):
-                if tensor.dtype == torch.float64:
+                # Some operators return an expanded tensor, which cannot be written to.
+                if tensor.dtype == torch.float64 and not tensor.is_sparse and all(tensor.stride()):
                     tensor.copy_(self.rounding(tensor))
         return result
 
@@ -71,7 +72,10 @@ class InFloat64(TorchDispatchMode):
         if not isinstance(value, Tensor):
             return value
         if id(value) in self.originals or isinstance(value, DTensor):
-            raise CannotCompare(ENDS_UP_ELSEWHERE)
+            raise CannotCompare(
+                "loss_fn used the original model instead of the copy it was given: "
+                "use its first argument, not a variable from outside"
+            )
         if value.is_meta or (value.is_cpu and value.dtype == widened(value.dtype)):
             return value
         return exact(value)

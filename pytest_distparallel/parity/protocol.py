@@ -69,11 +69,11 @@ def refusal(manifests: Sequence[Manifest]) -> Verdict | None:
     def ranks_where(test: Callable[[Manifest], object]) -> str:
         return name_ranks(rank for rank, manifest in enumerate(manifests) if test(manifest))
 
-    calls = list(dict.fromkeys(manifest.call for manifest in manifests))
+    calls: dict[str, list[int]] = {}
+    for rank, manifest in enumerate(manifests):
+        calls.setdefault(manifest.call, []).append(rank)
     if len(calls) > 1:
-        made = [
-            f"{ranks_where(lambda m, call=call: m.call == call)} called {call}" for call in calls
-        ]
+        made = [f"{name_ranks(ranks)} called {call}" for call, ranks in calls.items()]
         return Verdict(f"{'; '.join(made)}: make the same check on every rank", CannotCompare)
     if problem := next((manifest.problem for manifest in manifests if manifest.problem), None):
         return Verdict(

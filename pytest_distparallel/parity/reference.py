@@ -20,7 +20,7 @@ from pytest_distparallel.parity.holding import Holding
 from pytest_distparallel.parity.judge import Expected, Judge
 from pytest_distparallel.parity.layout import Restorers
 from pytest_distparallel.parity.modules import ModuleJudge, record_outputs
-from pytest_distparallel.parity.names import Inventory, Model, Names, is_data_parallel
+from pytest_distparallel.parity.names import Inventory, Model, Names, is_data_parallel, parts_of
 from pytest_distparallel.parity.nests import tensors_in
 from pytest_distparallel.parity.programs import GRADIENT_NORM, OUTPUT, MakeOptimizer
 from pytest_distparallel.parity.protocol import Check, conduct
@@ -75,13 +75,15 @@ class Reference:
         loss: Number | None = None,
         *,
         batch: object = None,
+        forward: Callable[[], object] | None = None,
         shards: Shards | None = None,
         names: Names | None = None,
         replicated: bool = False,
     ) -> None:
         """Check every gradient, and the whole batch's loss on the ranks that pass it.
 
-        With `batch`, the gradients of its tensors are checked too.
+        With `batch`, the gradients of its tensors are checked too. After a mismatch, `forward()`
+        is run to find the first module whose output diverges.
         """
         __tracebackhide__ = True
 
@@ -93,8 +95,12 @@ class Reference:
                 holding.add_input_gradients(batch)
 
         check = self._comparing(checks.gradients, checks.explain_gradients)
-        verdict = self._conduct("assert_matches", shards, collect, check)
-        self._with_weights_note(verdict, model, shards, names).deliver()
+        call = "assert_matches" + ("" if forward is None else " with forward=")
+        verdict = self._conduct(call, shards, collect, check)
+        verdict = self._with_weights_note(verdict, model, shards, names)
+        if verdict.is_wrong and verdict.compared:
+            verdict = verdict.with_note(self._module_note(model, forward, names, verdict))
+        verdict.deliver()
 
     def assert_outputs_match(
         self,
@@ -183,30 +189,53 @@ class Reference:
         declaring; `shards` may name modules, such as those that return partial sums.
         """
         __tracebackhide__ = True
-        outputs: list[tuple[str, str, Tensor]] = []
+        self._compare_modules(model, forward, shards, names).deliver()
 
+    def _compare_modules(
+        self,
+        model: Model,
+        forward: Callable[[], object] | None,
+        shards: Shards | None,
+        names: Names | None,
+    ) -> Verdict:
         def prepare(holding: Holding) -> None:
-            if forward is None and not isinstance(model, nn.Module):
-                raise CannotCompare("stages cannot run alone: pass a function that runs them")
+            if not (callable(forward) or (forward is None and isinstance(model, nn.Module))):
+                raise CannotCompare("forward must be a function that runs the model or its stages")
             holding.add_model(model, names, replicated=True)
 
         def collect(holding: Holding) -> None:
-            prepare(holding)
             for name, path, tensor in outputs:
-                holding.add(f"{name}:{path}", tensor, declared_as=name)
+                holding.add(f"{name}:{path}", tensor, declared_as=name or OUTPUT)
+
+        def check(restorers: Restorers) -> Check:
+            return ModuleJudge(self._unsharded.baseline(programs.module_outputs), restorers)
 
         # The forward pass communicates, so every rank must be fit to start it.
-        self._conduct("assert_modules_match", None, prepare, lambda _: _Agreement()).deliver()
-        holding = self._holding(None, prepare, Exchange.current().rank)
-        outputs += record_outputs(holding, forward or partial(self._loss_fn, model, self._batch))
-        self._conduct(
-            "assert_modules_match",
-            shards,
-            collect,
-            lambda restorers: ModuleJudge(
-                self._unsharded.baseline(programs.module_outputs), restorers
-            ),
-        ).deliver()
+        unfit = self._conduct("assert_modules_match", None, prepare, lambda _: _Agreement())
+        if unfit.message:
+            return unfit
+        parts = parts_of(model, names, self._inventory)
+        outputs = record_outputs(parts, forward or partial(self._loss_fn, model, self._batch))
+        return self._conduct("assert_modules_match", shards, collect, check)
+
+    def _module_note(
+        self,
+        model: Model,
+        forward: Callable[[], object] | None,
+        names: Names | None,
+        verdict: Verdict,
+    ) -> str | None:
+        if forward is None:
+            hint = "Pass forward= to have the first module whose output diverges named."
+            return hint if checks.FORWARD_FAULT in (verdict.message or "") else None
+        found = self._compare_modules(model, forward, None, names)
+        if found.message is None:
+            return (
+                "Every module's output matches, so look at the loss, the order of "
+                "microbatches and the backward pass."
+            )
+        headline = found.message.partition("\n")[0]
+        return f"{headline[0].upper()}{headline[1:]}."
 
     def _conduct(
         self,
@@ -215,17 +244,14 @@ class Reference:
         collect: Callable[[Holding], None],
         make_check: Callable[[Restorers], Check],
     ) -> Verdict:
-        holding = partial(self._holding, shards, collect)
-        return conduct(call, self._batch_checksum, holding, make_check)
+        def hold(rank: int) -> Holding:
+            if self._problem:
+                raise self._problem.kind(self._problem.message)
+            holding = Holding(rank, self._inventory, shards)
+            collect(holding)
+            return holding
 
-    def _holding(
-        self, shards: Shards | None, collect: Callable[[Holding], None], rank: int
-    ) -> Holding:
-        if self._problem:
-            raise self._problem.kind(self._problem.message)
-        holding = Holding(rank, self._inventory, shards)
-        collect(holding)
-        return holding
+        return conduct(call, self._batch_checksum, hold, make_check)
 
     def _comparing(
         self, expect: Callable[[Unsharded], Expected], explain: Callable[..., str]

@@ -44,13 +44,16 @@ class Baseline:
     noise: dict[str, float]
     coarsest: torch.dtype = torch.float64
     perturbed: Iterator[Results] = field(default_factory=lambda: iter(()))
+    sizes: dict[str, float] = field(default_factory=dict)
+    """What the floor of the tolerance is relative to, where that is not the tensor's norm."""
 
     def allowed(self, name: str, given: torch.dtype = torch.float64) -> float:
         """A result `given` in a coarser dtype gets its rounding, if the model computes in it."""
         truth, dtype = self.truth[name], self.dtypes[name]
         if 0 < epsilon(dtype) < epsilon(given) <= epsilon(self.coarsest):
             dtype = given
-        return allowed_error(self.noise[name], magnitude(truth), truth.numel(), dtype)
+        size = self.sizes[name] if name in self.sizes else magnitude(truth)
+        return allowed_error(self.noise[name], size, truth.numel(), dtype)
 
     def refine(self) -> bool:
         """Take one more sample of the noise. False when there are no more to take."""
@@ -73,8 +76,7 @@ class Unsharded:
         compute_dtype: torch.dtype | None,
     ) -> None:
         self._loss_fn, self._compute_dtype = loss_fn, compute_dtype
-        # Held, so that their ids are not reused once sharding has replaced them.
-        self._originals = {id(parameter): parameter for parameter in model.parameters()}
+        self._originals = set(map(id, model.parameters()))
         inputs = (tensor for _, tensor in tensors_in(batch, ""))
         devices = (t.device for t in chain(model.parameters(), model.buffers(), inputs))
         self.device = next((device for device in devices if device != CPU), CPU)
@@ -86,6 +88,7 @@ class Unsharded:
         # Now, since sharding may patch the classes or the globals that the model uses.
         self.first_step = self._baseline(programs.step)
         self._check_kernels(self.first_step)
+        self._originals.clear()  # sharding frees them, and then their ids are reused
 
     def baseline(self, program: Program) -> Baseline:
         if self._has_changed():
@@ -131,8 +134,12 @@ class Unsharded:
                 again = self._run(programs.step)
         except CannotCompare:
             return True
-        shared = first.truth.keys() & again.keys()
-        return any(distance(again[n], first.truth[n]) > first.allowed(n) for n in shared)
+        # Kernels need not be deterministic, and a few numbers say little about their noise.
+        return any(
+            distance(again[name], truth) > first.allowed(name) * (1 if truth.numel() > 7 else 10)
+            for name, truth in first.truth.items()
+            if name in again
+        )
 
     def _run_in_float64(
         self, program: Program, rounding: Callable[[Tensor], Tensor] | None = None
@@ -142,7 +149,7 @@ class Unsharded:
             return converted.clone() if converted is tensor else converted
 
         model = copy_with(self.model, copy_exactly)
-        run = Run(model, self._loss_fn, self.batch, copy_exactly, rounding_weights(rounding))
+        run = Run(model, self._loss_fn, self.batch, copy_exactly, rounding or exact)
         with _explaining("in float64 on CPU"), InFloat64(self._originals, rounding):
             return {name: exact(tensor) for name, tensor in program(run).items()}
 
@@ -253,19 +260,15 @@ class Unsharded:
             )
 
 
-def rounding_weights(rounding: Callable[[Tensor], Tensor] | None) -> Callable[[Tensor], Tensor]:
-    # Under a rounding mode the clone is rounded, as a cast to the compute dtype would be.
-    return torch.clone if rounding else lambda tensor: tensor
-
-
 def _nudged(tensor: Tensor, generator: torch.Generator | None) -> Tensor:
     """With about a quarter of the elements moved by one unit in the last place."""
     if generator is None or not tensor.is_floating_point() or tensor.layout != torch.strided:
         return tensor
-    draws = torch.rand(tensor.shape, generator=generator, device=CPU).to(tensor.device)
-    away = torch.where(draws < 1 / 8, tensor * 2, tensor / 2)
+    values, draws = tensor.cpu(), torch.rand(tensor.shape, generator=generator, device=CPU)
+    neighbours = values.nextafter(torch.where(draws < 1 / 8, values * 2, values / 2))
     # Whole numbers are often labels, masks or counts, which must stay exact.
-    return torch.where((draws < 1 / 4) & (tensor != tensor.round()), tensor.nextafter(away), tensor)
+    moved = (draws < 1 / 4) & (values != values.round())
+    return torch.where(moved, neighbours, values).to(tensor.device)
 
 
 def _autocast_dtype(device: torch.device) -> torch.dtype | None:

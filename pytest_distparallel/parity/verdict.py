@@ -62,6 +62,12 @@ class Row:
     error: float | None = None
     allowed: float | None = None
 
+    @property
+    def where(self) -> str:
+        """The ranks and the pattern, to follow the name in a sentence."""
+        ranks = f" on {name_ranks(self.ranks)}" if self.ranks else ""
+        return ranks + (f" ({self.pattern})" if self.pattern else "")
+
 
 def table(rows: Sequence[Row]) -> str:
     cells = [("tensor", "error", "allowed", "ranks", "pattern")]

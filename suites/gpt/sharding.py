@@ -8,7 +8,7 @@ from __future__ import annotations
 
 from torch import nn
 from torch.distributed.device_mesh import DeviceMesh
-from torch.distributed.tensor import DTensor, Replicate, Shard, distribute_module
+from torch.distributed.tensor import DTensor, Replicate, Shard
 from torch.distributed.tensor.parallel import (
     ColwiseParallel,
     ParallelStyle,
@@ -27,12 +27,12 @@ class Replicated(ParallelStyle):
     """Keeps a module whole, as DTensors: clipping refuses a mix of those and plain tensors."""
 
     def _apply(self, module: nn.Module, device_mesh: DeviceMesh) -> nn.Module:
-        return distribute_module(
-            module,
-            device_mesh,
-            input_fn=lambda _, args, mesh: DTensor.from_local(args[0], mesh, run_check=False),
-            output_fn=lambda _, output, mesh: output.to_local(),
-        )
+        module.register_forward_pre_hook(lambda _, args: DTensor.from_local(args[0], device_mesh))
+        module.register_forward_hook(lambda _, args, output: output.to_local())
+        for name, parameter in list(module.named_parameters()):
+            whole = DTensor.from_local(parameter.detach(), device_mesh)
+            module.register_parameter(name, nn.Parameter(whole, parameter.requires_grad))
+        return module
 
 
 def make_plan(
