@@ -192,6 +192,10 @@ def _ipex_matches(survey: Survey) -> bool:
     return ipex is not None and ipex.split(".")[:2] == survey.torch_version.split(".")[:2]
 
 
+# With these, asking whether there is a device leaves the driver alone, and the process forkable.
+FORK_SAFE_VARIABLES = {"PYTORCH_NVML_BASED_CUDA_CHECK": "1"}
+
+
 def default_variables(
     selection: Selection, local_rank: int, local_size: int, one_machine: bool
 ) -> dict[str, str]:

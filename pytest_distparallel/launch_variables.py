@@ -61,12 +61,15 @@ class ReadWatch:
 
     def __init__(self) -> None:
         self.first_read: tuple[str, str, int] | None = None
+        self.other_names: set[str] = set()
         self._original: Any = type(os.environ)
-        original, note = self._original, self._note
+        original, note, other_names = self._original, self._note, self.other_names
 
         def read(environ: Any, name: str) -> Any:
             if name in _NAMES:
                 note(name, sys._getframe(1))
+            elif name != "PYTEST_CURRENT_TEST":
+                other_names.add(name)
             return original.__getitem__(environ, name)
 
         self._watching: Any = type(original.__name__, (original,), {"__getitem__": read})

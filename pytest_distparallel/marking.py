@@ -12,6 +12,8 @@ from pytest_distparallel.launch_variables import Torchrun
 from pytest_distparallel.settings import Demand, MarkerError, Settings
 
 SIZE_PARAMETER = "_world_size"
+# In the stash of a test that stays in the pytest process, and launches ranks from there.
+LAUNCHES_RANKS = pytest.StashKey[bool]()
 
 
 def expand_sizes(metafunc: pytest.Metafunc) -> None:

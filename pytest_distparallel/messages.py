@@ -149,6 +149,8 @@ class RunTest(Message):
     shared_scopes: int
     shared_folder: str
     timeout: float
+    # In place of the test, do the job that it has left in the shared folder.
+    is_job: bool = False
 
 
 @dataclass(frozen=True)

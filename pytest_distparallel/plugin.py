@@ -41,11 +41,11 @@ def _watch_reads(config: pytest.Config) -> None:
 @pytest.hookimpl(tryfirst=True)
 def pytest_load_initial_conftests(early_config: pytest.Config) -> None:
     _watch_reads(early_config)
-    if early_config.known_args_namespace.dist_all or early_config.getini("dist_all"):
+    settings = Settings.read(early_config)
+    if settings.all_tests and not _is_spawned_rank(early_config) and Torchrun.detect() is None:
         from pytest_distparallel.controller.impersonation import pose_as_first_rank
 
-        if not _is_spawned_rank(early_config) and Torchrun.detect() is None:
-            pose_as_first_rank(early_config, Settings.read(early_config))
+        pose_as_first_rank(early_config, settings)
 
 
 def pytest_configure(config: pytest.Config) -> None:

@@ -85,6 +85,7 @@ def select_device(
 
 
 def find_hazards(config: pytest.Config, settings: Settings, watch: ReadWatch) -> Hazards:
+    import torch
     import torch.distributed as dist
 
     read = None
@@ -94,6 +95,9 @@ def find_hazards(config: pytest.Config, settings: Settings, watch: ReadWatch) ->
     if sys.platform == "darwin" or settings.all_tests:
         return Hazards(sys.platform, variable_read=read, all_tests=settings.all_tests)
     driver = _initialised_driver()
+    # Merely asking for a device counts, as torch's test helpers do. With none, no harm is done.
+    if driver and not torch.get_device_module(driver).is_available():
+        driver = None
     return Hazards(sys.platform, driver, _has_native_threads(), dist.is_initialized(), read)
 
 

@@ -26,6 +26,7 @@ from pytest_distparallel.internals import of_pytest
 from pytest_distparallel.marking import key_of
 from pytest_distparallel.messages import ExitRequested, RunTest
 from pytest_distparallel.outcomes import Environment, RunFacts
+from pytest_distparallel.rank.jobs import leave_job
 from pytest_distparallel.settings import Settings
 
 
@@ -100,8 +101,17 @@ class Dispatcher:
             self._pools.offer_devices(self._limits)
         return problem
 
+    def run_job(self, item: pytest.Item, plan: Plan, job: bytes) -> Attempt:
+        """For a test that is running in this process. The ranks set up none of its fixtures."""
+        attempt, _ = self._attempt(item, None, plan, job)
+        self._exit_if_requested()
+        return attempt
+
+    def release(self, kept_for: str) -> None:
+        self._pools.release(kept_for)
+
     def _attempt(
-        self, item: pytest.Item, nextitem: pytest.Item | None, plan: Plan
+        self, item: pytest.Item, nextitem: pytest.Item | None, plan: Plan, job: bytes | None = None
     ) -> tuple[Attempt, Verdict | None]:
         """Also returns what went wrong, if anything, in retiring ranks on which the test passed."""
         if refusal := _refusal(item, plan):
@@ -115,14 +125,14 @@ class Dispatcher:
         started = self._console.now()
         if not isinstance(pool, Pool):
             return Attempt(pool, output=self._console.take(), start_up=started - asked), None
-        self._order(pool, item, None if plan.isolate else nextitem, limits)
+        self._order(pool, item, None if plan.isolate else nextitem, limits, job)
         ending, records = watch(pool, limits), pool.records
         elapsed = self._console.now() - started
         if ending.kind == "exit":
             self._exit_request = next(r.exit_request for r in records if r.exit_request)
             if not any(record.failures for record in records):
                 self._exit_if_requested()
-        expectation = self._expectation(item)
+        expectation = None if job else self._expectation(item)
         must_call = not item.config.getoption("setuponly", False)
         verdict = judge(records, ending, self._narrator, expectation, must_call)
         subtests = judge_subtests(records, expectation)
@@ -137,16 +147,22 @@ class Dispatcher:
         return Attempt(verdict, records, subtests, output, started - asked, elapsed), problem
 
     def _order(
-        self, pool: Pool, item: pytest.Item, nextitem: pytest.Item | None, limits: Limits
+        self,
+        pool: Pool,
+        item: pytest.Item,
+        nextitem: pytest.Item | None,
+        limits: Limits,
+        job: bytes | None,
     ) -> None:
         ancestors = item.listchain()[:-1]
         pool.scopes = ancestors[: shared_depth(ancestors, nextitem.listchain() if nextitem else ())]
         name = re.sub(r"\W", "_", item.name)[:30]
         folder = self._basetemp / f"{name}-shared{next(self._attempts)}"
         following = key_of(nextitem) if nextitem else None
-        pool.begin(
-            RunTest(key_of(item), following, len(pool.scopes), str(folder), limits.deadline())
-        )
+        if job:
+            leave_job(job, folder)
+        depth, deadline = len(pool.scopes), limits.deadline()
+        pool.begin(RunTest(key_of(item), following, depth, str(folder), deadline, bool(job)))
 
     def _expectation(self, item: pytest.Item) -> Expectation | None:
         if item.config.getoption("runxfail", False):

@@ -15,6 +15,8 @@ class Kind:
     size: int
     init_process_group: bool = True
     reset_between_tests: bool = True
+    # Sets ranks aside for some tests, such as those of one adopted class.
+    kept_for: str = ""
 
 
 @dataclass(frozen=True)

@@ -35,6 +35,7 @@ class Pool:
         self._unanswered: set[int] = set()
         self._launched: dict[int, int] = {}
         self._idle = True
+        self._signalled = False
         self.cluster.listen(self.id, self._hear)
 
     def _hear(self, rank: int, message: m.Message) -> None:
@@ -45,7 +46,9 @@ class Pool:
             self._launched[rank] = message.port
         elif isinstance(message, m.Position | m.Exited):
             self._unanswered.discard(rank)
-        self.records[rank].hear(message)
+        # The signal for a stack can wake a rank. The report is of where the ranks were before it.
+        if not self._signalled or isinstance(message, m.Stack | m.Exited):
+            self.records[rank].hear(message)
 
     def start(self, specs: Sequence[m.RankSpec], patience: float) -> bool:
         def failed() -> bool:
@@ -112,6 +115,7 @@ class Pool:
             self._dump_stacks([record for record in self.living if not record.ready])
 
     def _dump_stacks(self, silent: list[RankRecord]) -> None:
+        self._signalled = bool(silent)
         for record in silent:
             self.cluster.send(record.rank, m.DumpStack(self.id, record.rank))
         self.cluster.wait_until(lambda: all(r.stack or r.exited for r in silent), _STACK_PATIENCE)

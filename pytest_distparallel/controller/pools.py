@@ -134,6 +134,11 @@ class Pools:
         for problem in pool.retire(patience or usual):
             self._warn(problem)
 
+    def release(self, kept_for: str) -> None:
+        for kind, pool in list(self._reused.items()):
+            if kind.kept_for == kept_for:
+                self.retire(pool)
+
     def close(self, hurry: bool) -> None:
         patience = _HURRIED_PATIENCE / len(self._open) if hurry and self._open else None
         for pool in list(self._open):

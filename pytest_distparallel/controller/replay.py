@@ -148,6 +148,10 @@ def as_text(item: pytest.Item, verdict: Verdict) -> str:
     return _report(item, verdict.when, verdict, {"keywords": {}}).longreprtext
 
 
+def longrepr_of(item: pytest.Item, verdict: Verdict) -> Any:
+    return _report(item, verdict.when, verdict, {"keywords": {}}).longrepr
+
+
 def _unshared(value: Any) -> Any:
     if isinstance(value, dict):
         return {name: _unshared(inner) for name, inner in value.items()}

@@ -17,7 +17,7 @@ import pytest
 
 from pytest_distparallel import marking, summary
 from pytest_distparallel.channel import Channel
-from pytest_distparallel.controller import detection, machines
+from pytest_distparallel.controller import detection, launching, machines
 from pytest_distparallel.controller.cluster import Cluster
 from pytest_distparallel.controller.console import Console
 from pytest_distparallel.controller.dispatch import Dispatcher
@@ -166,10 +166,22 @@ class _Controller:
         pools = Pools(cluster, console, placement, narrator, lease, self._allowance, self._warn)
         self._stack.push(lambda kind, *_: pools.close(hurry=kind is KeyboardInterrupt))
         plans = {item: self._plan(item, selection) for item in self._items}
+        launchers = {i: p.kind.size for i, p in plans.items() if marking.LAUNCHES_RANKS in i.stash}
+        dispatched = {item: plan for item, plan in plans.items() if item not in launchers}
         dispatcher = Dispatcher(
-            settings, plans, pools, console, narrator, basetemp, self._check_hosts
+            settings, dispatched, pools, console, narrator, basetemp, self._check_hosts
         )
         config.pluginmanager.register(dispatcher, "distparallel-dispatcher")
+        if launchers:
+            launcher = launching.Launcher(
+                launchers,
+                dispatcher,
+                selection,
+                settings,
+                self._watch.other_names,
+                self._check_hosts,
+            )
+            config.pluginmanager.register(launcher, launching.PLUGIN_NAME)
         config.hook.pytest_distparallel_planned(
             config=config,
             environment=self._environment,

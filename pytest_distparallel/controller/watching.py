@@ -55,7 +55,8 @@ class _Watch:
     def __init__(self, pool: Pool, limits: Limits) -> None:
         self._pool, self._limits, self._now = pool, limits, pool.console.now
         self._started = self._now()
-        self._next_probe = self._started + _PROBE_INTERVAL
+        self._interval = min(_PROBE_INTERVAL, (limits.stall or math.inf) / 2)
+        self._next_probe = self._started + self._interval
         self._doomed_at: float | None = None
         self._probed = False
         # The ranks' clocks while all of them have been blocked, and since when.
@@ -68,8 +69,7 @@ class _Watch:
         while any(record.is_busy for record in pool.records):
             if ending := self._check():
                 return ending
-            interval = _PROBE_INTERVAL if self._doomed_at is None else _FAILURE_PROBE_INTERVAL
-            pool.cluster.poll(min(max(self._next_probe - self._now(), 0.01), interval))
+            pool.cluster.poll(max(self._next_probe - self._now(), _FAILURE_PROBE_INTERVAL / 2))
         return self._interruption() or Ending("finished")
 
     def _interruption(self) -> Ending | None:
@@ -106,7 +106,7 @@ class _Watch:
 
     def _probe(self, now: float) -> None:
         doomed, patience = self._doomed_at is not None, self._limits.stall
-        self._next_probe = now + (_FAILURE_PROBE_INTERVAL if doomed else _PROBE_INTERVAL)
+        self._next_probe = now + (_FAILURE_PROBE_INTERVAL if doomed else self._interval)
         if doomed or patience is not None:
             stood = now - self._standstill_since if self._standstill else -math.inf
             self._pool.probe(detailed=not doomed and stood >= (patience or 0))

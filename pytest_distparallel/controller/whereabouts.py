@@ -116,8 +116,9 @@ def row_for(record: RankRecord, stuck: Operation | None) -> Row:
         stuck = operation_by_id(position, max(position.waits[0]))
     if stuck is None:
         return Row(f"is still running{phase}", site)
-    behind = "a device synchronize, behind " if position.synchronizing else ""
-    return Row(f"waits in {behind}{describe(stuck)}{phase}", site or stuck.site)
+    if position.synchronizing:
+        return Row(f"waits in a device synchronize, behind {describe(stuck)}{phase}", stuck.site)
+    return Row(f"waits in {describe(stuck)}{phase}", site or stuck.site)
 
 
 def _finished(record: RankRecord) -> str:

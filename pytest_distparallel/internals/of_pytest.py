@@ -36,6 +36,10 @@ def fixture_definitions(item: pytest.Item, name: str) -> Sequence[pytest.Fixture
     return info.name2fixturedefs.get(name, ()) if info else ()
 
 
+def request_of(item: pytest.Function) -> pytest.FixtureRequest:
+    return item._request
+
+
 def temp_path_factory(config: pytest.Config) -> pytest.TempPathFactory | None:
     return getattr(config, "_tmp_path_factory", None)
 

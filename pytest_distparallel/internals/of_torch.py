@@ -29,6 +29,7 @@ def hide_from_compiler(function: Callable[..., Any]) -> None:
     """Keep torch.compile from tracing a function and its callees, without importing dynamo."""
     skip = eval_frame._FrameAction.SKIP
     eval_frame.set_code_exec_strategy(function.__code__, eval_frame._FrameExecStrategy(skip, skip))
+    function._torchdynamo_disable = True  # type: ignore[attr-defined]
 
 
 def operator_arguments(namespace: str, name: str) -> list[str] | None:

@@ -51,8 +51,18 @@ class Reporter:
     ) -> Generator[None, pytest.TestReport, pytest.TestReport]:
         report = yield
         # Read afterwards: pytest's unittest support fills it in only now.
-        self._raised = [kind.__name__ for kind in call.excinfo.type.__mro__] if call.excinfo else []
+        self._raised = _names_raised(call)
         return report
+
+    def report_call(self, item: pytest.Item, call: pytest.CallInfo[None]) -> None:
+        """Report a call that was made outside pytest's protocol."""
+        report = pytest.TestReport.from_item_and_call(item, call)
+        if call.excinfo and isinstance(call.excinfo.value, pytest.xfail.Exception):
+            report.outcome, report.wasxfail = "skipped", call.excinfo.value.msg or ""
+        self._raised = _names_raised(call)
+        self.pytest_runtest_logreport(report)
+        if report.failed:
+            item.ihook.pytest_exception_interact(node=item, call=call, report=report)
 
     def pytest_runtest_logreport(self, report: pytest.TestReport) -> None:
         result = self._translate(report)
@@ -96,6 +106,10 @@ class Reporter:
             subtest,
             _cut(logs),
         )
+
+
+def _names_raised(call: pytest.CallInfo[None]) -> list[str]:
+    return [kind.__name__ for kind in call.excinfo.type.__mro__] if call.excinfo else []
 
 
 def _outcome_of(report: pytest.TestReport) -> Outcome:

@@ -17,6 +17,7 @@ from pytest_distparallel.integrations import hypothesis, snapshots
 from pytest_distparallel.internals import of_pytest, of_torch
 from pytest_distparallel.marking import key_of
 from pytest_distparallel.rank import PLUGIN_NAME, joining
+from pytest_distparallel.rank.jobs import do_job
 from pytest_distparallel.rank.journal import Journal
 from pytest_distparallel.rank.ledger import Ledger
 from pytest_distparallel.rank.link import Link
@@ -93,6 +94,7 @@ class Rank:
         of_torch.mute_call_log()
         self.world = joining.bind_device(spec)
         self.shared_folder = Path()
+        self._has_done_job = False
         self._store = joining.open_store(spec, link.descriptors.store)
         joining.join(config, spec, self.world, self._store)
         self._tracker = Tracker(self._ledger, self.world, spec.asynchronous)
@@ -144,7 +146,10 @@ class Rank:
         nextitem = self._tests.get(order.next_test or "", stand_in)
         self.shared_folder = Path(order.shared_folder)
         try:
-            item.config.hook.pytest_runtest_protocol(item=item, nextitem=nextitem)
+            if order.is_job:
+                self._do_job(item)
+            else:
+                item.config.hook.pytest_runtest_protocol(item=item, nextitem=nextitem)
         except pytest.exit.Exception as request:
             self._link.send(m.ExitRequested(request.msg, request.returncode))
             raise KeyboardInterrupt from None
@@ -153,6 +158,19 @@ class Rank:
             raise
         except Exception as error:
             self._fail("call", f"a pytest hook raised:\n{_format_error(error)}")
+
+    def _do_job(self, item: pytest.Item) -> None:
+        """The test's fixtures and hooks are running in the pytest process, so none runs here."""
+
+        def work() -> None:
+            __tracebackhide__ = True
+            do_job(item, self.world, self.shared_folder, is_first=not self._has_done_job)
+            self._tracker.drain_device()
+
+        self._responder.phase = "call"
+        call = pytest.CallInfo.from_call(work, "call", (KeyboardInterrupt, pytest.exit.Exception))
+        self._has_done_job = True
+        self._reporter.report_call(item, call)
 
     def _leave_scopes(self, keep: int) -> None:
         kept = of_pytest.set_up_scopes(self._session)[:keep]
@@ -195,9 +213,12 @@ class Rank:
         of_pytest.run_protocol(item, nextitem)
         return True
 
-    @pytest.hookimpl(tryfirst=True)
-    def pytest_runtest_call(self) -> None:
+    @pytest.hookimpl(wrapper=True)
+    def pytest_runtest_call(self) -> Generator[None, None, None]:
+        __tracebackhide__ = True
         self._responder.phase = "call"
+        yield
+        self._tracker.drain_device()
 
     @pytest.hookimpl(wrapper=True)
     def pytest_runtest_teardown(self) -> Generator[None, None, None]:

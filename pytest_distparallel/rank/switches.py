@@ -18,7 +18,7 @@ from pytest_distparallel.internals import of_torch
 
 SEED = 0
 
-_FLAGS = (
+FLAGS = (
     "cudnn.enabled",
     "cudnn.benchmark",
     "cudnn.deterministic",
@@ -99,7 +99,7 @@ def _attribute(name: str, owner: object, attribute: str) -> Switch:
 
 
 def _backend_switches() -> Iterator[Switch]:
-    for flag in _FLAGS:
+    for flag in FLAGS:
         *path, attribute = flag.split(".")
         try:
             owner = functools.reduce(getattr, path, torch.backends)

@@ -28,7 +28,7 @@ from pytest_distparallel.wording import name_ranks
 from pytest_distparallel.world import World
 
 # Operator: its public name, and the argument whose dtype and size all members must agree on.
-_OPERATORS: dict[str, tuple[str, int | None]] = {
+OPERATORS: dict[str, tuple[str, int | None]] = {
     "allreduce_": ("all_reduce", 0),
     "allreduce_coalesced_": ("all_reduce", 0),
     "broadcast_": ("broadcast", 0),
@@ -74,7 +74,7 @@ class Tracker:
         self._main_stream = self._current_stream()
 
     def install(self) -> None:
-        for operator, (name, agreed) in _OPERATORS.items():
+        for operator, (name, agreed) in OPERATORS.items():
             if names := of_torch.operator_arguments("c10d", operator):
                 observer = functools.partial(self._launch, name, agreed, names)
                 of_torch.intercept_operator("c10d", operator, observer)
@@ -176,8 +176,10 @@ class Tracker:
                 members, backend = [], "fake"
             title = "the default group"
             if group is not dist.group.WORLD:
-                kind = group.group_desc.removeprefix("mesh_").replace("undefined", "")
-                title = f"the {kind} group of {name_ranks(members)}".replace("  ", " ")
+                title = f"group {group.group_name[:8]} of {name_ranks(members)}"
+                if group.group_desc != "undefined":
+                    kind = group.group_desc.removeprefix("mesh_")
+                    title = f"the {kind} group of {name_ranks(members)}"
             lane = lanes.group_lane(group.group_name, members)
             described = _Group(lane, title, members, honours_tags=backend == "gloo")
             self._groups[group] = None if backend == "fake" else described

@@ -1,0 +1,211 @@
+"""The choice of device and backend, against stand-ins for hardware that is absent."""
+
+from dataclasses import replace
+from pathlib import Path
+from types import SimpleNamespace
+
+import pytest
+import torch
+
+from pytest_distparallel import devices
+from pytest_distparallel.controller.placement import Placement
+from pytest_distparallel.controller.planning import Kind
+from pytest_distparallel.devices import Device, DeviceError, Survey, select
+from pytest_distparallel.host.starting import Hazards, choose_start_method
+from pytest_distparallel.settings import Settings
+
+DEFAULTS = {"cpu": "gloo", "cuda": "nccl", "xpu": "xccl", "mps": "gloo", "hpu": "fake"}
+GLOO = {"gloo": ["cpu", "cuda"]}
+CPU_ONLY = Survey("2.13.0", None, GLOO, DEFAULTS)
+IPEX, BINDINGS = "intel_extension_for_pytorch", "oneccl_bindings_for_pytorch"
+
+
+def machine(kind, count, **backends):
+    return Survey("2.8.0+x", Device(kind, count), GLOO | backends, DEFAULTS)
+
+
+def cuda(count):
+    return machine("cuda", count, nccl=["cuda"])
+
+
+def xpu(count):
+    return machine("xpu", count, xccl=["xpu"])
+
+
+@pytest.mark.parametrize(
+    ("survey", "options", "expected"),
+    [
+        (CPU_ONLY, (None, None, None), ("cpu", "gloo", 4, None)),
+        (CPU_ONLY, (None, None, 2), ("cpu", "gloo", 2, 2)),
+        (cuda(8), (None, None, None), ("cuda", "nccl", 8, 8)),
+        (cuda(8), ("cpu", None, None), ("cpu", "gloo", 4, None)),
+        (cuda(1), ("cuda", "gloo", 4), ("cuda", "gloo", 4, 4)),
+        (cuda(2), (None, "cpu:gloo,cuda:nccl", 2), ("cuda", "cpu:gloo,cuda:nccl", 2, 2)),
+        (xpu(2), (None, None, None), ("xpu", "xccl", 2, 2)),
+        (machine("npu", 2, hccl=["npu"]), ("npu", "hccl", None), ("npu", "hccl", 2, 2)),
+    ],
+)
+def test_choice(survey, options, expected):
+    chosen = select(survey, *options)
+    assert (chosen.device.type, chosen.backend, chosen.world_size, chosen.cap) == expected
+    assert chosen.fallback is None
+
+
+@pytest.mark.parametrize(
+    ("survey", "why"),
+    [
+        (cuda(2), "4 ranks need 4 cuda devices, and 2 are visible"),
+        (cuda(0), "no cuda device is visible"),
+        (machine("mps", 4), "no available gloo backend serves mps"),
+        (machine("hpu", 4), "no available fake backend serves hpu"),
+    ],
+)
+def test_auto_falls_back_to_cpu_and_says_why(survey, why):
+    chosen = select(survey, None, None, 4)
+    assert (chosen.device.type, chosen.fallback) == ("cpu", why)
+
+
+@pytest.mark.parametrize(
+    ("survey", "options", "error"),
+    [
+        (cuda(2), ("cuda", None, 4), "4 ranks need 4 cuda devices"),
+        (cuda(0), ("cuda", None, None), "no cuda device is visible"),
+        (cuda(2), ("xpu", None, None), "no such device here; use cpu or cuda"),
+        (cuda(2), (None, "nccl", 4), "2 are visible, and no available nccl backend serves cpu"),
+        (xpu(2), ("xpu", "gloo", 2), "no available gloo backend serves xpu"),
+        (CPU_ONLY, (None, "nccl", None), "has no nccl backend here"),
+    ],
+)
+def test_what_was_named_is_never_replaced(survey, options, error):
+    with pytest.raises(DeviceError, match=error):
+        select(survey, *options)
+
+
+def test_only_this_machines_share_needs_devices_here():
+    assert select(cuda(4), "cuda", None, 8, machine_ranks=4).world_size == 8
+
+
+@pytest.mark.parametrize(
+    ("survey", "ipex", "expected"),
+    [
+        (xpu(2), "2.8.10+xpu", ("xccl", (IPEX,))),
+        (xpu(2), "2.7.10+xpu", ("xccl", ())),
+        (machine("xpu", 2), "2.8.10+xpu", ("ccl", (IPEX, BINDINGS))),
+        (machine("xpu", 2), "2.7.10+xpu", ("gloo", ())),
+    ],
+)
+def test_ipex_is_used_only_beside_its_own_torch(survey, ipex, expected):
+    chosen = select(replace(survey, ipex_version=ipex, has_ccl_bindings=True), None, None, 2)
+    assert (chosen.backend, chosen.rank_imports) == expected
+
+
+def specs_for(selection, size, config, leased=None):
+    placement = Placement(config, Settings(), selection, Path("base"))
+    return placement.specs(1, Kind(size), [0] * size, leased)
+
+
+def test_cuda_ranks_get_a_device_each_and_bind_their_group(pytestconfig):
+    specs = specs_for(select(cuda(4), None, None, 2), 2, pytestconfig)
+    assert [(spec.device_index, spec.bind_group_to_device) for spec in specs] == [
+        (0, True),
+        (1, True),
+    ]
+    assert specs[1].default_variables["NCCL_SOCKET_IFNAME"].startswith("lo")
+
+
+def test_gloo_ranks_share_a_gpu_but_cannot_send_from_it(pytestconfig):
+    specs = specs_for(select(cuda(1), "cuda", "gloo", 2), 2, pytestconfig)
+    assert [spec.device_index for spec in specs] == [0, 0]
+    assert "point_to_point" not in specs[0].capabilities
+
+
+def test_xpu_ranks_get_ccl_defaults_and_no_device_id(pytestconfig):
+    spec = specs_for(select(xpu(2), None, None, None), 2, pytestconfig)[1]
+    assert (spec.device_index, spec.bind_group_to_device) == (1, False)
+    wanted = {"CCL_PROCESS_LAUNCHER": "none", "CCL_LOCAL_RANK": "1", "CCL_LOCAL_SIZE": "2"}
+    assert wanted.items() <= spec.default_variables.items()
+    assert "ZE_AFFINITY_MASK" not in spec.variables
+
+
+def test_a_lease_masks_the_whole_world_within_the_users_mask(pytestconfig, monkeypatch):
+    monkeypatch.setenv("CUDA_VISIBLE_DEVICES", "7, 5,GPU-a,3")
+    device = Device("cuda", 4, visibility_variable="CUDA_VISIBLE_DEVICES")
+    selection = select(replace(cuda(4), accelerator=device), None, None, 2)
+    specs = specs_for(selection, 2, pytestconfig, leased=[1, 2])
+    assert [(s.variables["CUDA_VISIBLE_DEVICES"], s.device_index) for s in specs] == [
+        ("5,GPU-a", 0),
+        ("5,GPU-a", 1),
+    ]
+
+
+def test_an_intel_gpu_without_float64_says_so(monkeypatch):
+    monkeypatch.setattr(torch.xpu, "device_count", lambda: 2)
+    monkeypatch.setattr(torch.xpu, "is_bf16_supported", lambda: True)
+    properties = SimpleNamespace(has_fp64=False, name="Arc")
+    monkeypatch.setattr(torch.xpu, "get_device_properties", lambda _: properties)
+    found = devices.survey_machine("xpu").accelerator
+    assert (found.count, found.name, found.visibility_variable) == (2, "Arc", "ZE_AFFINITY_MASK")
+    assert "bfloat16" in found.capabilities
+    assert "float64" not in found.capabilities
+
+
+@pytest.mark.parametrize(
+    ("hazards", "why"),
+    [
+        (Hazards(platform="darwin"), "macOS"),
+        (Hazards(driver="cuda"), "initialised the cuda driver"),
+        (Hazards(group_made=True), "made a process group"),
+    ],
+)
+def test_auto_spawns_when_forking_would_be_wrong(hazards, why):
+    method = choose_start_method(None, hazards)
+    assert method.name == "spawn"
+    assert why in method.spawn_reason
+
+
+def test_fork_cannot_be_forced_on_an_initialised_driver():
+    with pytest.raises(pytest.UsageError, match="use spawn or auto"):
+        choose_start_method("fork", Hazards(driver="cuda"))
+
+
+def test_a_registered_device_is_counted_outside_the_controller(project):
+    project.write(
+        vendor="""
+            import os, torch
+            from torch.utils import backend_registration
+
+            class Module:
+                def device_count(self):
+                    with open("counted-in", "a") as file:
+                        print(os.getpid(), file=file)
+                    return 1
+
+                def is_available(self):
+                    return False
+
+            torch.utils.rename_privateuse1_backend("toy")
+            torch._register_device_module("toy", Module())
+            torch.distributed.Backend.register_backend("toyccl", print, devices=["toy"])
+        """,
+        test_it="def test_it(world): pass",
+    )
+    options = ["--dist-import=vendor", "--dist-world-size=2", "-q"]
+    run = project.run(*options, "--dist-strict")
+    assert run.status == pytest.ExitCode.USAGE_ERROR
+    assert "forbids the fall-back to CPU: 2 ranks need 2 toy devices, and 1 is" in run.output
+    assert str(run.process.pid) not in (project.folder / "counted-in").read_text().split()
+
+
+def test_a_fall_back_is_reported_even_when_quiet(project):
+    project.write(
+        conftest="""
+            from pytest_distparallel import Device
+
+            def pytest_distparallel_device():
+                return Device("toy", count=1, backend="gloo", torch_type="cpu")
+        """,
+        test_it="def test_it(world): assert world.size == 2",
+    )
+    run = project.run("--dist-world-size=2", "-qq")
+    assert run.status == 0
+    assert "fell back to CPU: 2 ranks need 2 toy devices, and 1 is visible" in run.output

@@ -1,0 +1,76 @@
+"""No process outlives pytest, however it ends. `finish` fails on any that does."""
+
+import os
+import signal
+import subprocess
+
+import psutil
+import pytest
+from inner_run import wait_for
+
+TESTS = """
+    import os, pathlib, signal, subprocess, time, pytest, torch.distributed as dist
+
+    def test_before(world):
+        dist.barrier()
+
+    def test_endless(world):
+        signal.signal(signal.SIGTERM, signal.SIG_IGN)
+        subprocess.Popen(["sleep", "1000"])
+        subprocess.run(["sh", "-c", "sleep 1000 &"], start_new_session=True)
+        dist.barrier()
+        if world.rank == 1:
+            pathlib.Path("host.new").write_text(str(os.getppid()))
+            os.rename("host.new", "host")
+            time.sleep(1000)
+        dist.barrier()
+
+    def test_after(world):
+        dist.barrier()
+"""
+
+
+@pytest.fixture(params=["fork", "spawn"])
+def running(request, project):
+    project.write(test_endless=TESTS)
+    (project.folder / "tmp").mkdir()
+    bystander = subprocess.Popen(["sleep", "1000"])
+    run = project.start(
+        *("--dist-device=cpu", "--dist-world-size=2", f"--dist-start-method={request.param}"),
+        env={"TMPDIR": str(project.folder / "tmp")},
+        # A shell starts background jobs, such as a CI run, with Ctrl-C ignored.
+        preexec_fn=lambda: signal.signal(signal.SIGINT, signal.SIG_DFL),
+    )
+    try:
+        wait_for((project.folder / "host").exists)
+        # pytest, its host, two ranks and their four children.
+        assert len(run.survivors()) == 8
+        yield run
+        assert bystander.poll() is None
+        # A pytest that is killed leaves the lock on its own temporary folder.
+        left = {path.name for path in (project.folder / "tmp").rglob("*") if path.is_file()}
+        assert left <= {".lock"}
+    finally:
+        for process in (bystander, run.process):
+            process.kill()
+            process.wait()
+
+
+def test_ctrl_c_still_reports(running):
+    os.killpg(running.process.pid, signal.SIGINT)
+    assert running.finish().status == pytest.ExitCode.INTERRUPTED
+    assert running.outcomes["test_before"] == "passed"
+    assert "1 passed" in running.output
+
+
+@pytest.mark.parametrize("number", [signal.SIGTERM, signal.SIGKILL])
+def test_pytest_is_killed(running, number):
+    running.process.send_signal(number)
+    assert running.finish().status == -number
+
+
+def test_the_host_is_killed(running, project):
+    psutil.Process(int((project.folder / "host").read_text())).kill()
+    outcomes = running.finish().outcomes
+    assert outcomes == {"test_before": "passed", "test_endless": "failed", "test_after": "passed"}
+    assert "ranks 0, 1 died: its host was lost" in running.cases["test_endless"].text
