@@ -1,13 +1,19 @@
-"""Counting the collectives that DTensor issues."""
+"""Counting the collectives that a block of code issues.
+
+Not with CommDebugMode, which debug/ tests: its module hooks break some models.
+"""
 
 from __future__ import annotations
 
-import warnings
+from collections import Counter
 from collections.abc import Iterator, Mapping
 from contextlib import contextmanager
+from typing import Any
 
 import torch.distributed as dist
-from torch.distributed.tensor.debug import CommDebugMode
+from torch.distributed.tensor import DTensor
+
+from pytest_distparallel.suites.debug.internals import TorchDispatchMode, is_collective
 
 _SHORT_NAMES = {
     "all_gather_into_tensor": "all_gather",
@@ -16,18 +22,23 @@ _SHORT_NAMES = {
 }
 
 
+class _Counting(TorchDispatchMode):
+    def __init__(self) -> None:
+        super().__init__()
+        self.counts: Counter[object] = Counter()
+
+    def __torch_dispatch__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        if DTensor in types:
+            return NotImplemented  # DTensor goes first, and what it turns into comes back here.
+        if is_collective(func):
+            self.counts[func.overloadpacket] += 1
+        return func(*args, **(kwargs or {}))
+
+
 def by_name(counts: Mapping[object, int]) -> dict[str, int]:
-    """CommDebugMode's counts under plain names, such as "all_gather"."""
+    """Counts of operators under plain names, such as "all_gather"."""
     names = {op: str(op).rpartition(".")[2] for op in counts}
     return {_SHORT_NAMES.get(name, name): counts[op] for op, name in names.items()}
-
-
-@contextmanager
-def counting() -> Iterator[CommDebugMode]:
-    """A CommDebugMode, without the warning that its hooks draw from modules fed with integers."""
-    with warnings.catch_warnings(), CommDebugMode() as mode:
-        warnings.filterwarnings("ignore", "Full backward hook is firing")
-        yield mode
 
 
 @contextmanager
@@ -37,9 +48,9 @@ def costs(**expected: int) -> Iterator[None]:
     A lone rank is not held to that, since torch may or may not leave its collectives out.
     """
     __tracebackhide__ = True
-    with counting() as mode:
+    with _Counting() as mode:
         yield
-    issued = by_name(mode.get_comm_counts())
+    issued = by_name(mode.counts)
     expected = {name: count for name, count in expected.items() if count}
     if dist.get_world_size() > 1 and issued != expected:
         raise AssertionError(f"expected the collectives {expected}, but counted {issued}")

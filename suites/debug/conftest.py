@@ -1,0 +1,33 @@
+from __future__ import annotations
+
+from types import ModuleType
+from typing import Any
+
+import pytest
+
+from pytest_distparallel import World, unsupported
+from pytest_distparallel.suites.debug import internals
+
+
+def pytest_collection_finish(session: pytest.Session) -> None:
+    """Make DebugMode's slow imports once, before ranks are forked, if a selected test uses it."""
+    if any("debug_mode" in getattr(item, "fixturenames", ()) for item in session.items):
+        internals.import_what_debug_mode_needs()
+
+
+@pytest.fixture
+def debug_mode() -> Any:
+    """torch's DebugMode class."""
+    return internals.find_debug_mode() or unsupported("needs the DebugMode of torch 2.10 or later")
+
+
+@pytest.fixture
+def expecttest() -> ModuleType:
+    reason = "needs the expecttest extra: pip install 'pytest-distparallel[expecttest]'"
+    return pytest.importorskip("expecttest", reason=reason)
+
+
+@pytest.fixture
+def several_ranks(world: World) -> None:
+    if world.size == 1:
+        pytest.skip("one rank has nobody to communicate with")
