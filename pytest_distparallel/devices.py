@@ -99,9 +99,9 @@ def select(
 ) -> Selection:
     """Decide what to run on. `machine_ranks` is this machine's share of a larger world."""
     backends = dict(survey.backends)
-    imports: tuple[str, ...] = (_IPEX,) if _ipex_matches(survey) else ()
-    if imports and survey.has_ccl_bindings and "xccl" not in backends:
-        backends["ccl"] = ["xpu", "cpu"]
+    has_ipex = _ipex_matches(survey)
+    if has_ipex and survey.has_ccl_bindings and "xccl" not in backends:
+        backends["ccl"] = ["xpu"]
     for name in _backend_names(backend):
         if name not in backends:
             raise DeviceError(
@@ -124,6 +124,8 @@ def select(
                 f"{needed} ranks need {needed} {candidate.type} devices, "
                 f"and {candidate.count} {'is' if candidate.count == 1 else 'are'} visible"
             )
+        # On CPU, IPEX does nothing until a test calls it, and it takes seconds to import.
+        imports = (_IPEX,) if has_ipex and candidate.tensor_type == "xpu" else ()
         return Selection(
             candidate,
             chosen,

@@ -50,7 +50,7 @@ def add_options(parser: pytest.Parser) -> None:
     for name, (metavar, help) in _VALUES.items():
         group.addoption(f"--dist-{name}", metavar=metavar, help=help)
         try:
-            parser.addini(_key(name), help, type=int | float | str, default="")  # type: ignore[arg-type]
+            parser.addini(_key(name), help, type=int | float | str, default="")
         except (AssertionError, TypeError, ValueError):
             # Before pytest 9.2 a key has one type, so a number in [tool.pytest] needs quotes.
             parser.addini(_key(name), help)
@@ -125,7 +125,7 @@ class _Options:
         except (TypeError, ValueError) as error:
             raise pytest.UsageError(f"ini key {_key(name)}: {error}") from None
 
-    def value(self, name: str, parse: Callable[[str], T], default: T) -> T:
+    def value(self, name: str, parse: Callable[[str], T | None], default: T | None) -> T | None:
         text, typed = str(self.raw(name)).strip(), self._typed(name) is not None
         if not text and not typed:
             return default

@@ -40,7 +40,7 @@ class Summary:
             if type(plugin).__name__ == "LogXML":
                 for name in ("device", "backend", "world_size", "start_method", "torch_version"):
                     value = getattr(facts.environment, name)
-                    plugin.add_global_property(f"dist_{name}", value)  # type: ignore[attr-defined]
+                    plugin.add_global_property(f"dist_{name}", value)
 
     def pytest_terminal_summary(self, terminalreporter: Any) -> None:
         if self._environment and self._config.pluginmanager.has_plugin("dsession"):

@@ -71,7 +71,7 @@ def select_device(
         )
     if torchrun:
         size = size or torchrun.size
-    share = torchrun and size and min(torchrun.local_size, size)
+    share = min(torchrun.local_size, size) if torchrun and size else None
     try:
         selection = devices.select(survey, settings.device, settings.backend, size, share)
     except devices.DeviceError as error:

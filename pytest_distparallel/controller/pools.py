@@ -73,7 +73,8 @@ class Pools:
         pool = Pool(self._cluster, self._console, kind.size)
         self._open.append(pool)
         machines = [self._cluster.machine_of(rank) for rank in range(kind.size)]
-        specs = self._placement.specs(pool.id, kind, machines, self._lease and self._lease.devices)
+        leased = self._lease.devices if self._lease else None
+        specs = self._placement.specs(pool.id, kind, machines, leased)
         patience = limits.deadline() + self._start_allowance(kind.size)
         if pool.start(specs, patience):
             self._has_started.add(kind)

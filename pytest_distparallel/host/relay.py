@@ -78,7 +78,7 @@ class Host:
             if process in self._ranks.values() and (stack := process.requested_stack()):
                 self._forward(process, stack)
 
-    def _watch(self, descriptor: int, handler: Callable[[], None]) -> None:
+    def _watch(self, descriptor: int, handler: Callable[[], object]) -> None:
         self._selector.register(descriptor, selectors.EVENT_READ, handler)
 
     def _unwatch(self, descriptor: int) -> None:

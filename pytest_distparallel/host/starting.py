@@ -15,7 +15,7 @@ from pytest_distparallel.channel import Channel
 from pytest_distparallel.messages import SpawnRecipe
 
 # What a spawned rank must not do a second time, by the name of the option that asks for it.
-_NEUTRAL_OPTIONS = {
+_NEUTRAL_OPTIONS: dict[str, object] = {
     "cacheclear": False,
     "debug": None,
     "dist": "no",

@@ -90,7 +90,7 @@ class Reset:
         return self._restore()
 
     def _read(self) -> State:
-        state = {_VARIABLE + name: value for name, value in os.environ.items()}
+        state: State = {_VARIABLE + name: value for name, value in os.environ.items()}
         state.pop(_VARIABLE + "PYTEST_CURRENT_TEST", None)
         for switch in self._switches:
             state[switch.name] = _value_of(switch.read)
@@ -122,7 +122,7 @@ class Reset:
         initialise = DeviceMesh.__init__
 
         @functools.wraps(initialise)
-        def watched(mesh: DeviceMesh, *arguments: Any, **keywords: Any) -> None:
+        def watched(mesh: DeviceMesh, /, *arguments: Any, **keywords: Any) -> None:
             # Slices of an existing mesh pass False.
             if keywords.get("_init_backend", True) and dist.is_initialized():
                 self._made_mesh = True

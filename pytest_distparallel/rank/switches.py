@@ -126,12 +126,13 @@ def _random_switches(device: torch.device) -> Iterator[Switch]:
         )
 
     def read_numpy() -> tuple[Any, ...]:
-        kind, keys, *rest = numpy.random.get_state()
-        return kind, keys.tobytes(), *rest  # type: ignore[union-attr]
+        state: Any = numpy.random.get_state()
+        return state[0], state[1].tobytes(), *state[2:]
 
     def write_numpy(state: tuple[Any, ...]) -> None:
-        kind, keys, *rest = state
-        numpy.random.set_state((kind, numpy.frombuffer(keys, numpy.uint32), *rest))
+        kind, keys, position, has_gauss, gauss = state
+        keys = numpy.frombuffer(keys, numpy.uint32)
+        numpy.random.set_state((kind, keys, position, has_gauss, gauss))
 
     yield Switch("Python's random state", random.getstate, random.setstate)
     yield Switch("numpy's random state", read_numpy, write_numpy)

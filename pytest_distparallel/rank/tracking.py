@@ -50,7 +50,7 @@ OPERATORS: dict[str, tuple[str, int | None]] = {
     "recv_": ("recv", 0),
     "recv_any_source_": ("recv", 0),
 }
-_REDUCE_OPS = {int(op): name for name, op in dist.ReduceOp.RedOpType.__members__.items()}
+_REDUCE_OPS = {op.value: name for name, op in dist.ReduceOp.RedOpType.__members__.items()}
 
 
 @dataclass(frozen=True)
@@ -171,7 +171,7 @@ class Tracker:
             return None
         if group not in self._groups:
             try:
-                members, backend = dist.get_process_group_ranks(group), dist.get_backend(group)
+                members, backend = dist.get_process_group_ranks(group), str(dist.get_backend(group))
             except (KeyError, ValueError):
                 members, backend = [], "fake"
             title = "the default group"
