@@ -182,13 +182,14 @@ class Dispatcher:
 
 def _refusal(item: pytest.Item, plan: Plan) -> Verdict | None:
     """The verdict on a test that needs no ranks to get one."""
-    reason = plan.skip
-    if marker := item.get_closest_marker("skip"):
-        reason = str(
-            marker.kwargs.get("reason", marker.args[0] if marker.args else "unconditional skip")
-        )
-    elif plan.error:
+    reason = None
+    # Otherwise skipif is left to the ranks, as its condition may depend on the rank.
+    if plan.error or item.get_closest_marker("skip"):
+        with contextlib.suppress(Exception, pytest.fail.Exception):
+            reason = of_pytest.skip_reason(item)
+    if reason is None and plan.error:
         return Verdict.failure(plan.error, "setup")
+    reason = plan.skip if reason is None else reason
     if reason is None:
         return None
     path, line, _ = item.reportinfo()

@@ -76,6 +76,8 @@ class _Controller:
 
     def start(self) -> None:
         config = self._config
+        if self._torchrun and hasattr(config, "workerinput"):
+            raise pytest.UsageError("pytest-xdist cannot be used under torchrun: leave out -n")
         problem = None
         if self._session.testsfailed and not config.option.continue_on_collection_errors:
             problem = "collection failed there"

@@ -26,6 +26,11 @@ def leave_scopes(session: pytest.Session, keep: Any) -> None:
     session._setupstate.teardown_exact(keep)
 
 
+def skip_reason(item: pytest.Item) -> str | None:
+    skip = skipping.evaluate_skip_marks(item)
+    return skip and skip.reason
+
+
 def expected_failure(item: pytest.Item) -> skipping.Xfail | None:
     return skipping.evaluate_xfail_marks(item)
 
