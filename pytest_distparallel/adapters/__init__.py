@@ -1,9 +1,25 @@
-"""Runs other harnesses' test classes on our ranks."""
+"""Runs other harnesses' test classes on our ranks.
+
+Each of those harnesses runs a test's set-up in the pytest process, and launches workers for its
+body. An adapter replaces only the launch, so everything else still runs where it did, and once.
+"""
 
 from __future__ import annotations
 
+import os
+
 import pytest
+
+from pytest_distparallel.adapters import deepspeed, pytorch
+from pytest_distparallel.adapters.adoption import Leftovers
+from pytest_distparallel.devices import FORK_SAFE_VARIABLES
 
 
 def register(config: pytest.Config) -> None:
-    raise pytest.UsageError("--dist-adopt is not available yet")
+    # Both harnesses ask for a device at import, which without this rules out forking.
+    patch = pytest.MonkeyPatch()
+    config.add_cleanup(patch.undo)
+    for name, value in FORK_SAFE_VARIABLES.items():
+        patch.setenv(name, os.environ.get(name, value))
+    for plugin in (pytorch.PerTest(), pytorch.PerClass(), deepspeed.Adapter(), Leftovers()):
+        config.pluginmanager.register(plugin)
