@@ -3,8 +3,6 @@
 It never skips, so that job cannot pass without IPEX.
 """
 
-import sys
-
 import torch
 from pytest_distparallel.suites.gpt.data import loss_fn, make_batch
 from pytest_distparallel.suites.gpt.model import GPTConfig, make_model
@@ -18,8 +16,9 @@ def sgd(model):
 
 
 def test_sharded_gpt_trains_through_ipex_optimize(world):
-    ipex = sys.modules.get("intel_extension_for_pytorch")
-    assert ipex is not None, "the ranks did not load IPEX: install the ipex extra, with torch 2.8"
+    # On the ranks only: beside another torch, this import can end the process.
+    import intel_extension_for_pytorch as ipex
+
     config = GPTConfig.fitting(tp=world.size)
     model, batch = make_model(config, world.device), make_batch(config, world.device)
     reference = Reference(model, batch, loss_fn)

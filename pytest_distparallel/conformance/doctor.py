@@ -81,7 +81,7 @@ def findings(survey: Survey, described: Device | None) -> Iterator[Row]:
     yield "backends", ", ".join(served) or "none: this torch has no distributed support"
     if survey.ipex_version is not None:
         release = ".".join(survey.ipex_version.split(".")[:2])
-        yield "IPEX", f"{survey.ipex_version}, which ranks import only beside torch {release}"
+        yield "IPEX", f"{survey.ipex_version}, imported on XPU ranks beside torch {release}"
 
 
 def choices(chosen: Environment, settings: Settings, described: Device | None) -> Iterator[Row]:
