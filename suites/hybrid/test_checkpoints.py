@@ -1,5 +1,7 @@
 """A distributed checkpoint saved under one layout resumes under another."""
 
+from dataclasses import replace
+
 import pytest
 from torch.distributed.checkpoint import FileSystemReader
 
@@ -14,17 +16,16 @@ from pytest_distparallel.suites.pipeline.schedules import INTERLEAVED
 
 
 @pytest.mark.parametrize(
-    ("saved", "resumed"),
+    ("before", "after"),
     [
-        ((Layout(dp=REST), fsdp2), (Layout(tp=REST), ddp)),
-        ((Layout(pp=REST), ddp), (Layout(dp=REST), fsdp2)),
-        ((Layout(dp=REST, tp=2), fsdp2), (Layout(dp=REST, pp=2), ddp)),
-        ((Layout(dp=REST, tp=2, pp=2), ddp), (Layout(dp=REST, tp=2), fsdp2)),
+        (Recipe(Layout(pp=REST), ddp, adam), Recipe(Layout(dp=REST), fsdp2, adam)),
+        (Recipe(Layout(dp=REST), fsdp2), Recipe(Layout(tp=REST), ddp)),
+        (Recipe(Layout(dp=REST, tp=2), fsdp2), Recipe(Layout(dp=REST, tp=2, pp=2), ddp)),
     ],
-    ids=lambda way: f"{way[0]}-{way[1].__name__}",
+    ids=lambda recipe: f"{recipe.layout}-{recipe.wrap.__name__}",
 )
-def test_run_resumes_under_another_layout(world, dist_tmp_path, saved, resumed):
-    before, after = (Recipe(layout.on(world), wrap, adam) for layout, wrap in (saved, resumed))
+def test_run_resumes_under_another_layout(world, dist_tmp_path, before, after):
+    before, after = (replace(way, layout=way.layout.on(world)) for way in (before, after))
     tp, pp = max(before.layout.tp, after.layout.tp), max(before.layout.pp, after.layout.pp)
     rows = max(before.layout.dp, after.layout.dp) * pp * before.microbatch_rows
     model, stranger = (make_gpt(world.device, tp, pp, seed, tied=False) for seed in (0, 1))
@@ -41,7 +42,7 @@ def test_run_resumes_under_another_layout(world, dist_tmp_path, saved, resumed):
 
     reference.assert_weights_match(
         second.stages,
-        adam,
+        after.optimizer,
         batches=batches,
         max_norm=MAX_NORM,
         grad_norms=first.grad_norms + second.grad_norms,

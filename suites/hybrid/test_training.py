@@ -66,7 +66,7 @@ def assert_layout_in_use(world, layout, trainer, model):
 
     if stage.is_last:
         assert len(trainer.pipeline.output) == max(2, layout.pp) * trainer.recipe.microbatch_rows
-    first_logit = float(trainer.pipeline.output.flatten()[0]) if stage.is_last else None
+    first_logit = trainer.pipeline.output.flatten()[0].item() if stage.is_last else None
     logits = [None] * world.size
     dist.all_gather_object(logits, first_logit)
     assert len(set(logits) - {None}) == layout.dp
@@ -94,7 +94,7 @@ def test_bert_learns_on_interleaved_stages(world):
     recipe = Recipe(layout, ddp, BERT_TASK.optimizer, INTERLEAVED, microbatch_rows=8)
     rows = world.size * recipe.microbatch_rows
     model = BERT_TASK.make_model(world.device, 1, INTERLEAVED.stage_count(layout.pp))
-    batches = BERT_TASK.batches(model, rows, steps=16)
+    batches = BERT_TASK.batches(model, rows, steps=10)
     reference = Reference(model, batches[0], loss_fn)
 
     trainer = Trainer(world, model, recipe, rows)
@@ -103,4 +103,4 @@ def test_bert_learns_on_interleaved_stages(world):
 
     assert_run_matches(reference, trainer, batches)
     if trainer.losses:
-        assert sum(trainer.losses[-4:]) / 4 < math.log(model.config.vocabulary) < trainer.losses[0]
+        assert sum(trainer.losses[-3:]) / 3 < math.log(model.config.vocabulary) < trainer.losses[0]

@@ -111,11 +111,15 @@ class Trainer:
         self.losses.append(loss / dp.size())
         return self.losses[-1]
 
+    @torch.no_grad()
     def update(self) -> None:
         """Clip the gradients, step the optimizers and clear the gradients."""
         self.grad_norms.append(self._grad_norm())
+        scale = (MAX_NORM / (self.grad_norms[-1] + 1e-6)).clamp(max=1)
         for stage, optimizer in zip(self.stages, self.optimizers, strict=True):
-            nn.utils.clip_grads_with_norm_(stage.parameters(), MAX_NORM, self.grad_norms[-1])
+            # Shard by shard: DTensor takes longer to plan this product than a whole step takes.
+            for weight in stage.parameters():
+                _local(weight.grad).mul_(scale)
             optimizer.step()
             optimizer.zero_grad()
 
@@ -162,7 +166,11 @@ def _materialize(stage: Stage, device: torch.device) -> None:
         raise ValueError("giving memory to a meta model unties its weights: use tied=False")
     stage.to_empty(device=device)
     for seed, (name, weight) in enumerate(stage.named_parameters()):
-        local = weight.to_local() if isinstance(weight, DTensor) else weight
         # A seed for each weight keeps replicas equal, whatever the sizes of the shards before it.
         generator = torch.Generator(device).manual_seed(seed)
-        local.normal_(1.0 if name.endswith("norm.weight") else 0.0, 0.02, generator=generator)
+        mean = 1.0 if name.endswith("norm.weight") else 0.0
+        _local(weight).normal_(mean, 0.02, generator=generator)
+
+
+def _local(tensor: Any) -> Tensor:
+    return tensor.to_local() if isinstance(tensor, DTensor) else tensor

@@ -28,8 +28,9 @@ def prepare(world, schedule, coefficient):
         batch,
         lambda model, batch: loss_fn(model(batch.tokens), batch.targets, batch.count),
     )
-    pipeline = Pipeline(schedule, cut(world, model, schedule, make_moe_stage), loss_fn=loss_fn)
-    return pipeline, batch, reference
+    stages = cut(world, model, schedule, make_moe_stage)
+    microbatches = 2 if schedule is GPIPE else max(2, world.size)
+    return Pipeline(schedule, stages, microbatches=microbatches, loss_fn=loss_fn), batch, reference
 
 
 @pytest.mark.parametrize("schedule", [ONE_F_ONE_B, ZERO_BUBBLE_V], ids=str)
