@@ -40,7 +40,7 @@ _MACHINERY = (
     "_dist_run",
     "_dist_destroy",
 )
-_DEFAULT_TIMEOUT = 600.0
+_DEFAULT_SIZE, _DEFAULT_TIMEOUT = 2, 600.0
 # From this version on, pytest no longer takes a DistributedFixture class for a fixture.
 _PYTEST_IGNORES_FIXTURE_CLASSES = pytest.version_tuple[:2] >= (8, 4)
 
@@ -120,11 +120,12 @@ def _fixture_for(cls: Any) -> Callable[[pytest.FixtureRequest], None]:
 
 
 def _sizes(item: Any, arguments: Mapping[str, Any]) -> Sequence[Any]:
+    default = getattr(item.cls, "world_size", _DEFAULT_SIZE)
     # As in the harness, only a mark on the function itself counts.
     marks = [
         m for m in getattr(item.function, "pytestmark", ()) if m.name == "world_size" and m.args
     ]
-    sizes = marks[0].args[0] if marks else arguments.get("world_size", item.cls.world_size)
+    sizes = marks[0].args[0] if marks else arguments.get("world_size", default)
     return sizes if isinstance(sizes, list | tuple) else [sizes]
 
 
@@ -161,6 +162,8 @@ def _launch(
     __tracebackhide__ = True
     from pytest_distparallel.controller.launching import Launch
 
+    if not sizes:
+        pytest.skip("the test's body did not run: it lists no world size")
     launcher = launcher_of(item)
     timeout = float(getattr(instance, "exec_timeout", _DEFAULT_TIMEOUT))
     kept_for = ""

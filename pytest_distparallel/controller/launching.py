@@ -6,6 +6,7 @@ import contextlib
 import os
 import pickle
 import re
+import sys
 import unittest
 from collections.abc import Callable, Generator, Mapping, Set
 from dataclasses import astuple, dataclass, field, replace
@@ -68,6 +69,8 @@ class Launcher:
 
     def obstacle(self, launch: Launch) -> str | None:
         """Why our ranks cannot stand in for these workers, if they cannot."""
+        if not isinstance(launch.size, int) or launch.size < 1:
+            return f"{launch.size!r} is not a world size"
         if self._check_hosts().machines > 1:
             return "its harness assumes one machine"
         # Beyond the user's own cap, the test is skipped. Beyond the devices, its harness decides.
@@ -85,7 +88,7 @@ class Launcher:
         """Do `work` on every rank. Raises `error` for a failure, or what pytest takes as a skip."""
         __tracebackhide__ = True
         self._sizes[item] = launch.size
-        job = pickle.dumps(Job(work, self._changes(launch), launch.directory))
+        job = pickle.dumps(Job(work, self._changes(launch), launch.directory, sys.path))
         limits = (launch.timeout, self._settings.timeout, self._time_limits.get(item))
         demand = Demand((launch.size,), init_process_group=False, timeout=min(filter(None, limits)))
         plan = plan_for(demand, self._selection, self._settings)

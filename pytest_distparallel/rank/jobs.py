@@ -5,9 +5,10 @@ from __future__ import annotations
 import logging
 import os
 import pickle
+import sys
 import unittest
 import warnings
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
 from pathlib import Path
 
@@ -29,6 +30,7 @@ class Job:
     # What a new child of the pytest process would inherit. None stands for a removed variable.
     variables: Mapping[str, str | None]
     directory: str
+    import_path: Sequence[str]
 
 
 def leave_job(pickled: bytes, folder: Path) -> None:
@@ -49,6 +51,7 @@ def do_job(item: pytest.Item, world: World, folder: Path, is_first: bool) -> Non
 
 def _become_new_child(job: Job) -> None:
     os.chdir(job.directory)
+    sys.path[:] = job.import_path
     for name, value in job.variables.items():
         if value is None:
             os.environ.pop(name, None)

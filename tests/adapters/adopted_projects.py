@@ -1,0 +1,26 @@
+"""Sets up the projects in projects/, whose tests are written for other harnesses."""
+
+import shutil
+from pathlib import Path
+
+PROJECTS = Path(__file__).parent / "projects"
+ADOPT = ("--dist-adopt", "--dist-device=cpu", "--dist-stall=0.2")
+
+
+def add_pytorch(project, *names):
+    for name in names:
+        shutil.copy(PROJECTS / "pytorch" / f"{name}.py", project.folder / f"test_torch_{name}.py")
+
+
+def add_deepspeed(project, *names):
+    source = PROJECTS / "deepspeed"
+    shutil.copy(source / "harness.py", project.folder)
+    shutil.copy(source / "hooks.py", project.folder / "conftest.py")
+    for name in names:
+        shutil.copy(source / f"{name}.py", project.folder / f"test_ds_{name}.py")
+
+
+def left_to_own_harness(run):
+    """The reason given for each class."""
+    lines = [line for line in run.output.splitlines() if line.startswith("distparallel: left ")]
+    return {line.split("::")[1].split()[0]: line.partition("own harness: ")[2] for line in lines}

@@ -1,0 +1,51 @@
+"""Run under both harnesses. Each test costs PyTorch's own two fresh interpreters."""
+
+import unittest
+
+import torch
+import torch.distributed as dist
+from torch.distributed.tensor import Shard, distribute_tensor
+from torch.testing._internal import common_distributed
+from torch.testing._internal.common_distributed import skip_if_lt_x_gpu
+from torch.testing._internal.distributed._tensor.common_dtensor import DTensorTestBase, with_comms
+
+Continuous = getattr(common_distributed, "MultiProcContinuousTest", None) or (
+    common_distributed.MultiProcContinousTest
+)
+
+
+class TestPerTest(DTensorTestBase):
+    world_size = 2
+    device_type = "cpu"
+    backend = "gloo"
+
+    @with_comms
+    def test_passes(self):
+        whole = torch.randn(4, 4)
+        sharded = distribute_tensor(whole, self.build_device_mesh(), [Shard(0)])
+        self.assertEqual((sharded @ sharded).full_tensor(), whole @ whole)
+
+    @skip_if_lt_x_gpu(8)
+    def test_skips_by_exit_code(self):
+        pass
+
+    @unittest.skip("not today")
+    def test_skips_by_decorator(self):
+        pass
+
+
+class TestPerClass(Continuous):
+    world_size = 2
+
+    @classmethod
+    def backend_str(cls):
+        return "gloo"
+
+    def test_1_passes(self):
+        total = torch.ones(1)
+        dist.all_reduce(total)
+        self.assertEqual(total.item(), 2)
+
+    @unittest.expectedFailure
+    def test_2_fails_as_expected(self):
+        self.assertEqual(self.rank, 0)
