@@ -94,7 +94,7 @@ class Holding:
         if value is None:
             return
         if isinstance(value, (int, float)):
-            value = torch.tensor(value, dtype=torch.float64)
+            value = torch.tensor(value, dtype=torch.float64, device="cpu")
         if not isinstance(value, Tensor) or math.prod(value.shape) != 1:
             found = f"shape {tuple(value.shape)}" if isinstance(value, Tensor) else type(value)
             raise CannotCompare(

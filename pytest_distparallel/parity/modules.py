@@ -50,7 +50,7 @@ def _counterparts(part: Part) -> dict[str, nn.Module]:
     for path, module in walk(part.module):
         try:
             name = part.rename(path)
-        except (LookupError, ValueError):  # a function written with parameters in mind
+        except Exception:  # a function written with parameters in mind
             continue
         if name not in part.inventory.modules:
             continue

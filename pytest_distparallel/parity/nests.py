@@ -20,7 +20,8 @@ def tensors_in(nest: object, path: str) -> Iterator[tuple[str, Tensor]]:
     if isinstance(nest, Tensor):
         yield path, nest
     elif isinstance(nest, (int, float)):
-        yield path, torch.tensor(nest, dtype=torch.float64 if isinstance(nest, float) else None)
+        is_int64 = isinstance(nest, int) and abs(nest) < 2**63
+        yield path, torch.tensor(nest, dtype=None if is_int64 else torch.float64, device="cpu")
     else:
         for key, child in _children(nest):
             yield from tensors_in(child, f"{path}.{key}")

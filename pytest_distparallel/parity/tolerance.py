@@ -29,6 +29,10 @@ def distance(actual: Tensor, truth: Tensor) -> float:
     """The Frobenius norm of the difference; infinite for NaN or for another shape."""
     if actual.shape != truth.shape:
         return math.inf
+    if not is_discrete(truth):
+        error = float(torch.linalg.vector_norm(exact(actual) - truth))
+        if math.isfinite(error):
+            return error
     error = float(torch.linalg.vector_norm(difference(actual, truth)))
     return math.inf if math.isnan(error) else error
 

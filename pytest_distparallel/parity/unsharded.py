@@ -265,10 +265,11 @@ def _nudged(tensor: Tensor, generator: torch.Generator | None) -> Tensor:
     if generator is None or not tensor.is_floating_point() or tensor.layout != torch.strided:
         return tensor
     values, draws = tensor.cpu(), torch.rand(tensor.shape, generator=generator, device=CPU)
-    neighbours = values.nextafter(torch.where(draws < 1 / 8, values * 2, values / 2))
+    steps = (draws < 1 / 8).to(torch.int8) * 2 - (draws < 1 / 4).to(torch.int8)
     # Whole numbers are often labels, masks or counts, which must stay exact.
-    moved = (draws < 1 / 4) & (values != values.round())
-    return torch.where(moved, neighbours, values).to(tensor.device)
+    steps *= values != values.round()
+    bits = values.view(getattr(torch, f"int{8 * values.itemsize}"))
+    return (bits + steps).view(values.dtype).to(tensor.device)
 
 
 def _autocast_dtype(device: torch.device) -> torch.dtype | None:

@@ -11,6 +11,7 @@ from torch.distributed._composable.replicate import replicate
 from torch.distributed.pipelining import PipelineStage, ScheduleInterleaved1F1B
 from torch.distributed.tensor import DTensor, Replicate, Shard
 from torch.distributed.tensor.parallel import ColwiseParallel, RowwiseParallel, parallelize_module
+from torch.distributed.tensor.placement_types import _StridedShard
 from torch.nn.parallel import DistributedDataParallel
 
 from pytest_distparallel import WrongResult
@@ -137,6 +138,7 @@ CUTS = {
     "uneven": (lambda rows, rank: spread(rows)[rank], [Shard(0)]),
     "arbitrary": (lambda rows, rank: rows.split([1, 20, 0, 9])[rank], [Shard(0)]),
     "fused": (sections(10, spread), [Fused(0, 3)]),
+    "strided": (sections(10, spread), [_StridedShard(0, split_factor=3)]),
     "fused_unequal": (sections([16, 8, 6], chunks), [Fused(0, [16, 8, 6])]),
     "fused_unequal_spread": (sections([18, 6, 6], spread), [Fused(0, [18, 6, 6])]),
     "reversed": (lambda rows, rank: spread(rows.flip(0))[rank], [Shard(0)], lambda w: w.flip(0)),

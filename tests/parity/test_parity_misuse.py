@@ -5,7 +5,7 @@ import torch
 import torch.distributed as dist
 from parity_models import backward, make_mlp, make_rows, sgd, squares
 from torch import nn
-from torch.distributed.tensor import Replicate, Shard, distribute_module
+from torch.distributed.tensor import Replicate, Shard, distribute_module, distribute_tensor
 from torch.nn.parallel import DistributedDataParallel
 
 from pytest_distparallel.parity import CannotCompare, Fused, Reference
@@ -107,6 +107,17 @@ def test_stages_without_a_way_to_run_them(world, step):
     reference, model, _ = step
     with pytest.raises(CannotCompare, match=r"^rank 1: forward must be a function"):
         reference.assert_modules_match([model] if world.rank == 1 else model)
+
+
+def test_an_embedding_output_that_is_not_yet_reduced(world):
+    mesh, model, tokens = world.mesh(tp=-1), nn.Embedding(13, 2), torch.tensor([0, 5, 12])
+    reference = Reference(model, tokens, lambda model, tokens: model(tokens))
+    weight = distribute_tensor(model.weight.detach(), mesh, [Shard(0)])
+    output = nn.functional.embedding(distribute_tensor(tokens, mesh), weight)
+
+    with pytest.raises(CannotCompare, match="has no value until it is reduced"):
+        reference.assert_outputs_match([], output)
+    reference.assert_outputs_match([], output.redistribute(placements=[Replicate()]))
 
 
 def communicating(model, x):
