@@ -29,7 +29,11 @@ def test_functional_collectives(world):
         scattered = functional.reduce_scatter_tensor(x, "sum", 0, group).clone()
         reduced = functional.all_reduce(x, "sum", group).clone()
 
-    assert by_name(mode.get_comm_counts()) == dict(all_gather=1, reduce_scatter=1, all_reduce=1)
+    assert by_name(mode.get_comm_counts()) == {
+        "all_gather": 1,
+        "reduce_scatter": 1,
+        "all_reduce": 1,
+    }
     assert mode.get_total_counts() == 3
     assert gathered.tolist() == everyone.flatten().tolist()
     assert scattered.item() == everyone.sum(0)[world.rank].item()

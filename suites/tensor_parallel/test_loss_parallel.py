@@ -95,7 +95,7 @@ def grid(world, dp):
             refusal = str(error)
         else:
             return mesh
-    assert "only supports input on one mesh dimension" in refusal
+    assert "one-dimensional" in refusal
     unsupported(f"loss_parallel takes only one-dimensional meshes in torch {torch.__version__}")
 
 
