@@ -256,6 +256,11 @@ class StartFailed(Message):
     details: str
 
 
+@dataclass(frozen=True)
+class Raised(Message):
+    """A result is on its way. Formatting a traceback can take seconds on a busy machine."""
+
+
 Outcome = Literal["passed", "failed", "skipped", "xfailed", "xpassed", "xpassed_strictly"]
 
 

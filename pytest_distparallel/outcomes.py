@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import functools
 from dataclasses import asdict, dataclass
 from enum import Enum
 from typing import TYPE_CHECKING, NoReturn
@@ -57,12 +58,7 @@ class RunFacts:
     fault: Fault | None = None
 
     def attach_to(self, report: pytest.TestReport) -> None:
-        # Plain values, so that they survive xdist's serialisation.
-        vars(report)["distparallel"] = {
-            "environment": asdict(self.environment),
-            "world_size": self.world_size,
-            "fault": self.fault and self.fault.value,
-        }
+        vars(report)["distparallel"] = _plain(self)
 
     @classmethod
     def of(cls, report: pytest.TestReport) -> RunFacts | None:
@@ -72,3 +68,9 @@ class RunFacts:
             return None
         fault = facts["fault"] and Fault(facts["fault"])
         return cls(Environment(**facts["environment"]), facts["world_size"], fault)
+
+
+@functools.cache
+def _plain(facts: RunFacts) -> dict[str, object]:
+    """Values that survive xdist's serialisation. Cached, as a long run keeps every report."""
+    return asdict(facts) | {"fault": facts.fault and facts.fault.value}

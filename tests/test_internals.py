@@ -21,6 +21,7 @@ def test_every_c10d_operator_is_tracked():
 
 def test_every_dtensor_cache_is_found():
     assert len(list(of_torch.sharding_caches())) == 4
+    assert not of_torch.EmbeddingMasks().any_left_over()
 
 
 def test_every_backend_flag_is_found():

@@ -23,6 +23,7 @@ class RankRecord:
     time_limit: m.TimeLimit | None = None
     exit_request: m.ExitRequested | None = None
     needs_input: bool = False
+    is_reporting: bool = False
 
     def hear(self, message: m.Message) -> None:
         match message:
@@ -31,6 +32,9 @@ class RankRecord:
                 self.results += message.results
             case m.PhaseResult():
                 self.results.append(message)
+                self.is_reporting = False
+            case m.Raised():
+                self.is_reporting = True
             case m.Position():
                 self.position = message
             case m.Ready():

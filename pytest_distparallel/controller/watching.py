@@ -91,8 +91,8 @@ class _Watch:
             self._doomed_at = now
             self._next_probe = now + _FAILURE_PROBE_INTERVAL
         if self._doomed_at is not None:
-            tearing_down = any(record.is_doomed and record.is_busy for record in records)
-            if now - self._doomed_at > (_TEARDOWN_GRACE if tearing_down else _PEER_GRACE):
+            winding_up = any(r.is_busy and (r.is_doomed or r.is_reporting) for r in records)
+            if now - self._doomed_at > (_TEARDOWN_GRACE if winding_up else _PEER_GRACE):
                 return Ending("failure")
         elif now - self._started > (deadline := self._limits.deadline(records[0])):
             return Ending("deadline", deadline)

@@ -23,12 +23,19 @@ class SameExamples:
     @pytest.hookimpl(wrapper=True, trylast=True)
     def pytest_runtest_call(self, item: pytest.Item) -> Generator[None, None, None]:
         __tracebackhide__ = True
-        test = getattr(item, "obj", None) if "hypothesis" in sys.modules else None
-        test = getattr(test, "__func__", test)
-        if not getattr(test, "is_hypothesis_test", False) or not hasattr(test, "hypothesis"):
+        core: Any = sys.modules.get("hypothesis.core")
+        if core is None:
             return (yield)
         with pytest.MonkeyPatch.context() as patch:
-            self._keep_in_step(test, patch)
+            # A forced seed also keeps Hypothesis from replaying the examples that it has stored.
+            if core.global_force_seed is None:
+                patch.setattr(core, "global_force_seed", self._seed)
+            test = getattr(item, "obj", None)
+            test = getattr(test, "__func__", test)
+            if hasattr(getattr(test, "hypothesis", None), "inner_test"):
+                _ignore_timing(test, patch)
+                inner = _stop_at_first_failure(test.hypothesis.inner_test, core.global_force_seed)
+                patch.setattr(test.hypothesis, "inner_test", inner)
             try:
                 return (yield)
             except _Falsified as carrier:
@@ -36,21 +43,15 @@ class SameExamples:
         assert error is not None
         raise error
 
-    def _keep_in_step(self, test: Any, patch: pytest.MonkeyPatch) -> None:
-        import hypothesis
-        from hypothesis import core
 
-        # All of these would let timing or a stored example decide what one rank runs next.
-        settings = test._hypothesis_internal_use_settings
-        unchecked = [*settings.suppress_health_check, hypothesis.HealthCheck.too_slow]
-        settings = hypothesis.settings(
-            settings, database=None, deadline=None, suppress_health_check=unchecked
-        )
-        patch.setattr(test, "_hypothesis_internal_use_settings", settings)
-        if core.global_force_seed is None:
-            patch.setattr(core, "global_force_seed", self._seed)
-        inner = _stop_at_first_failure(test.hypothesis.inner_test, core.global_force_seed)
-        patch.setattr(test.hypothesis, "inner_test", inner)
+def _ignore_timing(test: Any, patch: pytest.MonkeyPatch) -> None:
+    """A rank that waits for its peers is not slow, and must not give up or retry on its own."""
+    import hypothesis
+
+    settings = test._hypothesis_internal_use_settings
+    unchecked = [*settings.suppress_health_check, hypothesis.HealthCheck.too_slow]
+    settings = hypothesis.settings(settings, deadline=None, suppress_health_check=unchecked)
+    patch.setattr(test, "_hypothesis_internal_use_settings", settings)
 
 
 def _stop_at_first_failure(inner: Callable[..., Any], seed: object) -> Callable[..., Any]:

@@ -140,6 +140,37 @@ def sharding_caches() -> Iterator[Callable[[], None]]:
         yield _redistribute.clear_redistribute_planner_cache
 
 
+class EmbeddingMasks:
+    """DTensor's cached shardings hold a sharded embedding's mask until its output is reduced."""
+
+    def __init__(self) -> None:
+        self._used: dict[int, Any] | None = None
+        self.any_left_over()
+
+    def any_left_over(self) -> bool:
+        """Whether the caches may hold a mask that was made since the last call."""
+        module: Any = sys.modules.get("torch.distributed.tensor._ops._mask_buffer")
+        if module is None or self._used is None:
+            if module is not None:
+                self._watch(module.MaskBuffer)
+            # Not watched so far. torch 2.8, which keeps masks elsewhere, also mixes them up.
+            return True
+        left_over = any(buffer.refcount for buffer in self._used.values())
+        self._used.clear()
+        return left_over
+
+    def _watch(self, buffer_class: Any) -> None:
+        self._used = used = {}
+        materialize = buffer_class.materialize_mask
+
+        def materialize_mask(buffer: Any, mask: torch.Tensor) -> None:
+            if not torch.compiler.is_compiling():
+                used[id(buffer)] = buffer
+            materialize(buffer, mask)
+
+        buffer_class.materialize_mask = materialize_mask
+
+
 def forget_sharded_rng() -> None:
     module: Any = sys.modules.get("torch.distributed.tensor._random")
     if module is not None:

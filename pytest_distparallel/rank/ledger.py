@@ -17,6 +17,8 @@ T = TypeVar("T")
 
 # Older operations are taken to have completed.
 WINDOW = 1024
+# The shortest of torch's own timeouts. A test cannot be counting on one that long.
+_DEFAULT_GROUP_TIMEOUT = 600
 
 Lane = tuple[Sequence[int], int, int]
 
@@ -115,7 +117,7 @@ class Ledger:
 
     def is_timed(self, call: Call) -> bool:
         timeout = call.timeout()
-        return timeout is not None and timeout < self.deadline
+        return timeout is not None and timeout < min(self.deadline, _DEFAULT_GROUP_TIMEOUT)
 
     def tally(self, *step: int) -> Tally:
         with self.lock:

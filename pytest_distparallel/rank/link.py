@@ -51,6 +51,7 @@ class Link:
         self._c_stdout = ctypes.c_void_p.in_dll(_libc, name)
         self._take_streams()
         self.catch_crashes()
+        os.register_at_fork(after_in_child=_leave_dump_file_alone)
         _set_variables(spec)
 
     def send(self, message: Message) -> None:
@@ -108,6 +109,12 @@ class Link:
                 break
         atexit._run_exitfuncs()
         _exit(0)
+
+
+def _leave_dump_file_alone() -> None:
+    """The death of a test's own child, such as a data loader's worker, is not the rank's."""
+    faulthandler.unregister(signal.SIGTERM)
+    faulthandler.enable(2)
 
 
 def _set_variables(spec: RankSpec) -> None:

@@ -8,7 +8,7 @@ from typing import Any
 
 import pytest
 
-from pytest_distparallel.messages import OUTPUT_LIMIT, Outcome, PhaseResult, Warned
+from pytest_distparallel.messages import OUTPUT_LIMIT, Outcome, PhaseResult, Raised, Warned
 from pytest_distparallel.rank.link import Link
 
 # The controller fills these in itself.
@@ -49,6 +49,8 @@ class Reporter:
     def pytest_runtest_makereport(
         self, call: pytest.CallInfo[None]
     ) -> Generator[None, pytest.TestReport, pytest.TestReport]:
+        if call.excinfo and not call.excinfo.errisinstance(pytest.skip.Exception):
+            self._link.send(Raised())
         report = yield
         # Read afterwards: pytest's unittest support fills it in only now.
         self._raised = _names_raised(call)

@@ -35,8 +35,10 @@ class Reset:
         self._fixture_changes: dict[object, State] = {}
         self._known_threads = set(threading.enumerate())
         self._groups = of_torch.live_groups()
+        self._group_number = of_torch.next_group_number()
         self._leaked_groups = 0
         self._made_mesh = False
+        self._masks = of_torch.EmbeddingMasks()
         self._watch_meshes()
 
     @pytest.hookimpl(wrapper=True)
@@ -81,8 +83,9 @@ class Reset:
             return "too many groups were made"
         if set(active_threads()) - self._known_threads:
             return "a thread is still running"
-        if made or self._made_mesh:
-            self._made_mesh = False
+        made_group = self._group_number != of_torch.next_group_number()
+        if self._masks.any_left_over() or self._made_mesh or made_group:
+            self._made_mesh, self._group_number = False, of_torch.next_group_number()
             _clear_sharding_caches()
         of_torch.forget_sharded_rng()
         if of_torch.has_compiled():
@@ -116,8 +119,8 @@ class Reset:
     def _watch_meshes(self) -> None:
         """DTensor's caches take equal meshes for one, and would hand a test another's mesh.
 
-        Clearing them after every test would make each work out its shardings again, so they are
-        cleared only around a test that makes a mesh.
+        Clearing them after every test would triple the time of a small training step, so they are
+        cleared only when they could mislead.
         """
         initialise = DeviceMesh.__init__
 

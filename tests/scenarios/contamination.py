@@ -84,6 +84,14 @@ def test_pair(world, spoil, step, request):
     assert seen == first.read_text()
 
 
+@pytest.mark.parametrize("token", [0, 3, 1])
+def test_unreduced_embedding(world, token):
+    mesh = world.mesh(tp=-1)
+    weight = distribute_tensor(torch.ones(4, 2), mesh, [Shard(0)])
+    rows = torch.nn.functional.embedding(distribute_tensor(torch.tensor([token]), mesh), weight)
+    assert rows.placements[0].is_partial()
+
+
 class TestWiderFixture:
     @pytest.fixture(scope="class", autouse=True)
     @classmethod

@@ -1,0 +1,37 @@
+"""The examples in the README and the manual run as printed, and their links lead somewhere."""
+
+import re
+from pathlib import Path
+
+import pytest
+
+ROOT = Path(__file__).parent.parent
+PAGES = [ROOT / "README.md", *sorted((ROOT / "docs").glob("*.md"))]
+
+
+def blocks(page, language):
+    return re.findall(rf"^```{language}\n(.*?)^```", (ROOT / page).read_text(), re.M | re.S)
+
+
+def test_examples_pass(project):
+    examples = blocks("README.md", "python") + blocks("docs/writing-tests.md", "python")
+    project.write(**{f"test_{index}": source for index, source in enumerate(examples)})
+    run = project.run("--dist-world-size=4", "--dist-device=cpu", "--dist-strict", "-W", "error")
+    assert run.status == 0
+    assert list(run.outcomes.values()) == ["passed"] * 7
+
+
+@pytest.mark.parametrize("page", PAGES, ids=lambda page: page.name)
+def test_links(page):
+    for file, anchor in re.findall(r"\]\((?!http)([^)#]*)#?([^)]*)\)", page.read_text()):
+        target = page.parent / file if file else page
+        assert target.exists()
+        if anchor:
+            headings = re.findall(r"^#+ (.*)", target.read_text(), re.M)
+            assert anchor in [re.sub(r"[^\w -]", "", h).lower().replace(" ", "-") for h in headings]
+
+
+def test_the_reference_lists_every_option(pytestconfig):
+    options = {name for name in vars(pytestconfig.option) if name.startswith("dist_")}
+    listed = re.findall(r"^\| `--(dist-[a-z-]+)", (ROOT / "docs/reference.md").read_text(), re.M)
+    assert {name.replace("-", "_") for name in listed} == options
