@@ -105,6 +105,6 @@ def test_waiting_for_devices_is_not_charged_and_a_dead_worker_loses_them(project
                 pass
         """,
     )
-    run = project.run(*XDIST, "-n2", "--dist=loadfile", "--max-worker-restart=1", "-v")
+    run = project.run(*XDIST, "-n2", "--dist=loadfile", "--max-worker-restart=0", "-v")
     assert run.outcomes["test_waits"] == "passed"
     assert "crashed while running 'test_holder.py::test_holds_then_dies'" in run.output

@@ -52,10 +52,12 @@ def gather_hosts(cluster: Cluster, torchrun: Torchrun, patience: float) -> list[
                 except (EOFError, ValueError):
                     received = []
                 selector.unregister(channel)
+                del reads[channel]
                 hello = received[0] if received else None
                 if isinstance(hello, Hello) and _has_token(hello, token):
                     joined[hello.rank] = hello, channel
-                    del reads[channel]
+                else:
+                    channel.close()
     for stray in reads:
         stray.close()
     for _, (hello, channel) in sorted(joined.items()):

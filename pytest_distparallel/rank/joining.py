@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import functools
 import importlib
 import itertools
 import os
@@ -34,17 +35,18 @@ def bind_device(spec: RankSpec) -> World:
     return World(spec.rank, spec.size, spec.local_rank, device, spec.backend, capabilities)
 
 
-def open_store(spec: RankSpec, listener: int) -> dist.Store:
+@functools.cache
+def open_store(rank: int, listener: int) -> dist.Store:
     """Connect to the world's store, which rank 0 serves, and have bare initialisations use it."""
     port = int(os.environ["MASTER_PORT"])
     store = dist.TCPStore(
         os.environ["MASTER_ADDR"],
         port,
-        is_master=spec.rank == 0,
+        is_master=rank == 0,
         timeout=_PATIENCE,
         wait_for_workers=False,
         multi_tenant=True,
-        master_listen_fd=listener if spec.rank == 0 else None,
+        master_listen_fd=listener if rank == 0 else None,
     )
     # Each initialisation names its keys as the last one did, so each needs a prefix of its own.
     prefixes = (f"init{number}" for number in itertools.count())

@@ -95,7 +95,7 @@ class Rank:
         self.world = joining.bind_device(spec)
         self.shared_folder = Path()
         self._has_done_job = False
-        self._store = joining.open_store(spec, link.descriptors.store)
+        self._store = joining.open_store(spec.rank, link.descriptors.store)
         joining.join(config, spec, self.world, self._store)
         self._tracker = Tracker(self._ledger, self.world, spec.asynchronous)
         self._tracker.install()

@@ -26,6 +26,11 @@ def main(numbers: tuple[int, ...], host: int) -> None:
     assert isinstance(recipe, SpawnRecipe) and isinstance(spec, RankSpec)
     link = Link(spec, descriptors, host)
     try:
+        # Imported only now, so that a crash or a hang while torch loads leaves a stack.
+        from pytest_distparallel.rank.joining import open_store
+
+        # A conftest.py may make the default group as it loads.
+        open_store(spec.rank, descriptors.store)
         collector = _Collector(recipe, spec, link, coverage.start(spec.coverage))
         status = pytest.main(list(recipe.arguments), plugins=[collector])
         link.send(StartFailed(f"pytest ended with status {int(status)} before running a test"))
