@@ -73,7 +73,7 @@ class Adapter:
             adopt(item, sizes[-1] if sizes else None)
         for name in getattr(item, "fixturenames", ()):
             for definition in of_pytest.fixture_definitions(item, name)[-1:]:
-                fixture = getattr(definition.func, "stands_for", definition.func)
+                fixture: Any = getattr(definition.func, "stands_for", definition.func)
                 if _harness_of(fixture, _FIXTURE):
                     adopt(item, fixture.world_size)
 

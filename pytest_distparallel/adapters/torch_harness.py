@@ -17,6 +17,7 @@ from typing import Any
 import pytest
 
 MODULE = "torch.testing._internal.common_distributed"
+UTILITIES = "torch.testing._internal.common_utils"
 PER_TEST = ("MultiProcessTestCase",)
 # The second is torch 2.8's spelling.
 PER_CLASS = ("MultiProcContinuousTest", "MultiProcContinousTest")
@@ -109,7 +110,8 @@ def _run_test(self: Any, test_name: str, parent_pipe: object) -> None:
 
 
 def seed() -> None:
-    sys.modules["torch.testing._internal.common_utils"].set_rng_seed()
+    utilities = sys.modules[UTILITIES]
+    utilities.set_rng_seed(utilities.SEED)
 
 
 # MultiProcContinuousTest

@@ -150,7 +150,11 @@ class Launcher:
         if item not in self._sizes:
             return report
         exception, verdict = self._raised or (None, Verdict("passed"))
-        if call.excinfo and call.excinfo.value is exception and verdict.fault:
+        if verdict.fault and verdict.when == "setup":
+            # The ranks never ran the test, so this is not the failure that anyone expected.
+            vars(report).pop("wasxfail", None)
+            report.outcome, report.longrepr = "failed", longrepr_of(item, verdict)
+        elif verdict.fault and call.excinfo and call.excinfo.value is exception:
             report.longrepr = longrepr_of(item, verdict)
             if item.config.getoption("usepdb", False):
                 call.excinfo = None  # The failing rank has had its prompt.

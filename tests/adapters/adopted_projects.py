@@ -8,6 +8,7 @@ ADOPT = ("--dist-adopt", "--dist-device=cpu", "--dist-stall=0.2")
 
 
 def add_pytorch(project, *names):
+    shutil.copy(PROJECTS / "pytorch" / "bases.py", project.folder)
     for name in names:
         shutil.copy(PROJECTS / "pytorch" / f"{name}.py", project.folder / f"test_torch_{name}.py")
 

@@ -12,6 +12,16 @@ def pytest_pycollect_makeitem(collector, name, obj):
     if hasattr(obj, "is_dist_fixture") and hasattr(obj, "run"):
         pytest.register_fixture(name=name, func=obj, node=collector)
 """
+TOO_LARGE = """
+import harness, pytest
+
+class TestLarge(harness.DistributedTest):
+    world_size = 4
+
+    @pytest.mark.xfail
+    def test_large(self):
+        pass
+"""
 KNOWN_FAILURES = """
 [[known_failure]]
 test = "*::test_known_to_crash"
@@ -57,10 +67,14 @@ def test_outcomes_equal_those_of_the_own_harness(run, module_project, with_fixtu
     assert events(module_project, "sizes") == events(with_fixture_classes, "sizes") == [*"1333"]
 
 
-def test_a_fixture_that_conftest_launches_is_adopted(with_fixture_classes):
-    run = with_fixture_classes.run(*ADOPT, "-k", "TestFixtures")
+def test_fixture_classes_are_adopted_and_xfail_excuses_no_lack_of_ranks(with_fixture_classes):
+    with_fixture_classes.write(test_large=TOO_LARGE)
+    options = ("--dist-strict", "--dist-world-size=3", "-k", "TestFixtures or TestLarge")
+    run = with_fixture_classes.run(*ADOPT, *options)
     assert run.outcomes["test_loads_what_a_larger_world_saved"] == "passed"
     assert "rank 1: AssertionError: cannot save" in run.cases["test_broken_fixture"].message
+    assert run.outcomes["test_large"] == "failed"
+    assert "--dist-strict forbids the skip" in run.cases["test_large"].message
 
 
 @pytest.mark.parametrize(

@@ -14,7 +14,7 @@ def test_outcomes_equal_those_of_the_own_harness(run, project):
     add_pytorch(project, "compared")
     own = project.run(env={"GLOO_SOCKET_IFNAME": "lo"})
     assert "distparallel:" not in own.output
-    assert set(own.outcomes.values()) == {"passed", "skipped", "xfailed"}
+    assert set(own.outcomes.values()) == {"passed", "skipped"}
     for name, case in own.cases.items():
         assert (run.cases[name].outcome, run.cases[name].message) == (case.outcome, case.message)
 

@@ -9,11 +9,15 @@ import pytest
 from pytest_distparallel.adapters import torch_harness
 
 
-@pytest.fixture(scope="module")
-def source():
+def parse(module):
     """Parsed, since importing the harness freezes torch's flags for every later test."""
     torch = Path(importlib.util.find_spec("torch").origin).parent
-    return ast.parse((torch.parent / f"{torch_harness.MODULE.replace('.', '/')}.py").read_text())
+    return ast.parse((torch.parent / f"{module.replace('.', '/')}.py").read_text())
+
+
+@pytest.fixture(scope="module")
+def source():
+    return parse(torch_harness.MODULE)
 
 
 def names_in(source, class_names):
@@ -51,8 +55,16 @@ def test_continuous_test(source):
     assert (lazy in methods) == ("_processes_spawned" in used)
 
 
-def test_module_names(source):
+@pytest.mark.parametrize(
+    ("module", "function", "variable"),
+    [
+        (torch_harness.MODULE, "get_timeout", "TEST_SKIPS"),
+        (torch_harness.UTILITIES, "set_rng_seed", "SEED"),
+    ],
+)
+def test_module_names(module, function, variable):
+    source = parse(module)
     functions = {node.name for node in source.body if isinstance(node, ast.FunctionDef)}
     assigned = {ast.unparse(n.targets[0]) for n in source.body if isinstance(n, ast.Assign)}
-    assert "get_timeout" in functions
-    assert "TEST_SKIPS" in assigned
+    assert function in functions
+    assert variable in assigned

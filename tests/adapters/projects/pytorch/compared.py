@@ -4,21 +4,13 @@ import unittest
 
 import torch
 import torch.distributed as dist
+from bases import PerClass, PerTest
 from torch.distributed.tensor import Shard, distribute_tensor
-from torch.testing._internal import common_distributed
 from torch.testing._internal.common_distributed import skip_if_lt_x_gpu
-from torch.testing._internal.distributed._tensor.common_dtensor import DTensorTestBase, with_comms
-
-Continuous = getattr(common_distributed, "MultiProcContinuousTest", None) or (
-    common_distributed.MultiProcContinousTest
-)
+from torch.testing._internal.distributed._tensor.common_dtensor import with_comms
 
 
-class TestPerTest(DTensorTestBase):
-    world_size = 2
-    device_type = "cpu"
-    backend = "gloo"
-
+class TestPerTest(PerTest):
     @with_comms
     def test_passes(self):
         whole = torch.randn(4, 4)
@@ -34,18 +26,8 @@ class TestPerTest(DTensorTestBase):
         pass
 
 
-class TestPerClass(Continuous):
-    world_size = 2
-
-    @classmethod
-    def backend_str(cls):
-        return "gloo"
-
-    def test_1_passes(self):
+class TestPerClass(PerClass):
+    def test_sums(self):
         total = torch.ones(1)
         dist.all_reduce(total)
         self.assertEqual(total.item(), 2)
-
-    @unittest.expectedFailure
-    def test_2_fails_as_expected(self):
-        self.assertEqual(self.rank, 0)

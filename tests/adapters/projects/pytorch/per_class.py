@@ -5,24 +5,13 @@ import sys
 
 import torch
 import torch.distributed as dist
-from torch.testing._internal import common_distributed
+from bases import PerClass
 from torch.testing._internal.common_distributed import TEST_SKIPS
 
-Continuous = getattr(common_distributed, "MultiProcContinuousTest", None) or (
-    common_distributed.MultiProcContinousTest
-)
 seen = []
 
 
-class OnGloo(Continuous):
-    world_size = 2
-
-    @classmethod
-    def backend_str(cls):
-        return "gloo"
-
-
-class TestFirst(OnGloo):
+class TestFirst(PerClass):
     def test_1_leaves_state(self):
         seen.append(self.pg)
         torch.set_default_dtype(torch.float64)
@@ -46,7 +35,7 @@ class TestFirst(OnGloo):
             file.write(str(os.getpid()))
 
 
-class TestSecond(OnGloo):
+class TestSecond(PerClass):
     def test_class_has_new_ranks(self):
         assert not seen
         with open(f"rank{self.rank}.pid") as file, self.assertRaises(ProcessLookupError):
@@ -61,12 +50,12 @@ class TestSubclass(TestSecond):
         assert (self.world_size, dist.get_world_size()) == (3, 3)
 
 
-class TestStuck(OnGloo):
+class TestStuck(PerClass):
     def test_class_deadlocks(self):
         dist.recv(torch.zeros(1), src=1 - self.rank)
 
 
-class TestCannotJoin(OnGloo):
+class TestCannotJoin(PerClass):
     @classmethod
     def _init_pg(cls, *arguments):
         sys.exit(TEST_SKIPS["backend_unavailable"].exit_code)

@@ -12,11 +12,12 @@ import warnings
 import pytest
 import torch
 import torch.distributed as dist
+from bases import PerTest
 from torch.testing._internal import common_distributed
 from torch.testing._internal.common_distributed import TEST_SKIPS, MultiProcessTestCase
 from torch.testing._internal.common_fsdp import FSDPTest
 from torch.testing._internal.common_utils import SEED, instantiate_parametrized_tests, parametrize
-from torch.testing._internal.distributed._tensor.common_dtensor import DTensorTestBase, with_comms
+from torch.testing._internal.distributed._tensor.common_dtensor import with_comms
 
 common_distributed.TIMEOUT_OVERRIDE["test_overruns"] = 1
 
@@ -26,13 +27,7 @@ def note(event):
         print(event, os.getpid(), file=events)
 
 
-class OnCpu(DTensorTestBase):
-    world_size = 2
-    device_type = "cpu"
-    backend = "gloo"
-
-
-class TestHooks(OnCpu):
+class TestHooks(PerTest):
     world_size = 3
 
     @classmethod
@@ -63,7 +58,7 @@ class TestHooks(OnCpu):
 instantiate_parametrized_tests(TestHooks)
 
 
-class TestVerdicts(OnCpu):
+class TestVerdicts(PerTest):
     @with_comms
     def test_fails_on_one_rank(self):
         print("said by", self.rank)
@@ -123,7 +118,7 @@ class TestVerdicts(OnCpu):
         warnings.warn("harmless", stacklevel=1)
 
 
-class TestTooLarge(OnCpu):
+class TestTooLarge(PerTest):
     world_size = 4
 
     def test_beyond_the_cap(self):
