@@ -118,7 +118,7 @@ class Recorder:
         )
         try:
             save(report, self._path)
-            self._footer = f"distributed report: {self._path}"
+            self._footer = f"distributed report: {self._path}" if self._path.is_file() else ""
         except FileError as error:
             self._footer = f"ERROR: --dist-report: {error}"
             session.exitstatus = session.exitstatus or pytest.ExitCode.INTERNAL_ERROR

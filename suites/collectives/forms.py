@@ -7,6 +7,7 @@ from typing import Any
 
 import torch
 import torch.distributed as dist
+
 from pytest_distparallel.suites.collectives.trial import Form, Trial
 
 COLLECTIVES: list[Form] = []

@@ -12,9 +12,9 @@ from typing import Any
 import pytest
 import torch
 import torch.distributed as dist
-from pytest_distparallel.suites.collectives.trial import Case, Form, Trial
 
 from pytest_distparallel import World, WrongResult, unsupported
+from pytest_distparallel.suites.collectives.trial import Case, Form, Trial
 
 # Backends refuse with the exception types that they fail with, so the words must decide.
 _REFUSAL = re.compile(

@@ -1,6 +1,7 @@
 """What the handle of an asynchronous collective promises."""
 
 import torch
+
 from pytest_distparallel.suites.collectives.forms import COLLECTIVES, all_reduce
 from pytest_distparallel.suites.collectives.sweep import check, check_equal, optional, start, sweep
 from pytest_distparallel.suites.collectives.trial import Case, Trial

@@ -1,6 +1,7 @@
 """Each collective on float32, which the other suites take for granted."""
 
 import pytest
+
 from pytest_distparallel.suites.collectives.forms import COLLECTIVES
 from pytest_distparallel.suites.collectives.sweep import name_of, sweep
 from pytest_distparallel.suites.collectives.trial import Case

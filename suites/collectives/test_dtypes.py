@@ -1,6 +1,7 @@
 """Collectives that only move data give back every bit, in every dtype."""
 
 import pytest
+
 from pytest_distparallel.suites.collectives.dtypes import DTYPES, require
 from pytest_distparallel.suites.collectives.forms import MOVES
 from pytest_distparallel.suites.collectives.sweep import name_of, sweep

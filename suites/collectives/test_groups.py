@@ -6,11 +6,11 @@ import time
 import pytest
 import torch
 import torch.distributed as dist
+
+from pytest_distparallel import WrongResult
 from pytest_distparallel.suites.collectives.forms import COLLECTIVES
 from pytest_distparallel.suites.collectives.sweep import check_equal, optional, sweep
 from pytest_distparallel.suites.collectives.trial import Case
-
-from pytest_distparallel import WrongResult
 
 PARTITIONS = {
     "halves": lambda ranks: [ranks[: len(ranks) // 2], ranks[len(ranks) // 2 :]],

@@ -1,6 +1,7 @@
 """A tensor that is not contiguous gives the right answer or is refused."""
 
 import pytest
+
 from pytest_distparallel.suites.collectives.forms import COLLECTIVES
 from pytest_distparallel.suites.collectives.sweep import name_of, sweep
 from pytest_distparallel.suites.collectives.trial import Case

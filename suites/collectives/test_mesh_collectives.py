@@ -2,8 +2,9 @@
 
 import pytest
 import torch
-from pytest_distparallel.suites.collectives.sweep import check_equal
 from torch.distributed.tensor import DTensor, Partial, Replicate, Shard
+
+from pytest_distparallel.suites.collectives.sweep import check_equal
 
 MOVES = {
     "all_gather": (Shard(0), Replicate()),

@@ -1,6 +1,7 @@
 """Collectives on Python objects, whose pickles differ in length from rank to rank."""
 
 import torch.distributed as dist
+
 from pytest_distparallel.suites.collectives.sweep import check_equal, optional
 
 

@@ -3,6 +3,8 @@
 import pytest
 import torch
 import torch.distributed as dist
+
+from pytest_distparallel import unsupported
 from pytest_distparallel.suites.collectives.dtypes import FLOATS, INTEGERS, RARE, available
 from pytest_distparallel.suites.collectives.forms import POINT_TO_POINT, send_recv
 from pytest_distparallel.suites.collectives.sweep import (
@@ -13,8 +15,6 @@ from pytest_distparallel.suites.collectives.sweep import (
     sweep,
 )
 from pytest_distparallel.suites.collectives.trial import Case, Trial
-
-from pytest_distparallel import unsupported
 
 each_form = pytest.mark.parametrize("form", POINT_TO_POINT, ids=name_of)
 

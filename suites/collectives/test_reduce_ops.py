@@ -2,6 +2,7 @@
 
 import pytest
 import torch
+
 from pytest_distparallel.suites.collectives.dtypes import (
     DTYPES,
     FLOATS,

@@ -9,10 +9,10 @@ from typing import Any
 
 import torch
 import torch.distributed as dist
-from pytest_distparallel.suites.collectives import values
-from pytest_distparallel.suites.collectives.values import Expected
 
 from pytest_distparallel import World
+from pytest_distparallel.suites.collectives import values
+from pytest_distparallel.suites.collectives.values import Expected
 
 # Unused elements after each tensor, where a backend that pads in place would write.
 _MARGIN = 8
