@@ -48,7 +48,7 @@ def decomposed_graphs(model: nn.Module, x: Tensor) -> list[fx.GraphModule]:
 def flight_records(device: torch.device, *, stacks: bool = False) -> list[dict[str, Any]]:
     """What the recorder of the default group's backend holds, oldest first."""
     backends = dict(pair.split(":") for pair in dist.get_backend_config().split(","))
-    c10d = torch._C._distributed_c10d
+    c10d: Any = torch._C._distributed_c10d
     # A backend keeps its own recorder or shares the generic one.
     dump = getattr(c10d, f"_dump_{backends[device.type]}_trace", None) or c10d._dump_fr_trace
     return pickle.loads(dump(includeStackTraces=stacks)).get("entries", [])

@@ -10,7 +10,7 @@ from torch.distributed.tensor.debug import CommDebugMode
 from pytest_distparallel.parity import Reference
 from pytest_distparallel.suites.collectives.sweep import optional
 from pytest_distparallel.suites.debug.internals import functional_collectives as functional
-from pytest_distparallel.suites.tensor_parallel.traffic import by_name
+from pytest_distparallel.suites.tensor_parallel.traffic import by_name, shard_move
 
 # The names that every supported torch has are deprecated in the latest.
 pytestmark = pytest.mark.filterwarnings("ignore:.*deprecated")
@@ -125,7 +125,7 @@ def test_a_move_between_shards_costs_what_the_device_offers(world, several_ranks
     mesh = world.mesh(tp=-1)
     whole = torch.randn(2 * world.size, 3 * world.size).to(world.device)
     rows = distribute_tensor(whole, mesh, [Shard(0)])
-    move = "all_to_all" if world.supports("shard_all_to_all") else "all_gather"
+    move = shard_move(world)
 
     with CommDebugMode() as mode:
         columns = rows.redistribute(mesh, [Shard(1)])

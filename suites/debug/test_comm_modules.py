@@ -26,13 +26,15 @@ from pytest_distparallel.suites.tensor_parallel.traffic import by_name
 pytestmark = pytest.mark.filterwarnings("ignore:Full backward hook is firing")
 
 
-def credited(mode, direction):
-    """A line for each module that is credited with collectives in one pass."""
-    counts = {name: by_name(both[direction]) for name, both in mode.comm_module_counts.items()}
+def credited(mode):
+    """A line for each module that is credited with collectives, as `name: forward | backward`."""
+
+    def listed(counts):
+        return ", ".join(f"{count} {op}" for op, count in sorted(by_name(counts).items())) or "-"
+
     return "".join(
-        f"{name}: {', '.join(f'{count} {op}' for op, count in sorted(ops.items()))}\n"
-        for name, ops in sorted(counts.items())
-        if ops
+        f"{name}: {listed(passes['forward'])} | {listed(passes['backward'])}\n"
+        for name, passes in sorted(mode.comm_module_counts.items())
     )
 
 
@@ -144,41 +146,27 @@ def test_gpt_trace(world, several_ranks, expecttest):
     model, mode = traced_gpt(world)
 
     expecttest.assert_expected_inline(
-        credited(mode, "forward"),
+        credited(mode),
         """\
-GPT: 1 all_gather, 5 all_reduce
-GPT.blocks.0: 2 all_reduce
-GPT.blocks.0.attention: 1 all_reduce
-GPT.blocks.0.attention.output: 1 all_reduce
-GPT.blocks.0.mlp: 1 all_reduce
-GPT.blocks.0.mlp.down: 1 all_reduce
-GPT.blocks.1: 2 all_reduce
-GPT.blocks.1.attention: 1 all_reduce
-GPT.blocks.1.attention.output: 1 all_reduce
-GPT.blocks.1.mlp: 1 all_reduce
-GPT.blocks.1.mlp.down: 1 all_reduce
-GPT.embed: 1 all_reduce
-GPT.embed.tokens: 1 all_reduce
-GPT.head: 1 all_gather
-Global: 1 all_gather, 5 all_reduce
-""",
-    )
-    expecttest.assert_expected_inline(
-        credited(mode, "backward"),
-        """\
-GPT: 5 all_reduce
-GPT.blocks.0: 2 all_reduce
-GPT.blocks.0.attention: 1 all_reduce
-GPT.blocks.0.attention.query: 1 all_reduce
-GPT.blocks.0.mlp: 1 all_reduce
-GPT.blocks.0.mlp.up: 1 all_reduce
-GPT.blocks.1: 2 all_reduce
-GPT.blocks.1.attention: 1 all_reduce
-GPT.blocks.1.attention.query: 1 all_reduce
-GPT.blocks.1.mlp: 1 all_reduce
-GPT.blocks.1.mlp.up: 1 all_reduce
-GPT.head: 1 all_reduce
-Global: 5 all_reduce
+GPT: 1 all_gather, 5 all_reduce | 5 all_reduce
+GPT.blocks.0: 2 all_reduce | 2 all_reduce
+GPT.blocks.0.attention: 1 all_reduce | 1 all_reduce
+GPT.blocks.0.attention.output: 1 all_reduce | -
+GPT.blocks.0.attention.query: - | 1 all_reduce
+GPT.blocks.0.mlp: 1 all_reduce | 1 all_reduce
+GPT.blocks.0.mlp.down: 1 all_reduce | -
+GPT.blocks.0.mlp.up: - | 1 all_reduce
+GPT.blocks.1: 2 all_reduce | 2 all_reduce
+GPT.blocks.1.attention: 1 all_reduce | 1 all_reduce
+GPT.blocks.1.attention.output: 1 all_reduce | -
+GPT.blocks.1.attention.query: - | 1 all_reduce
+GPT.blocks.1.mlp: 1 all_reduce | 1 all_reduce
+GPT.blocks.1.mlp.down: 1 all_reduce | -
+GPT.blocks.1.mlp.up: - | 1 all_reduce
+GPT.embed: 1 all_reduce | -
+GPT.embed.tokens: 1 all_reduce | -
+GPT.head: 1 all_gather | 1 all_reduce
+Global: 1 all_gather, 5 all_reduce | 5 all_reduce
 """,
     )
     assert collectives_of_a_step(model) == {}
@@ -188,46 +176,27 @@ def test_sequence_parallel_gpt_trace(world, several_ranks, expecttest):
     model, mode = traced_gpt(world, sequence_parallel=True)
 
     expecttest.assert_expected_inline(
-        credited(mode, "forward"),
+        credited(mode),
         """\
-GPT: 6 all_gather, 1 all_reduce, 4 reduce_scatter
-GPT.blocks.0: 2 all_gather, 2 reduce_scatter
-GPT.blocks.0.attention: 1 all_gather, 1 reduce_scatter
-GPT.blocks.0.attention.output: 1 reduce_scatter
-GPT.blocks.0.mlp: 1 all_gather, 1 reduce_scatter
-GPT.blocks.0.mlp.down: 1 reduce_scatter
-GPT.blocks.1: 2 all_gather, 2 reduce_scatter
-GPT.blocks.1.attention: 1 all_gather, 1 reduce_scatter
-GPT.blocks.1.attention.output: 1 reduce_scatter
-GPT.blocks.1.mlp: 1 all_gather, 1 reduce_scatter
-GPT.blocks.1.mlp.down: 1 reduce_scatter
-GPT.embed: 1 all_reduce
-GPT.embed.tokens: 1 all_reduce
-GPT.head: 2 all_gather
-Global: 6 all_gather, 1 all_reduce, 4 reduce_scatter
-""",
-    )
-    expecttest.assert_expected_inline(
-        credited(mode, "backward"),
-        """\
-GPT: 5 all_gather, 5 reduce_scatter
-GPT.blocks.0: 2 all_gather, 2 reduce_scatter
-GPT.blocks.0.attention: 1 all_gather, 1 reduce_scatter
-GPT.blocks.0.attention.output: 1 all_gather
-GPT.blocks.0.attention.query: 1 reduce_scatter
-GPT.blocks.0.mlp: 1 all_gather, 1 reduce_scatter
-GPT.blocks.0.mlp.down: 1 all_gather
-GPT.blocks.0.mlp.up: 1 reduce_scatter
-GPT.blocks.1: 2 all_gather, 2 reduce_scatter
-GPT.blocks.1.attention: 1 all_gather, 1 reduce_scatter
-GPT.blocks.1.attention.output: 1 all_gather
-GPT.blocks.1.attention.query: 1 reduce_scatter
-GPT.blocks.1.mlp: 1 all_gather, 1 reduce_scatter
-GPT.blocks.1.mlp.down: 1 all_gather
-GPT.blocks.1.mlp.up: 1 reduce_scatter
-GPT.embed: 1 all_gather
-GPT.head: 1 reduce_scatter
-Global: 5 all_gather, 5 reduce_scatter
+GPT: 6 all_gather, 1 all_reduce, 4 reduce_scatter | 5 all_gather, 5 reduce_scatter
+GPT.blocks.0: 2 all_gather, 2 reduce_scatter | 2 all_gather, 2 reduce_scatter
+GPT.blocks.0.attention: 1 all_gather, 1 reduce_scatter | 1 all_gather, 1 reduce_scatter
+GPT.blocks.0.attention.output: 1 reduce_scatter | 1 all_gather
+GPT.blocks.0.attention.query: - | 1 reduce_scatter
+GPT.blocks.0.mlp: 1 all_gather, 1 reduce_scatter | 1 all_gather, 1 reduce_scatter
+GPT.blocks.0.mlp.down: 1 reduce_scatter | 1 all_gather
+GPT.blocks.0.mlp.up: - | 1 reduce_scatter
+GPT.blocks.1: 2 all_gather, 2 reduce_scatter | 2 all_gather, 2 reduce_scatter
+GPT.blocks.1.attention: 1 all_gather, 1 reduce_scatter | 1 all_gather, 1 reduce_scatter
+GPT.blocks.1.attention.output: 1 reduce_scatter | 1 all_gather
+GPT.blocks.1.attention.query: - | 1 reduce_scatter
+GPT.blocks.1.mlp: 1 all_gather, 1 reduce_scatter | 1 all_gather, 1 reduce_scatter
+GPT.blocks.1.mlp.down: 1 reduce_scatter | 1 all_gather
+GPT.blocks.1.mlp.up: - | 1 reduce_scatter
+GPT.embed: 1 all_reduce | 1 all_gather
+GPT.embed.tokens: 1 all_reduce | -
+GPT.head: 2 all_gather | 1 reduce_scatter
+Global: 6 all_gather, 1 all_reduce, 4 reduce_scatter | 5 all_gather, 5 reduce_scatter
 """,
     )
     # Each norm saw a part of the sequence, so the step must sum its weight's and bias's gradients.

@@ -8,6 +8,7 @@ from torch.fx.experimental.proxy_tensor import make_fx
 
 from pytest_distparallel.parity import Reference
 from pytest_distparallel.suites.debug.traces import named
+from pytest_distparallel.suites.tensor_parallel.traffic import shard_move
 
 pytestmark = pytest.mark.usefixtures("several_ranks")
 
@@ -55,7 +56,7 @@ def test_outputs_and_hashes_are_of_finished_collectives(world, debug_mode):
 def test_backward_operators_are_recorded_with_stack_traces(world, debug_mode):
     mesh, whole = world.mesh(tp=-1), torch.randn(world.size, world.size).to(world.device)
     rows = distribute_tensor(whole, mesh, [Shard(0)]).requires_grad_()
-    move = "shard_dim_alltoall" if world.supports("shard_all_to_all") else "all_gather"
+    move = shard_move(world).replace("all_to_all", "alltoall")
 
     with debug_mode(record_stack_trace=True) as mode:
         columns = rows.redistribute(mesh, [Shard(1)])

@@ -138,7 +138,8 @@ def _is_linear(module: nn.Module) -> bool:
 def _as_linear(layer: Any) -> nn.Linear:
     if isinstance(layer, nn.Linear):
         return layer
-    linear = nn.Linear(*layer.weight.shape, device="meta")
+    inputs, outputs = layer.weight.shape
+    linear = nn.Linear(inputs, outputs, device="meta")
     linear.weight = nn.Parameter(layer.weight.T.contiguous(), layer.weight.requires_grad)
     linear.bias = layer.bias
     return linear.train(layer.training)

@@ -22,7 +22,7 @@ from pytest_distparallel.suites.tensor_parallel.modules import (
     share,
     width,
 )
-from pytest_distparallel.suites.tensor_parallel.traffic import costs
+from pytest_distparallel.suites.tensor_parallel.traffic import costs, shard_move
 
 ALL_GATHER, ALL_REDUCE, REDUCE_SCATTER = {"all_gather": 1}, {"all_reduce": 1}, {"reduce_scatter": 1}
 
@@ -150,10 +150,9 @@ def test_sequence_parallel_norm_reshards_an_input_that_is_split_by_rows(world, m
     norm, whole = filled(nn.LayerNorm(width(world)), world), make_input(world).requires_grad_()
     reference = Reference(norm, whole, lambda model, x: bumpy_loss(model(x)))
     x = share(whole, Shard(0), world).detach().clone().requires_grad_()
-    move = "all_to_all" if world.supports("shard_all_to_all") else "all_gather"
 
     parallelize_module(norm, mesh, SequenceParallel())
-    with costs(**{move: 2}):
+    with costs(**{shard_move(world): 2}):
         output = norm(DTensor.from_local(x, mesh, [Shard(0)]))
         bumpy_loss(output.to_local()).backward()
 

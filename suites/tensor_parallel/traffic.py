@@ -13,6 +13,7 @@ from typing import Any
 import torch.distributed as dist
 from torch.distributed.tensor import DTensor
 
+from pytest_distparallel import World
 from pytest_distparallel.suites.debug.internals import TorchDispatchMode, is_collective
 
 _SHORT_NAMES = {
@@ -39,6 +40,14 @@ def by_name(counts: Mapping[object, int]) -> dict[str, int]:
     """Counts of operators under plain names, such as "all_gather"."""
     names = {op: str(op).rpartition(".")[2] for op in counts}
     return {_SHORT_NAMES.get(name, name): counts[op] for op, name in names.items()}
+
+
+def shard_move(world: World) -> str:
+    """The collective with which DTensor moves from one sharded dimension to another."""
+    if world.device.type == "cpu":
+        return "all_gather"
+    world.require("shard_all_to_all")
+    return "all_to_all"
 
 
 @contextmanager
