@@ -25,10 +25,10 @@ LAYOUTS = [
 ]
 # Any two of the three choices meet in all four of their combinations.
 VARIANTS = [
-    pytest.param(GPT_TASK, ddp, False, id="gpt-ddp"),
-    pytest.param(GPT_TASK, fsdp2, True, id="gpt-fsdp2-offloaded"),
-    pytest.param(BERT_TASK, ddp, True, id="bert-ddp-offloaded"),
-    pytest.param(BERT_TASK, fsdp2, False, id="bert-fsdp2"),
+    pytest.param(GPT_TASK, ddp, False, id="ddp-gpt"),
+    pytest.param(GPT_TASK, fsdp2, True, id="fsdp2-gpt-offloaded"),
+    pytest.param(BERT_TASK, ddp, True, id="ddp-bert-offloaded"),
+    pytest.param(BERT_TASK, fsdp2, False, id="fsdp2-bert"),
 ]
 
 
@@ -78,15 +78,15 @@ def test_training_matches(world, layout, task, wrap, offload):
     check_training(world, layout.on(world), task, wrap, offload)
 
 
-def test_training_matches_under_every_other_layout(world):
+@pytest.mark.parametrize(("task", "wrap", "offload"), VARIANTS)
+def test_training_matches_under_every_other_layout(world, task, wrap, offload):
     named = {layout.filling(world.size) for layout in LAYOUTS}
     others = [layout for layout in all_layouts(world.size) if layout not in named]
     if not others:
         pytest.skip(f"test_training_matches has every layout of {world.size} ranks")
     for layout in others:
-        for variant in VARIANTS:
-            print(f"{layout} {variant.id}")
-            check_training(world, layout, *variant.values)
+        print(f"training under {layout}")
+        check_training(world, layout, task, wrap, offload)
 
 
 def test_bert_learns_on_interleaved_stages(world):

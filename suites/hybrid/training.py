@@ -155,6 +155,9 @@ class Trainer:
         recipe = self.recipe
         if recipe.layout.tp > 1:
             shard(stage, self.mesh["tp"], sequence_parallel=recipe.sequence_parallel)
+            if stage.is_last:
+                # Uneven shards gather into a view with gaps, and a stage may check its strides.
+                stage.head.register_forward_hook(lambda head, args, logits: logits.contiguous())
         if next(stage.parameters()).is_meta:
             _materialize(stage, self.device)
         return recipe.wrap(stage, self.mesh["dp"])

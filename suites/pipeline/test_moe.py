@@ -29,7 +29,7 @@ def prepare(world, schedule, coefficient):
         lambda model, batch: loss_fn(model(batch.tokens), batch.targets, batch.count),
     )
     stages = cut(world, model, schedule, make_moe_stage)
-    microbatches = 2 if schedule is GPIPE else max(2, world.size)
+    microbatches = max(2, world.size)
     return Pipeline(schedule, stages, microbatches=microbatches, loss_fn=loss_fn), batch, reference
 
 
