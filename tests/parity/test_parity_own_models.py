@@ -25,7 +25,7 @@ def assert_tells_right_from_wrong(model, batch, loss_fn=squares, fault=1.001, wr
     loss = backward(wrapped, batch, loss_fn)
     reference.assert_matches(wrapped, loss)
     next(p for p in model.parameters() if p.grad is not None).grad.mul_(fault)
-    with pytest.raises(WrongResult, match="1 of . gradients are wrong"):
+    with pytest.raises(WrongResult, match=r"1 of \d gradients are wrong"):
         reference.assert_matches(wrapped, loss)
 
 
