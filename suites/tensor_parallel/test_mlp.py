@@ -30,14 +30,24 @@ def test_sequence_parallelism_splits_each_all_reduce_in_two(world, mesh):
 
 
 @pytest.mark.parametrize("mode", [torch.no_grad, torch.inference_mode])
-def test_inference(world, mesh, mode):
+def test_inference_matches(world, mesh, mode):
     model, x = make_mlp(world), make_input(world)
     reference = Reference(model, x, lambda model, x: model(x))
 
     with mode():
-        parallelize_module(model, mesh, mlp_plan())
-        with costs(all_reduce=1):
-            output = model(x)
+        output = parallelize_module(model, mesh, mlp_plan())(x)
 
     assert not output.requires_grad
     reference.assert_outputs_match(model, output)
+
+
+@pytest.mark.parametrize("mode", [torch.no_grad, torch.inference_mode])
+def test_inference_costs_one_all_reduce(world, mesh, mode):
+    if world.size == 1:
+        pytest.skip("one rank has nobody to communicate with")
+    model, x = make_mlp(world), make_input(world)
+
+    with mode():
+        parallelize_module(model, mesh, mlp_plan())
+        with costs(all_reduce=1):
+            model(x).sum()
