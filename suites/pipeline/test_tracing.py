@@ -80,32 +80,27 @@ class ThreeLayers(nn.Module):
         super().__init__()
         self.first, self.second, self.third = nn.Linear(5, 5), nn.Linear(5, 5), nn.Linear(5, 5)
 
+    def forward(self, x):
+        early = self.first(x).tanh()
+        pipe_split()
+        x = self.second(early).tanh()
+        pipe_split()
+        return self.finish(self.third(x), early)
+
 
 class SkipConnection(ThreeLayers):
-    def forward(self, x):
-        skipped = self.first(x).tanh()
-        pipe_split()
-        x = self.second(skipped).tanh()
-        pipe_split()
-        return self.third(x) + skipped
+    def finish(self, x, early):
+        return x + early
 
 
 class ReusedLayer(ThreeLayers):
-    def forward(self, x):
-        x = self.first(x).tanh()
-        pipe_split()
-        x = self.second(x).tanh()
-        pipe_split()
-        return self.first(self.third(x))
+    def finish(self, x, early):
+        return self.first(x)
 
 
 class ReusedWeight(ThreeLayers):
-    def forward(self, x):
-        x = self.first(x).tanh()
-        pipe_split()
-        x = self.second(x).tanh()
-        pipe_split()
-        return self.third(x) @ self.first.weight
+    def finish(self, x, early):
+        return x @ self.first.weight
 
 
 class AliasedWeight(SkipConnection):
