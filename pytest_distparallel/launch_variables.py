@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import os
 import sys
+import threading
 from dataclasses import dataclass
 from types import FrameType
 from typing import Any
@@ -62,6 +63,7 @@ class ReadWatch:
     def __init__(self) -> None:
         self.first_read: tuple[str, str, int] | None = None
         self.other_names: set[str] = set()
+        self.earlier_threads = set(threading.enumerate())
         self._original: Any = type(os.environ)
         original, note, other_names = self._original, self._note, self.other_names
 

@@ -12,6 +12,7 @@ from pathlib import Path
 
 # Every descendant of a rank inherits this variable, even one that starts its own session.
 OWNER_VARIABLE = "PYTEST_DISTPARALLEL_HOST"
+WORLD_VARIABLE = "PYTEST_DISTPARALLEL_WORLD"
 # faulthandler answers this signal with a stack, whoever holds the GIL.
 DUMP_SIGNAL = getattr(signal, "SIGRTMAX", signal.SIGUSR2)
 
@@ -57,6 +58,14 @@ def children() -> list[int]:
             for child, stat in _read_for_each_process("stat")
             if stat.rpartition(b")")[2].split()[1:2] == [b"%d" % pid]
         ]
+
+
+def world_of(pid: int) -> int | None:
+    """The pool whose rank started a program, if its environment still says so."""
+    with contextlib.suppress(OSError, ValueError):
+        environment = Path(f"/proc/{pid}/environ").read_bytes()
+        return int(environment.partition(f"{WORLD_VARIABLE}=".encode())[2].partition(b"\0")[0])
+    return None
 
 
 def kill_descendants_of(owner: str) -> None:

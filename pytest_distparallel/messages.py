@@ -62,6 +62,8 @@ class SpawnRecipe(Message):
     files: Sequence[str]
     options: Mapping[str, Any]
     hash_seed: str
+    # What an xdist worker knows of itself, for the `worker_id` fixture.
+    worker: Mapping[str, Any] | None
 
 
 @dataclass(frozen=True)
@@ -280,7 +282,8 @@ class PhaseResult(Message):
     # What a subtest's report, or another plugin, adds to a plain report.
     extras: Mapping[str, Any] = field(default_factory=dict)
     subtest: str | None = None
-    logs: str = ""
+    # Captured logs and the like, of this phase and those before it.
+    sections: Sequence[tuple[str, str]] = ()
 
 
 @dataclass(frozen=True)
@@ -361,8 +364,10 @@ class Parameters(Message):
 
 @dataclass(frozen=True)
 class TimeLimit(Message):
-    seconds: float
-    from_marker: bool
+    """pytest-timeout's limit, counted from now. None lifts it."""
+
+    seconds: float | None
+    from_marker: bool = False
 
 
 @dataclass(frozen=True)

@@ -77,6 +77,7 @@ def pytest_generate_tests(metafunc: pytest.Metafunc) -> None:
 
 
 def pytest_itemcollected(item: pytest.Item) -> None:
+    marking.give_key(item)
     # So that `-m world` selects it.
     if marking.uses_world_fixture(item) and item.get_closest_marker("world") is None:
         item.add_marker("world")

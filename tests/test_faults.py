@@ -64,6 +64,9 @@ ON_FOUR_RANKS = {
     "test_failed_subtest": ["rank 2 failed:...assert (1, 2) != (1, 2)...contains 1 failed subtest"],
     "test_crash_is_not_the_expected_exception": ["died: exit status 3"],
     "test_strict_unexpected_pass": ["[XPASS(strict)] was broken"],
+    "test_read_error_is_no_lost_peer": ["rank 1 failed:"],
+    "test_thread_is_stuck": [DEADLOCK, "rank 0...waits in recv #1 from rank 1"],
+    "test_tags_after_a_bare_initialisation": [DEADLOCK, "with tag 1...with tag 2"],
     "test_xfail_call_hides_no_failure": ["rank 1 failed:"],
 }
 
@@ -150,6 +153,7 @@ def test_fixtures_exceptions_are_errors_as_in_pytest(four):
 def test_xfail_covers_any_rank_and_any_fault(four):
     assert four.outcomes["test_expected_failure"] == "xfailed"
     assert four.outcomes["test_expected_deadlock"] == "xfailed"
+    assert "assert not ['one']" in four.cases["test_records_a_problem"].text
 
 
 def test_a_flood_of_output_is_cut_and_says_so(four):
@@ -166,3 +170,39 @@ def test_diagnosis_can_be_left_to_the_deadline(project):
     text = project.run(*options, "-k", "receive_cycle").cases["test_receive_cycle"].text
     assert text.startswith("timeout: the test did not finish within 2 s")
     assert "waits in recv #1 from rank 1" in text
+
+
+def test_odd_ways_to_lose_a_result(project):
+    project.write(
+        conftest="""
+            import pytest
+
+            @pytest.hookimpl(wrapper=True)
+            def pytest_runtest_makereport(call):
+                report = yield
+                if call.excinfo and call.excinfo.errisinstance(NotImplementedError):
+                    report.outcome = "skipped"
+                return report
+        """,
+        test_it="""
+            import os, time, pytest
+
+            @pytest.mark.parametrize("size", ["large-v2", "v2"])
+            @pytest.mark.parametrize("model", ["gpt", "gpt-large"])
+            def test_same_id_twice(world, model, size):
+                open(f"ran {model} {size}", "w").close()
+
+            def test_turned_into_a_skip(world):
+                raise NotImplementedError
+
+            def test_exit_beside_a_death(world):
+                if world.rank == 1:
+                    os._exit(3)
+                time.sleep(0.5)
+                pytest.exit("done", returncode=0)
+        """,
+    )
+    run = project.run("--dist-device=cpu", "--dist-world-size=2")
+    assert len(list(project.folder.glob("ran *"))) == 4
+    assert "1 failed, 4 passed, 1 skipped" in run.output
+    assert run.status != 0

@@ -17,7 +17,8 @@ def run(method, tmp_path_factory):
     project = Project(tmp_path_factory.mktemp(method))
     project.copy("features")
     options = ["--dist-world-size=2", f"--dist-start-method={method}", "--dist-device=cpu"]
-    return project.run(*options, "--basetemp=base", "--durations=3", "-rX")
+    strict = ["-Werror::ResourceWarning", "-Werror::pytest.PytestUnraisableExceptionWarning"]
+    return project.run(*options, "--basetemp=base", "--durations=3", "-rX", *strict)
 
 
 def test_each_test_gets_its_own_result(run):

@@ -8,4 +8,4 @@ def test_slow_tests_are_not_deadlocks(project, method):
     project.copy("slow_but_right")
     options = ["--dist-device=cpu", "--dist-world-size=2", f"--dist-start-method={method}"]
     run = project.run(*options, "--dist-stall=0.05")
-    assert list(run.outcomes.values()) == ["passed"] * 14
+    assert list(run.outcomes.values()) == ["passed"] * 16

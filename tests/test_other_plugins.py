@@ -49,6 +49,16 @@ def test_pytest_timeout_sets_the_deadline(project):
             def test_from_the_marker(world):
                 time.sleep(1000)
 
+            @pytest.fixture
+            def slow():
+                time.sleep(2.5)
+                yield
+                time.sleep(2.5)
+
+            @pytest.mark.timeout(2, func_only=True)
+            def test_fixtures_are_not_counted(world, slow):
+                pass
+
             def test_ordinary():
                 time.sleep(1000)
         """
@@ -56,6 +66,7 @@ def test_pytest_timeout_sets_the_deadline(project):
     cases = project.run(*TWO, "-p", "timeout", "--timeout=1").cases
     assert "did not finish within 1 s" in cases["test_from_the_option"].text
     assert "did not finish within 1.5 s" in cases["test_from_the_marker"].text
+    assert cases["test_fixtures_are_not_counted"].outcome == "passed"
     assert "from pytest-timeout" in cases["test_ordinary"].text
 
 

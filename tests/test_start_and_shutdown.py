@@ -52,6 +52,22 @@ def test_an_openmp_pool_from_collection_does_not_hang_ranks(project):
     assert "spawned because collection started a thread pool" in run.output
 
 
+def test_a_thread_from_collection_is_there_on_the_ranks(project):
+    project.write(
+        test_it="""
+            from concurrent.futures import ThreadPoolExecutor
+            POOL = ThreadPoolExecutor(1, "loader")
+            POOL.submit(int).result()
+
+            def test_it(world):
+                assert POOL.submit(int).result() == 0
+        """
+    )
+    run = project.run("--dist-device=cpu", "--dist-world-size=1")
+    assert run.outcomes == {"test_it": "passed"}
+    assert "spawned because collection started a thread (loader_0)" in run.output
+
+
 def test_parameters_in_different_orders_are_refused(project):
     project.write(
         test_it="""

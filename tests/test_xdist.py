@@ -22,6 +22,7 @@ def test_each_test_runs_once_on_its_workers_ranks(project, method):
 
             @pytest.mark.parametrize("index", range(6))
             def test_it(world, index, worker_id):
+                assert worker_id == os.environ["PYTEST_XDIST_WORKER"]
                 dist.barrier()
                 with open("ran", "a") as file:
                     print(index, world.rank, os.environ["MASTER_PORT"], file=file)

@@ -10,6 +10,7 @@ import signal
 import subprocess
 import sys
 import tempfile
+import threading
 from dataclasses import asdict, replace
 from pathlib import Path
 from typing import Any
@@ -98,7 +99,11 @@ def find_hazards(config: pytest.Config, settings: Settings, watch: ReadWatch) ->
     # Merely asking for a device counts, as torch's test helpers do. With none, no harm is done.
     if driver and not torch.get_device_module(driver).is_available():
         driver = None
-    return Hazards(sys.platform, driver, _has_native_threads(), dist.is_initialized(), read)
+    started = set(threading.enumerate()) - watch.earlier_threads
+    # Progress bars work without their monitor.
+    thread = min((t.name for t in started if type(t).__module__ != "tqdm._monitor"), default=None)
+    native = _has_native_threads()
+    return Hazards(sys.platform, driver, native, dist.is_initialized(), read, thread=thread)
 
 
 def _initialised_driver() -> str | None:

@@ -15,7 +15,7 @@ import pytest
 from pytest_distparallel.controller.console import Console
 from pytest_distparallel.controller.planning import Plan
 from pytest_distparallel.controller.pool import Pool
-from pytest_distparallel.controller.pools import Pools, is_spoiled, shared_depth
+from pytest_distparallel.controller.pools import Pools, is_in_step, is_spoiled, shared_depth
 from pytest_distparallel.controller.replay import Attempt, Replay, as_text
 from pytest_distparallel.controller.story import message_of
 from pytest_distparallel.controller.verdict import Expectation, Verdict, judge, judge_subtests
@@ -98,7 +98,7 @@ class Dispatcher:
     def _leave_ranks_scopes(self, nextitem: pytest.Item | None) -> Verdict | None:
         problem = self._pools.leave_scopes(nextitem.listchain() if nextitem else (), self._limits)
         if nextitem not in self._plans:
-            self._pools.offer_devices(self._limits)
+            problem = self._pools.offer_devices(self._limits) or problem
         return problem
 
     def run_job(self, item: pytest.Item, plan: Plan, job: bytes) -> Attempt:
@@ -113,36 +113,38 @@ class Dispatcher:
     def _attempt(
         self, item: pytest.Item, nextitem: pytest.Item | None, plan: Plan, job: bytes | None = None
     ) -> tuple[Attempt, Verdict | None]:
-        """Also returns what went wrong, if anything, in retiring ranks on which the test passed."""
+        """Also returns what went wrong, if anything, in the teardown of ranks that it retired."""
         if refusal := _refusal(item, plan):
             return Attempt(refusal), None
         limits = replace(self._limits, test_timeout=plan.timeout)
-        self._pools.reserve_devices(plan.kind.size, self._limits)
+        problem = self._pools.reserve_devices(plan.kind.size, self._limits)
         self._pools.drop_dead()
         self._check_hosts()
         asked = self._console.now()
         pool = self._pools.take(plan, limits, item.nodeid)
         started = self._console.now()
         if not isinstance(pool, Pool):
-            return Attempt(pool, output=self._console.take(), start_up=started - asked), None
+            return Attempt(pool, output=self._console.take(), start_up=started - asked), problem
         self._order(pool, item, None if plan.isolate else nextitem, limits, job)
         ending, records = watch(pool, limits), pool.records
         elapsed = self._console.now() - started
         if ending.kind == "exit":
             self._exit_request = next(r.exit_request for r in records if r.exit_request)
-            if not any(record.failures for record in records):
+            if not any(record.failures or record.exited for record in records):
                 self._exit_if_requested()
+            status = self._exit_request.exit_status
+            self._exit_request = replace(self._exit_request, exit_status=status or None)
         expectation = None if job else self._expectation(item)
         must_call = not item.config.getoption("setuponly", False)
         verdict = judge(records, ending, self._narrator, expectation, must_call)
         subtests = judge_subtests(records, expectation)
         # What ranks report once they are being ended says nothing about the test.
         records = [replace(record, results=list(record.results)) for record in records]
-        problem = None
-        if not verdict.healthy:
+        # After an expected failure the run may yet be green, so teardown errors must be heard.
+        if not verdict.healthy and not (verdict.outcome == "xfailed" and is_in_step(pool)):
             self._pools.retire(pool)
-        elif plan.isolate or is_spoiled(pool):
-            problem = self._pools.retire_in_order(pool, limits)
+        elif plan.isolate or not verdict.healthy or is_spoiled(pool):
+            problem = self._pools.retire_in_order(pool, limits) or problem
         output = self._console.take()
         return Attempt(verdict, records, subtests, output, started - asked, elapsed), problem
 

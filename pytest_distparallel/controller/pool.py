@@ -136,9 +136,10 @@ class Pool:
             for record in idle
             if not busy and record.rank not in overdue and record.exited and record.exited.status
         ]
-        if overdue:
+        # A rank that was merely slow to give its memory back still ends with status 0.
+        if killed := [r.rank for r in idle if r.rank in overdue and not _left_cleanly(r)]:
             problems.append(
-                f"{name_ranks(overdue)} did not shut down within {patience:g} s and had to be "
+                f"{name_ranks(killed)} did not shut down within {patience:g} s and had to be "
                 "killed: look for a non-daemon thread, an atexit handler or a stuck teardown"
             )
         return problems
@@ -149,3 +150,7 @@ class Pool:
         for rank in overdue:
             self.cluster.send(rank, m.EndRank(self.id, rank, kill=True))
         return overdue
+
+
+def _left_cleanly(record: RankRecord) -> bool:
+    return record.exited is not None and record.exited.status == 0

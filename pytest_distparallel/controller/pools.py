@@ -10,6 +10,7 @@ from pytest_distparallel.controller.leases import Lease
 from pytest_distparallel.controller.placement import Placement
 from pytest_distparallel.controller.planning import Kind, Plan
 from pytest_distparallel.controller.pool import Pool
+from pytest_distparallel.controller.stall import unpaired_lanes
 from pytest_distparallel.controller.verdict import Verdict, judge, judge_start
 from pytest_distparallel.controller.watching import Limits, watch
 from pytest_distparallel.controller.whereabouts import Narrator
@@ -47,21 +48,25 @@ class Pools:
         self._has_started: set[Kind] = set()
         self._cannot_start: dict[Kind, str] = {}
 
-    def reserve_devices(self, size: int, limits: Limits) -> None:
+    def reserve_devices(self, size: int, limits: Limits) -> Verdict | None:
         """May wait for other xdist workers, so it comes before any of the test's clocks start."""
-        if self._lease and len(self._lease.devices) < size:
-            self._vacate(limits)
-            self._lease.acquire(size)
+        if self._lease is None or len(self._lease.devices) >= size:
+            return None
+        problem = self._vacate(limits)
+        self._lease.acquire(size)
+        return problem
 
-    def offer_devices(self, limits: Limits) -> None:
-        if self._lease and self._lease.devices and self._lease.is_wanted():
-            self._vacate(limits)
-            self._lease.release()
+    def offer_devices(self, limits: Limits) -> Verdict | None:
+        if not (self._lease and self._lease.devices and self._lease.is_wanted()):
+            return None
+        problem = self._vacate(limits)
+        self._lease.release()
+        return problem
 
-    def _vacate(self, limits: Limits) -> None:
-        for pool in list(self._open):
-            if self.retire_in_order(pool, limits):
-                self._warn("a fixture's teardown failed on ranks that gave up their devices")
+    def _vacate(self, limits: Limits) -> Verdict | None:
+        self.drop_dead()
+        problems = [self.retire_in_order(pool, limits) for pool in list(self._open)]
+        return next(filter(None, problems), None)
 
     def take(self, plan: Plan, limits: Limits, test: str) -> Pool | Verdict:
         """Ranks that are ready for a test, or the reason why there are none."""
@@ -148,8 +153,14 @@ class Pools:
             self._lease.close()
 
 
+def is_in_step(pool: Pool) -> bool:
+    """Whether every rank finished, and they could go on communicating."""
+    tallies = {r.rank: r.finished.tally for r in pool.records if r.finished and not r.exited}
+    if len(tallies) < pool.size or not all(tally.comparable for tally in tallies.values()):
+        return False
+    return len({tuple(t.step) for t in tallies.values()}) == 1 and not unpaired_lanes(tallies)
+
+
 def is_spoiled(pool: Pool) -> bool:
     """Whether ranks that all passed are nevertheless unfit for another test."""
-    endings = [record.finished for record in pool.records if record.finished]
-    in_step = len({tuple(ending.tally.step) for ending in endings}) == 1
-    return not in_step or any(ending.spoiled or not ending.tally.comparable for ending in endings)
+    return not is_in_step(pool) or any(r.finished and r.finished.spoiled for r in pool.records)

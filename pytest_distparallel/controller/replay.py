@@ -42,9 +42,13 @@ class Replay:
         self._hook = item.ihook
         self._keywords = dict.fromkeys(item.keywords, 1)
         self._sections = _sections(attempt.output, "call")
-        logs = ((r.rank, r.phases[-1].logs) for r in attempt.records if r.phases)
-        if text := "".join(label_lines(rank, log) for rank, log in logs if log):
-            self._sections.append(("Captured log call", text))
+        by_title: dict[str, str] = {}
+        for record in attempt.records:
+            for title, text in record.phases[-1].sections if record.phases else ():
+                by_title[title] = by_title.get(title, "") + label_lines(record.rank, text)
+            if record.finished and record.finished.spoiled:
+                by_title["Ranks replaced"] = label_lines(record.rank, record.finished.spoiled)
+        self._sections += by_title.items()
         self._properties = list(item.user_properties)
         for record in attempt.records:
             for name, value in record.finished.properties if record.finished else ():

@@ -21,7 +21,7 @@ from pytest_distparallel.outcomes import Fault, WrongResult
 from pytest_distparallel.wording import count, name_ranks
 
 _LOST_PEER = re.compile(
-    r"Connection (reset|closed) by (remote )?peer|Broken pipe|Socket closed|Read error"
+    r"Connection (reset|closed) by (remote )?peer|Broken pipe|Socket closed|Read error \["
     r"|remote process exited|communicator was aborted|Failed to recv, got 0 bytes"
 )
 
@@ -69,7 +69,7 @@ def judge(
     deaths = {record.rank: record.exited for record in records if record.exited}
     if not failures and not deaths and ending.kind == "finished":
         return _judge_finished(records, expectation, must_call)
-    causes = [(rank, r) for rank, r in failures if not _LOST_PEER.search(message_of(r))]
+    causes = [(rank, r) for rank, r in failures if not _is_knock_on(r)]
     causes = causes if causes or deaths else failures
     story = explain(records, ending, causes, deaths, narrator)
     fault = _fault_of(causes, deaths, ending)
@@ -77,6 +77,12 @@ def judge(
     reason = _excuse(causes, bool(deaths), expectation)
     outcome: Outcome = "failed" if reason is None else "xfailed"
     return Verdict(outcome, when, story.longrepr(), reason or "", fault, healthy=False)
+
+
+def _is_knock_on(result: PhaseResult) -> bool:
+    # A teardown outside any test comes as text, with no record of its exception's class.
+    from_torch = "RuntimeError" in result.raised or not result.raised
+    return from_torch and bool(_LOST_PEER.search(message_of(result)))
 
 
 def judge_subtests(

@@ -7,7 +7,8 @@ from dataclasses import dataclass
 
 from pytest_distparallel.controller import stall
 from pytest_distparallel.controller.pool import Pool
-from pytest_distparallel.controller.records import Ending, RankRecord
+from pytest_distparallel.controller.records import Ending
+from pytest_distparallel.messages import TimeLimit
 from pytest_distparallel.settings import DEFAULT_TIMEOUT
 
 _PROBE_INTERVAL = 0.2
@@ -26,10 +27,9 @@ class Limits:
     test_timeout: float | None
     run_timeout: float | None
 
-    def deadline(self, record: RankRecord | None = None) -> float:
+    def deadline(self, other: TimeLimit | None = None) -> float:
         """The test's own limit, else pytest-timeout's, else the run's."""
-        other = record and record.time_limit
-        if self.test_timeout or not other:
+        if self.test_timeout or other is None or other.seconds is None:
             return self.test_timeout or self.run_timeout or DEFAULT_TIMEOUT
         return min(other.seconds, math.inf if other.from_marker else self.run_timeout or math.inf)
 
@@ -59,6 +59,7 @@ class _Watch:
         self._next_probe = self._started + self._interval
         self._doomed_at: float | None = None
         self._probed = False
+        self._clocks: dict[int, tuple[TimeLimit | None, float]] = {}
         # The ranks' clocks while all of them have been blocked, and since when.
         self._standstill: list[int] | None = None
         self._standstill_since = 0.0
@@ -94,7 +95,7 @@ class _Watch:
             winding_up = any(r.is_busy and (r.is_doomed or r.is_reporting) for r in records)
             if now - self._doomed_at > (_TEARDOWN_GRACE if winding_up else _PEER_GRACE):
                 return Ending("failure")
-        elif now - self._started > (deadline := self._limits.deadline(records[0])):
+        elif deadline := self._passed_deadline(now):
             return Ending("deadline", deadline)
         if self._probed and self._pool.all_answered:
             self._probed = False
@@ -102,6 +103,15 @@ class _Watch:
                 return ending
         if now >= self._next_probe and not self._probed:
             self._probe(now)
+        return None
+
+    def _passed_deadline(self, now: float) -> float | None:
+        for record in self._pool.records:
+            limit, since = self._clocks.get(record.rank, (None, self._started))
+            if record.time_limit is not limit and not self._limits.test_timeout:
+                limit, since = self._clocks[record.rank] = record.time_limit, now
+            if record.is_busy and now - since > (deadline := self._limits.deadline(limit)):
+                return deadline
         return None
 
     def _probe(self, now: float) -> None:

@@ -46,6 +46,7 @@ class Host:
             number: signal.getsignal(number) for number in (*_ENDING_SIGNALS, signal.SIGCHLD)
         }
         self._serving = True
+        self._sweeping = False
         self._exit_status = LOST_CONTROLLER
 
     def serve(self) -> int:
@@ -138,6 +139,7 @@ class Host:
             "MASTER_ADDR": order.address,
             "MASTER_PORT": str(port),
             lifetime.OWNER_VARIABLE: self._owner,
+            lifetime.WORLD_VARIABLE: str(order.pool),
             **spec.variables,
         }
         key = (order.pool, spec.rank)
@@ -217,15 +219,24 @@ class Host:
             process.stopped = os.WIFSTOPPED(status)
             if os.WIFEXITED(status) or os.WIFSIGNALED(status):
                 self._bury(process, os.waitstatus_to_exitcode(status))
-        # A dead rank's descendants fall to us, wherever they had moved.
-        ranks = {process.pid for process in self._ranks.values()}
-        for pid in set(lifetime.children()) - ranks:
+        if self._sweeping:
+            self._sweeping = self._kill_strays()
+
+    def _kill_strays(self) -> bool:
+        """Orphans fall to us, wherever they had moved. Those of living ranks are spared."""
+        sessions = {os.getsid(0), *(process.pid for process in self._ranks.values())}
+        pools = {process.pool for process in self._ranks.values()}
+        found = False
+        for pid in set(lifetime.children()) - sessions:
             with contextlib.suppress(ProcessLookupError):
-                if os.getsid(pid) != os.getsid(0):
+                if os.getsid(pid) not in sessions and lifetime.world_of(pid) not in pools:
                     lifetime.send_signal(pid)
+                    found = True
+        return found
 
     def _bury(self, process: RankProcess, status: int) -> None:
         lifetime.send_signal(-process.pid)
+        self._sweeping = True
         while self._on_rank(process):
             pass
         self._forward(process, process.last_words(status))
@@ -240,6 +251,7 @@ class Host:
             process.kill()
         deadline = time.monotonic() + 5
         while time.monotonic() < deadline:
+            self._sweeping = True
             self._reap()
             if not self._ranks and not lifetime.children():
                 return

@@ -46,6 +46,8 @@ class Hazards:
     # Which variable the user's code read, and where.
     variable_read: tuple[str, str] | None = None
     all_tests: bool = False
+    # The name of a Python thread that collection started.
+    thread: str | None = None
 
     def fatal(self) -> str | None:
         if self.all_tests:
@@ -60,6 +62,8 @@ class Hazards:
         if self.variable_read:
             name, place = self.variable_read
             return f"{place} reads {name} during collection, and each rank needs its own answer"
+        if self.thread:
+            return f"collection started a thread ({self.thread}), which a fork would lose"
         if self.native_threads:
             return "collection started a thread pool (such as OpenMP's), which a fork would lose"
         return "forking is unsafe on macOS" if self.platform == "darwin" else None
@@ -104,6 +108,7 @@ def spawn_recipe(session: pytest.Session, distributed: Sequence[pytest.Item]) ->
         files=sorted({str(item.path) for item in (*distributed, *followers)}),
         options=options,
         hash_seed=hash_seed if hash_seed.isdecimal() else "0",
+        worker=getattr(config, "workerinput", None),
     )
 
 

@@ -81,5 +81,7 @@ def abandon_capture(config: pytest.Config) -> None:
         # Logging handlers made during collection still write to the capture file.
         with contextlib.suppress(AttributeError, OSError):
             os.dup2(descriptor, capture.tmpfile.fileno(), inheritable=False)
+    # Dropping them would close their files, with a warning that -W error makes a failure.
+    config.stash[pytest.StashKey[object]()] = capturing.in_, capturing.out, capturing.err
     capturing.in_ = capturing.out = capturing.err = None
     config.option.capture = manager._method = "no"

@@ -76,14 +76,16 @@ def intercept_group_creation(observer: Callable[..., Any]) -> None:
     distributed_c10d._new_process_group_helper = observed
 
 
-def intercept_rendezvous(store_at: Callable[[int], dist.Store | None]) -> None:
-    """Let `store_at(port)` supply the store for an env:// or tcp:// initialisation."""
+def intercept_rendezvous(store_at: Callable[[int, int], dist.Store | None]) -> None:
+    """Let `store_at(port, world_size)` supply the store for an env:// or tcp:// initialisation."""
     module: Any = importlib.import_module("torch.distributed.rendezvous")
     create = module._create_c10d_store
 
-    def create_or_reuse(hostname: str, port: int, *arguments: Any, **keywords: Any) -> dist.Store:
-        store = store_at(port)
-        return create(hostname, port, *arguments, **keywords) if store is None else store
+    def create_or_reuse(
+        host: str, port: int, rank: int, size: int, *rest: Any, **named: Any
+    ) -> Any:
+        store = store_at(port, size)
+        return create(host, port, rank, size, *rest, **named) if store is None else store
 
     module._create_c10d_store = create_or_reuse
 
@@ -97,8 +99,9 @@ def live_groups() -> set[dist.ProcessGroup]:
     return set(distributed_c10d._world.pg_names)
 
 
-def next_group_number() -> int:
-    return int(distributed_c10d._world.group_count)
+def group_name_seeds() -> tuple[int, int]:
+    """What torch derives the next group's name from. Ranks that differ here cannot meet in it."""
+    return distributed_c10d._world.group_count, len(distributed_c10d._world.pg_names)
 
 
 def group_timeout(group: dist.ProcessGroup, device_type: str) -> float | None:
@@ -118,6 +121,15 @@ def entered_modes() -> tuple[int, ...]:
     """How many function modes, dispatch modes and meshes this thread is inside."""
     meshes = sys.modules["torch.distributed.device_mesh"]._mesh_resources.mesh_stack
     return torch._C._len_torch_function_stack(), torch._C._len_torch_dispatch_stack(), len(meshes)
+
+
+def is_mesh_slice(constructor_keywords: dict[str, Any]) -> bool:
+    return not constructor_keywords.get("_init_backend", True)
+
+
+def unobserved() -> Any:
+    """A context in which our own look at tensors does not reach a test's TorchFunctionMode."""
+    return torch._C.DisableTorchFunction()
 
 
 def print_options() -> dict[str, Any]:

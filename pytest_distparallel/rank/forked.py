@@ -27,5 +27,5 @@ def run_forked(
     atexit._clear()
     of_pytest.abandon_capture(session.config)
     if spec.rank == 0:
-        late_imports.announce_to(link.commands.send)
+        late_imports.announce_to(link.send)
     serve(session, tests, spec, link, coverage.start(spec.coverage))

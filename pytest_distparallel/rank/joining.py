@@ -6,6 +6,8 @@ import functools
 import importlib
 import itertools
 import os
+from collections import defaultdict
+from collections.abc import Iterator
 from datetime import timedelta
 
 import pytest
@@ -49,10 +51,17 @@ def open_store(rank: int, listener: int) -> dist.Store:
         master_listen_fd=listener if rank == 0 else None,
     )
     # Each initialisation names its keys as the last one did, so each needs a prefix of its own.
-    prefixes = (f"init{number}" for number in itertools.count())
-    of_torch.intercept_rendezvous(
-        lambda wanted: dist.PrefixStore(next(prefixes), store) if wanted == port else None
-    )
+    counters: dict[int, Iterator[int]] = defaultdict(itertools.count)
+
+    def store_at(wanted: int, size: int) -> dist.Store | None:
+        # By size, since a smaller world leaves some ranks out.
+        return (
+            dist.PrefixStore(f"init{size}.{next(counters[size])}", store)
+            if wanted == port
+            else None
+        )
+
+    of_torch.intercept_rendezvous(store_at)
     return store
 
 

@@ -38,8 +38,6 @@ class Descriptors:
 class Link:
     def __init__(self, spec: RankSpec, descriptors: Descriptors, host: int) -> None:
         lifetime.die_with(host)
-        # Daemons that a test starts stay below this rank, and so end when it does.
-        lifetime.adopt_orphans()
         for descriptor in astuple(descriptors):
             if descriptor >= 0:
                 os.set_inheritable(descriptor, False)
@@ -55,10 +53,13 @@ class Link:
         _set_variables(spec)
 
     def send(self, message: Message) -> None:
-        if os.getpid() != self._pid:
-            # A child that the test forked has run on into pytest. It must not speak for the rank.
-            _exit(0)
         self.commands.send(message)
+
+    def end_if_child(self, error: BaseException | None) -> None:
+        """A child that the test forked, and that has run on into pytest, must not report."""
+        if os.getpid() != self._pid:
+            status = error.code if isinstance(error, SystemExit) else error
+            _exit(status if isinstance(status, int) else status is not None)
 
     def flush_output(self) -> None:
         """Push out what went to the original stdout, or to C's, so that its test gets it."""

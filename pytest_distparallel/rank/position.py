@@ -90,11 +90,12 @@ class Responder:
         return [] if any(map(ledger.is_timed, calls)) else calls
 
     def _cannot_act(self, ident: int, frame: FrameType, others_wait: bool) -> bool:
+        parked = threads.is_parked(frame) and threads.is_asleep(ident)
         if ident != self._main:
-            return threads.is_parked(frame) and threads.is_asleep(ident)
+            return parked
         # On an accelerator the backward pass runs on another thread, which may be the one waiting.
-        in_backward = frame.f_code.co_name == of_torch.BACKWARD_FUNCTION
-        return self.phase == FINISHED or (self._asynchronous and in_backward and others_wait)
+        in_backward = self._asynchronous and frame.f_code.co_name == of_torch.BACKWARD_FUNCTION
+        return self.phase == FINISHED or (others_wait and (parked or in_backward))
 
     def _is_synchronizing(self, frame: FrameType) -> bool:
         if not self._asynchronous:

@@ -49,6 +49,7 @@ class Reporter:
     def pytest_runtest_makereport(
         self, call: pytest.CallInfo[None]
     ) -> Generator[None, pytest.TestReport, pytest.TestReport]:
+        self._link.end_if_child(call.excinfo and call.excinfo.value)
         if call.excinfo and not call.excinfo.errisinstance(pytest.skip.Exception):
             self._link.send(Raised())
         report = yield
@@ -93,20 +94,22 @@ class Reporter:
                 config=self._config, report=report
             )
             subtest = report.head_line if "_subtest.context" in fields else None
-        logs = "\n".join(
-            text for title, text in report.sections if title.startswith("Captured log")
-        )
+        outcome, longrepr = _outcome_of(report), fields["longrepr"]
+        if outcome == "skipped" and not isinstance(longrepr, tuple):
+            # A plugin has turned a failure into a skip, and left its traceback.
+            file, line, _ = report.location
+            longrepr = file, (line or 0) + 1, report.longreprtext.strip().rpartition("\n")[2]
         return PhaseResult(
             report.when or "call",
-            _outcome_of(report),
+            outcome,
             report.start,
             report.duration,
-            fields["longrepr"],
+            longrepr,
             getattr(report, "wasxfail", ""),
             self._raised,
             {name: value for name, value in fields.items() if name not in _STANDARD_FIELDS},
             subtest,
-            _cut(logs),
+            [(title, _cut(text)) for title, text in report.sections if text],
         )
 
 
@@ -127,4 +130,4 @@ def _cut(text: str) -> str:
     if len(text) <= OUTPUT_LIMIT:
         return text
     half, excess = OUTPUT_LIMIT // 2, len(text) - OUTPUT_LIMIT
-    return f"{text[:half]}\n... {excess:,} characters of log cut ...\n{text[-half:]}"
+    return f"{text[:half]}\n... {excess:,} characters cut ...\n{text[-half:]}"

@@ -34,8 +34,9 @@ class Reset:
         self._initial = self._baseline = self._read()
         self._fixture_changes: dict[object, State] = {}
         self._known_threads = set(threading.enumerate())
-        self._groups = of_torch.live_groups()
-        self._group_number = of_torch.next_group_number()
+        self._device_type = device.type
+        self._groups = self._group_timeouts()
+        self._group_seeds = of_torch.group_name_seeds()
         self._leaked_groups = 0
         self._made_mesh = False
         self._masks = of_torch.EmbeddingMasks()
@@ -73,24 +74,26 @@ class Reset:
 
     def put_back(self) -> str | None:
         """Undo the test's changes, or say which cannot be undone."""
-        groups = of_torch.live_groups()
-        destroyed, made = self._groups - groups, groups - self._groups
-        self._groups = groups
-        self._leaked_groups += len(made)
-        if destroyed:
-            return "a group was destroyed"
+        before, self._groups = self._groups, self._group_timeouts()
+        self._leaked_groups += len(self._groups.keys() - before.keys())
+        if not before.items() <= self._groups.items():
+            return "a group was destroyed, or its timeout changed"
         if self._leaked_groups > _MAX_LEAKED_GROUPS:
             return "too many groups were made"
         if set(active_threads()) - self._known_threads:
             return "a thread is still running"
-        made_group = self._group_number != of_torch.next_group_number()
+        made_group = self._group_seeds != of_torch.group_name_seeds()
         if self._masks.any_left_over() or self._made_mesh or made_group:
-            self._made_mesh, self._group_number = False, of_torch.next_group_number()
+            self._made_mesh, self._group_seeds = False, of_torch.group_name_seeds()
             _clear_sharding_caches()
         of_torch.forget_sharded_rng()
         if of_torch.has_compiled():
             torch.compiler.reset()
         return self._restore()
+
+    def _group_timeouts(self) -> dict[dist.ProcessGroup, float | None]:
+        groups = of_torch.live_groups()
+        return {group: of_torch.group_timeout(group, self._device_type) for group in groups}
 
     def _read(self) -> State:
         state: State = {_VARIABLE + name: value for name, value in os.environ.items()}
@@ -126,8 +129,7 @@ class Reset:
 
         @functools.wraps(initialise)
         def watched(mesh: DeviceMesh, /, *arguments: Any, **keywords: Any) -> None:
-            # Slices of an existing mesh pass False.
-            if keywords.get("_init_backend", True) and dist.is_initialized():
+            if not of_torch.is_mesh_slice(keywords) and dist.is_initialized():
                 self._made_mesh = True
                 _clear_sharding_caches()
             initialise(mesh, *arguments, **keywords)

@@ -199,7 +199,7 @@ class Rank:
         self._link.send(
             m.Finished(
                 reporter.passed,
-                ledger.tally(of_torch.next_group_number()),
+                ledger.tally(*of_torch.group_name_seeds()),
                 list(reporter.warnings),
                 reporter.properties,
                 self._snapshots(),
@@ -233,6 +233,11 @@ class Rank:
         from_marker = item.get_closest_marker("timeout") is not None
         self._link.send(m.TimeLimit(settings.timeout, from_marker))
         return True
+
+    @pytest.hookimpl(optionalhook=True, tryfirst=True)
+    def pytest_timeout_cancel_timer(self) -> None:
+        if self._responder.phase == "call":
+            self._link.send(m.TimeLimit(None))
 
 
 def _leave_reporting_to_controller(config: pytest.Config, basetemp: Path) -> None:

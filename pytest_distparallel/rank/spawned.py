@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import io
 import os
 import re
 import traceback
@@ -63,7 +64,7 @@ class _Collector:
         self._link.catch_crashes()
         terminal = session.config.pluginmanager.get_plugin("terminalreporter")
         of_pytest.remove_hooks(session.config, lambda _, plugin: plugin is terminal)
-        of_pytest.redirect_terminal(session.config, open(os.devnull, "w"))  # noqa: SIM115
+        of_pytest.redirect_terminal(session.config, io.StringIO())
 
     @pytest.hookimpl(tryfirst=True)
     def pytest_collection(self) -> None:
@@ -93,6 +94,9 @@ class _Collector:
             self._link.send(StartFailed("\n".join(self._errors)))
             self._link.exit()
         self._link.catch_crashes()
+        if self._recipe.worker is not None:
+            # Only now: other plugins would take this process for a worker while it starts.
+            vars(session.config)["workerinput"] = self._recipe.worker
         announce = _ParameterCheck(self._items, self._link)
         session.config.pluginmanager.register(announce)
         serve(session, index_tests(self._items), self._spec, self._link, self._save_coverage)

@@ -58,7 +58,8 @@ class _Group:
     lane: str
     title: str
     members: Sequence[int]
-    honours_tags: bool
+    # The device types for which the backend tells transfers apart by their tag.
+    tagged: frozenset[str]
 
 
 class Tracker:
@@ -115,22 +116,10 @@ class Tracker:
         self._newest.work = None
         # Trailing arguments that have their default value are left out.
         arguments = dict(zip(names, values, strict=False))
-        process_group = dist.ProcessGroup.unbox(arguments["process_group"])
-        tensors = list(_tensors_in(values[agreed or 0]))
-        group = self._describe_group(process_group)
-        if group is None or (tensors and tensors[0].is_meta):
+        with of_torch.unobserved():
+            call, from_cpp = self._record(name, agreed, arguments, values[agreed or 0])
+        if call is None:
             return proceed()
-        device_type = tensors[0].device.type if tensors else self._world.device.type
-        given_timeout = arguments.get("timeout", -1)
-        site, origins, from_cpp = _trace_caller()
-        call = self._ledger.issue(
-            self._describe_call(name, group, arguments, tensors, agreed) | {"site": site},
-            timeout=functools.partial(
-                _timeout, given_timeout, weakref.ref(process_group), device_type
-            ),
-            streamed=self._asynchronous and device_type == self._world.device.type,
-            origins=origins,
-        )
         try:
             # The call itself can block: NCCL connects on first use.
             result = self._ledger.block_on([call], proceed)
@@ -142,6 +131,26 @@ class Tracker:
             raise
         self._follow(call, result, values[0], arguments.get("async_op", True), from_cpp)
         return result
+
+    def _record(
+        self, name: str, agreed: int | None, arguments: dict[str, Any], data: Any
+    ) -> tuple[Call | None, bool]:
+        """The call, unless it moves no real data or cannot be placed, and whether C++ made it."""
+        process_group = dist.ProcessGroup.unbox(arguments["process_group"])
+        tensors = list(_tensors_in(data))
+        group = self._describe_group(process_group)
+        if group is None or (tensors and tensors[0].is_meta):
+            return None, False
+        device_type = tensors[0].device.type if tensors else self._world.device.type
+        timeout = arguments.get("timeout", -1)
+        site, origins, from_cpp = _trace_caller()
+        call = self._ledger.issue(
+            self._describe_call(name, group, arguments, tensors, agreed) | {"site": site},
+            timeout=functools.partial(_timeout, timeout, weakref.ref(process_group), device_type),
+            streamed=self._asynchronous and device_type == self._world.device.type,
+            origins=origins,
+        )
+        return call, from_cpp
 
     def _follow(
         self, call: Call, result: Any, outputs: Any, async_op: bool, from_cpp: bool
@@ -181,7 +190,9 @@ class Tracker:
                     kind = group.group_desc.removeprefix("mesh_")
                     title = f"the {kind} group of {name_ranks(members)}"
             lane = lanes.group_lane(group.group_name, members)
-            described = _Group(lane, title, members, honours_tags=backend == "gloo")
+            pairs = dist.get_backend_config(group).split(",") if members else []
+            tagged = frozenset(pair.partition(":")[0] for pair in pairs if pair.endswith(":gloo"))
+            described = _Group(lane, title, members, tagged)
             self._groups[group] = None if backend == "fake" else described
         return self._groups[group]
 
@@ -198,7 +209,7 @@ class Tracker:
         if name in ("send", "recv"):
             me, index = self._world.rank, arguments.get("dst", arguments.get("src"))
             peer = lanes.ANY_SOURCE if index is None else _member(group, index)
-            tag = arguments["tag"] if group.honours_tags else 0
+            tag = arguments["tag"] if tensors and tensors[0].device.type in group.tagged else 0
             ends = (me, peer) if name == "send" else (peer, me)
             return fields | {
                 "lane": lanes.transfer_lane(group.lane, tag, *ends),
@@ -317,7 +328,8 @@ def _tensors_in(value: Any) -> Iterator[torch.Tensor]:
 
 def _storage_of(tensor: torch.Tensor) -> int:
     try:
-        return tensor.untyped_storage().data_ptr()
+        with of_torch.unobserved():
+            return tensor.untyped_storage().data_ptr()
     except RuntimeError:
         return 0  # A sparse tensor has none.
 

@@ -4,6 +4,7 @@ import os
 import random
 import threading
 import time
+from datetime import timedelta
 
 import numpy
 import pytest
@@ -39,8 +40,11 @@ def a_mode():
 
 
 def a_group_number():
-    if dist.get_rank() == 0:
-        dist.new_group([0])
+    dist.new_group([0])
+
+
+def a_timeout():
+    dist.group.WORLD.set_timeout(timedelta(milliseconds=1))
 
 
 def a_mesh():
@@ -50,10 +54,11 @@ def a_mesh():
 
 
 def observe():
+    time.sleep(0.02 * dist.get_rank())
     mesh = init_device_mesh("cpu", (2,), mesh_dim_names=("b",))
     result = distribute_tensor(torch.ones(2), mesh, [Shard(0)]) + 1
     total = torch.ones(1)
-    dist.all_reduce(total, group=dist.new_group())
+    dist.all_reduce(total, group=dist.new_group([0, 1], use_local_synchronization=True))
     return repr(
         [
             (torch.rand(2), random.random(), numpy.random.rand()),
@@ -69,7 +74,8 @@ def observe():
     )
 
 
-SPOILERS = [int, switches, a_mesh, a_thread, a_mode, a_group_number, dist.destroy_process_group]
+SPOILERS = [int, switches, a_mesh, a_thread, a_mode, a_group_number, a_timeout]
+SPOILERS.append(dist.destroy_process_group)
 
 
 @pytest.mark.parametrize("step", ["spoils", "checks"])

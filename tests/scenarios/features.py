@@ -196,6 +196,9 @@ class TestOwnWorld:
 
 @pytest.mark.world(init_process_group=False)
 def test_bare_initialisation(world):
+    if world.rank == 0:
+        dist.init_process_group(rank=0, world_size=1)
+        dist.destroy_process_group()
     for _ in range(2):
         assert not dist.is_initialized()
         dist.init_process_group()

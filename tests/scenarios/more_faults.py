@@ -3,6 +3,7 @@
 import os
 import sys
 import time
+from concurrent.futures import ThreadPoolExecutor
 
 import pytest
 import torch
@@ -69,8 +70,8 @@ def test_system_exit(world):
 
 def test_forked_child_cannot_speak_for_its_rank(world):
     if (child := os.fork()) == 0:
-        return
-    os.waitpid(child, 0)
+        raise KeyError
+    assert os.waitstatus_to_exitcode(os.waitpid(child, 0)[1]) == 1
     raise ValueError("the rank itself")
 
 
@@ -149,6 +150,39 @@ def test_xfail_call_hides_no_failure(world):
         pytest.xfail("here")
     time.sleep(2)
     assert world.rank != 1
+
+
+def test_read_error_is_no_lost_peer(world):
+    if world.rank == 0:
+        pytest.xfail("here")
+    assert world.rank != 1, "Connection reset by peer"
+
+
+def test_thread_is_stuck(world):
+    if world.rank == 0:
+        ThreadPoolExecutor().submit(dist.recv, torch.ones(1), 1).result()
+
+
+@pytest.mark.world(2, init_process_group=False)
+def test_tags_after_a_bare_initialisation(world):
+    dist.init_process_group()
+    (dist.recv if world.rank else dist.send)(torch.ones(1), 1 - world.rank, tag=world.rank + 1)
+
+
+class TestTeardownAfterAnExpectedFailure:
+    @pytest.fixture(scope="class")
+    @classmethod
+    def problems(cls, world):
+        yield (found := [])
+        assert not found
+
+    @pytest.mark.xfail
+    def test_records_a_problem(self, problems):
+        problems.append("one")
+        raise ValueError
+
+    def test_comes_after(self, problems):
+        assert not problems
 
 
 def test_flood(world):

@@ -8,6 +8,7 @@ import time
 from concurrent.futures import ThreadPoolExecutor
 from datetime import timedelta
 
+import psutil
 import pytest
 import torch
 import torch.distributed as dist
@@ -73,6 +74,26 @@ def test_a_refused_call_on_one_rank(world):
     if world.rank == 0:
         with pytest.raises((ValueError, RuntimeError)):
             dist.all_gather([torch.ones(1)] * 2, torch.ones(5))
+
+
+def test_a_mode_sees_none_of_the_tracking(world):
+    class Refusing(torch.overrides.TorchFunctionMode):
+        def __torch_function__(self, function, types, args=(), kwargs=None):
+            raise AssertionError(function)
+
+    x = torch.ones(1)
+    with Refusing():
+        work = dist.group.WORLD.allreduce([x])
+    work.wait()
+
+
+def test_a_daemon_lives_as_long_as_it_should(world):
+    start = ["sh", "-c", "sleep 1000 >/dev/null & echo $!"]
+    daemon = psutil.Process(int(subprocess.check_output(start, start_new_session=True)))
+    time.sleep(0.1)
+    assert daemon.status() != psutil.STATUS_ZOMBIE
+    daemon.kill()
+    daemon.wait(60)
 
 
 def test_heavily_loaded_machine(world):
