@@ -43,6 +43,8 @@ def make_model(transformers: ModuleType, family: str, world: World, **options: A
     )
     model = transformers.AutoModelForCausalLM.from_config(config)
     randomize(model)
+    # Unit variance, or in a wide model the biases drown the prompt.
+    model.get_input_embeddings().weight.data *= config.hidden_size**0.5
     return model.to(world.device).eval()
 
 

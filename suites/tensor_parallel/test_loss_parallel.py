@@ -10,7 +10,6 @@ from torch.distributed.tensor.parallel import loss_parallel
 from pytest_distparallel import unsupported
 from pytest_distparallel.parity import Reference
 from pytest_distparallel.suites.gpt.data import IGNORED
-from pytest_distparallel.suites.tensor_parallel.modules import bumpy_loss
 from pytest_distparallel.suites.tensor_parallel.traffic import costs
 
 ROWS, POSITIONS, CLASSES = Shard(0), Shard(2), Shard(1)
@@ -30,6 +29,11 @@ def distribute(tensor, mesh, layout):
     return sharded.requires_grad_(tensor.requires_grad)
 
 
+def squared(loss):
+    """Sends a different gradient into each loss. A sine would magnify a large sum's rounding."""
+    return loss.square().sum()
+
+
 class Dense:
     """The loss of whole logits, and the gradient that flows back through it."""
 
@@ -39,7 +43,7 @@ class Dense:
 
         batch = {"logits": logits}
         self.losses = Reference(nn.Identity(), batch, loss)
-        self.gradients = Reference(nn.Identity(), batch, lambda *both: bumpy_loss(loss(*both)))
+        self.gradients = Reference(nn.Identity(), batch, lambda *both: squared(loss(*both)))
 
     def assert_matches(self, loss, logits):
         self.losses.assert_outputs_match([], loss)
@@ -70,7 +74,7 @@ def test_three_all_reduces_give_the_dense_loss(world, mesh, case):
         with costs(all_reduce=3):
             loss = F.cross_entropy(logits, targets, weight, reduction=reduction)
         with costs():
-            bumpy_loss(loss).backward()
+            squared(loss).backward()
 
     assert (loss.placements, logits.grad.placements) == ((Replicate(),), (CLASSES,))
     dense.assert_matches(loss, logits)
@@ -118,7 +122,7 @@ def test_the_other_mesh_dimension(world, grid, layout, target_layout, positions,
         loss = F.cross_entropy(
             logits, distribute(targets, grid, target_layout), reduction=reduction
         )
-        bumpy_loss(loss).backward()
+        squared(loss).backward()
 
     dense.assert_matches(loss, logits)
 
