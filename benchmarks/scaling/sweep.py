@@ -70,9 +70,10 @@ class Sweep:
         if report.when == "teardown" or (report.when == "setup" and report.passed):
             return
         facts = RunFacts.of(report)
-        self.environment = self.environment or (facts and facts.environment)
+        if facts is not None:
+            self.environment = facts.environment
         point = self._points[report.nodeid.rpartition("[")[2].rstrip("]")]
-        self.results.append(_result(point, report, facts and facts.fault))
+        self.results.append(_result(point, report, facts.fault if facts else None))
         self._say(f"{f'[{len(self.results)}/{len(self._points)}]':9} {_line(self.results[-1])}")
         write_atomically(self._path, json.dumps(self._document(), indent=1) + "\n")
 
