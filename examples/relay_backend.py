@@ -189,7 +189,10 @@ class RelayGroup(dist.ProcessGroup):
 
     allgather_coalesced = gather_single = recv_anysource = _refuse
 
-    # torch keeps a group's names in a C++ backend, which a group written in Python lacks.
+    # torch keeps a group's names and traits in a C++ backend, which a group in Python lacks.
+
+    def _get_backend(self, device: torch.device) -> Any:
+        return self._wire  # batch_isend_irecv asks it whether sends can be coalesced.
 
     def getBackendName(self) -> str:
         return NAME

@@ -19,7 +19,8 @@ from pytest_distparallel.suites.collectives.trial import Case, Form, Trial
 # Backends refuse with the exception types that they fail with, so the words must decide.
 _REFUSAL = re.compile(
     r"unsupported|(not|n't) (\w+ )?(support|implement)|only (\w+ )?(support|implement)"
-    r"|cannot use|invalid (scalar type|tensor size|device type)|type must be|contiguous|dense",
+    r"|cannot use|invalid (scalar type|tensor size|device type)|type must be"
+    r"|requires a group|contiguous|dense",
     re.IGNORECASE,
 )
 
