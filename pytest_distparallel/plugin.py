@@ -11,13 +11,14 @@ import pytest
 
 from pytest_distparallel import hookspecs, marking, rank
 from pytest_distparallel.conformance import hooks as conformance
-from pytest_distparallel.launch_variables import ReadWatch, Torchrun
+from pytest_distparallel.import_watch import ImportWatch
+from pytest_distparallel.launch_variables import Torchrun
 from pytest_distparallel.settings import MARKER_SIGNATURE, Settings, add_options
 from pytest_distparallel.summary import Summary
 from pytest_distparallel.world import World
 
 _SETTINGS = pytest.StashKey[Settings]()
-_READ_WATCH = pytest.StashKey[ReadWatch]()
+_IMPORT_WATCH = pytest.StashKey[ImportWatch]()
 
 
 def pytest_addhooks(pluginmanager: pytest.PytestPluginManager) -> None:
@@ -32,31 +33,34 @@ def _is_spawned_rank(config: pytest.Config) -> bool:
     return config.pluginmanager.has_plugin(rank.SPAWNED_PLUGIN_NAME)
 
 
-def _watch_reads(config: pytest.Config) -> None:
-    if _READ_WATCH not in config.stash and not _is_spawned_rank(config):
-        config.stash[_READ_WATCH] = watch = ReadWatch()
+def _watch_imports(config: pytest.Config) -> None:
+    if _IMPORT_WATCH not in config.stash:
+        config.stash[_IMPORT_WATCH] = watch = ImportWatch()
         config.add_cleanup(watch.stop)
 
 
-@pytest.hookimpl(tryfirst=True)
-def pytest_load_initial_conftests(early_config: pytest.Config) -> None:
-    _watch_reads(early_config)
+@pytest.hookimpl(wrapper=True, trylast=True)
+def pytest_load_initial_conftests(early_config: pytest.Config) -> Generator[None, None, None]:
+    _watch_imports(early_config)
     settings = Settings.read(early_config)
     if settings.all_tests and not _is_spawned_rank(early_config) and Torchrun.detect() is None:
         from pytest_distparallel.controller.impersonation import pose_as_first_rank
 
         pose_as_first_rank(early_config, settings)
+    yield
+    early_config.stash[_IMPORT_WATCH].conftests_loaded()
 
 
 def pytest_configure(config: pytest.Config) -> None:
     config.addinivalue_line("markers", f"{MARKER_SIGNATURE}: run the test on every rank of a world")
     config.stash[_SETTINGS] = settings = Settings.read(config)
-    _watch_reads(config)
+    _watch_imports(config)
     if settings.adopt:
         from pytest_distparallel import adapters
 
         adapters.register(config)
     if _is_spawned_rank(config):
+        config.stash[_IMPORT_WATCH].stop()
         return
     conformance.register(config, settings.known_failures, settings.report, settings.strict)
     if hasattr(config, "workerinput"):
@@ -70,6 +74,11 @@ def pytest_configure(config: pytest.Config) -> None:
         from pytest_distparallel.held_output import HeldOutput
 
         config.pluginmanager.register(HeldOutput())
+
+
+@pytest.hookimpl(tryfirst=True)
+def pytest_collection(session: pytest.Session) -> None:
+    session.config.stash[_IMPORT_WATCH].collection_begins()
 
 
 def pytest_generate_tests(metafunc: pytest.Metafunc) -> None:
@@ -86,7 +95,7 @@ def pytest_itemcollected(item: pytest.Item) -> None:
 @pytest.hookimpl(wrapper=True, trylast=True)
 def pytest_runtestloop(session: pytest.Session) -> Generator[None, object, object]:
     config = session.config
-    settings, watch = config.stash[_SETTINGS], config.stash[_READ_WATCH]
+    settings, watch = config.stash[_SETTINGS], config.stash[_IMPORT_WATCH]
     if config.option.collectonly or not marking.needs_ranks(session, settings):
         watch.stop()
         return (yield)

@@ -10,7 +10,6 @@ import signal
 import subprocess
 import sys
 import tempfile
-import threading
 from dataclasses import asdict, replace
 from pathlib import Path
 from typing import Any
@@ -21,7 +20,8 @@ from pytest_distparallel import devices, lifetime
 from pytest_distparallel.devices import Device, Selection, Survey
 from pytest_distparallel.host.spawning import python_command
 from pytest_distparallel.host.starting import Hazards
-from pytest_distparallel.launch_variables import ReadWatch, Torchrun
+from pytest_distparallel.import_watch import ImportWatch
+from pytest_distparallel.launch_variables import Torchrun
 from pytest_distparallel.settings import Settings
 
 _SURVEY_PATIENCE = 300
@@ -85,7 +85,7 @@ def select_device(
     return selection
 
 
-def find_hazards(config: pytest.Config, settings: Settings, watch: ReadWatch) -> Hazards:
+def find_hazards(config: pytest.Config, settings: Settings, watch: ImportWatch) -> Hazards:
     import torch
     import torch.distributed as dist
 
@@ -99,7 +99,7 @@ def find_hazards(config: pytest.Config, settings: Settings, watch: ReadWatch) ->
     # Merely asking for a device counts, as torch's test helpers do. With none, no harm is done.
     if driver and not torch.get_device_module(driver).is_available():
         driver = None
-    started = set(threading.enumerate()) - watch.earlier_threads
+    started = watch.threads_from_imports()
     # Progress bars work without their monitor.
     thread = min((t.name for t in started if type(t).__module__ != "tqdm._monitor"), default=None)
     native = _has_native_threads()

@@ -30,8 +30,9 @@ from pytest_distparallel.controller.whereabouts import Narrator
 from pytest_distparallel.devices import Selection
 from pytest_distparallel.host import starting
 from pytest_distparallel.host.torchrun import serve_as_host
+from pytest_distparallel.import_watch import ImportWatch
 from pytest_distparallel.internals import of_pytest
-from pytest_distparallel.launch_variables import ReadWatch, Torchrun
+from pytest_distparallel.launch_variables import Torchrun
 from pytest_distparallel.messages import Warned
 from pytest_distparallel.outcomes import Environment
 from pytest_distparallel.settings import DEFAULT_TIMEOUT, MarkerError, Settings
@@ -43,7 +44,7 @@ _JOIN_PATIENCE = 60.0
 
 
 @contextlib.contextmanager
-def controlling(session: pytest.Session, settings: Settings, watch: ReadWatch) -> Iterator[None]:
+def controlling(session: pytest.Session, settings: Settings, watch: ImportWatch) -> Iterator[None]:
     config = session.config
     with contextlib.ExitStack() as stack:
         try:
@@ -61,7 +62,7 @@ class _Controller:
         self,
         session: pytest.Session,
         settings: Settings,
-        watch: ReadWatch,
+        watch: ImportWatch,
         stack: contextlib.ExitStack,
     ) -> None:
         self._session, self._config, self._settings = session, session.config, settings
