@@ -52,6 +52,7 @@ ON_FOUR_RANKS = {
         "rank 2...all_gather #2 of the tp group of ranks 2, 3",
     ],
     "test_pipeline": [DEADLOCK, "rank 1  waits in recv...from rank 0"],
+    "test_lost_peer_is_wrapped": ["rank 3 died: exit status 1...lost a peer in barrier #1"],
     "test_ddp": [DEADLOCK, "ranks 1-3  wait in all_reduce"],
     "test_receive_from_nobody": [DEADLOCK, "waits in recv #1 from any rank"],
     "test_different_reductions": [DISAGREE, "ranks 1-3...MAX"],

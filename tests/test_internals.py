@@ -49,4 +49,5 @@ def test_compilation_is_noticed(world):
 
 def test_pytests_fixture_and_temporary_folder_records(request, tmp_path_factory):
     assert of_pytest.temp_path_factory(request.config) is tmp_path_factory
+    assert of_pytest.request_of(request.node) is request
     assert of_pytest.fixture_definitions(request.node, "tmp_path_factory")

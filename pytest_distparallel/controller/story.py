@@ -24,6 +24,13 @@ def message_of(result: PhaseResult) -> str:
     return marked[0] if marked else lines[-1] if "Traceback (" in str(result.longrepr) else lines[0]
 
 
+def messages_of(result: PhaseResult) -> list[str]:
+    """The message of an exception, and of each that led to it."""
+    if not isinstance(result.longrepr, dict):
+        return [message_of(result)]
+    return [crash["message"] for _, crash, _ in _chain(result) if crash]
+
+
 def _chain(result: PhaseResult) -> list[Any]:
     longrepr = result.longrepr
     return longrepr["chain"] or [(longrepr["reprtraceback"], longrepr["reprcrash"], None)]

@@ -9,7 +9,7 @@ from typing import Any
 
 from pytest_distparallel.controller.explaining import explain, tell_deaths
 from pytest_distparallel.controller.records import Ending, RankRecord
-from pytest_distparallel.controller.story import Results, Story, message_of
+from pytest_distparallel.controller.story import Results, Story, messages_of
 from pytest_distparallel.controller.whereabouts import (
     Narrator,
     fold,
@@ -80,9 +80,11 @@ def judge(
 
 
 def _is_knock_on(result: PhaseResult) -> bool:
-    # A teardown outside any test comes as text, with no record of its exception's class.
-    from_torch = "RuntimeError" in result.raised or not result.raised
-    return from_torch and bool(_LOST_PEER.search(message_of(result)))
+    # Pipelining, for one, raises its own error from the backend's.
+    from_torch = (
+        text for text in messages_of(result) if text.startswith(("RuntimeError", "torch."))
+    )
+    return any(map(_LOST_PEER.search, from_torch))
 
 
 def judge_subtests(

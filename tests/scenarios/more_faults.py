@@ -30,6 +30,13 @@ def test_pipeline(world):
         schedule.step(*[torch.ones(4, 2)] * (world.rank == 0))  # waits
 
 
+def test_lost_peer_is_wrapped(world):
+    try:
+        os._exit(1) if world.rank == 3 else dist.barrier()
+    except RuntimeError as error:
+        raise ValueError("a stage failed") from error
+
+
 def test_ddp(world):
     model = torch.nn.parallel.DistributedDataParallel(torch.nn.Linear(2, 2))
     if world.rank != 0:
