@@ -7,6 +7,8 @@ TORCH_VERSION=${TORCH_VERSION:-2.13.0}
 VENV=${VENV:-$PWD/.venv-torch-$TORCH_VERSION}
 [ -x "$VENV/bin/python" ] || "${PYTHON:-python3}" -m venv "$VENV"
 VENV=$(cd "$VENV" && pwd)
+# The tests start hundreds of interpreters, and each would compile the same modules again.
+unset PYTHONDONTWRITEBYTECODE
 export PATH="$VENV/bin:$PATH"
 
 stamp="$VENV/.installed-$(echo "$PWD $TORCH_VERSION $EXTRAS" | cat - pyproject.toml | cksum | tr ' ' -)"

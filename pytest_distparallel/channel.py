@@ -31,8 +31,10 @@ class Channel:
         self.socket.close()
 
     def send(self, message: Message) -> None:
+        self.send_line(encode(message))
+
+    def send_line(self, line: bytes) -> None:
         """A peer that has gone is noticed by reading, so writing to one is no error."""
-        line = encode(message)
         try:
             with self._sending:
                 self.socket.sendall(line, getattr(socket, "MSG_NOSIGNAL", 0))
@@ -41,8 +43,11 @@ class Channel:
 
     def read(self, *, block: bool = True) -> list[Message]:
         """The messages that one read completes. Raises EOFError when the peer has gone."""
+        return [decode(line) for line in self.read_lines(block=block)]
+
+    def read_lines(self, *, block: bool) -> list[bytes]:
         try:
-            data = self.socket.recv(1 << 18, 0 if block else socket.MSG_DONTWAIT)
+            data = self.socket.recv(1 << 16, 0 if block else socket.MSG_DONTWAIT)
         except BlockingIOError:
             return []
         except OSError:
@@ -54,7 +59,7 @@ class Channel:
             lines[0] = b"".join([*self._partial, lines[0]])
             self._partial.clear()
         self._partial.append(rest)
-        return [decode(line) for line in lines]
+        return lines
 
     def receive(self) -> Message:
         """Wait for the next message. Do not mix with `read`."""

@@ -8,6 +8,7 @@ from dataclasses import dataclass, field
 from typing import Any, Literal
 
 _TYPE_KEY = "$message"
+_OPENING = b'{"$message":"'
 _TYPES: dict[str, type[Message]] = {}
 
 # The most of one stream of one rank that a test's report keeps.
@@ -47,6 +48,21 @@ def decode(line: bytes) -> Message:
     if not isinstance(message, Message):
         raise ValueError("not a message")
     return message
+
+
+def type_of(line: bytes) -> type[Message] | None:
+    """What an encoded message is, without the cost of decoding it."""
+    return _TYPES.get(line[len(_OPENING) : 64].partition(b'"')[0].decode(errors="replace"))
+
+
+def encode_from_rank(pool: int, rank: int, line: bytes) -> bytes:
+    """An encoded `FromRank` around a message that is already encoded."""
+    return b'%sFromRank","pool":%d,"rank":%d,"message":%s}\n' % (
+        _OPENING,
+        pool,
+        rank,
+        line.rstrip(),
+    )
 
 
 # Starting hosts and ranks

@@ -57,7 +57,7 @@ def measure(
 ) -> Measurement:
     # No other plugin is loaded, for any harness.
     variables = {"PYTEST_DISABLE_PLUGIN_AUTOLOAD": "1", "OMP_NUM_THREADS": "1"}
-    variables["GLOO_SOCKET_IFNAME"] = "lo"
+    variables |= {"GLOO_SOCKET_IFNAME": "lo", "PYTHONDONTWRITEBYTECODE": ""}
     pss = rss = 0.0
     with tempfile.TemporaryFile("w+") as log:
         started = time.perf_counter()

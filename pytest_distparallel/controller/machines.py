@@ -18,7 +18,7 @@ from pytest_distparallel.messages import Hello
 from pytest_distparallel.wording import count, name_ranks
 
 # A connection that has said this much, in reads, and not introduced itself is not a host.
-_MAX_READS = 4096
+_MAX_READS = 8192
 
 
 def gather_hosts(cluster: Cluster, torchrun: Torchrun, patience: float) -> list[Hello]:

@@ -59,6 +59,9 @@ def fork_host(
         preload = launcher.preload if on_cpu else None
         return Host(channel, parent, owner, launcher, preload).serve()
 
+    # What has been imported lives as long as this process. Collecting it over and over would
+    # copy the pages that the ranks share with it, and add half a second to its exit.
+    gc.freeze()
     return fork(serve)
 
 

@@ -23,6 +23,8 @@ LOOPBACK = "127.0.0.1"
 LOST_CONTROLLER = 70
 
 _ENDING_SIGNALS = (signal.SIGTERM, signal.SIGHUP, signal.SIGINT)
+# What a rank printed before one of these must reach the controller first.
+_AFTER_OUTPUT = (m.Ready, m.StartFailed, m.Finished, m.NeedInput, m.Exited)
 _PARENT_CHECK_INTERVAL = 0.25
 _DUMP_CHECK_INTERVAL = 0.02
 
@@ -77,7 +79,7 @@ class Host:
                 key.data()
         for process in dumping:
             if process in self._ranks.values() and (stack := process.requested_stack()):
-                self._forward(process, stack)
+                self._forward(process, m.encode(stack))
 
     def _watch(self, descriptor: int, handler: Callable[[], object]) -> None:
         self._selector.register(descriptor, selectors.EVENT_READ, handler)
@@ -166,20 +168,19 @@ class Host:
     def _on_rank(self, process: RankProcess) -> bool:
         """False if there was nothing to read."""
         try:
-            received = process.commands.read(block=False)
+            lines = process.commands.read_lines(block=False)
         except EOFError:
             self._unwatch(process.commands.fileno())
             return False
-        except ValueError:
-            # Something in the rank wrote to our socket, so its results cannot be trusted.
-            process.kill()
-            return False
-        for message in received:
-            if not isinstance(message, m.Importing):
-                self._forward(process, message)
-            elif self._preload:
-                self._preload(message.module)
-        return bool(received)
+        for line in lines:
+            if (kind := m.type_of(line)) is None:
+                # Something in the rank wrote to our socket, so its results cannot be trusted.
+                process.kill()
+            elif kind is not m.Importing:
+                self._forward(process, line)
+            elif self._preload and isinstance(importing := m.decode(line), m.Importing):
+                self._preload(importing.module)
+        return bool(lines)
 
     def _on_output(self, process: RankProcess, pipe: OutputPipe) -> None:
         if not pipe.read():
@@ -195,11 +196,10 @@ class Host:
                     m.FromRank(process.pool, process.rank, m.Output(stream, text))
                 )
 
-    def _forward(self, process: RankProcess, message: m.Message) -> None:
-        # What the rank printed before it sent one of these must arrive first.
-        if isinstance(message, m.Ready | m.StartFailed | m.Finished | m.NeedInput | m.Exited):
+    def _forward(self, process: RankProcess, line: bytes) -> None:
+        if m.type_of(line) in _AFTER_OUTPUT:
             self._forward_output(process)
-        self._controller.send(m.FromRank(process.pool, process.rank, message))
+        self._controller.send_line(m.encode_from_rank(process.pool, process.rank, line))
 
     def _on_signal(self) -> None:
         self._wakeup.recv(4096)
@@ -239,7 +239,7 @@ class Host:
         self._sweeping = True
         while self._on_rank(process):
             pass
-        self._forward(process, process.last_words(status))
+        self._forward(process, m.encode(process.last_words(status)))
         self._unwatch(process.commands.fileno())
         for pipe in process.pipes.values():
             self._unwatch(pipe.descriptor)

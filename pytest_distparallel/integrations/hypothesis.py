@@ -30,7 +30,7 @@ class SameExamples:
             # A forced seed also keeps Hypothesis from replaying the examples that it has stored.
             if core.global_force_seed is None:
                 patch.setattr(core, "global_force_seed", self._seed)
-            test = getattr(item, "obj", None)
+            test: Any = getattr(item, "obj", None)
             test = getattr(test, "__func__", test)
             if hasattr(getattr(test, "hypothesis", None), "inner_test"):
                 _ignore_timing(test, patch)

@@ -28,7 +28,7 @@ def leave_scopes(session: pytest.Session, keep: Any) -> None:
 
 def skip_reason(item: pytest.Item) -> str | None:
     skip = skipping.evaluate_skip_marks(item)
-    return skip and skip.reason
+    return skip.reason if skip else None
 
 
 def expected_failure(item: pytest.Item) -> skipping.Xfail | None:

@@ -20,10 +20,10 @@ from pytest_distparallel.rank.threads import active_threads
 
 # Groups are never destroyed, as meshes cache them. Each costs descriptors and threads.
 _MAX_LEAKED_GROUPS = 32
-_VARIABLE = "$"
 _UNREADABLE = object()
 
-State = dict[str, Any]
+# Switches by their name, and environment variables by theirs in bytes.
+State = dict[Any, Any]
 
 
 class Reset:
@@ -96,8 +96,9 @@ class Reset:
         return {group: of_torch.group_timeout(group, self._device_type) for group in groups}
 
     def _read(self) -> State:
-        state: State = {_VARIABLE + name: value for name, value in os.environ.items()}
-        state.pop(_VARIABLE + "PYTEST_CURRENT_TEST", None)
+        # The dict behind os.environ: going through its mapping methods is far slower.
+        state: State = os.environb._data.copy()  # type: ignore[attr-defined]
+        state.pop(b"PYTEST_CURRENT_TEST", None)
         for switch in self._switches:
             state[switch.name] = _value_of(switch.read)
         return state
@@ -107,10 +108,10 @@ class Reset:
         if state == wanted:
             return None
         for name in state.keys() - wanted.keys():
-            del os.environ[name.removeprefix(_VARIABLE)]
+            del os.environb[name]
         for name, value in wanted.items():
-            if name.startswith(_VARIABLE) and state.get(name) != value:
-                os.environ[name.removeprefix(_VARIABLE)] = value
+            if isinstance(name, bytes) and state.get(name) != value:
+                os.environb[name] = value
         # Each is read again, since writing one can change another.
         for switch in self._switches:
             if switch.write and _value_of(switch.read) != wanted[switch.name]:

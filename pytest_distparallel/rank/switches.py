@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import ctypes
 import functools
 import os
 import random
@@ -17,6 +18,8 @@ import torch.distributed as dist
 from pytest_distparallel.internals import of_torch
 
 SEED = 0
+# 624 words and a position.
+_MERSENNE_STATE_BYTES = 625 * 4
 
 FLAGS = (
     "cudnn.enabled",
@@ -125,9 +128,17 @@ def _random_switches(device: torch.device) -> Iterator[Switch]:
             ),
         )
 
-    def read_numpy() -> tuple[Any, ...]:
+    @functools.lru_cache(maxsize=1)
+    def numpy_state_for(_memory: bytes) -> tuple[Any, ...]:
         state: Any = numpy.random.get_state()
         return state[0], state[1].tobytes(), *state[2:]
+
+    def read_numpy() -> tuple[Any, ...]:
+        # get_state() takes longer than all the other switches together, so look for a change first.
+        source: Any = numpy.random.get_bit_generator()
+        is_default = isinstance(source, numpy.random.MT19937)
+        size = _MERSENNE_STATE_BYTES if is_default else 0
+        return numpy_state_for(ctypes.string_at(source.ctypes.state_address, size))
 
     def write_numpy(state: tuple[Any, ...]) -> None:
         kind, keys, position, has_gauss, gauss = state
