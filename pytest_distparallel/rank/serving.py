@@ -69,7 +69,9 @@ def _format_error(error: BaseException) -> str:
     summary.stack[:] = [
         frame
         for frame in summary.stack
-        if not any(part in frame.filename for part in ("/pluggy/", "/_pytest/", __file__))
+        if not any(
+            part in frame.filename for part in ("/pluggy/", "/_pytest/", "distparallel/rank/")
+        )
     ]
     return "".join(summary.format())
 

@@ -135,7 +135,7 @@ def _random_switches(device: torch.device) -> Iterator[Switch]:
 
     def read_numpy() -> tuple[Any, ...]:
         # get_state() takes longer than all the other switches together, so look for a change first.
-        source: Any = numpy.random.get_bit_generator()
+        source: Any = numpy.random.mtrand.get_bit_generator()
         is_default = isinstance(source, numpy.random.MT19937)
         size = _MERSENNE_STATE_BYTES if is_default else 0
         return numpy_state_for(ctypes.string_at(source.ctypes.state_address, size))
