@@ -7,22 +7,18 @@ collectives, of pipelining, and of C++ callers such as DDP's reducer.
 from __future__ import annotations
 
 import functools
-import sys
 import threading
 import weakref
 from collections.abc import Callable, Iterator, Sequence
-from dataclasses import dataclass
 from datetime import timedelta
-from types import FrameType
 from typing import Any
 
 import torch
 import torch.distributed as dist
 
 from pytest_distparallel import lanes
-from pytest_distparallel.frames import is_users
 from pytest_distparallel.internals import of_torch
-from pytest_distparallel.messages import Frame
+from pytest_distparallel.rank.describing import Group, describe_call, describe_group, trace_caller
 from pytest_distparallel.rank.ledger import WINDOW, Call, Ledger
 from pytest_distparallel.wording import name_ranks
 from pytest_distparallel.world import World
@@ -50,22 +46,12 @@ OPERATORS: dict[str, tuple[str, int | None]] = {
     "recv_": ("recv", 0),
     "recv_any_source_": ("recv", 0),
 }
-_REDUCE_OPS = {op.value: name for name, op in dist.ReduceOp.RedOpType.__members__.items()}
-
-
-@dataclass(frozen=True)
-class _Group:
-    lane: str
-    title: str
-    members: Sequence[int]
-    # The device types for which the backend tells transfers apart by their tag.
-    tagged: frozenset[str]
 
 
 class Tracker:
     def __init__(self, ledger: Ledger, world: World, asynchronous: bool) -> None:
         self._ledger, self._world, self._asynchronous = ledger, world, asynchronous
-        self._groups: weakref.WeakKeyDictionary[Any, _Group | None] = weakref.WeakKeyDictionary()
+        self._groups: weakref.WeakKeyDictionary[Any, Group | None] = weakref.WeakKeyDictionary()
         # Weak, so that a Work that the test drops dies as it would without us.
         self._works: weakref.WeakKeyDictionary[Any, Call] = weakref.WeakKeyDictionary()
         self._newest = threading.local()
@@ -143,9 +129,10 @@ class Tracker:
             return None, False
         device_type = tensors[0].device.type if tensors else self._world.device.type
         timeout = arguments.get("timeout", -1)
-        site, origins, from_cpp = _trace_caller()
+        site, origins, from_cpp = trace_caller()
         call = self._ledger.issue(
-            self._describe_call(name, group, arguments, tensors, agreed) | {"site": site},
+            describe_call(self._world.rank, name, group, arguments, tensors, agreed)
+            | {"site": site},
             timeout=functools.partial(_timeout, timeout, weakref.ref(process_group), device_type),
             streamed=self._asynchronous and device_type == self._world.device.type,
             origins=origins,
@@ -174,58 +161,12 @@ class Tracker:
         for tensor in _tensors_in(outputs):
             self._by_storage[_storage_of(tensor)] = call
 
-    def _describe_group(self, group: dist.ProcessGroup) -> _Group | None:
-        """None for a group whose members we cannot name."""
+    def _describe_group(self, group: dist.ProcessGroup) -> Group | None:
         if self._renumbered:
             return None
         if group not in self._groups:
-            try:
-                members, backend = dist.get_process_group_ranks(group), str(dist.get_backend(group))
-            except (KeyError, ValueError):
-                members, backend = [], "fake"
-            title = "the default group"
-            if group is not dist.group.WORLD:
-                title = f"group {group.group_name[:8]} of {name_ranks(members)}"
-                if group.group_desc != "undefined":
-                    kind = group.group_desc.removeprefix("mesh_")
-                    title = f"the {kind} group of {name_ranks(members)}"
-            lane = lanes.group_lane(group.group_name, members)
-            pairs = dist.get_backend_config(group).split(",") if members else []
-            tagged = frozenset(pair.partition(":")[0] for pair in pairs if pair.endswith(":gloo"))
-            described = _Group(lane, title, members, tagged)
-            self._groups[group] = None if backend == "fake" else described
+            self._groups[group] = describe_group(group)
         return self._groups[group]
-
-    def _describe_call(
-        self,
-        name: str,
-        group: _Group,
-        arguments: dict[str, Any],
-        tensors: list[torch.Tensor],
-        agreed: int | None,
-    ) -> dict[str, Any]:
-        data = _show(tensors) if agreed is not None else ""
-        fields = {"name": name, "group": group.title, "lane": group.lane, "members": group.members}
-        if name in ("send", "recv"):
-            me, index = self._world.rank, arguments.get("dst", arguments.get("src"))
-            peer = lanes.ANY_SOURCE if index is None else _member(group, index)
-            tag = arguments["tag"] if tensors and tensors[0].device.type in group.tagged else 0
-            ends = (me, peer) if name == "send" else (peer, me)
-            return fields | {
-                "lane": lanes.transfer_lane(group.lane, tag, *ends),
-                "members": ends,
-                "signature": str(sum(t.numel() * t.element_size() for t in tensors)),
-                "data": data,
-                "peer": peer,
-                "tag": tag,
-            }
-        details = ""
-        if "reduce_op" in arguments and (op := _reduce_op(arguments["reduce_op"])) != "SUM":
-            details += f", {op}"
-        if "root_rank" in arguments:
-            details += f", root {_member(group, arguments['root_rank'])}"
-        size = f"{tensors[0].dtype} {sum(t.numel() for t in tensors)}" if data else ""
-        return fields | {"signature": f"{name} {size}{details}", "data": data + details}
 
     def _wait(self, work: dist.Work, timed: bool, proceed: Callable[[], Any]) -> Any:
         __tracebackhide__ = True
@@ -299,16 +240,11 @@ class Tracker:
                 "members": list(members),
                 "signature": "",
                 "data": "",
-                "site": _trace_caller()[0],
+                "site": trace_caller()[0],
             },
             timeout=lambda: timeout.total_seconds() if timeout else None,
         )
         return self._block([call], False, proceed)
-
-
-def _member(group: _Group, index: int) -> int:
-    # The backend will refuse a rank that is out of range.
-    return group.members[index] if 0 <= index < len(group.members) else index
 
 
 def _timeout(milliseconds: int, group: Callable[[], Any], device_type: str) -> float | None:
@@ -332,37 +268,3 @@ def _storage_of(tensor: torch.Tensor) -> int:
             return tensor.untyped_storage().data_ptr()
     except RuntimeError:
         return 0  # A sparse tensor has none.
-
-
-def _show(tensors: list[torch.Tensor]) -> str:
-    if not tensors:
-        return ""
-    first = f"{str(tensors[0].dtype).removeprefix('torch.')}{list(tensors[0].shape)}"
-    if len(tensors) == 1:
-        return first
-    if all(tensor.shape == tensors[0].shape for tensor in tensors):
-        return f"{len(tensors)} x {first}"
-    return f"{first} and {len(tensors) - 1} more, {sum(t.numel() for t in tensors)} values in all"
-
-
-def _reduce_op(boxed: Any) -> str:
-    # Older versions of torch do not let Python see which it is.
-    return _REDUCE_OPS.get(boxed.op(), "SUM") if hasattr(boxed, "op") else "SUM"
-
-
-def _trace_caller() -> tuple[Frame | None, list[object], bool]:
-    """The user's line, the instructions in between, and whether C++ made the call."""
-    frame: FrameType | None = sys._getframe(1)
-    while frame is not None and "pytest_distparallel." in frame.f_globals.get("__name__", ""):
-        if is_users(frame.f_code.co_filename):
-            break
-        frame = frame.f_back
-    caller = frame.f_globals.get("__name__", "") if frame else "torch.autograd"
-    from_cpp = caller.startswith(("torch.autograd", "torch.nn", "torch.distributed.utils"))
-    origins: list[object] = []
-    while frame is not None and not is_users(frame.f_code.co_filename):
-        if frame.f_globals.get("__name__", "").startswith("torch."):
-            origins.append((frame.f_code, frame.f_lasti))
-        frame = frame.f_back
-    site = frame and Frame(frame.f_code.co_filename, frame.f_lineno, frame.f_code.co_name)
-    return site, origins, from_cpp
