@@ -153,13 +153,18 @@ class Rank:
             else:
                 item.config.hook.pytest_runtest_protocol(item=item, nextitem=nextitem)
         except pytest.exit.Exception as request:
-            self._link.send(m.ExitRequested(request.msg, request.returncode))
-            raise KeyboardInterrupt from None
+            self._end_run(request.msg, request.returncode)
         except KeyboardInterrupt:
-            self._link.send(m.ExitRequested("KeyboardInterrupt", None))
-            raise
+            self._end_run("KeyboardInterrupt", None)
         except Exception as error:
             self._fail("call", f"a pytest hook raised:\n{_format_error(error)}")
+
+    def _end_run(self, reason: str, status: int | None) -> NoReturn:
+        self._link.send(m.ExitRequested(reason, status))
+        # Leaving unasked would look like a death, and fail the ranks that wait for this one.
+        while not isinstance(self._link.commands.receive(), m.Stop):
+            pass
+        raise KeyboardInterrupt from None
 
     def _do_job(self, item: pytest.Item) -> None:
         """The test's fixtures and hooks are running in the pytest process, so none runs here."""
