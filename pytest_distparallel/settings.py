@@ -122,7 +122,7 @@ class _Options:
             return typed
         try:
             return self._config.getini(_key(name))
-        except (TypeError, ValueError) as error:
+        except (TypeError, ValueError, pytest.UsageError) as error:
             raise pytest.UsageError(f"ini key {_key(name)}: {error}") from None
 
     def value(self, name: str, parse: Callable[[str], T | None], default: T | None) -> T | None:
