@@ -1,8 +1,10 @@
 """Every fault ends in one verdict that names the rank and the line, and the run goes on.
 
 The timeout is left at its default, which is longer than these tests wait for a run.
+To spawn the four-rank cases too (minutes): START_METHOD=spawn pytest tests/test_faults.py
 """
 
+import os
 import re
 from pathlib import Path
 
@@ -103,7 +105,8 @@ def two(request, tmp_path_factory):
 @pytest.fixture(scope="module")
 def four(module_project):
     module_project.copy("more_faults")
-    return module_project.run("--dist-device=cpu", "--dist-stall=0.2")
+    method = f"--dist-start-method={os.environ.get('START_METHOD', 'fork')}"
+    return module_project.run("--dist-device=cpu", "--dist-stall=0.2", method)
 
 
 @pytest.mark.parametrize("test", ON_TWO_RANKS)

@@ -120,7 +120,7 @@ def check(program, case):
 @pytest.mark.parametrize(("method", "count"), [("fork", 40), ("spawn", 5)])
 def test_verdicts_match_the_model(project, method, count):
     # The seeds from here on give every kind of verdict.
-    first = int(os.environ.get("FIRST_SEED", 70))
+    first = int(os.environ.get("FIRST_SEED", 55))
     seeds = range(first, first + int(os.environ.get("PROGRAMS", count)))
     project.copy("generated")
     kinds = Counter()

@@ -96,7 +96,7 @@ def test_reruns_repeat_the_whole_world(project):
     )
     run = project.run(*TWO, "-p", "rerunfailures", "-p", "xdist", "--reruns=2")
     assert "start method fork" in run.output
-    assert "1 failed, 1 passed, 2 rerun" in run.output
+    assert "test_it.py RR.F" in run.output
     counts = [(project.folder / name).read_text() for name in ("flaky0", "flaky1", "kind0")]
     assert counts == ["xxx", "xxx", "x"]
 
