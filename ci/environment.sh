@@ -14,7 +14,7 @@ export PATH="$VENV/bin:$PATH"
 stamp="$VENV/.installed-$(echo "$PWD $TORCH_VERSION $EXTRAS" | cat - pyproject.toml | cksum | tr ' ' -)"
 if [ ! -e "$stamp" ]; then
   echo "Installing torch $TORCH_VERSION and the project into $VENV"
-  python -m pip install --quiet "torch==$TORCH_VERSION" --editable ".${EXTRAS:+[$EXTRAS]}"
+  python -m pip install --quiet --no-compile "torch==$TORCH_VERSION" --editable ".${EXTRAS:+[$EXTRAS]}"
   rm -f "$VENV"/.installed-*
   touch "$stamp"
 fi
