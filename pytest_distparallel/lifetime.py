@@ -42,6 +42,13 @@ def send_signal(pid: int, number: int = signal.SIGKILL) -> None:
         os.kill(pid, number)
 
 
+def signal_main_thread(pid: int, number: int) -> None:
+    """Where threads cannot be addressed, any of the process's may get the signal."""
+    tgkill = getattr(ctypes.CDLL(None), "tgkill", None)
+    if tgkill is None or tgkill(pid, pid, int(number)) != 0:
+        send_signal(pid, number)
+
+
 def _read_for_each_process(name: str) -> Iterator[tuple[int, bytes]]:
     for path in Path("/proc").glob(f"[0-9]*/{name}"):
         with contextlib.suppress(OSError):

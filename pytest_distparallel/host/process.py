@@ -73,7 +73,9 @@ class RankProcess:
     def request_stack(self) -> None:
         os.ftruncate(self._dump, 0)
         self._dump_request = (time.monotonic() + _DUMP_PATIENCE, 0, self.stopped)
-        lifetime.send_signal(self.pid, lifetime.DUMP_SIGNAL)
+        # Once continued, the main thread would run on while another thread took the signal.
+        send = lifetime.signal_main_thread if self.stopped else lifetime.send_signal
+        send(self.pid, lifetime.DUMP_SIGNAL)
         lifetime.send_signal(self.pid, signal.SIGCONT)
 
     @property
