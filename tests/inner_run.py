@@ -13,10 +13,13 @@ from pathlib import Path
 from xml.etree import ElementTree
 
 import psutil
+import pytest
 
 MARK = "INNER_RUN"
 # Generous: it only turns a hang into a failure.
-PATIENCE = 240
+PATIENCE = 480
+START_METHODS = ["fork", pytest.param("spawn", marks=pytest.mark.slow)]
+each_start_method = pytest.mark.parametrize("method", START_METHODS)
 
 
 @dataclass

@@ -2,10 +2,10 @@
 
 import json
 
-import pytest
+from inner_run import each_start_method
 
 
-@pytest.mark.parametrize("method", ["fork", "spawn"])
+@each_start_method
 def test_no_test_sees_what_another_left(project, method):
     project.copy("contamination")
     run = project.run("--dist-device=cpu", "--dist-world-size=2", f"--dist-start-method={method}")

@@ -6,7 +6,7 @@ import select
 import time
 
 import pytest
-from inner_run import PATIENCE
+from inner_run import PATIENCE, each_start_method
 
 TESTS = """
     import torch.distributed as dist
@@ -62,7 +62,7 @@ def terminal(project):
         os.close(each.master)
 
 
-@pytest.mark.parametrize("method", ["fork", "spawn"])
+@each_start_method
 def test_breakpoint_outlasts_the_deadline(terminal, method):
     session = terminal("-k", "not failure", "--dist-timeout=4", f"--dist-start-method={method}")
     assert "test_it.py(8)test_breakpoint()" in session.type("p secret")

@@ -1,15 +1,13 @@
 """Every fault ends in one verdict that names the rank and the line, and the run goes on.
 
 The timeout is left at its default, which is longer than these tests wait for a run.
-To spawn the four-rank cases too (minutes): START_METHOD=spawn pytest tests/test_faults.py
 """
 
-import os
 import re
 from pathlib import Path
 
 import pytest
-from inner_run import Project
+from inner_run import START_METHODS, Project
 
 DEADLOCK = "deadlock: no rank can proceed"
 DISAGREE = "ranks disagree on collective #1 of the default group"
@@ -94,7 +92,7 @@ def assert_reports(run, scenario, test, parts):
         assert place in case.text
 
 
-@pytest.fixture(scope="module", params=["fork", "spawn"])
+@pytest.fixture(scope="module", params=START_METHODS)
 def two(request, tmp_path_factory):
     project = Project(tmp_path_factory.mktemp(request.param))
     project.copy("faults")
@@ -102,16 +100,26 @@ def two(request, tmp_path_factory):
     return project.run("--dist-device=cpu", "--dist-world-size=2", "--dist-stall=0.2", method)
 
 
-@pytest.fixture(scope="module")
-def four(module_project):
-    module_project.copy("more_faults")
-    method = f"--dist-start-method={os.environ.get('START_METHOD', 'fork')}"
-    return module_project.run("--dist-device=cpu", "--dist-stall=0.2", method)
+@pytest.fixture(scope="module", params=START_METHODS)
+def four(request, tmp_path_factory):
+    project = Project(tmp_path_factory.mktemp(request.param))
+    project.copy("more_faults")
+    method = f"--dist-start-method={request.param}"
+    return project.run("--dist-device=cpu", "--dist-stall=0.2", method)
 
 
 @pytest.mark.parametrize("test", ON_TWO_RANKS)
 def test_fault_on_two_ranks(two, test):
     assert_reports(two, "faults", test, ON_TWO_RANKS[test])
+
+
+def test_a_failure_a_crash_and_a_deadlock_on_spawned_ranks(project):
+    tests = ["test_assert_while_the_other_waits", "test_segfault", "test_omitted_collective"]
+    project.copy("faults")
+    options = ["--dist-device=cpu", "--dist-world-size=2", "--dist-start-method=spawn"]
+    run = project.run(*options, *(f"test_faults.py::{test}" for test in tests))
+    for test in tests:
+        assert_reports(run, "faults", test, ON_TWO_RANKS[test])
 
 
 def test_the_other_tests_get_their_true_results(two):

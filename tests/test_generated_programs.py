@@ -117,7 +117,9 @@ def check(program, case):
     return "deadlock"
 
 
-@pytest.mark.parametrize(("method", "count"), [("fork", 40), ("spawn", 5)])
+@pytest.mark.parametrize(
+    ("method", "count"), [("fork", 40), pytest.param("spawn", 5, marks=pytest.mark.slow)]
+)
 def test_verdicts_match_the_model(project, method, count):
     # The seeds from here on give every kind of verdict.
     first = int(os.environ.get("FIRST_SEED", 55))

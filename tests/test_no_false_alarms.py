@@ -1,9 +1,9 @@
 """A correct test passes, however slow or uneven its ranks."""
 
-import pytest
+from inner_run import each_start_method
 
 
-@pytest.mark.parametrize("method", ["fork", "spawn"])
+@each_start_method
 def test_slow_tests_are_not_deadlocks(project, method):
     project.copy("slow_but_right")
     options = ["--dist-device=cpu", "--dist-world-size=2", f"--dist-start-method={method}"]

@@ -1,9 +1,9 @@
 """Choosing the start method, and ranks that do not start or do not stop."""
 
 import pytest
+from inner_run import each_start_method
 
 TWO = ("--dist-device=cpu", "--dist-world-size=2")
-METHODS = pytest.mark.parametrize("method", ["fork", "spawn"])
 THREE_TESTS = """
     import pytest
 
@@ -104,7 +104,7 @@ def test_a_module_that_fails_to_import_only_on_a_rank(project):
     assert_said_once(project.run(*TWO), "rank 1 could not start", "not on this rank")
 
 
-@METHODS
+@each_start_method
 @pytest.mark.parametrize(
     ("action", "parts"),
     [
@@ -119,7 +119,7 @@ def test_a_rank_that_fails_during_start_up(project, method, action, parts):
     assert_said_once(project.run(*TWO, f"--dist-start-method={method}"), *parts)
 
 
-@METHODS
+@each_start_method
 def test_a_rank_that_hangs_during_start_up(project, method):
     hook = "import time\ndef pytest_distparallel_rank_setup():\n  time.sleep(1000)"
     project.write(test_it=THREE_TESTS, conftest=hook)
@@ -128,7 +128,7 @@ def test_a_rank_that_hangs_during_start_up(project, method):
     assert_said_once(run, "rank 0 did not start within", "time.sleep(1000)")
 
 
-@METHODS
+@each_start_method
 def test_a_rank_that_will_not_shut_down(project, method):
     project.write(
         test_it="""

@@ -4,6 +4,7 @@ import itertools
 import json
 
 import pytest
+from inner_run import each_start_method
 
 XDIST = ("-p", "xdist")
 TOY_DEVICES = """
@@ -14,7 +15,7 @@ TOY_DEVICES = """
 """
 
 
-@pytest.mark.parametrize("method", ["fork", "spawn"])
+@each_start_method
 def test_each_test_runs_once_on_its_workers_ranks(project, method):
     project.write(
         test_it="""

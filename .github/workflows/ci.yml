@@ -22,7 +22,7 @@ jobs:
       - uses: actions/setup-python@v6
         with:
           python-version: "3.11"
-      - run: ci/check
+      - run: ci/check --all
         env:
           PIP_EXTRA_INDEX_URL: ${{ vars.CPU_INDEX_URL }}
 

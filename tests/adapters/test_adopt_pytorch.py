@@ -87,6 +87,7 @@ def test_what_cannot_be_honoured_is_left_to_its_own_harness(run):
         assert run.outcomes[f"test_{name}"] == "passed"
 
 
+@pytest.mark.slow
 def test_spawned_ranks_run_both_harnesses(project):
     add_pytorch(project, "compared")
     add_deepspeed(project, "compared")
