@@ -4,12 +4,14 @@ from __future__ import annotations
 
 from collections.abc import Iterable, Mapping
 from pathlib import Path
+from typing import TYPE_CHECKING
 
 import pytest
 
-from pytest_distparallel.devices import Device
-from pytest_distparallel.outcomes import Environment
-from pytest_distparallel.world import World
+if TYPE_CHECKING:
+    from pytest_distparallel.devices import Device
+    from pytest_distparallel.outcomes import Environment
+    from pytest_distparallel.world import World
 
 
 @pytest.hookspec(firstresult=True)

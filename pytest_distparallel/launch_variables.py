@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import os
-from dataclasses import dataclass
+from typing import NamedTuple
 
 
 def for_rank(
@@ -18,8 +18,7 @@ def for_rank(
     }
 
 
-@dataclass(frozen=True)
-class Torchrun:
+class Torchrun(NamedTuple):
     """This process's place among those that torchrun started."""
 
     rank: int

@@ -5,7 +5,7 @@ from __future__ import annotations
 import os
 from collections.abc import Generator
 from pathlib import Path
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 import pytest
 
@@ -15,7 +15,9 @@ from pytest_distparallel.import_watch import ImportWatch
 from pytest_distparallel.launch_variables import Torchrun
 from pytest_distparallel.settings import MARKER_SIGNATURE, Settings, add_options
 from pytest_distparallel.summary import Summary
-from pytest_distparallel.world import World
+
+if TYPE_CHECKING:
+    from pytest_distparallel.world import World
 
 _SETTINGS = pytest.StashKey[Settings]()
 _IMPORT_WATCH = pytest.StashKey[ImportWatch]()

@@ -2,11 +2,12 @@
 
 from __future__ import annotations
 
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 import pytest
 
-from pytest_distparallel.outcomes import Environment, RunFacts
+if TYPE_CHECKING:
+    from pytest_distparallel.outcomes import Environment
 
 
 def announce(terminal: Any, environment: Environment) -> None:
@@ -33,8 +34,12 @@ class Summary:
         self._environment: Environment | None = None
 
     def pytest_runtest_logreport(self, report: pytest.TestReport) -> None:
-        if self._environment is not None or (facts := RunFacts.of(report)) is None:
+        if self._environment is not None or not hasattr(report, "distparallel"):
             return
+        from pytest_distparallel.outcomes import RunFacts
+
+        facts = RunFacts.of(report)
+        assert facts is not None
         self._environment = facts.environment
         for plugin in self._config.pluginmanager.get_plugins():
             if type(plugin).__name__ == "LogXML":

@@ -18,7 +18,7 @@ from pytest_distparallel.channel import Channel
 from pytest_distparallel.host.relay import Host
 from pytest_distparallel.integrations import coverage
 from pytest_distparallel.messages import RankSpec
-from pytest_distparallel.rank.forked import run_forked
+from pytest_distparallel.rank.forked import run_forked, warm_up
 from pytest_distparallel.rank.link import Descriptors
 from pytest_distparallel.rank.serving import index_tests
 
@@ -54,6 +54,7 @@ def fork_host(
         for other in others:
             other.close()
         coverage.stop_inherited()
+        warm_up()
         launcher = _ForkLauncher(session)
         # On an accelerator a late import may initialise the driver, and spoil later forks.
         preload = launcher.preload if on_cpu else None

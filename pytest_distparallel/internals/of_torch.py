@@ -17,8 +17,6 @@ from torch.distributed import distributed_c10d
 # The function in which a thread sits while the autograd engine works for it.
 BACKWARD_FUNCTION = "_engine_run_backward"
 
-_libraries: list[torch.library.Library] = []
-
 
 def is_in_bad_fork(device_type: str) -> bool:
     """In a forked process: whether the parent had initialised this device's driver."""
@@ -32,6 +30,7 @@ def hide_from_compiler(function: Callable[..., Any]) -> None:
     function._torchdynamo_disable = True  # type: ignore[attr-defined]
 
 
+@functools.cache
 def operator_arguments(namespace: str, name: str) -> list[str] | None:
     """An operator's argument names, or None if this torch lacks it."""
     packet = getattr(getattr(torch.ops, namespace), name, None)
@@ -53,9 +52,13 @@ def intercept_operator(
         return observer(lambda: operator.redispatch(keyset & below, *arguments), arguments)
 
     hide_from_compiler(kernel)
-    library = torch.library.Library(namespace, "IMPL")
-    library.impl(name, kernel, "BackendSelect", with_keyset=True)
-    _libraries.append(library)
+    library_for(namespace).impl(name, kernel, "BackendSelect", with_keyset=True)
+
+
+@functools.cache
+def library_for(namespace: str) -> torch.library.Library:
+    """Our kernels stay registered for as long as this lives."""
+    return torch.library.Library(namespace, "IMPL")
 
 
 def intercept_group_creation(observer: Callable[..., Any]) -> None:
@@ -88,6 +91,11 @@ def intercept_rendezvous(store_at: Callable[[int, int], dist.Store | None]) -> N
         return create(host, port, rank, size, *rest, **named) if store is None else store
 
     module._create_c10d_store = create_or_reuse
+
+
+def load_device_mode() -> None:
+    """Import what `torch.get_default_device` imports on first use."""
+    importlib.import_module("torch.utils._device")
 
 
 def mute_call_log() -> None:

@@ -9,11 +9,18 @@ from typing import NoReturn
 import pytest
 
 from pytest_distparallel.integrations import coverage
-from pytest_distparallel.internals import of_pytest
+from pytest_distparallel.internals import of_pytest, of_torch
 from pytest_distparallel.messages import RankSpec
-from pytest_distparallel.rank import late_imports
+from pytest_distparallel.rank import late_imports, tracking
 from pytest_distparallel.rank.link import Descriptors, Link
 from pytest_distparallel.rank.serving import serve
+
+
+def warm_up() -> None:
+    """In the host: fill the caches that every new rank would otherwise fill for itself."""
+    tracking.look_up_operators()
+    of_torch.library_for("c10d")
+    of_torch.load_device_mode()
 
 
 def run_forked(

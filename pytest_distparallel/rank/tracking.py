@@ -48,6 +48,12 @@ OPERATORS: dict[str, tuple[str, int | None]] = {
 }
 
 
+def look_up_operators() -> dict[str, list[str]]:
+    """The argument names of each operator that this torch has."""
+    found = {operator: of_torch.operator_arguments("c10d", operator) for operator in OPERATORS}
+    return {operator: names for operator, names in found.items() if names}
+
+
 class Tracker:
     def __init__(self, ledger: Ledger, world: World, asynchronous: bool) -> None:
         self._ledger, self._world, self._asynchronous = ledger, world, asynchronous
@@ -61,10 +67,9 @@ class Tracker:
         self._main_stream = self._current_stream()
 
     def install(self) -> None:
-        for operator, (name, agreed) in OPERATORS.items():
-            if names := of_torch.operator_arguments("c10d", operator):
-                observer = functools.partial(self._launch, name, agreed, names)
-                of_torch.intercept_operator("c10d", operator, observer)
+        for operator, names in look_up_operators().items():
+            observer = functools.partial(self._launch, *OPERATORS[operator], names)
+            of_torch.intercept_operator("c10d", operator, observer)
         of_torch.intercept_operator("_c10d_functional", "wait_tensor", self._wait_for_tensor)
         of_torch.intercept_group_creation(self._create_group)
         wait = dist.Work.wait
