@@ -141,10 +141,9 @@ def test_count(_rounds: int) -> Figures:
     """Empty tests at world size 4: milliseconds for each, and the pytest process's RSS in MB."""
     figures = {}
     for count in TEST_COUNTS:
-        with folder_with(workloads.empty(count)) as folder:
-            measure(ours(), folder)
-            first, last = _take_times(folder)
-            figures[f"ms at {count}"] = 1000 * (last - first) / (count - 1)
+        spans = _turn_about(_both(workloads.empty(count)), 1, _first_to_last)
+        for name, seconds in spans.items():
+            figures[f"{name} ms at {count}"] = 1000 * seconds / (count - 1)
     for count in (TEST_COUNTS[0], TEST_COUNTS[-1]):
         for name, command, fixture in (
             ("ours", ours(), "world"),
@@ -156,6 +155,12 @@ def test_count(_rounds: int) -> Figures:
     return figures
 
 
+def _first_to_last(command: Sequence[str], folder: Path) -> float:
+    measure(command, folder)
+    first, last = _take_times(folder)
+    return last - first
+
+
 def world_size(_rounds: int) -> Figures:
     """Seconds for a whole run of 20 all-reduce tests."""
     files = workloads.functions(1, TESTS_PER_FILE)
@@ -165,8 +170,13 @@ def world_size(_rounds: int) -> Figures:
 def unused(rounds: int) -> Figures:
     """Milliseconds for a run of one ordinary test."""
     files = {"test_it.py": "def test_it(): pass"}
-    entries = {"with": ([*PYTEST, "-p", "distparallel"], files), "without": (PYTEST, files)}
-    return {name: 1000 * value for name, value in _turn_about(entries, 10 * rounds).items()}
+    # pytest normally searches every installed package for plugins. Naming one has it search too.
+    others = {"empty_plugin.py": ""}
+    entries = {
+        "with": ([*PYTEST, "-p", "distparallel"], files),
+        "without": ([*PYTEST, "-p", "empty_plugin"], files | others),
+    }
+    return {name: 1000 * value for name, value in _turn_about(entries, 20 * rounds).items()}
 
 
 EXPERIMENTS = {

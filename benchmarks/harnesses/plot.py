@@ -34,8 +34,10 @@ def _memory(axes: Any, figures: Figures) -> None:
 
 
 def _test_count(axes: Any, figures: Figures) -> None:
-    seconds = [figures[f"ms at {count}"] * count / 1000 for count in TEST_COUNTS]
-    axes.plot(TEST_COUNTS, seconds, "o-", color=_OURS)
+    for name, colour in (("ours", _OURS), ("torchrun", _PEER)):
+        seconds = [figures[f"{name} ms at {count}"] * count / 1000 for count in TEST_COUNTS]
+        axes.plot(TEST_COUNTS, seconds, "o-", color=colour, label=name)
+    axes.legend(frameon=False)
     axes.set(title="Empty tests on 4 ranks", xlabel="tests", ylabel="seconds", xlim=0, ylim=0)
 
 
