@@ -66,10 +66,11 @@ def assert_layout_in_use(world, layout, trainer, model):
 
     if stage.is_last:
         assert len(trainer.pipeline.output) == max(2, layout.pp) * trainer.recipe.microbatch_rows
-    first_logit = trainer.pipeline.output.flatten()[0].item() if stage.is_last else None
-    logits = [None] * world.size
-    dist.all_gather_object(logits, first_logit)
-    assert len(set(logits) - {None}) == layout.dp
+    # Each replica has rows of its own, so no two have the same logits.
+    total = trainer.pipeline.output.sum().item() if stage.is_last else None
+    totals = [None] * world.size
+    dist.all_gather_object(totals, total)
+    assert len(set(totals) - {None}) == layout.dp
 
 
 @pytest.mark.parametrize(("task", "wrap", "offload"), VARIANTS)
