@@ -6,7 +6,7 @@ import subprocess
 
 import psutil
 import pytest
-from inner_run import wait_for
+from inner_run import START_METHODS, wait_for
 
 TESTS = """
     import os, pathlib, signal, subprocess, time, pytest, torch.distributed as dist
@@ -30,7 +30,7 @@ TESTS = """
 """
 
 
-@pytest.fixture(params=["fork", "spawn"])
+@pytest.fixture(params=START_METHODS)
 def running(request, project):
     project.write(test_endless=TESTS)
     (project.folder / "tmp").mkdir()

@@ -154,7 +154,10 @@ def test_after_new_ranks(world):
 '''
 
 
-@pytest.mark.parametrize("options", [["--dist-start-method=spawn"], ["-p", "xdist", "-n2"]])
+@pytest.mark.parametrize(
+    "options",
+    [pytest.param(["--dist-start-method=spawn"], marks=pytest.mark.slow), ["-p", "xdist", "-n2"]],
+)
 def test_each_snapshot_is_accepted_once(project, options):
     project.write(test_it=SNAPSHOTS.format("", "old"))
     run = project.run(*TWO, *options, env={"EXPECTTEST_ACCEPT": "1"})

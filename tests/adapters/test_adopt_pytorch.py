@@ -10,6 +10,7 @@ def run(module_project):
     return module_project.run(*ADOPT, "--dist-world-size=3", "--tb=short")
 
 
+@pytest.mark.slow
 def test_outcomes_equal_those_of_the_own_harness(run, project):
     add_pytorch(project, "compared")
     own = project.run(env={"GLOO_SOCKET_IFNAME": "lo"})
