@@ -20,7 +20,7 @@ from pytest_distparallel.outcomes import Environment, Fault, RunFacts
 from pytest_distparallel.settings import Settings
 from pytest_distparallel.suites.hybrid.layout import Layout, all_layouts
 
-DEFAULT_WIDTHS = (96, 192, 384)
+DEFAULT_WIDTHS = (96, 384)
 _OUT_OF_MEMORY = re.compile(
     r"^E .*(MemoryError|out of memory|allocate memory|bad_alloc).*", re.IGNORECASE | re.MULTILINE
 )
