@@ -17,7 +17,7 @@ import pytest
 
 MARK = "INNER_RUN"
 # Generous: it only turns a hang into a failure.
-PATIENCE = 480
+PATIENCE = 240
 START_METHODS = ["fork", pytest.param("spawn", marks=pytest.mark.slow)]
 each_start_method = pytest.mark.parametrize("method", START_METHODS)
 
@@ -55,9 +55,9 @@ class Run:
                     found.append(process)
         return found
 
-    def finish(self, linger=10):
+    def finish(self, linger=10, patience=PATIENCE):
         try:
-            self.status = self.process.wait(PATIENCE)
+            self.status = self.process.wait(patience)
             deadline = time.monotonic() + linger
             while self.survivors() and time.monotonic() < deadline:
                 time.sleep(0.02)

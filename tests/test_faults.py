@@ -7,7 +7,7 @@ import re
 from pathlib import Path
 
 import pytest
-from inner_run import START_METHODS, Project
+from inner_run import PATIENCE, START_METHODS, Project
 
 DEADLOCK = "deadlock: no rank can proceed"
 DISAGREE = "ranks disagree on collective #1 of the default group"
@@ -105,7 +105,9 @@ def four(request, tmp_path_factory):
     project = Project(tmp_path_factory.mktemp(request.param))
     project.copy("more_faults")
     method = f"--dist-start-method={request.param}"
-    return project.run("--dist-device=cpu", "--dist-stall=0.2", method)
+    # Spawning four ranks after each fault takes minutes in all.
+    patience = PATIENCE if request.param == "fork" else 2 * PATIENCE
+    return project.start("--dist-device=cpu", "--dist-stall=0.2", method).finish(patience=patience)
 
 
 @pytest.mark.parametrize("test", ON_TWO_RANKS)
