@@ -1,9 +1,11 @@
-name: CI
+# Every job, on hosted and self-hosted runners, for code that a maintainer has pushed.
+# Never give this workflow a trigger that a fork can fire. docs/ci.md has the settings that
+# keep other workflows off the self-hosted runners.
+name: Main
 
 on:
   push:
     branches: [main]
-  pull_request:
   workflow_dispatch:
 
 permissions:
@@ -11,47 +13,46 @@ permissions:
 
 concurrency:
   group: ${{ github.workflow }}-${{ github.ref }}
-  cancel-in-progress: ${{ github.event_name == 'pull_request' }}
 
 jobs:
-  check:
-    runs-on: ubuntu-latest
-    timeout-minutes: 45
-    steps:
-      - uses: actions/checkout@v5
-      - uses: actions/setup-python@v6
-        with:
-          python-version: "3.11"
-      - run: ci/check --all
-        env:
-          PIP_EXTRA_INDEX_URL: ${{ vars.CPU_INDEX_URL }}
+  hosted:
+    uses: ./.github/workflows/hosted.yml
 
   plan:
+    # The runner group serves no other branch, so their jobs would wait in vain.
+    if: github.ref == 'refs/heads/main'
     runs-on: ubuntu-latest
     timeout-minutes: 5
     outputs:
-      matrix: ${{ steps.jobs.outputs.matrix }}
+      jobs: ${{ steps.plan.outputs.jobs }}
     steps:
       - uses: actions/checkout@v5
-      - id: jobs
+      - id: plan
         run: |
-          matrix=$(ci/matrix.py github)
-          echo "matrix=$matrix" >> "$GITHUB_OUTPUT"
+          jobs=$(ci/matrix.py github self-hosted)
+          echo "jobs=$jobs" >> "$GITHUB_OUTPUT"
         env:
-          # Pull requests from forks get no jobs on the project's own machines.
-          CUDA_RUNNER: ${{ !github.event.pull_request.head.repo.fork && vars.CUDA_RUNNER }}
-          XPU_RUNNER: ${{ !github.event.pull_request.head.repo.fork && vars.XPU_RUNNER }}
+          CUDA_RUNNER: ${{ vars.CUDA_RUNNER }}
+          CUDA_SHARED_RUNNER: ${{ vars.CUDA_SHARED_RUNNER }}
+          XPU_RUNNER: ${{ vars.XPU_RUNNER }}
 
-  suites:
+  # A runner group admits only the jobs defined in the file that it names, so these steps
+  # cannot move to a reusable workflow that pull requests call too.
+  self-hosted:
     name: ${{ matrix.name }}
     needs: plan
+    # An empty matrix is an error.
+    if: needs.plan.outputs.jobs != '[]'
     strategy:
       fail-fast: false
-      matrix: ${{ fromJSON(needs.plan.outputs.matrix) }}
+      matrix:
+        include: ${{ fromJSON(needs.plan.outputs.jobs) }}
     runs-on: ${{ matrix.runner }}
     timeout-minutes: 60
     steps:
       - uses: actions/checkout@v5
+        with:
+          persist-credentials: false
       - uses: actions/setup-python@v6
         with:
           python-version: ${{ matrix.python }}
@@ -68,25 +69,6 @@ jobs:
           overwrite: true
 
   publish:
-    needs: suites
+    needs: [hosted, self-hosted]
     if: ${{ !cancelled() }}
-    runs-on: ubuntu-latest
-    timeout-minutes: 10
-    steps:
-      - uses: actions/checkout@v5
-      - uses: actions/setup-python@v6
-        with:
-          python-version: "3.12"
-      - uses: actions/download-artifact@v5
-        with:
-          pattern: report-*
-          path: reports
-          merge-multiple: true
-      # Reading reports needs neither torch nor pytest.
-      - run: pip install --no-deps . packaging
-      - run: distparallel matrix reports/*.json --html matrix.html >> "$GITHUB_STEP_SUMMARY"
-      - uses: actions/upload-artifact@v4
-        with:
-          name: matrix
-          path: matrix.html
-          overwrite: true
+    uses: ./.github/workflows/publish.yml

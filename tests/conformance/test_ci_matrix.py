@@ -2,6 +2,7 @@
 
 import json
 import os
+import re
 import shutil
 import subprocess
 import sys
@@ -9,13 +10,22 @@ import sys
 import pytest
 from report_samples import ROOT
 
+JOBS = json.loads((ROOT / "ci/matrix.json").read_text())
+SWITCHES = {job["enabled_by"]: job["name"] for job in JOBS if "enabled_by" in job}
+WORKFLOWS = {
+    path.name: re.sub(r"(?m)^ *#.*\n", "", path.read_text())
+    for path in (ROOT / ".github/workflows").iterdir()
+}
+
 RECORDING_SUITES = f"""#!{sys.executable}
 import json, os, pathlib, sys
 print(os.environ["TORCH_VERSION"], os.environ["EXTRAS"], *sys.argv[1:])
 if found := os.environ.get("FOUND"):
     (path,) = [word.partition("=")[2] for word in sys.argv if word.startswith("--dist-report")]
-    pathlib.Path(path).write_text(json.dumps({{"environment": {{"torch_version": found}}}}))
-sys.exit(0 if found else 4)
+    ranks = int(os.environ.get("RANKS", 4))
+    environment = {{"torch_version": found, "world_size": ranks}} if ranks else None
+    pathlib.Path(path).write_text(json.dumps({{"environment": environment}}))
+sys.exit(int(os.environ.get("STATUS", 0 if found else 4)))
 """
 
 
@@ -28,14 +38,42 @@ def matrix(tmp_path):
 
     def run(*arguments, **variables):
         command = [sys.executable, tmp_path / "ci/matrix.py", *arguments]
-        return subprocess.run(command, env=os.environ | variables, capture_output=True, text=True)
+        environ = os.environ | dict.fromkeys(SWITCHES, "") | variables
+        return subprocess.run(command, env=environ, capture_output=True, text=True)
 
     return run
 
 
-def test_accelerator_jobs_wait_to_be_enabled(matrix):
-    jobs = json.loads(matrix("github", CUDA_RUNNER="false", XPU_RUNNER="true").stdout)["include"]
-    assert [job["device"] for job in jobs] == ["cpu", "cpu", "cpu", "xpu"]
+def names(result):
+    return [job["name"] for job in json.loads(result.stdout)]
+
+
+@pytest.mark.parametrize("switch", SWITCHES)
+def test_each_self_hosted_job_waits_for_its_own_variable(matrix, switch):
+    variables = dict.fromkeys(SWITCHES, "false") | {switch: "true"}
+    assert names(matrix("github", "self-hosted", **variables)) == [SWITCHES[switch]]
+    assert f"{switch}: ${{{{ vars.{switch} }}}}" in WORKFLOWS["ci.yml"]
+
+
+def test_no_self_hosted_job_is_the_text_that_the_workflow_looks_for(matrix):
+    assert matrix("github", "self-hosted").stdout == "[]\n"
+    assert "outputs.jobs != '[]'" in WORKFLOWS["ci.yml"]
+
+
+def test_no_variable_adds_a_self_hosted_job_to_the_hosted_ones(matrix):
+    hosted = names(matrix("github", "hosted", **dict.fromkeys(SWITCHES, "true")))
+    assert hosted == ["cpu-torch2.8", "cpu-torch2.13", "cpu-torch2.14", "sim", "sim-torch2.14"]
+
+
+def test_only_a_workflow_that_no_fork_can_start_has_self_hosted_jobs():
+    assert [name for name, text in WORKFLOWS.items() if "self-hosted" in text] == ["ci.yml"]
+    triggers = re.search(r"(?m)^on:\n((?: .*\n)+)", WORKFLOWS["ci.yml"])[1]
+    assert triggers.split() == ["push:", "branches:", "[main]", "workflow_dispatch:"]
+
+
+def test_hosted_runners_default_to_the_cpu_build():
+    (index,) = re.findall(r"PIP_EXTRA_INDEX_URL: (.*)", WORKFLOWS["hosted.yml"])
+    assert "vars.CPU_INDEX_URL || 'https://download.pytorch.org/whl/cpu'" in index
 
 
 def test_a_job_is_strict_and_names_its_device(matrix):
@@ -48,6 +86,40 @@ def test_a_job_is_strict_and_names_its_device(matrix):
 def test_a_job_fails_on_another_torch(matrix):
     result = matrix("run", "cpu-torch2.8", FOUND="2.13.0+cpu")
     assert result.returncode == 1 and "ran on 2.13.0+cpu" in result.stderr
+
+
+@pytest.mark.parametrize("job", ["cuda", "xpu", "cuda-shared"])
+def test_a_job_needs_two_ranks_to_pass(matrix, tmp_path, job):
+    assert matrix("run", job, FOUND="2.14.1", RANKS="2").returncode == 0
+    result = matrix("run", job, FOUND="2.14.1", RANKS="1")
+    assert result.returncode == 1 and f"{job} ran at world size 1" in result.stderr
+    assert (tmp_path / f"reports/{job}.json").exists()
+
+
+@pytest.mark.parametrize("variables", [{"FOUND": "2.14.1", "RANKS": "0"}, {"STATUS": "0"}])
+def test_a_job_cannot_pass_without_showing_its_world(matrix, variables):
+    result = matrix("run", "cuda", **variables)
+    assert result.returncode == 1 and "no distributed test" in result.stderr
+
+
+@pytest.mark.parametrize("ranks", ["1", "4"])
+def test_a_job_keeps_the_status_of_a_run_that_failed(matrix, ranks):
+    assert matrix("run", "cuda", FOUND="2.14.1", RANKS=ranks, STATUS="2").returncode == 2
+
+
+@pytest.mark.parametrize(
+    ("job", "torch", "device", "arguments"),
+    [
+        ("sim", "2.13.0", "sim", "--dist-world-size=4 suites"),
+        ("sim-torch2.14", "2.14.1", "sim", "--dist-world-size=4 suites"),
+        ("cuda-shared", "2.14.1", "cuda", "--dist-world-size=4 --dist-share-devices suites"),
+    ],
+)
+def test_jobs_without_four_devices_still_run_four_ranks(matrix, job, torch, device, arguments):
+    result = matrix("run", job, FOUND=torch)
+    assert result.returncode == 0
+    assert result.stdout.startswith(f"{torch} suites --dist-strict --dist-device={device} ")
+    assert result.stdout.endswith(f" {arguments}\n")
 
 
 def test_a_job_that_fails_early_leaves_no_old_report(matrix, tmp_path):
