@@ -12,6 +12,18 @@ _DTYPES = frozenset({"bfloat16", "float16", "float64"})
 _IPEX = "intel_extension_for_pytorch"
 _CCL_BINDINGS = "oneccl_bindings_for_pytorch"
 _VISIBILITY_VARIABLES = {"cuda": "CUDA_VISIBLE_DEVICES", "xpu": "ZE_AFFINITY_MASK"}
+# Where a thread spins while it waits for the device, by the start of the file's name.
+DRIVER_LIBRARIES = {
+    "cuda": ("libcuda.so", "libamdhip64.so", "libhsa-runtime64.so"),
+    "xpu": ("libze_intel_gpu.so",),
+}
+# Hints for NCCL between ranks on one GPU, which talk over sockets and take turns on the device.
+_NCCL_ON_A_SHARED_DEVICE = {
+    "NCCL_NET": "Socket",
+    "NCCL_NVLS_ENABLE": "0",
+    "NCCL_MNNVL_ENABLE": "0",
+    "NCCL_MAX_CTAS": "2",
+}
 
 
 @dataclass(frozen=True)
@@ -31,6 +43,14 @@ class Device:
     visibility_variable: str | None = None
     # Whether waiting for a collective only orders it on a stream, without blocking the host.
     asynchronous: bool = False
+    # Whether it only stands in for hardware. Every report then says so.
+    simulated: bool = False
+    # The rest describe `backend`. Whether it wants `device_id=`, and makes groups by splitting.
+    binds_groups: bool = False
+    # Whether a group's calls run one after another, so that a send holds up a later receive.
+    runs_in_order: bool = False
+    # It refuses two ranks on one device unless this variable differs between them.
+    host_id_variable: str | None = None
 
     def __post_init__(self) -> None:
         object.__setattr__(self, "capabilities", frozenset(self.capabilities))
@@ -69,17 +89,41 @@ class Selection:
     exclusive: bool
     rank_imports: tuple[str, ...] = ()
     fallback: str | None = None
+    torch_version: str = ""
+    # Whether ranks that share devices are laid out as machines with one rank for each device.
+    poses_as_machines: bool = False
+
+    @property
+    def device_backend(self) -> str:
+        """The one backend that serves the device's tensors."""
+        return _backend_for(self.backend, self.device.tensor_type)
 
     @property
     def binds_group_to_device(self) -> bool:
-        # With a bound device, meshes make their groups by splitting, which only NCCL can do.
-        return self.backend == "nccl"
+        # With a bound device, meshes make their groups by splitting, which XCCL cannot do.
+        is_own = self.backend == self.device.backend
+        return self.backend == "nccl" or (is_own and self.device.binds_groups)
+
+    @property
+    def runs_in_order(self) -> bool:
+        is_own = self.device_backend == self.device.backend
+        return self.device_backend in ("nccl", "xccl") or (is_own and self.device.runs_in_order)
+
+    @property
+    def host_id_variable(self) -> str | None:
+        # NCCL looks for duplicate GPUs only among ranks of one host (initTransportsRank).
+        return "NCCL_HOSTID" if self.device_backend == "nccl" else self.device.host_id_variable
+
+    def shares_devices(self, local_size: int) -> bool:
+        """Whether a machine with this many ranks has more of them than devices."""
+        return self.device.count is not None and local_size > self.device.count
 
     @property
     def capabilities(self) -> frozenset[str]:
-        backend = _backend_for(self.backend, self.device.tensor_type)
-        found = self.device.capabilities
-        if backend in ("gloo", "nccl", "xccl"):
+        backend, found = self.device_backend, self.device.capabilities
+        # XCCL got its recorder in torch 2.9.
+        is_old_xccl = backend == "xccl" and self.torch_version.startswith("2.8.")
+        if backend in ("gloo", "nccl", "xccl") and not is_old_xccl:
             found |= {"flight_recorder"}
         if backend == "gloo" and self.device.tensor_type != "cpu":
             found -= {"point_to_point", "shard_all_to_all"}
@@ -90,12 +134,17 @@ class DeviceError(Exception):
     """The device or backend that was asked for cannot be used."""
 
 
+class _TooFewDevices(DeviceError):
+    pass
+
+
 def select(
     survey: Survey,
     device: str | None,
     backend: str | None,
     world_size: int | None,
     machine_ranks: int | None = None,
+    share: bool = False,
 ) -> Selection:
     """Decide what to run on. `machine_ranks` is this machine's share of a larger world."""
     backends = dict(survey.backends)
@@ -116,11 +165,11 @@ def select(
             raise DeviceError(f"no {candidate.type} device is visible")
         if name not in backends or candidate.tensor_type not in backends[name]:
             raise DeviceError(f"no available {chosen} backend serves {candidate.type}")
-        shared = may_share and name == "gloo" and candidate.tensor_type != "cpu"
-        size = world_size or candidate.count or CPU_WORLD_SIZE
+        shared = share or (may_share and name == "gloo" and candidate.tensor_type != "cpu")
+        size = world_size or max(candidate.count or CPU_WORLD_SIZE, CPU_WORLD_SIZE * share)
         needed = machine_ranks or size
         if candidate.count is not None and candidate.count < needed and not shared:
-            raise DeviceError(
+            raise _TooFewDevices(
                 f"{needed} ranks need {needed} {candidate.type} devices, "
                 f"and {candidate.count} {'is' if candidate.count == 1 else 'are'} visible"
             )
@@ -130,9 +179,11 @@ def select(
             candidate,
             chosen,
             size,
-            cap=world_size or candidate.count,
+            cap=world_size or (None if share else candidate.count),
             exclusive=candidate.count is not None and not shared,
             rank_imports=(*imports, _CCL_BINDINGS) if name == "ccl" and imports else imports,
+            torch_version=survey.torch_version,
+            poses_as_machines=share,
         )
 
     accelerator = survey.accelerator
@@ -150,6 +201,8 @@ def select(
             raise DeviceError(
                 f"--dist-device={device}: {error}; "
                 "change --dist-device, --dist-backend or --dist-world-size"
+                + ", or pass --dist-share-devices"
+                * isinstance(error, _TooFewDevices)
             ) from None
     fallback = None
     if accelerator is not None:
@@ -208,10 +261,13 @@ def default_variables(
     if selection.device.tensor_type == "cuda":
         # The RAS service listens on a fixed port, which worlds side by side would fight over.
         local_only |= {"NCCL_SOCKET_IFNAME": loopback, "NCCL_RAS_ENABLE": "0"}
+    if selection.device_backend == "nccl" and selection.shares_devices(local_size):
+        variables |= _NCCL_ON_A_SHARED_DEVICE
     if selection.device.tensor_type == "xpu":
         # Without these oneCCL expects to have been started by MPI.
         variables |= {
             "CCL_PROCESS_LAUNCHER": "none",
+            # What oneCCL picks anyway with no MPI launcher (env_parser.cpp), but with a warning.
             "CCL_ATL_TRANSPORT": "ofi",
             "CCL_LOCAL_RANK": str(local_rank),
             "CCL_LOCAL_SIZE": str(local_size),

@@ -14,6 +14,14 @@ if TYPE_CHECKING:
     from pytest_distparallel.world import World
 
 
+@pytest.hookspec
+def pytest_distparallel_load_device(name: str, config: pytest.Config) -> None:
+    """Register the device that `--dist-device` names with torch, before any conftest.py loads.
+
+    This runs in the pytest process and on each spawned rank. Only a plugin is there in time.
+    """
+
+
 @pytest.hookspec(firstresult=True)
 def pytest_distparallel_device(name: str, config: pytest.Config) -> Device | None:
     """Describe the device that `--dist-device` names, or return None to leave it to detection.
@@ -33,6 +41,14 @@ def pytest_distparallel_rank_environment(
 @pytest.hookspec
 def pytest_distparallel_rank_setup(world: World) -> None:
     """Prepare a new rank: its device is bound, and its default group is not yet made."""
+
+
+@pytest.hookspec(firstresult=True)
+def pytest_distparallel_blocked_threads(world: World) -> Iterable[int] | None:
+    """Return the `threading.get_ident()` of each thread that now waits for the device.
+
+    Asked on a rank with an asynchronous device, from a thread of its own, and must not block.
+    """
 
 
 @pytest.hookspec

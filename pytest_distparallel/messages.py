@@ -94,6 +94,7 @@ class RankSpec(Message):
     backend: str
     capabilities: Sequence[str]
     asynchronous: bool
+    runs_in_order: bool
     bind_group_to_device: bool
     init_process_group: bool
     # False for --dist-all, whose suites look after their own state.
@@ -179,6 +180,11 @@ class LeaveScopes(Message):
 
 
 @dataclass(frozen=True)
+class CheckBackend(Message):
+    """Find out, with all the other ranks, whether the default group still works."""
+
+
+@dataclass(frozen=True)
 class Stop(Message):
     pass
 
@@ -242,6 +248,9 @@ class Operation(Message):
     site: Frame | None
     peer: int | None = None
     tag: int = 0
+    # Calls in one queue run in order, but for those of one batch, which run together.
+    queue: str | None = None
+    batch: int = 0
 
 
 @dataclass(frozen=True)
@@ -344,6 +353,8 @@ class Finished(Message):
     snapshots: Sequence[Snapshot] = ()
     # Why this rank must not run another test.
     spoiled: str | None = None
+    # Whether the backend may have refused a call, which can leave it unusable.
+    refused: bool = False
 
 
 @dataclass(frozen=True)

@@ -47,6 +47,9 @@ class Environment:
     machines: int = 1
     fallback: str | None = None
     spawn_reason: str | None = None
+    simulated: bool = False
+    # How many devices a machine has, if that is fewer than its ranks at the run's world size.
+    shared_devices: int | None = None
 
 
 @dataclass(frozen=True)

@@ -22,7 +22,7 @@ _VALUES = {
         "the default number of ranks, and a cap: tests that need more are skipped "
         "(default auto: every accelerator, or 4 with no cap on CPU)",
     ),
-    "device": ("TYPE", "cpu, cuda, xpu or a registered device type (default auto)"),
+    "device": ("TYPE", "cpu, cuda, xpu, sim (simulated) or a registered type (default auto)"),
     "backend": ("NAME", "the process group backend (default auto: torch's for the device)"),
     "timeout": ("SECONDS", f"the deadline of each test (default {DEFAULT_TIMEOUT:g})"),
     "stall": ("SECONDS", "how long a provable deadlock stands before it fails, or off (default 1)"),
@@ -31,6 +31,7 @@ _VALUES = {
 }
 _FLAGS = {
     "strict": "fail on a fall-back to CPU, a skip for lack of ranks or a stale known failure",
+    "share-devices": "let ranks share accelerators, so that one GPU runs a world of several",
     "isolate": "give every test ranks of its own",
     "all": "run every test on the ranks, for a suite written for `torchrun -m pytest`",
     "adopt": "run PyTorch's and DeepSpeed's multi-process test classes on these ranks",
@@ -73,6 +74,7 @@ class Settings:
     stall: float | None = 1.0
     start_method: str | None = None
     strict: bool = False
+    share_devices: bool = False
     isolate: bool = False
     all_tests: bool = False
     adopt: bool = False
@@ -92,6 +94,7 @@ class Settings:
             stall=options.value("stall", _parse_stall, 1.0),
             start_method=options.value("start-method", _parse_start_method, None),
             strict=options.raw("strict"),
+            share_devices=options.raw("share-devices"),
             isolate=options.raw("isolate"),
             all_tests=options.raw("all"),
             adopt=options.raw("adopt"),

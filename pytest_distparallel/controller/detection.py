@@ -61,9 +61,11 @@ def select_device(
         raise pytest.UsageError(
             f"pytest_distparallel_device returned {described!r}: return a Device or None"
         )
-    survey = _survey(settings)
-    if described is not None:
-        survey = replace(survey, accelerator=described)
+    if described is None:
+        survey = _survey(settings)
+    else:
+        # Only the backends are wanted, and listing them touches no driver.
+        survey = replace(devices.survey_machine("cpu"), accelerator=described)
     size = settings.world_size
     if torchrun and (size or 0) > torchrun.size:
         raise pytest.UsageError(
@@ -72,9 +74,11 @@ def select_device(
         )
     if torchrun:
         size = size or torchrun.size
-    share = min(torchrun.local_size, size) if torchrun and size else None
+    here = min(torchrun.local_size, size) if torchrun and size else None
     try:
-        selection = devices.select(survey, settings.device, settings.backend, size, share)
+        selection = devices.select(
+            survey, settings.device, settings.backend, size, here, settings.share_devices
+        )
     except devices.DeviceError as error:
         raise pytest.UsageError(str(error)) from None
     if selection.fallback and settings.strict:

@@ -15,7 +15,7 @@ import pytest
 from pytest_distparallel.controller.console import Console
 from pytest_distparallel.controller.planning import Plan
 from pytest_distparallel.controller.pool import Pool
-from pytest_distparallel.controller.pools import Pools, is_in_step, is_spoiled, shared_depth
+from pytest_distparallel.controller.pools import Pools, is_in_step, shared_depth
 from pytest_distparallel.controller.replay import Attempt, Replay, as_text
 from pytest_distparallel.controller.story import message_of
 from pytest_distparallel.controller.verdict import Expectation, Verdict, judge, judge_subtests
@@ -117,7 +117,7 @@ class Dispatcher:
         if refusal := _refusal(item, plan):
             return Attempt(refusal), None
         limits = replace(self._limits, test_timeout=plan.timeout)
-        problem = self._pools.reserve_devices(plan.kind.size, self._limits)
+        problem = self._pools.reserve_devices(plan, self._limits)
         self._pools.drop_dead()
         self._check_hosts()
         asked = self._console.now()
@@ -143,7 +143,7 @@ class Dispatcher:
         # After an expected failure the run may yet be green, so teardown errors must be heard.
         if not verdict.healthy and not (verdict.outcome == "xfailed" and is_in_step(pool)):
             self._pools.retire(pool)
-        elif plan.isolate or not verdict.healthy or is_spoiled(pool):
+        elif plan.isolate or not verdict.healthy or not self._pools.is_fit(pool, limits):
             problem = self._pools.retire_in_order(pool, limits) or problem
         output = self._console.take()
         return Attempt(verdict, records, subtests, output, started - asked, elapsed), problem

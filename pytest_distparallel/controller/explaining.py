@@ -47,6 +47,12 @@ def explain(
     if ending.kind == "deadlock":
         story.headline("deadlock: no rank can proceed", site)
         story.tell(f"deadlock: no rank can proceed\n{table}")
+        _tell_blocked_hosts(story, others, rows, narrator)
+        if _holds_up_a_transfer(records, ending):
+            story.tell(
+                "A group's calls run in order here, so a transfer holds up those behind it: "
+                "put the sends and receives in one batch_isend_irecv."
+            )
         if any(row.doing.startswith("skipped") for row in rows.values()):
             story.tell("The ranks disagreed on whether to skip: skip on all of them or on none.")
         if mismatch and any(ending.stuck.get(rank) != call for rank, call in mismatch.items()):
@@ -67,6 +73,33 @@ def explain(
                 rows[record.rank] = Row("did not get through teardown", site)
         story.tell(narrator.table(rows))
     return story
+
+
+def _tell_blocked_hosts(
+    story: Story, records: Sequence[RankRecord], rows: Mapping[int, Row], narrator: Narrator
+) -> None:
+    sites = {
+        record.rank: users_line(frames_of(record))
+        for record in records
+        if record.position and record.position.synchronizing
+    }
+    later = {
+        r: Row("blocked at", site) for r, site in sites.items() if site and site != rows[r].site
+    }
+    if later:
+        story.tell(f"The call only queued its work, and the host went on:\n{narrator.table(later)}")
+
+
+def _holds_up_a_transfer(records: Sequence[RankRecord], ending: Ending) -> bool:
+    """Whether a stuck send has a receive queued behind it, or a stuck receive a send."""
+    return any(
+        {stuck.name, later.name} == {"send", "recv"}
+        and later.queue == stuck.queue
+        and later.batch > stuck.batch
+        for record in records
+        if (stuck := ending.stuck.get(record.rank)) and stuck.queue
+        for later in _operations_of(record)
+    )
 
 
 def _operations_of(record: RankRecord) -> Sequence[Operation]:

@@ -17,6 +17,23 @@ from pytest_distparallel.messages import RankSpec
 from pytest_distparallel.settings import Settings
 
 
+def apparent_machines(machines: Sequence[int], device_count: int | None) -> Sequence[int]:
+    """Split each machine with more ranks than devices, so that `LOCAL_RANK` names a device."""
+    if device_count is None or max(map(machines.count, machines)) <= device_count:
+        return machines
+    parts = [
+        (machine, _local_place(rank, machines)[0] // device_count)
+        for rank, machine in enumerate(machines)
+    ]
+    numbers = {part: number for number, part in enumerate(dict.fromkeys(parts))}
+    return [numbers[part] for part in parts]
+
+
+def _local_place(rank: int, machines: Sequence[int]) -> tuple[int, int]:
+    """A rank's number on its machine, and how many ranks that machine has."""
+    return machines[:rank].count(machines[rank]), machines.count(machines[rank])
+
+
 class Placement:
     def __init__(
         self, config: pytest.Config, settings: Settings, selection: Selection, basetemp: Path
@@ -30,7 +47,10 @@ class Placement:
         self, pool: int, kind: Kind, machines: Sequence[int], leased: Sequence[int] | None
     ) -> list[RankSpec]:
         """`machines` has each rank's machine; `leased` the devices to keep to, if not all."""
-        return [self._spec(pool, kind, rank, machines, leased) for rank in range(kind.size)]
+        selection = self._selection
+        per_machine = selection.device.count if selection.poses_as_machines else None
+        apparent = apparent_machines(machines, per_machine)
+        return [self._spec(pool, kind, r, machines, apparent, leased) for r in range(kind.size)]
 
     def _spec(
         self,
@@ -38,11 +58,16 @@ class Placement:
         kind: Kind,
         rank: int,
         machines: Sequence[int],
+        apparent: Sequence[int],
         leased: Sequence[int] | None,
     ) -> RankSpec:
-        selection, device, machine = self._selection, self._selection.device, machines[rank]
-        local_rank, local_size = machines[:rank].count(machine), machines.count(machine)
-        variables = launch_variables.for_rank(rank, kind.size, local_rank, local_size, machine)
+        selection, device = self._selection, self._selection.device
+        local_rank, local_size = _local_place(rank, apparent)
+        variables = launch_variables.for_rank(
+            rank, kind.size, local_rank, local_size, apparent[rank]
+        )
+        if apparent != machines and selection.host_id_variable:
+            variables[selection.host_id_variable] = f"distparallel-rank{rank}"
         index = local_rank % device.count if device.count else 0
         if leased and device.visibility_variable:
             # One mask for the whole world: backends fail or slow down on a mask for each rank.
@@ -62,13 +87,14 @@ class Placement:
             local_rank=local_rank,
             variables=variables,
             default_variables=devices.default_variables(
-                selection, local_rank, local_size, one_machine=len(set(machines)) == 1
+                selection, *_local_place(rank, machines), one_machine=len(set(machines)) == 1
             ),
             device_type=device.tensor_type,
             device_index=None if device.tensor_type == "cpu" else index,
             backend=selection.backend,
             capabilities=sorted(selection.capabilities),
             asynchronous=device.asynchronous,
+            runs_in_order=selection.runs_in_order,
             bind_group_to_device=selection.binds_group_to_device,
             init_process_group=kind.init_process_group,
             reset_between_tests=kind.reset_between_tests,

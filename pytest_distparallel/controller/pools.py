@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Callable, Sequence
+from dataclasses import replace
 
 from pytest_distparallel.controller.cluster import Cluster
 from pytest_distparallel.controller.console import Console
@@ -15,13 +16,15 @@ from pytest_distparallel.controller.verdict import Verdict, judge, judge_start
 from pytest_distparallel.controller.watching import Limits, watch
 from pytest_distparallel.controller.whereabouts import Narrator
 from pytest_distparallel.lifetime import describe_exit
-from pytest_distparallel.messages import LeaveScopes
+from pytest_distparallel.messages import CheckBackend, LeaveScopes
 
 # For a rank that has only to exit, and for one that must tear its fixtures down first.
 _EXIT_PATIENCE = 3.0
 _TEARDOWN_PATIENCE = 5.0
 # For all ranks together, after Ctrl-C.
 _HURRIED_PATIENCE = 0.8
+# For one small collective. Ranks that take longer are replaced, which is always safe.
+_CHECK_PATIENCE = 10.0
 
 
 def shared_depth(first: Sequence[object], second: Sequence[object]) -> int:
@@ -36,24 +39,27 @@ class Pools:
         console: Console,
         placement: Placement,
         narrator: Narrator,
+        hold_devices: bool,
         lease: Lease | None,
         start_allowance: Callable[[int], float],
         warn: Callable[[str], None],
     ) -> None:
         self._cluster, self._console, self._placement = cluster, console, placement
         self._narrator, self._lease, self._warn = narrator, lease, warn
-        self._start_allowance = start_allowance
+        self._hold_devices, self._start_allowance = hold_devices, start_allowance
         self._reused: dict[Kind, Pool] = {}
         self._open: list[Pool] = []
         self._has_started: set[Kind] = set()
         self._cannot_start: dict[Kind, str] = {}
 
-    def reserve_devices(self, size: int, limits: Limits) -> Verdict | None:
+    def reserve_devices(self, plan: Plan, limits: Limits) -> Verdict | None:
         """May wait for other xdist workers, so it comes before any of the test's clocks start."""
-        if self._lease is None or len(self._lease.devices) >= size:
+        if not self._hold_devices or (not plan.isolate and plan.kind in self._reused):
             return None
+        # Every world starts at the first device, where idle ranks keep a context and their memory.
         problem = self._vacate(limits)
-        self._lease.acquire(size)
+        if self._lease and len(self._lease.devices) < plan.kind.size:
+            self._lease.acquire(plan.kind.size)
         return problem
 
     def offer_devices(self, limits: Limits) -> Verdict | None:
@@ -126,9 +132,23 @@ class Pools:
         self.retire(pool)
         return Verdict("failed", "teardown", verdict.longrepr, fault=verdict.fault, healthy=False)
 
+    def is_fit(self, pool: Pool, limits: Limits) -> bool:
+        """Whether ranks that all finished a test may run another."""
+        if is_spoiled(pool):
+            return False
+        if not any(record.finished and record.finished.refused for record in pool.records):
+            return True
+        # NCCL, for one, can refuse a call inside a batch that it then never closes.
+        pool.begin(CheckBackend())
+        ending = watch(pool, replace(limits, test_timeout=_CHECK_PATIENCE))
+        if ending.kind != "finished" or any(record.exited for record in pool.records):
+            self.retire(pool)
+            return False
+        return not is_spoiled(pool)
+
     def retire_in_order(self, pool: Pool, limits: Limits) -> Verdict | None:
         """End healthy ranks, whose teardown has the usual deadline and is reported as usual."""
-        problem = self._tear_down(pool, 0, limits) if pool.scopes else None
+        problem = self._tear_down(pool, 0, limits) if pool.scopes and pool in self._open else None
         if pool in self._open:
             self.retire(pool)
         return problem

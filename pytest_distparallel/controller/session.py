@@ -145,6 +145,7 @@ class _Controller:
         import torch
 
         config, settings, cluster = self._config, self._settings, self._cluster
+        here = min(self._torchrun.local_size if self._torchrun else math.inf, selection.world_size)
         self._environment = Environment(
             selection.device.type,
             selection.device.name,
@@ -155,6 +156,8 @@ class _Controller:
             cluster.machines,
             selection.fallback,
             self._method.spawn_reason,
+            selection.device.simulated,
+            selection.device.count if selection.shares_devices(int(here)) else None,
         )
         if terminal := config.pluginmanager.get_plugin("terminalreporter"):
             summary.announce(terminal, self._environment)
@@ -166,7 +169,10 @@ class _Controller:
         if hasattr(config, "workerinput") and selection.exclusive and selection.device.count:
             lease = Lease(basetemp.parent, selection.device.count)
         placement = Placement(config, settings, selection, basetemp)
-        pools = Pools(cluster, console, placement, narrator, lease, self._allowance, self._warn)
+        hold_devices = selection.device.count is not None
+        pools = Pools(
+            cluster, console, placement, narrator, hold_devices, lease, self._allowance, self._warn
+        )
         self._stack.push(lambda kind, *_: pools.close(hurry=kind is KeyboardInterrupt))
         plans = {item: self._plan(item, selection) for item in self._items}
         launchers = {i: p.kind.size for i, p in plans.items() if marking.LAUNCHES_RANKS in i.stash}

@@ -42,15 +42,30 @@ class _Simulation:
             rank: sorted(position.queued, key=lambda entry: entry[1], reverse=True)
             for rank, position in positions.items()
         }
+        # The same for each of the backend's own queues.
+        self._queues: dict[int, dict[str, list[Operation]]] = {rank: {} for rank in positions}
+        for rank, position in positions.items():
+            for operation in reversed(position.operations):
+                if operation.queue is not None:
+                    self._queues[rank].setdefault(operation.queue, []).append(operation)
         while any(self._advance(rank) for rank in positions):
             pass
 
     def _advance(self, rank: int) -> bool:
-        stream = self._streams[rank]
-        before = len(stream)
+        stream, advanced = self._streams[rank], False
         while stream and self.can_complete(rank, stream[-1][0]):
             stream.pop()
-        return len(stream) < before
+            advanced = True
+        for queue in self._queues[rank].values():
+            while queue and self.can_complete(rank, queue[-1].issued):
+                queue.pop()
+                advanced = True
+        return advanced
+
+    def ahead_of(self, rank: int, operation: Operation) -> Operation | None:
+        """The call of an earlier batch that keeps this one from starting."""
+        queue = self._queues[rank].get(operation.queue or "")
+        return queue[-1] if queue and queue[-1].batch < operation.batch else None
 
     def can_complete(self, rank: int, issued: int) -> bool:
         operation = self.by_id[rank].get(issued)
@@ -74,7 +89,7 @@ class _Simulation:
         stream = self._streams[member]
         held_up_from = stream[-1][1] if stream else math.inf
         agrees = operation.peer is not None or theirs.signature == operation.signature
-        return agrees and theirs.issued <= held_up_from
+        return agrees and theirs.issued <= held_up_from and not self.ahead_of(member, theirs)
 
 
 def stuck_operations(positions: Mapping[int, Position]) -> dict[int, Operation]:
@@ -91,7 +106,8 @@ def stuck_operations(positions: Mapping[int, Position]) -> dict[int, Operation]:
             never = [issued for issued in needed if not simulation.can_complete(rank, issued)]
             if not never:
                 return {}
-            stuck.setdefault(rank, simulation.by_id[rank][min(never)])
+            first = simulation.by_id[rank][min(never)]
+            stuck.setdefault(rank, simulation.ahead_of(rank, first) or first)
     return stuck
 
 

@@ -6,7 +6,8 @@ import functools
 import importlib
 import inspect
 import sys
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Collection, Iterator
+from datetime import timedelta
 from typing import Any
 
 import torch
@@ -77,6 +78,39 @@ def intercept_group_creation(observer: Callable[..., Any]) -> None:
         return observer(proceed, *(given[name] for name in wanted), given.get("timeout"))
 
     distributed_c10d._new_process_group_helper = observed
+
+
+def intercept_group_split(observer: Callable[[Callable[[], Any], dist.ProcessGroup], Any]) -> None:
+    """Call `observer(proceed, parent)` for each split, by which a bound world makes its meshes."""
+    # torch 2.8 splits in Python, with no one call to watch.
+    if hasattr(dist.ProcessGroup, "split_group"):
+        _intercept_method("split_group", observer)
+
+
+def intercept_batch_end(observer: Callable[[Callable[[], Any], dist.ProcessGroup], Any]) -> None:
+    """Call `observer(proceed, group)` when a backend is to launch the calls it has coalesced."""
+    _intercept_method("_end_coalescing", observer)
+
+
+def _intercept_method(name: str, observer: Callable[..., Any]) -> None:
+    method = getattr(dist.ProcessGroup, name)
+
+    def observed(group: dist.ProcessGroup, *arguments: Any, **keywords: Any) -> Any:
+        __tracebackhide__ = True
+        return observer(lambda: method(group, *arguments, **keywords), group)
+
+    hide_from_compiler(observed)
+    setattr(dist.ProcessGroup, name, observed)
+
+
+def groups_in_a_batch() -> Collection[dist.ProcessGroup]:
+    """An exception inside a batch leaves its group here, and its later collectives unlaunched."""
+    return distributed_c10d._world.pg_coalesce_state.keys()
+
+
+def set_default_group_timeout(timeout: timedelta) -> None:
+    """New groups do not inherit the default group's timeout, and NCCL's own is 10 minutes."""
+    distributed_c10d._get_default_timeout = lambda backend: timeout
 
 
 def intercept_rendezvous(store_at: Callable[[int, int], dist.Store | None]) -> None:
@@ -158,6 +192,19 @@ def sharding_caches() -> Iterator[Callable[[], None]]:
         yield torch._C._clear_DTensor_sharding_propagator_cache
     if hasattr(_redistribute, "clear_redistribute_planner_cache"):
         yield _redistribute.clear_redistribute_planner_cache
+
+
+def run_on_backward_thread(device: torch.device, function: Callable[[], None]) -> None:
+    """Call a function on the thread that runs this device's backward passes, unseen by modes."""
+    with (
+        unobserved(),
+        torch._C._DisableTorchDispatch(),
+        torch.inference_mode(False),
+        torch.autograd.set_multithreading_enabled(True),
+    ):
+        leaf = torch.empty(0, dtype=torch.float32, device=device, requires_grad=True)
+        leaf.register_hook(lambda _: function())
+        leaf.backward(leaf.detach())
 
 
 class EmbeddingMasks:

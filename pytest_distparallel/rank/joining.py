@@ -69,6 +69,7 @@ def join(config: pytest.Config, spec: RankSpec, world: World, store: dist.Store)
     config.hook.pytest_distparallel_rank_setup(world=world)
     if not spec.init_process_group:
         return
+    of_torch.set_default_group_timeout(_PATIENCE)
     # A conftest written for torchrun may have made the group while this rank collected.
     if not dist.is_initialized():
         dist.init_process_group(
@@ -79,3 +80,13 @@ def join(config: pytest.Config, spec: RankSpec, world: World, store: dist.Store)
             timeout=_PATIENCE,
             device_id=world.device if spec.bind_group_to_device else None,
         )
+
+
+def backend_fault(world: World) -> str | None:
+    """Collective. What is wrong with the default group, if an all-reduce shows anything."""
+    try:
+        votes = torch.ones(1, device=world.device)
+        dist.all_reduce(votes)
+        return None if votes.item() == world.size else "the backend no longer runs collectives"
+    except Exception as error:
+        return f"the backend no longer runs collectives: {error}"

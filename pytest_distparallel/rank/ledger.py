@@ -75,7 +75,7 @@ class Ledger:
             self.clock += 1
             before = self.lanes.get(lane)
             number = self.count(lane, operation["members"], signature)
-            issued = Operation(issued=self.clock, number=number, **operation)
+            issued = Operation(self.clock, number=number, **{"batch": self.clock} | operation)
             call = self.unwaited[self.clock] = Call(issued, lane_before=before, **details)
             if len(self.unwaited) > WINDOW:
                 del self.unwaited[next(iter(self.unwaited))]

@@ -2,13 +2,11 @@
 
 from __future__ import annotations
 
-import linecache
 import os
-import re
 import signal
 import sys
 import threading
-from collections.abc import Sequence
+from collections.abc import Callable, Iterable, Sequence
 from types import FrameType
 
 from pytest_distparallel import lifetime
@@ -21,17 +19,14 @@ from pytest_distparallel.rank.link import Link
 
 FINISHED = "finished"
 
-# Calls that make the host wait for the device. They are C functions, so only the line shows them.
-_SYNCHRONIZING = re.compile(
-    r"\.(synchronize|item|tolist|cpu|numpy|equal|allclose|nonzero|all|any|to)\("
-)
-
 
 class Responder:
     def __init__(self, link: Link, ledger: Ledger, asynchronous: bool) -> None:
         self._link, self._ledger, self._asynchronous = link, ledger, asynchronous
         self._main = threading.get_ident()
         self.phase = "start-up"
+        # Given the threads worth asking about, those that wait for the device.
+        self.find_blocked: Callable[[Iterable[int]], Iterable[int]] = lambda _: ()
         threading.Thread(target=self._serve, name=threads.PROBE_THREAD_NAME, daemon=True).start()
 
     def _serve(self) -> None:
@@ -50,7 +45,8 @@ class Responder:
             # The main thread comes first, so that reports speak of its wait.
             frames = dict(sorted(sys._current_frames().items(), key=lambda f: f[0] != self._main))
             del frames[threading.get_ident()]
-            needs = {ident: self._needs(ident, frame) for ident, frame in frames.items()}
+            on_device = self._waiting_for_device(frames)
+            needs = {i: self._needs(i, frame, i in on_device) for i, frame in frames.items()}
             waits = [[call.operation.issued for call in calls] for calls in needs.values() if calls]
             idle = [ident for ident, calls in needs.items() if not calls]
             blocked = all(self._cannot_act(ident, frames[ident], bool(waits)) for ident in idle)
@@ -63,7 +59,7 @@ class Responder:
                 blocked,
                 waits,
                 detailed=True,
-                synchronizing=self._is_synchronizing(frames[self._main]),
+                synchronizing=self._main in on_device,
                 frames=stack_of(frames[self._main]),
                 tally=ledger.tally(),
                 operations=list(ledger.operations),
@@ -71,13 +67,16 @@ class Responder:
                 broken=ledger.broken,
             )
 
-    def _needs(self, ident: int, frame: FrameType) -> Sequence[Call]:
+    def _needs(self, ident: int, frame: FrameType, on_device: bool) -> Sequence[Call]:
         """The calls that must complete before a thread can go on; none if it might anyway."""
         ledger = self._ledger
         if ident in ledger.waits:
             calls = ledger.waits.get(ident) or []
-        elif self._is_synchronizing(frame):
+        elif on_device:
             calls = [call for call, _ in ledger.queued]
+            # The device's own synchronize, unlike a stream's or an event's, waits for everything.
+            if _is_synchronize(frame) and "self" not in frame.f_code.co_varnames:
+                calls += [call for call in ledger.unwaited.values() if call.streamed]
         elif self._asynchronous:
             calls = []
         else:
@@ -94,19 +93,28 @@ class Responder:
         if ident != self._main:
             return parked
         # On an accelerator the backward pass runs on another thread, which may be the one waiting.
-        in_backward = self._asynchronous and frame.f_code.co_name == of_torch.BACKWARD_FUNCTION
+        in_backward = self._asynchronous and _is_backward(frame)
         return self.phase == FINISHED or (others_wait and (parked or in_backward))
 
-    def _is_synchronizing(self, frame: FrameType) -> bool:
-        if not self._asynchronous:
-            return False
-        line = linecache.getline(frame.f_code.co_filename, frame.f_lineno or 0)
-        module = frame.f_globals.get("__name__", "")
-        return (
-            frame.f_code.co_name == "synchronize"
-            or module.startswith(("torch.testing._comparison", "torch._tensor_str"))
-            or (bool(_SYNCHRONIZING.search(line)) and "sleep" not in line)
-        )
+    def _waiting_for_device(self, frames: dict[int, FrameType]) -> set[int]:
+        """The threads that wait for the device, outside any call that we track."""
+        ledger = self._ledger
+        if not self._asynchronous or not (ledger.queued or ledger.unwaited):
+            return set()
+        found = {ident for ident, frame in frames.items() if _is_synchronize(frame)}
+        blocked = set(self.find_blocked(frames.keys() - found - ledger.waits.keys()))
+        if blocked - frames.keys():
+            # Autograd's thread has no Python frame, and its wait is that of whoever it works for.
+            found |= {ident for ident, frame in frames.items() if _is_backward(frame)}
+        return found | blocked
+
+
+def _is_synchronize(frame: FrameType) -> bool:
+    return frame.f_code.co_name == "synchronize"
+
+
+def _is_backward(frame: FrameType) -> bool:
+    return frame.f_code.co_name == of_torch.BACKWARD_FUNCTION
 
 
 def _alarm_is_set() -> bool:

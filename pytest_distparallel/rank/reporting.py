@@ -9,6 +9,7 @@ from typing import Any
 import pytest
 
 from pytest_distparallel.messages import OUTPUT_LIMIT, Outcome, PhaseResult, Raised, Warned
+from pytest_distparallel.outcomes import UNSUPPORTED_PREFIX
 from pytest_distparallel.rank.link import Link
 
 # The controller fills these in itself.
@@ -42,7 +43,7 @@ class Reporter:
         self.passed: list[PhaseResult] = []
         self.warnings: dict[Warned, None] = {}
         self.properties: list[tuple[str, Any]] = []
-        self.failed = False
+        self.failed = self.unsupported = False
         self._raised: list[str] = []
 
     @pytest.hookimpl(wrapper=True)
@@ -75,6 +76,7 @@ class Reporter:
             self.passed.append(result)
             return
         self.failed |= result.outcome in ("failed", "xfailed") and result.subtest is None
+        self.unsupported |= result.outcome == "skipped" and UNSUPPORTED_PREFIX in result.longrepr[2]
         # At once, with what came before it: the rank may never get further.
         for earlier in (*self.passed, result):
             self._link.send(earlier)

@@ -34,7 +34,7 @@ class Reset:
         self._initial = self._baseline = self._read()
         self._fixture_changes: dict[object, State] = {}
         self._known_threads = set(threading.enumerate())
-        self._device_type = device.type
+        self._device = device
         self._groups = self._group_timeouts()
         self._group_seeds = of_torch.group_name_seeds()
         self._leaked_groups = 0
@@ -80,12 +80,14 @@ class Reset:
             return "a group was destroyed, or its timeout changed"
         if self._leaked_groups > _MAX_LEAKED_GROUPS:
             return "too many groups were made"
+        if of_torch.groups_in_a_batch():
+            return "a batch of calls was left open"
         if set(active_threads()) - self._known_threads:
             return "a thread is still running"
         made_group = self._group_seeds != of_torch.group_name_seeds()
         if self._masks.any_left_over() or self._made_mesh or made_group:
             self._made_mesh, self._group_seeds = False, of_torch.group_name_seeds()
-            _clear_sharding_caches()
+            self._clear_sharding_caches()
         of_torch.forget_sharded_rng()
         if of_torch.has_compiled():
             torch.compiler.reset()
@@ -93,7 +95,7 @@ class Reset:
 
     def _group_timeouts(self) -> dict[dist.ProcessGroup, float | None]:
         groups = of_torch.live_groups()
-        return {group: of_torch.group_timeout(group, self._device_type) for group in groups}
+        return {group: of_torch.group_timeout(group, self._device.type) for group in groups}
 
     def _read(self) -> State:
         # The dict behind os.environ: going through its mapping methods is far slower.
@@ -132,10 +134,22 @@ class Reset:
         def watched(mesh: DeviceMesh, /, *arguments: Any, **keywords: Any) -> None:
             if not of_torch.is_mesh_slice(keywords) and dist.is_initialized():
                 self._made_mesh = True
-                _clear_sharding_caches()
+                self._clear_sharding_caches()
             initialise(mesh, *arguments, **keywords)
 
         DeviceMesh.__init__ = watched  # type: ignore[method-assign,assignment]
+
+    def _clear_sharding_caches(self) -> None:
+        caches = list(of_torch.sharding_caches())
+
+        def clear_all() -> None:
+            for clear in caches:
+                clear()
+
+        clear_all()
+        # Each thread has caches of its own.
+        if caches and self._device.type != "cpu":
+            of_torch.run_on_backward_thread(self._device, clear_all)
 
 
 def _value_of(read: Any) -> object:
@@ -144,8 +158,3 @@ def _value_of(read: Any) -> object:
     except Exception:
         # torch refuses to read some precision flags once the old and the new kind are mixed.
         return _UNREADABLE
-
-
-def _clear_sharding_caches() -> None:
-    for clear in of_torch.sharding_caches():
-        clear()

@@ -12,11 +12,12 @@ from typing import Any, NoReturn
 
 import pytest
 
+from pytest_distparallel import devices
 from pytest_distparallel import messages as m
 from pytest_distparallel.integrations import hypothesis, snapshots
 from pytest_distparallel.internals import of_pytest, of_torch
 from pytest_distparallel.marking import key_of
-from pytest_distparallel.rank import PLUGIN_NAME, joining
+from pytest_distparallel.rank import PLUGIN_NAME, joining, spinning
 from pytest_distparallel.rank.jobs import do_job
 from pytest_distparallel.rank.journal import Journal
 from pytest_distparallel.rank.ledger import Ledger
@@ -96,10 +97,11 @@ class Rank:
         of_torch.mute_call_log()
         self.world = joining.bind_device(spec)
         self.shared_folder = Path()
-        self._has_done_job = False
+        self._has_done_job = self._has_failed = False
+        self._responder.find_blocked = self._blocked_threads
         self._store = joining.open_store(spec.rank, link.descriptors.store)
         joining.join(config, spec, self.world, self._store)
-        self._tracker = Tracker(self._ledger, self.world, spec.asynchronous)
+        self._tracker = Tracker(self._ledger, self.world, spec.asynchronous, spec.runs_in_order)
         self._tracker.install()
         self._asynchronous = spec.asynchronous
         self._reset = None
@@ -123,11 +125,22 @@ class Rank:
                 case m.LeaveScopes(keep):
                     self._begin("teardown", self._ledger.deadline)
                     self._leave_scopes(keep)
+                case m.CheckBackend():
+                    self._begin("teardown", self._ledger.deadline)
+                    self._finish(joining.backend_fault(self.world))
+                    continue
                 case m.Stop():
                     return
                 case _:
                     continue
             self._finish()
+
+    def _blocked_threads(self, candidates: Iterable[int]) -> Iterable[int]:
+        told = self._session.config.hook.pytest_distparallel_blocked_threads(world=self.world)
+        if told is not None:
+            return told
+        libraries = devices.DRIVER_LIBRARIES.get(self.world.device.type, ())
+        return [ident for ident in candidates if spinning.is_spinning_in(ident, libraries)]
 
     def _begin(self, phase: str, deadline: float) -> None:
         self._responder.phase = phase
@@ -183,7 +196,9 @@ class Rank:
         kept = of_pytest.set_up_scopes(self._session)[:keep]
         try:
             of_pytest.leave_scopes(self._session, kept[-1] if kept else None)
-            self._tracker.drain_device()
+            # A device's error is lasting, and has been charged to the test that failed of it.
+            if not self._has_failed:
+                self._tracker.drain_device()
         except KeyboardInterrupt:
             raise
         except BaseException as error:
@@ -193,10 +208,12 @@ class Rank:
         self._reporter.failed = True
         self._link.send(m.PhaseResult(when, "failed", time.time(), 0, text))
 
-    def _finish(self) -> None:
+    def _finish(self, spoiled: str | None = None) -> None:
         ledger, reporter = self._ledger, self._reporter
         self._tracker.forget()
-        spoiled = self._reset.put_back() if self._reset and not reporter.failed else None
+        self._has_failed |= reporter.failed
+        if self._reset and not (spoiled or self._has_failed):
+            spoiled = self._reset.put_back()
         transfers = (call.operation.peer is not None for call in ledger.unwaited.values())
         if not self._asynchronous and any(transfers):
             spoiled = "a transfer was never waited for"
@@ -211,6 +228,8 @@ class Rank:
                 reporter.properties,
                 self._snapshots(),
                 spoiled,
+                # A backend written in Python refuses unseen, but the suites then say so.
+                refused=self._reset is not None and (ledger.refusals > 0 or reporter.unsupported),
             )
         )
 

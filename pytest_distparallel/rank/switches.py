@@ -77,6 +77,8 @@ def all_switches(device: torch.device) -> Iterator[Switch]:
     yield Switch("print options", of_torch.print_options().copy, _set_print_options)
     for kind in filter(torch.amp.is_autocast_available, {"cpu", device.type}):
         yield Switch(f"autocast on {kind}", functools.partial(torch.is_autocast_enabled, kind))
+    # Before the random state, which is that of the current device.
+    yield from _accelerator_switches(device)
     yield from _backend_switches()
     yield from _random_switches(device)
     yield Switch("the working directory", os.getcwd, os.chdir)
@@ -99,6 +101,17 @@ def _attribute(name: str, owner: object, attribute: str) -> Switch:
         functools.partial(getattr, owner, attribute),
         functools.partial(setattr, owner, attribute),
     )
+
+
+def _accelerator_switches(device: torch.device) -> Iterator[Switch]:
+    module = torch.get_device_module(device)
+    if device.type == "cpu":
+        return
+    if hasattr(module, "current_device") and hasattr(module, "set_device"):
+        yield Switch("the current device", module.current_device, module.set_device)
+    if hasattr(module, "current_stream"):
+        write = getattr(module, "set_stream", torch.accelerator.set_stream)
+        yield Switch("the current stream", module.current_stream, write)
 
 
 def _backend_switches() -> Iterator[Switch]:

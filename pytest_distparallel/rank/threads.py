@@ -37,11 +37,14 @@ def active_threads() -> list[threading.Thread]:
     return [t for t in threads if t.ident in frames and not is_parked(frames[t.ident])]
 
 
+def native_id(ident: int) -> int | None:
+    return next((t.native_id for t in threading.enumerate() if t.ident == ident), None)
+
+
 def is_asleep(ident: int) -> bool:
     """False for a thread that is on a core or queued for one, as on a loaded machine."""
-    thread = next((thread for thread in threading.enumerate() if thread.ident == ident), None)
     try:
-        stat = Path(f"/proc/self/task/{thread and thread.native_id}/stat").read_bytes()
+        stat = Path(f"/proc/self/task/{native_id(ident)}/stat").read_bytes()
     except OSError:
         return True
     return stat.rpartition(b")")[2].split()[0] == b"S"

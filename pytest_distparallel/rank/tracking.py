@@ -55,13 +55,15 @@ def look_up_operators() -> dict[str, list[str]]:
 
 
 class Tracker:
-    def __init__(self, ledger: Ledger, world: World, asynchronous: bool) -> None:
-        self._ledger, self._world, self._asynchronous = ledger, world, asynchronous
+    def __init__(self, ledger: Ledger, world: World, asynchronous: bool, in_order: bool) -> None:
+        self._ledger, self._world = ledger, world
+        self._asynchronous, self._in_order = asynchronous, in_order
         self._groups: weakref.WeakKeyDictionary[Any, Group | None] = weakref.WeakKeyDictionary()
         # Weak, so that a Work that the test drops dies as it would without us.
-        self._works: weakref.WeakKeyDictionary[Any, Call] = weakref.WeakKeyDictionary()
+        self._works: weakref.WeakKeyDictionary[Any, list[Call]] = weakref.WeakKeyDictionary()
         self._newest = threading.local()
         self._by_storage: dict[int, Call] = {}
+        # The transfers of the batch that is being put together.
         self._coalesced: list[Call] = []
         self._renumbered = False
         self._main_stream = self._current_stream()
@@ -72,6 +74,8 @@ class Tracker:
             of_torch.intercept_operator("c10d", operator, observer)
         of_torch.intercept_operator("_c10d_functional", "wait_tensor", self._wait_for_tensor)
         of_torch.intercept_group_creation(self._create_group)
+        of_torch.intercept_group_split(self._split_group)
+        of_torch.intercept_batch_end(self._end_batch)
         wait = dist.Work.wait
 
         def observed_wait(work: dist.Work, *arguments: Any, **keywords: Any) -> Any:
@@ -93,7 +97,18 @@ class Tracker:
         if self._asynchronous:
             ledger = self._ledger
             pending = [*ledger.unwaited.values(), *(call for call, _ in ledger.queued)]
-            ledger.block_on(pending, torch.get_device_module(self._world.device).synchronize)
+            ledger.block_on(pending, self._synchronize)
+
+    def _synchronize(self) -> None:
+        __tracebackhide__ = True
+        device = self._world.device
+        module = torch.get_device_module(device)
+        if device.type == "cpu" or not hasattr(module, "device"):
+            module.synchronize()
+            return
+        # The test may have left another device current.
+        with module.device(device.index):
+            module.synchronize()
 
     def _launch(
         self,
@@ -135,14 +150,35 @@ class Tracker:
         device_type = tensors[0].device.type if tensors else self._world.device.type
         timeout = arguments.get("timeout", -1)
         site, origins, from_cpp = trace_caller()
+        operation = describe_call(self._world.rank, name, group, arguments, tensors, agreed)
+        streamed = self._asynchronous and device_type == self._world.device.type
+        if streamed and self._in_order and device_type not in group.tagged:
+            operation |= self._place_in_queue(process_group, group, operation.get("peer"))
         call = self._ledger.issue(
-            describe_call(self._world.rank, name, group, arguments, tensors, agreed)
-            | {"site": site},
+            operation | {"site": site},
             timeout=functools.partial(_timeout, timeout, weakref.ref(process_group), device_type),
-            streamed=self._asynchronous and device_type == self._world.device.type,
+            streamed=streamed,
             origins=origins,
         )
         return call, from_cpp
+
+    def _place_in_queue(
+        self, process_group: dist.ProcessGroup, group: Group, peer: int | None
+    ) -> dict[str, Any]:
+        if process_group in of_torch.groups_in_a_batch():
+            first = {"batch": self._coalesced[0].operation.batch} if self._coalesced else {}
+            return {"queue": group.lane} | first
+        # With no bound device, each pair of ranks gets a communicator for its lone transfers.
+        is_apart = peer is not None and process_group.bound_device_id is None
+        return {"queue": f"{group.lane}/{peer}" if is_apart else group.lane}
+
+    def _end_batch(self, proceed: Callable[[], Any], _group: dist.ProcessGroup) -> Any:
+        __tracebackhide__ = True
+        calls, self._coalesced = self._coalesced, []
+        work = self._ledger.block_on(calls or None, proceed)
+        if work is not None:
+            self._works[work] = calls
+        return work
 
     def _follow(
         self, call: Call, result: Any, outputs: Any, async_op: bool, from_cpp: bool
@@ -153,7 +189,7 @@ class Tracker:
         if work is not None:
             # Alive until the caller has it, so that the caller gets this very object.
             self._newest.work = work
-            self._works[work] = call
+            self._works[work] = [call]
         if boxed is None or (work is None and not async_op):
             self._settle(call)
         elif work is None:
@@ -175,13 +211,11 @@ class Tracker:
 
     def _wait(self, work: dist.Work, timed: bool, proceed: Callable[[], Any]) -> Any:
         __tracebackhide__ = True
-        call = self._works.get(work)
+        calls = self._works.get(work, [])
         self._newest.work = None
-        # A batch of transfers that the backend has coalesced comes back as one new Work.
-        calls, self._coalesced = ([call], self._coalesced) if call else (self._coalesced, [])
         result = self._block(calls, timed, proceed)
-        if call and call.operation.peer == lanes.ANY_SOURCE and self._works.pop(work, None):
-            self._learn_source(call, work)
+        if calls and calls[0].operation.peer == lanes.ANY_SOURCE and self._works.pop(work, None):
+            self._learn_source(calls[0], work)
         return result
 
     def _wait_for_tensor(self, proceed: Callable[[], Any], values: tuple[Any, ...]) -> Any:
@@ -202,9 +236,9 @@ class Tracker:
         return result
 
     def _settle(self, call: Call) -> None:
-        # What a side stream waits for holds up neither the host nor the main stream.
-        if not call.streamed or self._current_stream() == self._main_stream:
-            self._ledger.settle(call)
+        # What a side stream waits for does not hold up the main stream's later calls.
+        on_main_stream = not call.streamed or self._current_stream() == self._main_stream
+        self._ledger.settle(call, holds_up_later_calls=on_main_stream)
 
     def _current_stream(self) -> object:
         if self._asynchronous and self._world.device.type != "cpu":
@@ -237,11 +271,31 @@ class Tracker:
         if self._renumbered or backend == "fake" or world.rank not in members:
             self._ledger.comparable &= not self._renumbered
             return proceed()
+        kind = "init_process_group" if is_default else "new_group"
+        return self._meet(proceed, kind, lanes.group_lane(name, members), members, timeout)
+
+    def _split_group(self, proceed: Callable[[], Any], parent: dist.ProcessGroup) -> Any:
+        __tracebackhide__ = True
+        group = self._describe_group(parent)
+        if group is None:
+            return proceed()
+        return self._meet(proceed, "split_group", f"split {group.lane}", group.members, None)
+
+    def _meet(
+        self,
+        proceed: Callable[[], Any],
+        name: str,
+        lane: str,
+        members: Sequence[int],
+        timeout: timedelta | None,
+    ) -> Any:
+        """Make a group, for which all of `members` must make the same call."""
+        __tracebackhide__ = True
         call = self._ledger.issue(
             {
-                "name": "init_process_group" if is_default else "new_group",
+                "name": name,
                 "group": name_ranks(members),
-                "lane": "new " + lanes.group_lane(name, members),
+                "lane": f"new {lane}",
                 "members": list(members),
                 "signature": "",
                 "data": "",

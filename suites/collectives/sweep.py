@@ -20,9 +20,13 @@ from pytest_distparallel.suites.collectives.trial import Case, Form, Trial
 _REFUSAL = re.compile(
     r"unsupported|(not|n't) (\w+ )?(support|implement)|only (\w+ )?(support|implement)"
     r"|cannot use|invalid (scalar type|tensor size|device type)|type must be"
-    r"|requires a group|contiguous|dense",
+    r"|requires (a group|oneCCL|NCCL)|contiguous|dense|unconvertible|support begins with",
     re.IGNORECASE,
 )
+
+
+class _LeftUnusable(Exception):
+    """The backend refused a call, and has run no other since. The plugin replaces such ranks."""
 
 
 def name_of(parameter: object) -> str:
@@ -41,6 +45,7 @@ def sweep(
 
     A refusal makes the test unsupported, or fails it if the cases are `required`. An optional
     form that is missing altogether is left out, so that it shows in its own tests only.
+    A refusal that leaves the backend unusable ends the sweep.
     """
     __tracebackhide__ = True
     members = range(world.size) if group is None else dist.get_process_group_ranks(group)
@@ -63,6 +68,10 @@ def sweep(
                 missing[case.form] = refusal
             else:
                 refused[case] = refusal
+        except _LeftUnusable as error:
+            untried = len(cases) - serial - 1
+            refused[case] = f"{error}, with {untried} more cases to try" if untried else str(error)
+            break
         except WrongResult as error:
             wrong.append(f"{case}: {error}")
         except Exception as error:
@@ -76,7 +85,7 @@ def sweep(
     if refused and ran:
         unsupported(f"{_by_cause(refused)}. Cases that ran and were right: {ran}")
     if refused:
-        unsupported("; ".join(dict.fromkeys(refused.values())) + " (every case)")
+        unsupported("; ".join(dict.fromkeys(refused.values())) + " (every case tried)")
     if all(case.form in missing for case in cases):
         unsupported("; ".join(f"{form.name}: {cause}" for form, cause in missing.items()))
 
@@ -112,7 +121,10 @@ def optional(world: World) -> Iterator[None]:
     try:
         yield
     except Exception as error:
-        unsupported(_clean_refusal(error, world, None))
+        try:
+            unsupported(_clean_refusal(error, world, None))
+        except _LeftUnusable as unusable:
+            unsupported(str(unusable))
 
 
 def _attempt(trial: Trial) -> str | None:
@@ -128,16 +140,31 @@ def _attempt(trial: Trial) -> str | None:
 
 def _clean_refusal(error: Exception, world: World, group: dist.ProcessGroup | None) -> str:
     """A refusal is clean if it says so, every rank made it, and the group still works."""
-    says_so = isinstance(error, RuntimeError | ValueError | TypeError) and _REFUSAL.search(
-        str(error)
-    )
-    if not says_so and not isinstance(error, NotImplementedError):
+    words = refusal_in(error)
+    if words is None:
         raise error
     votes = torch.ones(1, device=world.device)
-    dist.all_reduce(votes, group=group)
-    if votes.item() != dist.get_world_size(group):
-        raise RuntimeError("a refusal left the ranks out of step") from error
-    return str(error).strip().partition("\n")[0] or type(error).__name__
+    try:
+        dist.all_reduce(votes, group=group)
+        counted = votes.item()
+    except (RuntimeError, ValueError):
+        counted = None
+    if counted == dist.get_world_size(group):
+        return words
+    # A rank that did not refuse is left with a call that nobody joins, and fails the test.
+    if counted in (1, None):
+        raise _LeftUnusable(f"{words}; that left the backend unusable") from error
+    raise RuntimeError("a refusal left the ranks out of step") from error
+
+
+def refusal_in(error: Exception) -> str | None:
+    """The line in which an error says that something is not supported."""
+    lines = str(error).strip().splitlines() or [type(error).__name__]
+    if isinstance(error, NotImplementedError):
+        return lines[0]
+    if isinstance(error, RuntimeError | ValueError | TypeError):
+        return next(filter(_REFUSAL.search, lines), None)
+    return None
 
 
 def _listed(wrong: Sequence[str], context: str) -> str:

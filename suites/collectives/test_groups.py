@@ -1,6 +1,6 @@
 """Subgroups, where a rank's place in the group is not its place in the world, and barriers."""
 
-import os
+import socket
 import time
 
 import pytest
@@ -27,13 +27,14 @@ def my_subgroup(world, partition):
 def check_holds_everyone(world, folder, group, barrier):
     """Each rank leaves a file as it arrives, one of them late. All must exist afterwards."""
     members = dist.get_process_group_ranks(group)
+    hosts = [None] * len(members)
+    dist.all_gather_object(hosts, socket.gethostname(), group)
     if world.rank == members[-1]:
         time.sleep(0.1)
     (folder / str(world.rank)).touch()
     barrier()
-    first = world.rank - world.local_rank
-    this_machine = range(first, first + int(os.environ["LOCAL_WORLD_SIZE"]))
-    late = [rank for rank in members if rank in this_machine and not (folder / str(rank)).exists()]
+    here = [rank for rank, host in zip(members, hosts, strict=True) if host == socket.gethostname()]
+    late = [rank for rank in here if not (folder / str(rank)).exists()]
     if late:
         raise WrongResult(f"the barrier let rank {world.rank} through before ranks {late} arrived")
 

@@ -45,7 +45,12 @@ def test_empty(world, form):
 @pytest.mark.parametrize("dtypes", [[*FLOATS, *INTEGERS, torch.bool], RARE], ids=["common", "rare"])
 def test_dtypes(world, dtypes):
     usable = [dtype for dtype in dtypes if available(world, dtype)]
-    sweep(world, [Case(form, (7,), dtype) for form in POINT_TO_POINT for dtype in usable])
+    # The plain case comes first: XCCL connects a pair of ranks before it looks at the dtype, so
+    # a rank that has been refused would leave its other neighbour waiting.
+    plain = Case(send_recv)
+    # int16 comes last, as its refusal leaves NCCL and XCCL unusable.
+    usable.sort(key=lambda dtype: dtype == torch.int16)
+    sweep(world, [plain, *(Case(form, (7,), dtype) for dtype in usable for form in POINT_TO_POINT)])
 
 
 @pytest.mark.parametrize("layout", ["column", "transposed"])

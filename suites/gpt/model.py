@@ -148,7 +148,10 @@ class GPT(nn.Module):
         self.blocks = nn.ModuleList(Block(config, layer) for layer in range(config.layers))
         self.norm = nn.LayerNorm(config.width)
         self.head = nn.Linear(config.width, config.vocabulary)
-        if config.tied:
+        self.tie_weights()
+
+    def tie_weights(self) -> None:
+        if self.config.tied:
             self.head.weight = self.embed.tokens.weight
 
     def forward(self, tokens: Tensor) -> Tensor:
@@ -174,4 +177,6 @@ def make_model(config: GPTConfig, device: torch.device, seed: int = 0) -> GPT:
     """The same GPT on every rank."""
     model = GPT(config)
     randomize(model, seed)
-    return model.to(device, config.dtype)
+    # Moving to a device from outside torch makes new parameters, one for each use.
+    model.to(device, config.dtype).tie_weights()
+    return model
