@@ -14,6 +14,7 @@ from pytest_distparallel.conformance import hooks as conformance
 from pytest_distparallel.import_watch import ImportWatch
 from pytest_distparallel.launch_variables import Torchrun
 from pytest_distparallel.settings import MARKER_SIGNATURE, Settings, add_options
+from pytest_distparallel.sim import plugin as sim_plugin
 from pytest_distparallel.summary import Summary
 
 if TYPE_CHECKING:
@@ -21,10 +22,12 @@ if TYPE_CHECKING:
 
 _SETTINGS = pytest.StashKey[Settings]()
 _IMPORT_WATCH = pytest.StashKey[ImportWatch]()
+_DEVICE_LOADED = pytest.StashKey[bool]()
 
 
 def pytest_addhooks(pluginmanager: pytest.PytestPluginManager) -> None:
     pluginmanager.add_hookspecs(hookspecs)
+    pluginmanager.register(sim_plugin, "distparallel-sim")
 
 
 def pytest_addoption(parser: pytest.Parser) -> None:
@@ -41,10 +44,19 @@ def _watch_imports(config: pytest.Config) -> None:
         config.add_cleanup(watch.stop)
 
 
+def _load_device(config: pytest.Config, settings: Settings) -> None:
+    """Once, and as early as this plugin is there: conftest.py may already look for the device."""
+    options = config.known_args_namespace
+    if settings.device and _DEVICE_LOADED not in config.stash and not options.help:
+        config.stash[_DEVICE_LOADED] = True
+        config.hook.pytest_distparallel_load_device(name=settings.device, config=config)
+
+
 @pytest.hookimpl(wrapper=True, trylast=True)
 def pytest_load_initial_conftests(early_config: pytest.Config) -> Generator[None, None, None]:
     _watch_imports(early_config)
     settings = Settings.read(early_config)
+    _load_device(early_config, settings)
     if settings.all_tests and not _is_spawned_rank(early_config) and Torchrun.detect() is None:
         from pytest_distparallel.controller.impersonation import pose_as_first_rank
 
@@ -57,6 +69,7 @@ def pytest_configure(config: pytest.Config) -> None:
     config.addinivalue_line("markers", f"{MARKER_SIGNATURE}: run the test on every rank of a world")
     config.stash[_SETTINGS] = settings = Settings.read(config)
     _watch_imports(config)
+    _load_device(config, settings)
     if settings.adopt:
         from pytest_distparallel import adapters
 

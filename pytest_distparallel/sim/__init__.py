@@ -1,0 +1,4 @@
+"""A simulated accelerator, `sim`, and its backend, `simccl`, which keeps NCCL's rules.
+
+It reaches the rest of the package through the porting hooks alone, as a vendor's plugin would.
+"""

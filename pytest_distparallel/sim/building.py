@@ -1,0 +1,126 @@
+"""Builds the extension on first use, once for each torch and Python, and keeps it in a cache."""
+
+from __future__ import annotations
+
+import fcntl
+import hashlib
+import os
+import shlex
+import shutil
+import subprocess
+import sys
+import sysconfig
+import tempfile
+from collections.abc import Callable
+from pathlib import Path
+
+MODULE = "distparallel_sim"
+SOURCES = Path(__file__).with_name("csrc")
+# The headers of torch's C++ interface change with each release.
+TORCH_RELEASES = ("2.13", "2.14")
+# Optimising would double the build's time, and the CPU's kernels do the real work.
+FLAGS = ("-O0", "-g0", "-DUSE_DISTRIBUTED", "-DUSE_C10D_GLOO")
+
+
+class Unavailable(Exception):
+    """Says in one line why the device cannot be had."""
+
+
+def check_torch(version: str, has_gloo: bool) -> None:
+    if ".".join(version.split(".")[:2]) not in TORCH_RELEASES:
+        raise Unavailable(f"it needs torch {' or '.join(TORCH_RELEASES)}, and this is {version}")
+    if not has_gloo:
+        raise Unavailable("it needs a torch that was built with torch.distributed and gloo")
+
+
+def built(announce: Callable[[str], None]) -> Path:
+    """The extension's file. One process builds it while any others wait."""
+    import torch
+
+    folder = _cache() / f"torch-{torch.__version__}-{_fingerprint(torch.version.git_version)}"
+    library = folder / f"{MODULE}.so"
+    if library.exists():
+        return library
+    variables = _tool_variables()
+    try:
+        folder.mkdir(parents=True, exist_ok=True)
+        # The kernel ends this lock with its holder. torch's own would outlive a killed build.
+        with (folder / "lock").open("w") as lock:
+            try:
+                fcntl.flock(lock, fcntl.LOCK_EX | fcntl.LOCK_NB)
+            except BlockingIOError:
+                announce("waiting for another run that is building the simulated device")
+                fcntl.flock(lock, fcntl.LOCK_EX)
+            if not library.exists():
+                announce(f"building the simulated device, once, in about a minute: {folder}")
+                _build(library, variables)
+    except OSError as error:
+        raise Unavailable(f"cannot build it ({error}); set TORCH_EXTENSIONS_DIR") from None
+    return library
+
+
+def _cache() -> Path:
+    """Beside torch's other extensions, without the time that importing its builder takes."""
+    caches = Path(os.environ.get("XDG_CACHE_HOME") or "~/.cache").expanduser()
+    return Path(os.environ.get("TORCH_EXTENSIONS_DIR") or caches / "torch_extensions").absolute() / MODULE
+
+
+def _fingerprint(torch_commit: str) -> str:
+    digest = hashlib.sha256(f"{torch_commit} {sysconfig.get_config_var('SOABI')} {FLAGS}".encode())
+    for file in sorted([*SOURCES.glob("*/*.cpp"), *SOURCES.glob("*/*.h")]):
+        digest.update(file.read_bytes())
+    return digest.hexdigest()[:12]
+
+
+def _tool_variables() -> dict[str, str]:
+    # The ninja package's program is beside the interpreter, which need not be on the PATH.
+    path = os.pathsep.join([os.environ.get("PATH", os.defpath), sysconfig.get_path("scripts")])
+    compiler = os.environ.get("CXX", "").strip() or "c++"
+    if not shutil.which(shlex.split(compiler)[0], path=path):
+        raise Unavailable(
+            f"building it needs a C++20 compiler, and there is no {compiler}: "
+            "install g++ or clang++, or name one in CXX"
+        )
+    if not shutil.which("ninja", path=path):
+        raise Unavailable("building it needs ninja: pip install ninja")
+    return {**os.environ, "PATH": path, "CXX": compiler}
+
+
+def _build(library: Path, variables: dict[str, str]) -> None:
+    log = library.with_name("build.log")
+    # In a process of its own, since torch's builder loads what it has built.
+    with (
+        tempfile.TemporaryDirectory(dir=library.parent, ignore_cleanup_errors=True) as scratch,
+        log.open("w") as output,
+    ):
+        command = [sys.executable, "-m", __name__, scratch]
+        result = subprocess.run(command, env=variables, stdout=output, stderr=output, check=False)
+        if result.returncode != 0:
+            lines = log.read_text(errors="replace").splitlines() or [""]
+            cause = next((line for line in lines if "error: " in line), lines[-1])
+            raise Unavailable(f"the build failed ({cause.strip()[-200:]}); see {log}")
+        os.replace(Path(scratch, library.name), library)
+
+
+def _compile(scratch: Path) -> None:
+    from torch.utils import cpp_extension
+
+    # Most of the time goes into torch's headers, so each folder is compiled as one unit.
+    units = []
+    for part in ("device", "backend"):
+        shutil.copytree(SOURCES / part, scratch / part)
+        files = sorted((SOURCES / part).glob("*.cpp"))
+        units.append(scratch / f"{part}.cpp")
+        units[-1].write_text("".join(f'#include "{part}/{file.name}"\n' for file in files))
+    cpp_extension.load(
+        MODULE,
+        list(map(str, units)),
+        extra_cflags=[*FLAGS, "-Wall", "-Wextra"],
+        build_directory=str(scratch),
+        with_cuda=False,
+        verbose=True,
+    )
+
+
+if __name__ == "__main__":
+    _compile(Path(sys.argv[1]))

@@ -1,0 +1,291 @@
+// Each call: ProcessGroupNCCL's checks in its order, and then the exchange that does the work.
+#include "../device/context.h"
+#include "../device/memory.h"
+#include "backend.h"
+
+namespace simccl {
+namespace {
+
+Buffers buffers_of(const Tensors& tensors, const char* call) {
+  Buffers buffers;
+  for (auto& tensor : tensors) {
+    warn_if_strided(tensor, call);
+    buffers.push_back(buffer_of(tensor));
+  }
+  return buffers;
+}
+
+bool have_one_shape(const Tensors& tensors) {
+  return std::ranges::all_of(tensors, [&](auto& t) { return t.sizes() == tensors[0].sizes(); });
+}
+
+// Lists of one shape go through a flat copy, so their strides count (allgather, reduce_scatter).
+Buffers staging_for(const Tensors& tensors) {
+  Buffers staging;
+  for (auto& tensor : tensors) {
+    staging.push_back(at::empty(tensor.sizes(), at::TensorOptions(tensor.dtype())));
+  }
+  return staging;
+}
+
+std::function<void()> copying(const Tensors& to, const Tensors& from) {
+  Buffers targets, sources;
+  std::ranges::transform(to, std::back_inserter(targets), sim::on_host);
+  std::ranges::transform(from, std::back_inserter(sources), sim::on_host);
+  return [=] {
+    for (size_t i = 0; i < targets.size(); ++i) targets[i].copy_(sources[i]);
+  };
+}
+
+std::string rooted(const char* call, int64_t root) { return c10::str(call, " with root ", root); }
+
+}  // namespace
+
+Buffers Simccl::for_all(const at::Tensor& tensor) const {
+  return Buffers(size_, buffer_of(tensor));
+}
+
+Buffers Simccl::for_one(int64_t rank, const at::Tensor& tensor) const {
+  check_rank(rank, size_);
+  Buffers buffers(size_);
+  buffers[rank] = buffer_of(tensor);
+  return buffers;
+}
+
+Buffers Simccl::parts_of(const at::Tensor& whole) const {
+  sim::BareOperators bare;
+  return buffer_of(whole).tensor_split(size_);
+}
+
+// An all-reduce for which the host waits too.
+Handle Simccl::barrier(const c10d::BarrierOptions& options) {
+  c10::Device device = getBoundDeviceId().value_or(c10::Device(sim::kDeviceType, -1));
+  if (!options.device_ids.empty()) device.set_index(options.device_ids[0]);
+  at::Tensor token = at::empty({1}, at::device(device).dtype(at::kFloat));
+  Exchange exchange =
+      reduce_to("all_reduce", for_all(token), buffer_of(token), c10d::ReduceOp::SUM);
+  return launch({exchange, {token}, {token}, options.asyncOp, kWholeGroup, true});
+}
+
+Handle Simccl::broadcast(Tensors& tensors, const c10d::BroadcastOptions& options) {
+  at::Tensor tensor = as_real(only(tensors));
+  check_contiguous(tensor);
+  check_dtype(tensor);
+  int64_t root = options.rootRank;
+  Exchange exchange =
+      all_to_all(rooted("broadcast", root), rank_ == root ? for_all(tensor) : Buffers(),
+                 for_one(root, tensor));
+  return launch({exchange, tensors, tensors, options.asyncOp});
+}
+
+Handle Simccl::allreduce(Tensors& tensors, const c10d::AllreduceOptions& options) {
+  at::Tensor tensor = as_real(only(tensors), options.reduceOp);
+  check_contiguous(tensor);
+  check_reduction(tensor, options.reduceOp);
+  Exchange exchange = reduce_to("all_reduce", for_all(tensor), buffer_of(tensor), options.reduceOp);
+  return launch({exchange, tensors, tensors, options.asyncOp});
+}
+
+Handle Simccl::allreduce_coalesced(Tensors& tensors,
+                                   const c10d::AllreduceCoalescedOptions& options) {
+  check_coalesced(tensors);
+  Exchange exchange;
+  for (auto& tensor : tensors) {
+    check_reduction(tensor, options.reduceOp);
+    exchange.add(reduce_to("all_reduce", for_all(tensor), buffer_of(tensor), options.reduceOp));
+  }
+  return launch({exchange, tensors, tensors, options.asyncOp});
+}
+
+Handle Simccl::reduce(Tensors& tensors, const c10d::ReduceOptions& options) {
+  at::Tensor tensor = as_real(only(tensors), options.reduceOp);
+  check_contiguous(tensor);
+  check_reduction(tensor, options.reduceOp);
+  Buffers inputs = for_one(options.rootRank, tensor);
+  Exchange exchange = reduce_to("reduce", inputs, inputs[rank_], options.reduceOp);
+  return launch({exchange, tensors, tensors, options.asyncOp});
+}
+
+Handle Simccl::allgather(std::vector<Tensors>& lists, Tensors& inputs,
+                         const c10d::AllgatherOptions& options) {
+  const at::Tensor& input = only(inputs);
+  const Tensors& outputs = lists.at(0);
+  check_contiguous(input);
+  check_list(outputs, size_);
+  Exchange exchange;
+  if (have_one_shape(outputs)) {
+    check_dtype(input);
+    Buffers own = staging_for(inputs), staging = staging_for(outputs);
+    exchange = all_to_all("all_gather", for_all(own[0]), staging);
+    exchange.before.push_back(copying(own, inputs));
+    exchange.after.push_back(copying(outputs, staging));
+  } else {
+    // One broadcast from each rank, in a batch.
+    open_group();
+    check_dtype(input);
+    close_group();
+    exchange = all_to_all("uneven all_gather", for_all(input), buffers_of(outputs, "all_gather"));
+  }
+  return launch({exchange, inputs, outputs, options.asyncOp});
+}
+
+Handle Simccl::_allgather_base(at::Tensor& output, at::Tensor& input,
+                               const c10d::AllgatherOptions& options) {
+  check_contiguous(input);
+  check_contiguous(output);
+  Tensors outputs{output}, inputs{input};
+  return allgather_into_tensor_coalesced(outputs, inputs, options);
+}
+
+Handle Simccl::allgather_into_tensor_coalesced(Tensors& outputs, Tensors& inputs,
+                                               const c10d::AllgatherOptions& options) {
+  Exchange exchange;
+  for (size_t i = 0; i < inputs.size(); ++i) {
+    check_parts(outputs.at(i), inputs[i], size_);
+    check_dtype(inputs[i]);
+    warn_if_strided(inputs[i], "all_gather");
+    exchange.add(all_to_all("all_gather", for_all(inputs[i]), parts_of(outputs[i])));
+  }
+  return launch({exchange, inputs, outputs, options.asyncOp});
+}
+
+Handle Simccl::reduce_scatter(Tensors& outputs, std::vector<Tensors>& lists,
+                              const c10d::ReduceScatterOptions& options) {
+  const at::Tensor& output = only(outputs);
+  const Tensors& inputs = lists.at(0);
+  check_contiguous(output);
+  check_list(inputs, size_);
+  Exchange exchange;
+  if (have_one_shape(inputs)) {
+    check_reduction(output, options.reduceOp);
+    Buffers staging = staging_for(inputs);
+    exchange = reduce_to("reduce_scatter", staging, buffer_of(output), options.reduceOp);
+    exchange.before.push_back(copying(staging, inputs));
+  } else {
+    // One reduce to each rank, in a batch.
+    open_group();
+    check_reduction(output, options.reduceOp);
+    close_group();
+    exchange = reduce_to("uneven reduce_scatter", buffers_of(inputs, "reduce_scatter"),
+                         buffer_of(output), options.reduceOp);
+  }
+  return launch({exchange, inputs, outputs, options.asyncOp});
+}
+
+Handle Simccl::_reduce_scatter_base(at::Tensor& output, at::Tensor& input,
+                                    const c10d::ReduceScatterOptions& options) {
+  Tensors outputs{output}, inputs{input};
+  return reduce_scatter_tensor_coalesced(outputs, inputs, options);
+}
+
+Handle Simccl::reduce_scatter_tensor_coalesced(Tensors& outputs, Tensors& inputs,
+                                               const c10d::ReduceScatterOptions& options) {
+  Exchange exchange;
+  for (size_t i = 0; i < inputs.size(); ++i) {
+    check_parts(inputs[i], outputs.at(i), size_);
+    check_reduction(inputs[i], options.reduceOp);
+    warn_if_strided(inputs[i], "reduce_scatter");
+    warn_if_strided(outputs[i], "reduce_scatter");
+    exchange.add(
+        reduce_to("reduce_scatter", parts_of(inputs[i]), buffer_of(outputs[i]), options.reduceOp));
+  }
+  return launch({exchange, inputs, outputs, options.asyncOp});
+}
+
+Handle Simccl::gather(std::vector<Tensors>& lists, Tensors& inputs,
+                      const c10d::GatherOptions& options) {
+  const at::Tensor& input = only(inputs);
+  check_contiguous(input);
+  Tensors outputs = rank_ == options.rootRank ? lists.at(0) : Tensors();
+  if (rank_ == options.rootRank) check_list(outputs, size_, &input);
+  check_convertible(input);
+  Exchange exchange =
+      all_to_all("gather", for_one(options.rootRank, input), buffers_of(outputs, "gather"));
+  return launch({exchange, inputs, outputs, options.asyncOp});
+}
+
+#if TORCH_VERSION_MINOR >= 14
+Handle Simccl::gather_single(at::Tensor& output, at::Tensor& input,
+                             const c10d::GatherOptions& options) {
+  bool is_root = rank_ == options.rootRank;
+  check_contiguous(input);
+  if (is_root) {
+    check_contiguous(output);
+    check_parts(output, input, size_);
+  }
+  check_dtype(input);
+  Exchange exchange = all_to_all("gather", for_one(options.rootRank, input),
+                                 is_root ? parts_of(output) : Buffers());
+  return launch({exchange, {input}, is_root ? Tensors{output} : Tensors(), options.asyncOp});
+}
+#endif
+
+Handle Simccl::scatter(Tensors& outputs, std::vector<Tensors>& lists,
+                       const c10d::ScatterOptions& options) {
+  const at::Tensor& output = only(outputs);
+  Tensors inputs = rank_ == options.rootRank ? lists.at(0) : Tensors();
+  if (rank_ == options.rootRank) check_list(inputs, size_, &output);
+  check_convertible(output);
+  warn_if_strided(output, "scatter");
+  Exchange exchange;
+  if (rank_ == options.rootRank) {
+    // The root's own part is an ordinary copy (scatter in torch/csrc/cuda/nccl.cpp).
+    Buffers parts = buffers_of(inputs, "scatter");
+    parts[rank_].reset();
+    exchange = all_to_all("scatter", parts, {});
+    exchange.after.push_back(copying(outputs, {inputs[rank_]}));
+  } else {
+    exchange = all_to_all("scatter", {}, for_one(options.rootRank, output));
+  }
+  return launch({exchange, inputs, outputs, options.asyncOp});
+}
+
+Handle Simccl::alltoall(Tensors& outputs, Tensors& inputs, const c10d::AllToAllOptions& options) {
+  for (auto* tensors : {&outputs, &inputs}) {
+    check_list(*tensors, size_);
+    std::ranges::for_each(*tensors, check_contiguous);
+  }
+  // all2all in torch/csrc/cuda/nccl.cpp looks at each dtype inside its group.
+  open_group();
+  std::ranges::for_each(inputs, check_convertible);
+  close_group();
+  Exchange exchange =
+      all_to_all("all_to_all", buffers_of(inputs, "all_to_all"), buffers_of(outputs, "all_to_all"));
+  return launch({exchange, inputs, outputs, options.asyncOp});
+}
+
+Handle Simccl::alltoall_base(at::Tensor& output, at::Tensor& input,
+                             std::vector<int64_t>& output_rows, std::vector<int64_t>& input_rows,
+                             const c10d::AllToAllOptions& options) {
+  check_contiguous(output);
+  check_contiguous(input);
+  check_convertible(input);
+  bool is_even = output_rows.empty() && input_rows.empty();
+  auto split = [&](const at::Tensor& whole, std::vector<int64_t> rows) {
+    if (!is_even) c10d::checkSplitSizes(rows, whole, size_);
+    if (rows.empty()) return parts_of(whole);
+    for (auto& count : rows) count *= whole.size(0) ? whole.numel() / whole.size(0) : 0;
+    sim::BareOperators bare;
+    return buffer_of(whole).split_with_sizes(rows);
+  };
+  TORCH_CHECK_VALUE(!is_even || input.numel() % size_ == 0,
+                    "Tensor's dim 0 does not divide equally across group size");
+  Exchange exchange =
+      all_to_all("all_to_all", split(input, input_rows), split(output, output_rows));
+  return launch({exchange, {input}, {output}, options.asyncOp});
+}
+
+// A send ends only when its receive runs. NCCL may buffer a small one, but does not promise to.
+Handle Simccl::transfer(Tensors& tensors, int peer, bool is_send) {
+  const at::Tensor& tensor = only(tensors);
+  check_transferable(tensor);
+  // pointToPoint opens a group before it looks at the dtype.
+  open_group();
+  check_dtype(tensor);
+  close_group();
+  Buffers one = for_one(peer, tensor);
+  Exchange exchange = is_send ? all_to_all("", one, {}) : all_to_all("", {}, one);
+  return launch({exchange, tensors, tensors, true, peer});
+}
+
+}  // namespace simccl

@@ -1,0 +1,30 @@
+// Moves bytes between ranks, over gloo's send and receive. Every collective is made of these.
+#pragma once
+
+#include <torch/csrc/distributed/c10d/Backend.hpp>
+
+namespace simccl {
+
+struct Message {
+  int peer;
+  // Flat, on the host.
+  at::Tensor data;
+  // What both ends must agree on besides the size. Empty for a lone send or receive.
+  std::string call;
+};
+
+// Messages that are all under way together, as those between ncclGroupStart and ncclGroupEnd are.
+struct Exchange {
+  std::vector<Message> sends, receives;
+  // Before the first message and after the last.
+  std::vector<std::function<void()>> before, after;
+
+  void add(const Exchange& other);
+  // Blocks until the peers have done their part. `place` identifies this rank's device.
+  void run(c10d::Backend& wire, size_t place) const;
+};
+
+// The `numel` elements at a tensor's address, whatever its strides: all that NCCL is told of it.
+at::Tensor buffer_of(const at::Tensor& tensor);
+
+}  // namespace simccl

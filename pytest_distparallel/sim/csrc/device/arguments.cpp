@@ -1,0 +1,85 @@
+#include "arguments.h"
+
+#include <set>
+
+#include "context.h"
+
+namespace sim {
+namespace {
+
+bool may_be_on_cpu(const c10::Argument& argument, const c10::IValue& value,
+                   const at::Tensor& tensor) {
+  // A 0-dim input is passed by value (TensorIterator's allow_cpu_scalars).
+  if (tensor.dim() == 0) return !is_written(argument);
+  // Indexing moves its indices to the device (make_info in TensorAdvancedIndexingUtils.h), and
+  // CTC reads its lengths on the host (LossCTC.cpp).
+  return (argument.name() == "indices" && value.isList()) || argument.name().ends_with("_lengths");
+}
+
+// cuBLAS has no integer products, so CUDA's kernels are built for floating types only (Blas.cpp).
+void check_dtype(const c10::FunctionSchema& schema, const torch::jit::Stack& arguments) {
+  static const std::set<std::string> products = {"aten::mm",      "aten::addmm", "aten::bmm",
+                                                 "aten::baddbmm", "aten::addmv", "aten::dot"};
+  if (!products.contains(schema.name())) return;
+  const at::Tensor& first = arguments[0].toTensor();
+  TORCH_CHECK_NOT_IMPLEMENTED(first.is_floating_point() || first.is_complex(), schema.name(),
+                              " is not implemented for '", first.scalar_type(), "' on a GPU");
+}
+
+}  // namespace
+
+std::vector<at::Tensor> tensors_in(const c10::IValue& value) {
+  std::vector<at::Tensor> found;
+  for (auto& element : value.isList() ? value.toListRef() : c10::ArrayRef(value)) {
+    if (element.isTensor() && element.toTensor().defined()) found.push_back(element.toTensor());
+  }
+  return found;
+}
+
+c10::IValue map_tensors(const c10::IValue& value, const TensorMap& map) {
+  if (value.isTensor() && value.toTensor().defined()) return map(value.toTensor());
+  if (!value.isList() || value.isIntList()) return value;
+  c10::impl::GenericList mapped(value.toList().elementType());
+  for (auto& element : value.toListRef()) mapped.push_back(map_tensors(element, map));
+  return mapped;
+}
+
+bool is_written(const c10::Argument& argument) {
+  return argument.alias_info() && argument.alias_info()->isWrite();
+}
+
+c10::DeviceIndex check_call(const c10::FunctionSchema& schema, const torch::jit::Stack& arguments) {
+  std::optional<c10::Device> device;
+  std::string first_name;
+  auto agree = [&](c10::Device found, const std::string& name) {
+    TORCH_CHECK(!device || *device == found,
+                "Expected all tensors to be on the same device, but found at least two devices, ",
+                *device, " (", first_name, ") and ", found, " (", name, "), in ", schema.name());
+    if (!device) first_name = name;
+    device = found;
+  };
+  for (size_t i = 0; i < arguments.size(); ++i) {
+    const c10::Argument& argument = schema.arguments()[i];
+    const c10::IValue& value = arguments[i];
+    for (auto& tensor : tensors_in(value)) {
+      if (!tensor.is_cpu() || !may_be_on_cpu(argument, value, tensor)) {
+        agree(tensor.device(), argument.name());
+      }
+    }
+    if (value.isDevice() && value.toDevice().is_privateuseone()) {
+      agree({kDeviceType, resolve(value.toDevice().index())}, argument.name());
+    }
+    if (value.isGenerator()) {
+      auto type = value.toGenerator().device().type();
+      TORCH_CHECK(type == kDeviceType, "Expected a 'sim' device type for generator but found '",
+                  type, "'");
+    }
+  }
+  // Only its generator brought the call here.
+  TORCH_CHECK(device && device->is_privateuseone(),
+              "Expected a 'cpu' device type for generator but found 'sim'");
+  check_dtype(schema, arguments);
+  return device->index();
+}
+
+}  // namespace sim

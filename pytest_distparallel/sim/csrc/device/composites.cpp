@@ -1,0 +1,54 @@
+// Operators that torch calls on an accelerator, and for which the CPU's kernels will not do.
+#include <ATen/ATen.h>
+#include <torch/library.h>
+
+namespace sim {
+namespace {
+
+using Bias = const std::optional<at::Tensor>&;
+
+// The CPU's kernel would draw from the CPU's generator.
+std::tuple<at::Tensor, at::Tensor> dropout(const at::Tensor& input, double rate,
+                                           std::optional<bool> train) {
+  double kept = train.value_or(true) ? 1 - rate : 1;
+  at::Tensor mask = at::empty_like(input, at::kBool).bernoulli_(kept);
+  return {input * mask * (kept == 0 ? 0 : 1 / kept), mask};
+}
+
+at::Tensor biased(const at::Tensor& gates, Bias bias) {
+  return bias && bias->defined() ? gates + *bias : gates;
+}
+
+// The last result of each cell is a workspace for a fused backward pass, which autograd replaces.
+std::tuple<at::Tensor, at::Tensor, at::Tensor> lstm_cell(const at::Tensor& input,
+                                                         const at::Tensor& hidden,
+                                                         const at::Tensor& cell, Bias input_bias,
+                                                         Bias hidden_bias) {
+  auto gates = (biased(input, input_bias) + biased(hidden, hidden_bias)).chunk(4, 1);
+  at::Tensor next = gates[1].sigmoid() * cell + gates[0].sigmoid() * gates[2].tanh();
+  return {gates[3].sigmoid() * next.tanh(), next, cell.new_empty({0})};
+}
+
+std::tuple<at::Tensor, at::Tensor> gru_cell(const at::Tensor& input, const at::Tensor& hidden,
+                                            const at::Tensor& state, Bias input_bias,
+                                            Bias hidden_bias) {
+  auto x = biased(input, input_bias).chunk(3, 1), h = biased(hidden, hidden_bias).chunk(3, 1);
+  at::Tensor candidate = (x[2] + (x[0] + h[0]).sigmoid() * h[2]).tanh();
+  return {candidate + (x[1] + h[1]).sigmoid() * (state - candidate), state.new_empty({0})};
+}
+
+void register_cells(torch::Library& library) {
+  library.impl("_thnn_fused_lstm_cell", lstm_cell);
+  library.impl("_thnn_fused_gru_cell", gru_cell);
+}
+
+}  // namespace
+
+TORCH_LIBRARY_IMPL(aten, PrivateUse1, library) {
+  library.impl("native_dropout", dropout);
+  register_cells(library);
+}
+
+TORCH_LIBRARY_IMPL(aten, AutogradPrivateUse1, library) { register_cells(library); }
+
+}  // namespace sim

@@ -1,0 +1,204 @@
+#include "kernels.h"
+
+#include <ATen/CPUGeneratorImpl.h>
+#include <ATen/core/dispatch/Dispatcher.h>
+#include <ATen/ops/empty_strided.h>
+#include <torch/library.h>
+
+#include "arguments.h"
+#include "generator.h"
+#include "memory.h"
+#include "streams.h"
+
+namespace sim {
+namespace {
+
+using torch::jit::Stack;
+
+void call_cpu_kernel(const c10::OperatorHandle& op, Stack* stack) {
+  op.redispatchBoxed(c10::DispatchKeySet(c10::DispatchKey::CPU), stack);
+}
+
+// One call of an operator, with arguments that the CPU's kernel takes.
+struct Kernel {
+  c10::OperatorHandle op;
+  Stack arguments;
+
+  Stack run() const {
+    BareOperators bare;
+    Stack stack = arguments;
+    call_cpu_kernel(op, &stack);
+    return stack;
+  }
+
+  Kernel with_tensors(const TensorMap& map) const {
+    Kernel changed{op, {}};
+    for (auto& value : arguments) {
+      changed.arguments.push_back(value.isGenerator() ? value.toGenerator().clone()
+                                                      : map_tensors(value, map));
+    }
+    return changed;
+  }
+
+  // Whether the host needs the data to learn the result, or its shape.
+  bool synchronizes() const {
+    if (op.schema().name() == "aten::index") {
+      return std::ranges::any_of(tensors_in(arguments[1]), [](auto& index) {
+        return index.scalar_type() == at::kBool || index.scalar_type() == at::kByte;
+      });
+    }
+    // Other libraries' operators need not say so, and may have side effects.
+    return !op.schema().name().starts_with("aten::") || op.hasTag(at::Tag::dynamic_output_shape) ||
+           op.hasTag(at::Tag::data_dependent_output);
+  }
+
+  // The results for inputs of zeros, unless they do not show the shapes of the real ones.
+  std::optional<Stack> rehearse() const {
+    if (synchronizes()) return std::nullopt;
+    BareOperators bare;
+    Kernel blank = with_tensors([](const at::Tensor& tensor) {
+      if (tensor.unsafeGetTensorImpl()->is_wrapped_number()) return tensor;
+      auto zeros = at::empty_strided(tensor.sizes(), tensor.strides(), tensor.options());
+      std::fill_n(static_cast<char*>(zeros.mutable_data_ptr()), zeros.storage().nbytes(), 0);
+      return zeros;
+    });
+    Stack results;
+    try {
+      results = blank.run();
+    } catch (const std::exception&) {
+      return std::nullopt;
+    }
+    for (size_t i = 0; i < arguments.size(); ++i) {
+      auto same_size = [](auto& one, auto& other) { return one.sizes() == other.sizes(); };
+      if (!std::ranges::equal(tensors_in(arguments[i]), tensors_in(blank.arguments[i]),
+                              same_size)) {
+        return std::nullopt;
+      }
+    }
+    auto holds_tensors = [](auto& result) { return result.isTensor() || result.isTensorList(); };
+    return std::ranges::all_of(results, holds_tensors) ? std::optional(results) : std::nullopt;
+  }
+
+  // An error that the data causes, and not the shapes, is an assert inside a GPU's kernel.
+  Stack run_on_device() const {
+    try {
+      return run();
+    } catch (const c10::Error& error) {
+      if (op.schema().name() != "aten::_assert_async" && !rehearse()) throw;
+      lose_device(c10::str("device-side assert triggered in ", op.schema().name(), ": ",
+                           error.what_without_backtrace()));
+      check_not_lost();
+      throw;
+    }
+  }
+};
+
+Kernel prepare(const c10::OperatorHandle& op, const Stack& given, c10::DeviceIndex device) {
+  Kernel kernel{op, {}};
+  for (size_t i = 0; i < given.size(); ++i) {
+    const c10::IValue& value = given[i];
+    if (value.isGenerator() ||
+        (value.isNone() && op.schema().arguments()[i].name() == "generator")) {
+      auto seed = draw_seed(value.isNone() ? default_generator(device) : value.toGenerator());
+      kernel.arguments.emplace_back(at::detail::createCPUGenerator(seed));
+    } else if (value.isDevice()) {
+      kernel.arguments.emplace_back(c10::Device(c10::kCPU));
+    } else {
+      kernel.arguments.push_back(map_tensors(value, on_host));
+    }
+  }
+  return kernel;
+}
+
+// Queues a kernel to fill `results`, which the caller hands out meanwhile.
+void queue(c10::Stream stream, Kernel kernel, const Stack& given, const Stack& results) {
+  const c10::FunctionSchema& schema = kernel.op.schema();
+  BareOperators bare;
+  // A GPU reads the CPU's tensors at the launch, and the host may change them afterwards.
+  auto as_launched = [](const at::Tensor& tensor) {
+    if (!tensor.is_cpu()) return on_host(tensor);
+    return tensor.unsafeGetTensorImpl()->is_wrapped_number() ? tensor : tensor.clone();
+  };
+  for (size_t i = 0; i < given.size(); ++i) {
+    if (!tensors_in(given[i]).empty()) kernel.arguments[i] = map_tensors(given[i], as_launched);
+  }
+  queue_kernel(stream, [kernel, results, &schema] {
+    Stack computed = kernel.run_on_device();
+    BareOperators bare;
+    for (size_t i = 0; i < results.size(); ++i) {
+      if (is_written(schema.returns()[i])) continue;
+      auto to = tensors_in(results[i]), from = tensors_in(computed[i]);
+      for (size_t n = 0; n < to.size(); ++n) to[n].copy_(from.at(n));
+    }
+  });
+}
+
+// The argument that an in-place or `out=` operator gives back.
+const c10::IValue& aliased(const c10::FunctionSchema& schema, const c10::Argument& result,
+                           const Stack& given) {
+  auto found = std::ranges::find_if(schema.arguments(), [&](auto& argument) {
+    return argument.alias_info() && *argument.alias_info() == *result.alias_info();
+  });
+  return given.at(found - schema.arguments().begin());
+}
+
+void run_operator(const c10::OperatorHandle& op, Stack* stack) {
+  const c10::FunctionSchema& schema = op.schema();
+  Stack given = torch::jit::pop(*stack, schema.arguments().size());
+  c10::DeviceIndex device = check_call(schema, given);
+  c10::Stream stream = current_stream(device);
+  Kernel kernel = prepare(op, given, device);
+
+  std::optional<Stack> results;
+  if (!kernel.synchronizes() && !catch_up(stream)) results = kernel.rehearse();
+  if (results) {
+    queue(stream, kernel, given, *results);
+  } else {
+    synchronize(stream);
+    results = kernel.run_on_device();
+    for (size_t i = 0; i < given.size(); ++i) {
+      if (!is_written(schema.arguments()[i])) continue;
+      auto tensors = tensors_in(given[i]), twins = tensors_in(kernel.arguments[i]);
+      for (size_t n = 0; n < tensors.size(); ++n) follow(tensors[n], twins[n]);
+    }
+  }
+  auto to_device = [&](const at::Tensor& tensor) { return adopt(tensor, device); };
+  for (size_t i = 0; i < results->size(); ++i) {
+    const c10::Argument& result = schema.returns()[i];
+    stack->push_back(is_written(result) ? aliased(schema, result, given)
+                                        : map_tensors((*results)[i], to_device));
+  }
+}
+
+bool makes_a_view(const c10::FunctionSchema& schema) {
+  return std::ranges::any_of(
+      schema.returns(), [](auto& result) { return result.alias_info() && !is_written(result); });
+}
+
+}  // namespace
+
+void register_kernels() {
+  constexpr auto key = c10::DispatchKey::PrivateUse1;
+  using torch::CppFunction;
+  auto& aten = *new torch::Library(torch::Library::IMPL, "aten", key, __FILE__, __LINE__);
+  auto& dispatcher = c10::Dispatcher::singleton();
+  for (const c10::OperatorName& name : dispatcher.getAllOpNames()) {
+    auto op = name.name.starts_with("aten::") ? dispatcher.findSchema(name) : std::nullopt;
+    if (!op || op->hasKernelForDispatchKey(key)) continue;
+    // These pick a library by the device, and know of none for ours.
+    bool is_convolution = name.name == "aten::convolution" || name.name == "aten::_convolution" ||
+                          name.name == "aten::convolution_backward";
+    if (!op->hasKernelForDispatchKey(c10::DispatchKey::CPU) && !is_convolution) continue;
+    if (makes_a_view(op->schema())) {
+      aten.impl(c10::toString(name).c_str(),
+                CppFunction::makeFromBoxedFunction<&call_cpu_kernel>());
+    } else if (op->hasComputedKernelForDispatchKey(key)) {
+      // torch's composite would come before the fallback, and is slower than the CPU's kernel.
+      aten.impl(c10::toString(name).c_str(), CppFunction::makeFromBoxedFunction<&run_operator>());
+    }
+  }
+  auto& others = *new torch::Library(torch::Library::IMPL, "_", key, __FILE__, __LINE__);
+  others.fallback(CppFunction::makeFromBoxedFunction<&run_operator>());
+}
+
+}  // namespace sim

@@ -1,0 +1,140 @@
+// The operators that make, resize and copy tensors, which no CPU kernel can do for us.
+#include <ATen/EmptyTensor.h>
+#include <ATen/native/Resize.h>
+#include <ATen/ops/empty.h>
+#include <ATen/ops/is_set_to_native.h>
+#include <c10/core/DeviceGuard.h>
+#include <torch/library.h>
+
+#include "context.h"
+#include "memory.h"
+#include "streams.h"
+
+namespace sim {
+namespace {
+
+constexpr c10::DispatchKeySet kKeys(c10::DispatchKey::PrivateUse1);
+
+void check_not_pinned(std::optional<bool> pin_memory) {
+  TORCH_CHECK(!pin_memory.value_or(false), "Only dense CPU tensors can be pinned");
+}
+
+at::Tensor empty(at::IntArrayRef size, std::optional<at::ScalarType> dtype,
+                 std::optional<at::Layout>, std::optional<at::Device> device,
+                 std::optional<bool> pin_memory, std::optional<at::MemoryFormat> format) {
+  check_not_pinned(pin_memory);
+  c10::OptionalDeviceGuard guard(device);
+  return at::detail::empty_generic(size, device_allocator(), kKeys, c10::dtype_or_default(dtype),
+                                   format);
+}
+
+at::Tensor empty_strided(at::IntArrayRef size, at::IntArrayRef stride,
+                         std::optional<at::ScalarType> dtype, std::optional<at::Layout>,
+                         std::optional<at::Device> device, std::optional<bool> pin_memory) {
+  check_not_pinned(pin_memory);
+  c10::OptionalDeviceGuard guard(device);
+  return at::detail::empty_strided_generic(size, stride, device_allocator(), kKeys,
+                                           c10::dtype_or_default(dtype));
+}
+
+void grow_to_fit(const at::Tensor& tensor) {
+  size_t needed = at::detail::computeStorageNbytes(tensor.sizes(), tensor.strides(),
+                                                   tensor.itemsize(), tensor.storage_offset());
+  if (needed > tensor.storage().nbytes()) resize_storage(tensor.storage(), needed);
+}
+
+const at::Tensor& resize(const at::Tensor& tensor, at::IntArrayRef size,
+                         std::optional<at::MemoryFormat> format) {
+  if (tensor.sizes() != size) {
+    tensor.unsafeGetTensorImpl()->set_sizes_contiguous(size);
+    grow_to_fit(tensor);
+  }
+  if (format) tensor.unsafeGetTensorImpl()->empty_tensor_restride(*format);
+  return tensor;
+}
+
+at::Tensor& set_view(at::Tensor& tensor, c10::Storage storage, int64_t offset, at::IntArrayRef size,
+                     at::IntArrayRef stride) {
+  at::native::checkSetStorage(tensor, std::move(storage), offset, size, stride);
+  c10::TensorImpl& impl = *tensor.unsafeGetTensorImpl();
+  impl.set_storage_offset(offset);
+  stride.empty() ? impl.set_sizes_contiguous(size) : impl.set_sizes_and_strides(size, stride);
+  grow_to_fit(tensor);
+  return tensor;
+}
+
+at::Tensor& set_storage(at::Tensor& tensor, c10::Storage storage) {
+  int64_t length = storage.nbytes() / tensor.itemsize();
+  return set_view(tensor, std::move(storage), 0, length, {});
+}
+
+at::Tensor& set_tensor(at::Tensor& tensor, const at::Tensor& source) {
+  if (tensor.is_same(source)) return tensor;
+  return set_view(tensor, source.storage(), source.storage_offset(), source.sizes(),
+                  source.strides());
+}
+
+at::Tensor& set_nothing(at::Tensor& tensor) {
+  return set_tensor(tensor, at::empty({0}, tensor.options()));
+}
+
+// Blocks the host where CUDA's copy does (copy_kernel_cuda in Copy.cu).
+at::Tensor& copy(at::Tensor& to, const at::Tensor& from, bool non_blocking) {
+  BareOperators bare;
+  at::Tensor target = on_host(to), source = on_host(from);
+  c10::Stream stream = current_stream((to.is_privateuseone() ? to : from).device().index());
+  if (from.is_privateuseone() && from.device() != stream.device()) {
+    synchronize(current_stream(from.device().index()));
+  }
+  bool is_pageable = to.is_cpu() && !is_pinned(to.storage().data());
+  bool may_queue = to.device() == from.device() || (non_blocking && !is_pageable);
+  if (may_queue && !catch_up(stream)) {
+    at::Tensor staged = (from.device() == stream.device() ? source : source.clone());
+    at::Tensor expanded = staged.expand(target.sizes());
+    queue_kernel(stream, [target = target.alias(), expanded] {
+      BareOperators bare;
+      target.copy_(expanded);
+    });
+  } else {
+    synchronize(stream);
+    target.copy_(source);
+  }
+  return to;
+}
+
+// torch says no for a device from outside. Module.to() then replaces each parameter, which unties
+// shared weights; CUDA keeps them (TensorImpl::has_compatible_shallow_copy_type).
+bool is_shallow_copyable(const at::Tensor& one, const at::Tensor& other) {
+  auto is_dense = [](const at::Tensor& tensor) {
+    return tensor.layout() == c10::kStrided && (tensor.is_cpu() || tensor.is_privateuseone());
+  };
+  return (is_dense(one) && is_dense(other)) ||
+         one.unsafeGetTensorImpl()->has_compatible_shallow_copy_type(other.key_set());
+}
+
+}  // namespace
+
+TORCH_LIBRARY_IMPL(aten, PrivateUse1, library) {
+  library.impl("empty.memory_format", empty);
+  library.impl("empty_strided", empty_strided);
+  library.impl("resize_", resize);
+  library.impl("set_", set_nothing);
+  library.impl("set_.source_Storage", set_storage);
+  library.impl("set_.source_Storage_storage_offset", set_view);
+  library.impl("set_.source_Tensor", set_tensor);
+  library.impl("is_set_to", at::native::is_set_to);
+  library.impl("_efficientzerotensor", [](at::IntArrayRef size, std::optional<at::ScalarType> dtype,
+                                          std::optional<at::Layout> layout,
+                                          std::optional<at::Device> device, std::optional<bool>) {
+    return empty(size, dtype, layout, device, false, std::nullopt).zero_();
+  });
+  library.impl("copy_", copy);
+  library.impl("record_stream", [](at::Tensor&, c10::Stream) {});
+  library.impl("_has_compatible_shallow_copy_type", is_shallow_copyable);
+}
+
+TORCH_LIBRARY_IMPL(aten, AutogradPrivateUse1, library) {
+  library.impl("_has_compatible_shallow_copy_type", is_shallow_copyable);
+}
+
+}  // namespace sim

@@ -1,0 +1,59 @@
+"""Loads the extension, and registers the device and its backend with torch."""
+
+from __future__ import annotations
+
+import importlib.util
+import sys
+from collections.abc import Callable
+from datetime import timedelta
+from typing import Any
+
+from pytest_distparallel.sim import building
+
+
+def extension() -> Any:
+    return sys.modules[building.MODULE]
+
+
+def load(announce: Callable[[str], None]) -> None:
+    """Does nothing the second time. Uses no device, so the process can still be forked."""
+    if building.MODULE in sys.modules:
+        return
+    try:
+        import torch
+        import torch.distributed as dist
+    except ImportError as error:
+        raise building.Unavailable(f"torch cannot be imported ({error})") from None
+    building.check_torch(torch.__version__, dist.is_available() and dist.is_gloo_available())
+    if (other := torch._C._get_privateuse1_backend_name()) != "privateuseone":
+        raise building.Unavailable(f"torch has room for one outside device, and {other} has it")
+    spec = importlib.util.spec_from_file_location(building.MODULE, building.built(announce))
+    assert spec and spec.loader
+    try:
+        module = importlib.util.module_from_spec(spec)
+        spec.loader.exec_module(module)
+    except ImportError as error:
+        raise building.Unavailable(f"{error}; delete {spec.origin} to build it again") from None
+    sys.modules[building.MODULE] = module
+    from pytest_distparallel.sim import device_module
+
+    torch.utils.rename_privateuse1_backend("sim")
+    module.register_device()
+    torch._register_device_module("sim", device_module)
+    torch.utils.generate_methods_for_privateuse1_backend(for_storage=True)
+    dist.Backend.register_backend("simccl", _create_backend, devices=["sim"])
+
+
+def _create_backend(store: Any, rank: int, size: int, timeout: timedelta) -> Any:
+    import torch.distributed as dist
+
+    # torch has ProcessGroupNCCL split a bound default group, and leaves others to do so themselves.
+    if (world := dist.group.WORLD) is not None and (device := world.bound_device_id):
+        world._get_backend(device).perform_nocolor_split(device)
+    return extension().Simccl(_connect(store, rank, size, timeout), _connect)
+
+
+def _connect(store: Any, rank: int, size: int, timeout: timedelta) -> Any:
+    import torch.distributed as dist
+
+    return dist.ProcessGroupGloo(store, rank, size, timeout)

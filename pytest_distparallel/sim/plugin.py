@@ -1,0 +1,65 @@
+"""The porting hooks that make `--dist-device=sim` work. Every pytest run imports this."""
+
+from __future__ import annotations
+
+import contextlib
+import sys
+from typing import TYPE_CHECKING, Any
+
+import pytest
+
+if TYPE_CHECKING:
+    from pytest_distparallel import Device, World
+
+NAME = "sim"
+
+
+def pytest_distparallel_load_device(name: str, config: pytest.Config) -> None:
+    if name != NAME:
+        return
+    from pytest_distparallel.sim.building import Unavailable
+    from pytest_distparallel.sim.loading import load
+
+    def announce(line: str) -> None:
+        capture: Any = config.pluginmanager.get_plugin("capturemanager")
+        with capture.global_and_fixture_disabled() if capture else contextlib.nullcontext():
+            print(f"distparallel: {line}", file=sys.stdout, flush=True)
+
+    try:
+        load(announce)
+    except Unavailable as error:
+        raise pytest.UsageError(f"--dist-device={NAME}: {error}") from None
+
+
+def pytest_distparallel_device(name: str) -> Device | None:
+    if name != NAME:
+        return None
+    from pytest_distparallel import Device
+    from pytest_distparallel.sim import device_module
+
+    return Device(
+        NAME,
+        count=device_module.device_count(),
+        backend="simccl",
+        name=device_module.get_device_name(),
+        capabilities=frozenset(
+            {
+                *("bfloat16", "float16", "float64", "memory_stats", "pinned_memory"),
+                *("point_to_point", "shard_all_to_all", "sharded_rng"),
+            }
+        ),
+        visibility_variable="SIM_VISIBLE_DEVICES",
+        asynchronous=True,
+        simulated=True,
+        binds_groups=True,
+        runs_in_order=True,
+        host_id_variable="SIMCCL_HOSTID",
+    )
+
+
+def pytest_distparallel_blocked_threads(world: World) -> list[int] | None:
+    if world.device.type != NAME:
+        return None
+    from pytest_distparallel.sim.loading import extension
+
+    return list(extension().blocked_threads())
