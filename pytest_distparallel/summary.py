@@ -6,6 +6,8 @@ from typing import TYPE_CHECKING, Any
 
 import pytest
 
+from pytest_distparallel.wording import count, simulation_notice
+
 if TYPE_CHECKING:
     from pytest_distparallel.outcomes import Environment
 
@@ -15,11 +17,14 @@ def announce(terminal: Any, environment: Environment) -> None:
     if environment.device_name.lower() not in ("", device):
         device += f" ({environment.device_name})"
     machines = f" on {environment.machines} machines" if environment.machines > 1 else ""
+    sharing = f" sharing {count(n, 'device')}" if (n := environment.shared_devices) else ""
     terminal.write_line(
         f"distparallel: device {device}, backend {environment.backend}, "
-        f"world size {environment.world_size}{machines}, "
+        f"world size {environment.world_size}{machines}{sharing}, "
         f"start method {environment.start_method}, torch {environment.torch_version}"
     )
+    if environment.simulated:
+        terminal.write_line(f"distparallel: {simulation_notice(environment.device)}", yellow=True)
     if environment.spawn_reason:
         terminal.write_line(f"distparallel: ranks are spawned because {environment.spawn_reason}")
     if environment.fallback:
@@ -46,10 +51,17 @@ class Summary:
                 for name in ("device", "backend", "world_size", "start_method", "torch_version"):
                     value = getattr(facts.environment, name)
                     plugin.add_global_property(f"dist_{name}", value)
+                for name in ("simulated", "shared_devices"):
+                    if value := getattr(facts.environment, name):
+                        plugin.add_global_property(f"dist_{name}", str(value).lower())
 
     def pytest_terminal_summary(self, terminalreporter: Any) -> None:
         if self._environment and self._config.pluginmanager.has_plugin("dsession"):
             announce(terminalreporter, self._environment)
+        elif self._environment and self._environment.simulated:
+            # Again beside the counts, which are all that many a reader of a log sees.
+            notice = simulation_notice(self._environment.device)
+            terminalreporter.write_line(f"distparallel: {notice}", yellow=True)
 
     @pytest.hookimpl(optionalhook=True)
     def pytest_testnodedown(self, node: Any) -> None:

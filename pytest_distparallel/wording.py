@@ -22,3 +22,7 @@ def count(number: int, noun: str) -> str:
 
 def label_lines(rank: int, text: str) -> str:
     return "".join(f"[rank {rank}] {line}\n" for line in text.removesuffix("\n").split("\n"))
+
+
+def simulation_notice(device: str) -> str:
+    return f"{device} is a simulated device: no result here is from real hardware"

@@ -128,6 +128,17 @@ class Project:
         return self.start(*arguments, **options).finish()
 
 
+def marked_lines(scenario, test):
+    """The lines of a scenario's test that end in "# at fault" or "# waits"."""
+    lines = (Path(__file__).parent / "scenarios" / f"{scenario}.py").read_text().splitlines()
+    start = next(n for n, line in enumerate(lines) if line.startswith(f"def {test}("))
+    for number, line in enumerate(lines[start + 1 :], start + 2):
+        if line and not line.startswith(" "):
+            return
+        if line.endswith(("# at fault", "# waits")):
+            yield f"test_{scenario}.py:{number}"
+
+
 def wait_for(condition):
     deadline = time.monotonic() + PATIENCE
     while not condition():

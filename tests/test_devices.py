@@ -8,7 +8,7 @@ import pytest
 import torch
 
 from pytest_distparallel import devices
-from pytest_distparallel.controller.placement import Placement
+from pytest_distparallel.controller.placement import Placement, apparent_machines
 from pytest_distparallel.controller.planning import Kind
 from pytest_distparallel.devices import Device, DeviceError, Survey, select
 from pytest_distparallel.host.starting import Hazards, choose_start_method
@@ -209,3 +209,49 @@ def test_a_fall_back_is_reported_even_when_quiet(project):
     run = project.run("--dist-world-size=2", "-qq")
     assert run.status == 0
     assert "fell back to CPU: 2 ranks need 2 toy devices, and 1 is visible" in run.output
+
+
+@pytest.mark.parametrize(
+    ("count", "size", "expected"),
+    [(1, None, (4, None)), (8, None, (8, None)), (2, 3, (3, 3)), (4, 2, (2, 2))],
+)
+def test_sharing_lifts_the_cap_of_the_device_count(count, size, expected):
+    chosen = select(cuda(count), None, None, size, share=True)
+    assert (chosen.backend, chosen.fallback, chosen.exclusive) == ("nccl", None, False)
+    assert (chosen.world_size, chosen.cap) == expected
+
+
+def test_sharing_needs_a_device_and_changes_nothing_on_cpu():
+    assert select(cuda(0), None, None, 4, share=True).fallback == "no cuda device is visible"
+    assert select(CPU_ONLY, None, None, None, share=True).world_size == 4
+
+
+def test_nccl_ranks_on_one_gpu_pose_as_machines(pytestconfig):
+    specs = specs_for(select(cuda(2), "cuda", None, 5, share=True), 5, pytestconfig)
+    names = ("LOCAL_RANK", "LOCAL_WORLD_SIZE", "GROUP_RANK")
+    assert ["".join(map(s.variables.get, names)) for s in specs] == [
+        "020",
+        "120",
+        "021",
+        "121",
+        "012",
+    ]
+    assert [spec.device_index for spec in specs] == [0, 1, 0, 1, 0]
+    assert len({spec.variables["NCCL_HOSTID"] for spec in specs}) == 5
+    defaults = specs[4].default_variables
+    assert (defaults["NCCL_NET"], defaults["NCCL_SOCKET_IFNAME"][:2]) == ("Socket", "lo")
+
+
+def test_a_world_that_fits_is_not_made_to_share(pytestconfig):
+    specs = specs_for(select(cuda(2), "cuda", None, 4, share=True), 2, pytestconfig)
+    assert not {"NCCL_HOSTID", "NCCL_NET"} & {*specs[1].variables, *specs[1].default_variables}
+
+
+def test_real_machines_are_split_apart_from_one_another():
+    assert apparent_machines([0, 0, 0, 1, 1, 1], 2) == [0, 0, 1, 2, 2, 3]
+
+
+@pytest.mark.parametrize(("version", "expected"), [("2.8.0+xpu", False), ("2.9.0+xpu", True)])
+def test_xccl_has_a_flight_recorder_from_torch_2_9(version, expected):
+    chosen = select(replace(xpu(2), torch_version=version), None, None, 2)
+    assert ("flight_recorder" in chosen.capabilities) == expected

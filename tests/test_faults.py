@@ -4,10 +4,9 @@ The timeout is left at its default, which is longer than these tests wait for a 
 """
 
 import re
-from pathlib import Path
 
 import pytest
-from inner_run import PATIENCE, START_METHODS, Project
+from inner_run import PATIENCE, START_METHODS, Project, marked_lines
 
 DEADLOCK = "deadlock: no rank can proceed"
 DISAGREE = "ranks disagree on collective #1 of the default group"
@@ -70,17 +69,6 @@ ON_FOUR_RANKS = {
     "test_tags_after_a_bare_initialisation": [DEADLOCK, "with tag 1...with tag 2"],
     "test_xfail_call_hides_no_failure": ["rank 1 failed:"],
 }
-
-
-def marked_lines(scenario, test):
-    """The lines of a scenario's test that end in "# at fault" or "# waits"."""
-    lines = (Path(__file__).parent / "scenarios" / f"{scenario}.py").read_text().splitlines()
-    start = next(n for n, line in enumerate(lines) if line.startswith(f"def {test}("))
-    for number, line in enumerate(lines[start + 1 :], start + 2):
-        if line and not line.startswith(" "):
-            return
-        if line.endswith(("# at fault", "# waits")):
-            yield f"test_{scenario}.py:{number}"
 
 
 def assert_reports(run, scenario, test, parts):

@@ -33,6 +33,7 @@ def test_names_that_are_looked_up_by_string():
     assert hasattr(torch.autograd.graph, of_torch.BACKWARD_FUNCTION)
     assert all(hasattr(module, "_is_in_bad_fork") for module in (torch.cuda, torch.xpu))
     assert hasattr(torch.distributed.tensor._random, "_rng_tracker")
+    assert hasattr(dist.ProcessGroup, "split_group")
 
 
 @pytest.mark.world(1)

@@ -13,6 +13,7 @@ from pytest_distparallel import devices
 from pytest_distparallel.devices import Device, Survey
 from pytest_distparallel.outcomes import Environment, RunFacts
 from pytest_distparallel.settings import Settings
+from pytest_distparallel.wording import simulation_notice
 
 _SESSION = [
     *("--pyargs", f"{__package__}.doctor_trial"),
@@ -67,6 +68,8 @@ def doctor(pytest_arguments: Sequence[str]) -> int:
         print("\nThe all-reduce did not pass, for the reason given above.")
         return status or 1
     print(f"\nThe all-reduce is right at world size {witness.environment.world_size}.")
+    if witness.environment.simulated:
+        print(f"But {simulation_notice(witness.environment.device)}.")
     return 0
 
 
@@ -96,7 +99,7 @@ def choices(chosen: Environment, settings: Settings, described: Device | None) -
         device = "there is no accelerator" if chosen.device == "cpu" else "the accelerator"
     yield row("device", chosen.device, settings.device, device)
     yield row("backend", chosen.backend, settings.backend, f"the default for {chosen.device}")
-    shared = chosen.device == "cpu" or (described and described.count is None)
+    shared = chosen.device == "cpu" or chosen.shared_devices or (described and not described.count)
     size = "the default where ranks share a device" if shared else "one rank for each device"
     yield row("world size", chosen.world_size, settings.world_size, size)
     method = chosen.spawn_reason or "nothing loaded so far makes forking unsafe"

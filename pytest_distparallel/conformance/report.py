@@ -12,6 +12,7 @@ from typing import Any
 
 from pytest_distparallel.conformance.files import FileError, read_text, write_atomically
 from pytest_distparallel.outcomes import Environment, Fault
+from pytest_distparallel.wording import count
 
 FORMAT = "pytest-distparallel-report"
 # Raised only when a reader of the old version would misread the new. Keys may be added freely.
@@ -70,7 +71,9 @@ class Report:
             return "no distributed tests"
         ranks = f"{env.world_size} rank{'s' * (env.world_size != 1)}"
         machines = f" on {env.machines} machines" * (env.machines > 1)
-        return f"{env.device}, {env.backend}, torch {env.torch_version}, {ranks}{machines}"
+        sharing = f" sharing {count(env.shared_devices, 'device')}" if env.shared_devices else ""
+        device = env.device + " (simulated)" * env.simulated
+        return f"{device}, {env.backend}, torch {env.torch_version}, {ranks}{machines}{sharing}"
 
 
 def save(report: Report, path: Path) -> None:
@@ -141,6 +144,8 @@ def _environment(fields: Mapping[str, Any]) -> Environment:
         machines=_get(fields, "machines", int, 1),
         fallback=_get(fields, "fallback", str, None),
         spawn_reason=_get(fields, "spawn_reason", str, None),
+        simulated=_get(fields, "simulated", bool, False),
+        shared_devices=_get(fields, "shared_devices", int, None),
     )
 
 

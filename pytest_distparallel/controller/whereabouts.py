@@ -85,6 +85,8 @@ def frames_of(record: RankRecord) -> Sequence[Frame]:
 
 
 def describe(operation: Operation) -> str:
+    if operation.lane.startswith("new split "):
+        return f"{operation.name}, a split that needs all of {operation.group}"
     if operation.lane.startswith("new "):
         return f"{operation.name} for {operation.group}"
     if operation.peer is None:

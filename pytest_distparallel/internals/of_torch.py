@@ -87,6 +87,12 @@ def intercept_group_split(observer: Callable[[Callable[[], Any], dist.ProcessGro
         _intercept_method("split_group", observer)
 
 
+def splits_default_group() -> bool:
+    """Whether `new_group` splits the default group, which takes every rank and not only members."""
+    group = dist.group.WORLD
+    return bool(group and group.bound_device_id and distributed_c10d._get_split_source(group))
+
+
 def intercept_batch_end(observer: Callable[[Callable[[], Any], dist.ProcessGroup], Any]) -> None:
     """Call `observer(proceed, group)` when a backend is to launch the calls it has coalesced."""
     _intercept_method("_end_coalescing", observer)

@@ -75,7 +75,8 @@ class Ledger:
             self.clock += 1
             before = self.lanes.get(lane)
             number = self.count(lane, operation["members"], signature)
-            issued = Operation(self.clock, number=number, **{"batch": self.clock} | operation)
+            operation.setdefault("batch", self.clock)
+            issued = Operation(issued=self.clock, number=number, **operation)
             call = self.unwaited[self.clock] = Call(issued, lane_before=before, **details)
             if len(self.unwaited) > WINDOW:
                 del self.unwaited[next(iter(self.unwaited))]
@@ -103,6 +104,15 @@ class Ledger:
         finally:
             self.waits.pop(thread, None)
             self.clock += 1
+
+    def wait_for(self, calls: Sequence[Call], proceed: Callable[[], T], timed: bool = False) -> T:
+        """Like `block_on`, for calls that the backend has accepted."""
+        __tracebackhide__ = True
+        try:
+            return self.block_on(None if timed else calls or None, proceed)
+        except BaseException:
+            self.break_off(calls[0] if calls else None)
+            raise
 
     def settle(self, call: Call, *, holds_up_later_calls: bool = True) -> None:
         """A wait for the call has returned: it is complete, or queued on the stream."""

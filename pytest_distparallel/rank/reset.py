@@ -132,6 +132,7 @@ class Reset:
 
         @functools.wraps(initialise)
         def watched(mesh: DeviceMesh, /, *arguments: Any, **keywords: Any) -> None:
+            __tracebackhide__ = True
             if not of_torch.is_mesh_slice(keywords) and dist.is_initialized():
                 self._made_mesh = True
                 self._clear_sharding_caches()

@@ -9,8 +9,7 @@ from __future__ import annotations
 import functools
 import threading
 import weakref
-from collections.abc import Callable, Iterator, Sequence
-from datetime import timedelta
+from collections.abc import Callable, Iterator
 from typing import Any
 
 import torch
@@ -19,8 +18,8 @@ import torch.distributed as dist
 from pytest_distparallel import lanes
 from pytest_distparallel.internals import of_torch
 from pytest_distparallel.rank.describing import Group, describe_call, describe_group, trace_caller
+from pytest_distparallel.rank.group_creation import GroupCreation
 from pytest_distparallel.rank.ledger import WINDOW, Call, Ledger
-from pytest_distparallel.wording import name_ranks
 from pytest_distparallel.world import World
 
 # Operator: its public name, and the argument whose dtype and size all members must agree on.
@@ -65,7 +64,7 @@ class Tracker:
         self._by_storage: dict[int, Call] = {}
         # The transfers of the batch that is being put together.
         self._coalesced: list[Call] = []
-        self._renumbered = False
+        self._creation = GroupCreation(ledger, world)
         self._main_stream = self._current_stream()
 
     def install(self) -> None:
@@ -73,8 +72,7 @@ class Tracker:
             observer = functools.partial(self._launch, *OPERATORS[operator], names)
             of_torch.intercept_operator("c10d", operator, observer)
         of_torch.intercept_operator("_c10d_functional", "wait_tensor", self._wait_for_tensor)
-        of_torch.intercept_group_creation(self._create_group)
-        of_torch.intercept_group_split(self._split_group)
+        self._creation.install()
         of_torch.intercept_batch_end(self._end_batch)
         wait = dist.Work.wait
 
@@ -203,7 +201,7 @@ class Tracker:
             self._by_storage[_storage_of(tensor)] = call
 
     def _describe_group(self, group: dist.ProcessGroup) -> Group | None:
-        if self._renumbered:
+        if self._creation.renumbered:
             return None
         if group not in self._groups:
             self._groups[group] = describe_group(group)
@@ -214,7 +212,7 @@ class Tracker:
         calls = self._works.get(work, [])
         self._newest.work = None
         result = self._block(calls, timed, proceed)
-        if calls and calls[0].operation.peer == lanes.ANY_SOURCE and self._works.pop(work, None):
+        if calls and calls[0].operation.peer == lanes.ANY_SOURCE and self._works.pop(work, []):
             self._learn_source(calls[0], work)
         return result
 
@@ -226,11 +224,7 @@ class Tracker:
 
     def _block(self, calls: list[Call], timed: bool, proceed: Callable[[], Any]) -> Any:
         __tracebackhide__ = True
-        try:
-            result = self._ledger.block_on(None if timed else calls or None, proceed)
-        except BaseException:
-            self._ledger.break_off(calls[0] if calls else None)
-            raise
+        result = self._ledger.wait_for(calls, proceed, timed)
         for call in calls:
             self._settle(call)
         return result
@@ -251,59 +245,6 @@ class Tracker:
         source = group.members[of_torch.source_of(work)]
         self._ledger.count(operation.lane, operation.members, by=-1)
         self._ledger.count(lanes.with_source(operation.lane, source), (source, self._world.rank))
-
-    def _create_group(
-        self,
-        proceed: Callable[[], Any],
-        name: str,
-        members: Sequence[int],
-        rank: int | None,
-        size: int,
-        backend: object,
-        timeout: timedelta | None,
-    ) -> Any:
-        __tracebackhide__ = True
-        world, is_default = self._world, not members
-        if is_default:
-            # A test may make a world of its own, in which rank numbers are not ours.
-            self._renumbered = (rank, size) != (world.rank, world.size)
-            members = list(range(size))
-        if self._renumbered or backend == "fake" or world.rank not in members:
-            self._ledger.comparable &= not self._renumbered
-            return proceed()
-        kind = "init_process_group" if is_default else "new_group"
-        return self._meet(proceed, kind, lanes.group_lane(name, members), members, timeout)
-
-    def _split_group(self, proceed: Callable[[], Any], parent: dist.ProcessGroup) -> Any:
-        __tracebackhide__ = True
-        group = self._describe_group(parent)
-        if group is None:
-            return proceed()
-        return self._meet(proceed, "split_group", f"split {group.lane}", group.members, None)
-
-    def _meet(
-        self,
-        proceed: Callable[[], Any],
-        name: str,
-        lane: str,
-        members: Sequence[int],
-        timeout: timedelta | None,
-    ) -> Any:
-        """Make a group, for which all of `members` must make the same call."""
-        __tracebackhide__ = True
-        call = self._ledger.issue(
-            {
-                "name": name,
-                "group": name_ranks(members),
-                "lane": f"new {lane}",
-                "members": list(members),
-                "signature": "",
-                "data": "",
-                "site": trace_caller()[0],
-            },
-            timeout=lambda: timeout.total_seconds() if timeout else None,
-        )
-        return self._block([call], False, proceed)
 
 
 def _timeout(milliseconds: int, group: Callable[[], Any], device_type: str) -> float | None:

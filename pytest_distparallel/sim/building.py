@@ -62,7 +62,8 @@ def built(announce: Callable[[str], None]) -> Path:
 def _cache() -> Path:
     """Beside torch's other extensions, without the time that importing its builder takes."""
     caches = Path(os.environ.get("XDG_CACHE_HOME") or "~/.cache").expanduser()
-    return Path(os.environ.get("TORCH_EXTENSIONS_DIR") or caches / "torch_extensions").absolute() / MODULE
+    root = Path(os.environ.get("TORCH_EXTENSIONS_DIR") or caches / "torch_extensions")
+    return root.absolute() / MODULE
 
 
 def _fingerprint(torch_commit: str) -> str:
@@ -88,9 +89,14 @@ def _tool_variables() -> dict[str, str]:
 
 def _build(library: Path, variables: dict[str, str]) -> None:
     log = library.with_name("build.log")
+    # What a build that was killed has left. Whoever holds the lock is the only builder.
+    for leftover in library.parent.glob("scratch-*"):
+        shutil.rmtree(leftover, ignore_errors=True)
     # In a process of its own, since torch's builder loads what it has built.
     with (
-        tempfile.TemporaryDirectory(dir=library.parent, ignore_cleanup_errors=True) as scratch,
+        tempfile.TemporaryDirectory(
+            prefix="scratch-", dir=library.parent, ignore_cleanup_errors=True
+        ) as scratch,
         log.open("w") as output,
     ):
         command = [sys.executable, "-m", __name__, scratch]

@@ -45,6 +45,8 @@ init = extension().initialize
 # torch looks these two up by name.
 _lazy_init = extension().initialize
 _is_in_bad_fork = extension().is_in_bad_fork
+# Without it, activation checkpointing does not replay the device's random numbers.
+_initialized = True
 
 
 def _index(where: Where) -> int:
@@ -83,12 +85,12 @@ class device(torch.accelerator.device_index):
 
 class Stream(torch.Stream):
     def __new__(cls, device: Where = None, priority: int = 0) -> Stream:
-        return super().__new__(cls, torch.device("sim", _index(device)), priority=priority)  # type: ignore[call-arg]
+        return super().__new__(cls, torch.device("sim", _index(device)), priority=priority)
 
 
 class Event(torch.Event):
     def __new__(cls, enable_timing: bool = False, blocking: bool = False) -> Event:
-        return super().__new__(cls, "sim", enable_timing=enable_timing, blocking=blocking)  # type: ignore[call-arg]
+        return super().__new__(cls, "sim", enable_timing=enable_timing, blocking=blocking)
 
 
 def default_stream(device: Where = None) -> torch.Stream:

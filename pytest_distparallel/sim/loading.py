@@ -49,7 +49,8 @@ def _create_backend(store: Any, rank: int, size: int, timeout: timedelta) -> Any
 
     # torch has ProcessGroupNCCL split a bound default group, and leaves others to do so themselves.
     if (world := dist.group.WORLD) is not None and (device := world.bound_device_id):
-        world._get_backend(device).perform_nocolor_split(device)
+        parent: Any = world._get_backend(device)
+        parent.perform_nocolor_split(device)
     return extension().Simccl(_connect(store, rank, size, timeout), _connect)
 
 

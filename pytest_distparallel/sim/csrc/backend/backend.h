@@ -25,13 +25,20 @@ using Connect = std::function<Wire(const Store&, int, int, std::chrono::millisec
 void open_group();
 void close_group();
 
+// A class of our own, so that Python can copy it, as split_group does.
+struct GroupOptions final : c10d::Backend::Options {
+  explicit GroupOptions(std::chrono::milliseconds timeout) : Options("simccl", timeout) {}
+};
+
 class Simccl final : public c10d::Backend {
  public:
   Simccl(Wire wire, Connect connect);
 
   // backend.cpp: groups, and the order of their calls.
   const std::string getBackendName() const override { return "simccl"; }
-  c10::intrusive_ptr<Options> getBackendOptions() override { return wire_->getBackendOptions(); }
+  c10::intrusive_ptr<Options> getBackendOptions() override {
+    return c10::make_intrusive<GroupOptions>(wire_->getBackendOptions()->timeout);
+  }
   void setTimeout(std::chrono::milliseconds timeout) override { wire_->setTimeout(timeout); }
   void setSequenceNumberForGroup() override {}
   uint64_t getSequenceNumberForGroup() override { return launches_; }

@@ -116,7 +116,7 @@ Handle Simccl::allgather(std::vector<Tensors>& lists, Tensors& inputs,
   if (have_one_shape(outputs)) {
     check_dtype(input);
     Buffers own = staging_for(inputs), staging = staging_for(outputs);
-    exchange = all_to_all("all_gather", for_all(own[0]), staging);
+    exchange = all_to_all("all_gather", Buffers(size_, own[0]), staging);
     exchange.before.push_back(copying(own, inputs));
     exchange.after.push_back(copying(outputs, staging));
   } else {

@@ -4,6 +4,7 @@
 #include <deque>
 
 #include "../device/memory.h"
+#include "rules.h"
 
 namespace simccl {
 namespace {
@@ -120,6 +121,7 @@ void Exchange::run(c10d::Backend& wire, size_t place) const {
 }
 
 at::Tensor buffer_of(const at::Tensor& tensor) {
+  check_on_device(tensor);
   at::Tensor host = sim::on_host(tensor);
   size_t end = (host.storage_offset() + host.numel()) * host.itemsize();
   TORCH_CHECK(host.numel() == 0 || end <= host.storage().nbytes(),

@@ -10,7 +10,7 @@
 
 PYBIND11_MODULE(TORCH_EXTENSION_NAME, module) {
   namespace py = pybind11;
-  using simccl::Simccl;
+  using simccl::GroupOptions, simccl::Simccl;
 
   module.def("register_device", sim::register_device);
   module.def("initialize", sim::initialize);
@@ -21,6 +21,11 @@ PYBIND11_MODULE(TORCH_EXTENSION_NAME, module) {
   module.def("default_generator", [](int device) { return sim::default_generator(device); });
   module.def("blocked_threads", sim::blocked_threads);
 
+  py::class_<GroupOptions, c10d::Backend::Options, c10::intrusive_ptr<GroupOptions>>(module,
+                                                                                     "Options")
+      .def("__deepcopy__", [](const GroupOptions& options, const py::dict&) {
+        return c10::make_intrusive<GroupOptions>(options.timeout);
+      });
   py::class_<Simccl, c10d::Backend, c10::intrusive_ptr<Simccl>>(module, "Simccl")
       .def(py::init([](simccl::Wire wire, simccl::Connect connect) {
         return c10::make_intrusive<Simccl>(std::move(wire), std::move(connect));

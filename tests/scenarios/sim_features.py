@@ -1,0 +1,202 @@
+"""What the simulated device models. For two ranks."""
+
+import copy
+import multiprocessing
+import time
+from datetime import timedelta
+
+import pytest
+import torch
+import torch.distributed as dist
+import torch.nn.functional as F
+from torch import nn
+
+MODELS = {
+    "convolution": (lambda: nn.Sequential(nn.Conv1d(3, 4, 3), nn.BatchNorm1d(4), nn.MaxPool1d(2))),
+    "lstm": lambda: nn.LSTM(8, 5, num_layers=2),
+    "gru": lambda: nn.GRU(8, 5, bidirectional=True),
+    "transformer": lambda: nn.TransformerEncoderLayer(8, 2, 16, dropout=0),
+}
+
+
+def train(model, x):
+    optimizer = torch.optim.AdamW(model.parameters(), eps=0.1)
+    for _ in range(2):
+        output = model(x)
+        (output[0] if isinstance(output, tuple) else output).sin().sum().backward()
+        nn.utils.clip_grad_norm_(model.parameters(), 1)
+        optimizer.step()
+    return list(model.parameters())
+
+
+@pytest.fixture
+def held_back(world, dist_tmp_path):
+    """An all-reduce that rank 1 joins only once rank 0 has called the function returned."""
+    x, board = torch.ones(2, device=world.device), dist.FileStore(str(dist_tmp_path / "board"))
+
+    def start(**options):
+        if world.rank == 1:
+            board.wait(["go"])
+        return x, dist.all_reduce(x, **options), lambda: board.set("go", "")
+
+    return start
+
+
+@pytest.mark.parametrize("queued", [False, True])
+@pytest.mark.parametrize("name", MODELS)
+def test_training_matches_the_cpu(world, held_back, name, queued):
+    model, x = MODELS[name](), torch.randn(2, 3, 8)
+    moved, on_device = copy.deepcopy(model).to(world.device), x.to(world.device)
+    if queued:
+        # Any kernel that blocked the host here would deadlock.
+        ones, _, release = held_back()
+        on_device = on_device * ones[0] / world.size
+    trained = train(moved, on_device)
+    if queued:
+        release()
+    torch.testing.assert_close(trained, train(model, x), check_device=False)
+
+
+def test_a_wait_returns_before_the_work_ends(world, held_back):
+    x, work, release = held_back(async_op=True)
+    work.wait()
+    scale = torch.tensor(3.0)
+    later = work.get_future().then(lambda future: future.value()[0] * scale).wait()
+    scale.zero_()
+    pinned = later.to("cpu", non_blocking=True)
+    if world.rank == 0:
+        assert not work.is_completed() and not torch.accelerator.current_stream().query()
+        with torch.sim.stream(torch.sim.Stream()):
+            assert torch.ones(1, device=world.device).item() == 1
+        with pytest.raises(dist.DistBackendError, match="timing out"):
+            work.wait(timedelta(milliseconds=1))
+    release()
+    torch.sim.synchronize()
+    assert work.is_completed() and pinned.is_pinned()
+    assert (x.tolist(), pinned.tolist()) == ([2, 2], [6, 6])
+
+
+def test_queued_work_keeps_freed_memory_alive(world, held_back):
+    x, _, release = held_back()
+    weights = torch.full((2,), 5.0, device=world.device)
+    product = x * weights
+    weights.untyped_storage().resize_(0)
+    x.resize_(1000)
+    release()
+    assert (product.tolist(), x[:2].tolist()) == ([10, 10], [2, 2])
+    with pytest.raises(RuntimeError, match="illegal memory access"):
+        weights + 1
+
+
+def test_an_assert_in_a_queued_kernel_is_raised_later(world, held_back):
+    x, _, release = held_back()
+    if world.rank == 1:
+        return
+    picked = x[x.long() * 9]
+    release()
+    with pytest.raises(RuntimeError, match="device-side assert triggered in aten::index"):
+        picked.cpu()
+    pytest.xfail("the device is lost, as it should be")
+
+
+def test_an_error_in_shapes_is_not_lasting(world):
+    x = torch.ones(2, 3, device=world.device)
+    with pytest.raises(RuntimeError, match="cannot be multiplied"):
+        x @ x
+    assert x.sum() == 6
+
+
+def test_eight_devices_that_do_not_mix(world):
+    assert torch.accelerator.device_count() == 8
+    assert dist.group.WORLD.bound_device_id == world.device == torch.device("sim", world.rank)
+    here, there = torch.ones(1, device=world.device), torch.ones(1, device="sim:7")
+    with pytest.raises(RuntimeError, match="same device"):
+        here + there
+    assert here + there.to(world.device) == 2
+    with pytest.raises(RuntimeError, match="invalid device ordinal"):
+        torch.ones(1, device="sim:8")
+
+
+def test_each_device_has_its_own_generator(world):
+    torch.manual_seed(3)
+    on_cpu = torch.get_rng_state()
+    first, second = (torch.rand(4, device="sim:6").tolist() for _ in range(2))
+    assert first != second
+    assert torch.rand(4, device="sim:7").tolist() == first
+    assert F.dropout(torch.ones(64, device="sim:7"), 0.5).unique().tolist() == [0, 2]
+    assert torch.equal(torch.get_rng_state(), on_cpu)
+
+
+def test_each_device_counts_its_own_memory(world):
+    torch.sim.reset_peak_memory_stats(5)
+    elsewhere = torch.sim.memory_allocated(4)
+    x = torch.empty(1000, device="sim:5")
+    assert (x + x).sum().numel() == 1
+    assert torch.accelerator.memory_allocated(5) == 4096
+    assert torch.sim.max_memory_allocated("sim:5") == 2 * 4096 + 512
+    assert torch.sim.memory_allocated(4) == elsewhere
+
+
+def test_events_measure_time(world):
+    start, end = (torch.sim.Event(enable_timing=True) for _ in range(2))
+    start.record()
+    time.sleep(0.01)
+    end.record()
+    assert start.elapsed_time(end) >= 10
+
+
+def test_autocast_has_cudas_policies(world):
+    x = torch.ones(2, 2, device=world.device)
+    with torch.autocast("sim", torch.bfloat16):
+        product = x @ x
+        results = product, product.softmax(0), product.exp(), product.addcmul(x, x), product.relu()
+    low, full = torch.bfloat16, torch.float32
+    assert [result.dtype for result in results] == [low, full, full, full, low]
+
+
+def test_moving_a_module_keeps_weights_tied(world):
+    model = nn.Sequential(nn.Embedding(3, 2), nn.Linear(2, 3))
+    model[1].weight = model[0].weight
+    model.to(world.device)
+    assert model[1].weight is model[0].weight
+
+
+def test_tensors_are_saved_copied_and_compiled(world, tmp_path):
+    x = torch.arange(6.0, device=world.device).view(2, 3).T
+    torch.save(x, tmp_path / "x.pt")
+    compiled = torch.compile(lambda t: t * 2 / 2, backend="aot_eager")
+    for other in (torch.load(tmp_path / "x.pt"), copy.deepcopy(x), compiled(x)):
+        torch.testing.assert_close(other, x)
+    z = torch.complex(x, x)
+    assert torch.equal((z.conj() * z).cpu(), z.cpu().conj() * z.cpu())
+
+
+def test_a_forked_child_cannot_use_the_device(world, capfd):
+    child = multiprocessing.get_context("fork").Process(target=torch.ones(1).to, args=["sim"])
+    child.start()
+    child.join()
+    assert "Cannot re-initialize sim in a forked subprocess" in capfd.readouterr().err
+
+
+@pytest.mark.world(init_process_group=False)
+def test_lone_transfers_overlap_without_a_bound_device(world):
+    dist.init_process_group(world.backend)
+    x, y = torch.ones(2, 1, device=world.device) * world.rank
+    if world.rank == 0:
+        works = [dist.isend(x, 1), dist.all_reduce(y, async_op=True)]
+    else:
+        dist.all_reduce(y)
+        works = [dist.irecv(x, 0)]
+    for work in works:
+        work.wait()
+    assert (x.item(), y.item()) == (0, 1)
+
+
+@pytest.mark.world(init_process_group=False)
+def test_two_ranks_on_one_device_are_refused(world):
+    dist.init_process_group(world.backend)
+    x = torch.ones(1, device="sim:0")
+    with pytest.raises(RuntimeError, match="Duplicate GPU"):
+        dist.all_reduce(x)
+        x.item()
+    pytest.xfail("the device is lost, as it should be")

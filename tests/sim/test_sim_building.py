@@ -1,0 +1,75 @@
+"""The extension builds itself once, and says in one line why if it cannot."""
+
+import os
+import signal
+import sys
+
+import pytest
+from inner_run import wait_for
+
+from pytest_distparallel.sim.building import Unavailable, check_torch
+
+SIM = ("--dist-device=sim", "--dist-world-size=2")
+BUILDING = "distparallel: building the simulated device"
+
+
+@pytest.fixture
+def cache(project):
+    project.write(test_it="def test_it(world): pass")
+    return {"TORCH_EXTENSIONS_DIR": str(project.folder / "a cache")}
+
+
+def assert_refused(run, cause):
+    assert run.status == pytest.ExitCode.USAGE_ERROR
+    (line,) = [line for line in run.output.splitlines() if line and BUILDING not in line]
+    assert line.startswith("ERROR: --dist-device=sim: ") and cause in line
+
+
+def test_one_build_serves_runs_that_start_together_after_one_was_killed(project, cache):
+    killed = project.start(*SIM, env=cache)
+    wait_for(lambda: list(project.folder.glob("a cache/**/build.ninja")))
+    for process in killed.survivors():
+        os.kill(process.pid, signal.SIGSTOP)
+    wait_for(lambda: not [process.kill() for process in killed.survivors()])
+    killed.finish()
+
+    runs = [project.start(*SIM, *more, env=cache) for more in [(), ("-p", "xdist", "-n2", "-q")]]
+    assert [run.finish().status for run in runs] == [0, 0]
+    assert sum(run.output.count(BUILDING) for run in runs) == 1
+    (log,) = project.folder.glob("a cache/*/torch-*/build.log")
+    assert "-Wall -Wextra" in log.read_text() and "warning" not in log.read_text()
+    assert not [path for path in log.parent.iterdir() if path.is_dir()]
+
+    later = project.run(*SIM, env=cache | {"CXX": "absent"})
+    assert later.status == 0 and BUILDING not in later.output
+
+
+@pytest.mark.parametrize(
+    ("variables", "cause"),
+    [
+        ({"CXX": "absent"}, "needs a C++20 compiler, and there is no absent"),
+        ({"PATH": os.path.dirname(sys.executable), "CXX": ""}, "there is no c++"),
+        ({"CXX": "false"}, "the build failed"),
+        ({"TORCH_EXTENSIONS_DIR": os.devnull}, "set TORCH_EXTENSIONS_DIR"),
+    ],
+)
+def test_a_build_that_cannot_work_is_a_usage_error(project, cache, variables, cause):
+    assert_refused(project.run(*SIM, env=cache | variables), cause)
+
+
+def test_another_torch_is_a_usage_error(project, cache):
+    project.write(older="import torch; torch.__version__ = '2.8.0'")
+    assert_refused(project.run(*SIM, "-p", "older", env=cache), "2.13 or 2.14, and this is 2.8.0")
+
+
+@pytest.mark.parametrize("version", ["2.1.3", "2.12.1", "2.15.0.dev1", "2.130.0"])
+def test_only_two_releases_are_supported(version):
+    check_torch("2.14.1+cu130", has_gloo=True)
+    with pytest.raises(Unavailable, match=version):
+        check_torch(version, has_gloo=True)
+
+
+def test_other_devices_need_no_compiler_and_auto_is_never_simulated(project, cache):
+    run = project.run("--dist-world-size=1", env=cache | {"CXX": "absent"})
+    assert run.status == 0 and "simulated" not in run.output
+    assert not (project.folder / "a cache").exists()
