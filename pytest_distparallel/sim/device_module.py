@@ -83,14 +83,13 @@ class device(torch.accelerator.device_index):
         super().__init__(_index(device))
 
 
-class Stream(torch.Stream):
-    def __new__(cls, device: Where = None, priority: int = 0) -> Stream:
-        return super().__new__(cls, torch.device("sim", _index(device)), priority=priority)
+# Functions, since some of torch's methods refuse a subclass of its own classes.
+def Stream(device: Where = None, priority: int = 0) -> torch.Stream:
+    return torch.Stream(torch.device("sim", _index(device)), priority=priority)
 
 
-class Event(torch.Event):
-    def __new__(cls, enable_timing: bool = False, blocking: bool = False) -> Event:
-        return super().__new__(cls, "sim", enable_timing=enable_timing, blocking=blocking)
+def Event(enable_timing: bool = False, blocking: bool = False) -> torch.Event:
+    return torch.Event("sim", enable_timing=enable_timing, blocking=blocking)
 
 
 def default_stream(device: Where = None) -> torch.Stream:

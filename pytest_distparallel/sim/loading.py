@@ -42,6 +42,8 @@ def load(announce: Callable[[str], None]) -> None:
     torch._register_device_module("sim", device_module)
     torch.utils.generate_methods_for_privateuse1_backend(for_storage=True)
     dist.Backend.register_backend("simccl", _create_backend, devices=["sim"])
+    # A bound world can make a gloo group only if gloo lists its device, as it lists CUDA.
+    dist.Backend.backend_capability["gloo"].append("sim")
 
 
 def _create_backend(store: Any, rank: int, size: int, timeout: timedelta) -> Any:

@@ -10,6 +10,7 @@ import pytest
 
 if TYPE_CHECKING:
     from pytest_distparallel import Device, World
+    from pytest_distparallel.outcomes import Environment
 
 NAME = "sim"
 
@@ -55,6 +56,13 @@ def pytest_distparallel_device(name: str) -> Device | None:
         runs_in_order=True,
         host_id_variable="SIMCCL_HOSTID",
     )
+
+
+def pytest_distparallel_planned(environment: Environment) -> None:
+    if environment.device == NAME and {"gloo", f"{NAME}:gloo"} & {*environment.backend.split(",")}:
+        raise pytest.UsageError(
+            f"--dist-device={NAME}: gloo cannot move its tensors; leave out --dist-backend"
+        )
 
 
 def pytest_distparallel_blocked_threads(world: World) -> list[int] | None:

@@ -73,7 +73,8 @@ def test_mesh_group(world, x):
 
 
 def test_ddp(world, x):
-    loss = DistributedDataParallel(nn.Linear(1, 1).to(world.device))(x).sum()
+    model = DistributedDataParallel(nn.Linear(1, 1).to(world.device))
+    loss = model(x).sum()
     if world.rank != 1:
         loss.backward()  # waits
         int(loss.detach())

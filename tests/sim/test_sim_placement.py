@@ -43,6 +43,14 @@ def test_sharing_has_to_be_asked_for(project):
     assert "9 ranks need 9 sim devices, and 8 are visible" in run.output and SHARE in run.output
 
 
+def test_gloo_serves_the_cpu_beside_simccl_but_not_the_device(project):
+    project.write(test_it=ALL_REDUCE + "        dist.all_reduce(x.cpu())")
+    options = (SIM, "--dist-world-size=2")
+    assert project.run(*options, "--dist-backend=cpu:gloo,sim:simccl").status == 0
+    run = project.run(*options, "--dist-backend=gloo")
+    assert run.status == pytest.ExitCode.USAGE_ERROR and "gloo cannot move" in run.output
+
+
 def test_ranks_leave_their_devices_before_others_take_them(project):
     project.write(
         test_it="""
