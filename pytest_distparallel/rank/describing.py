@@ -13,6 +13,7 @@ import torch.distributed as dist
 
 from pytest_distparallel import lanes
 from pytest_distparallel.frames import is_users
+from pytest_distparallel.internals import of_torch
 from pytest_distparallel.messages import Frame
 from pytest_distparallel.wording import name_ranks
 
@@ -114,5 +115,15 @@ def trace_caller() -> tuple[Frame | None, list[object], bool]:
         if frame.f_globals.get("__name__", "").startswith("torch."):
             origins.append((frame.f_code, frame.f_lasti))
         frame = frame.f_back
+    frame = frame or _caller_of_backward()
     site = frame and Frame(frame.f_code.co_filename, frame.f_lineno, frame.f_code.co_name)
     return site, origins, from_cpp
+
+
+def _caller_of_backward() -> FrameType | None:
+    """On an accelerator, the backward pass runs on a thread that has no line of the user's."""
+    frames = sys._current_frames().values()
+    frame = next((f for f in frames if f.f_code.co_name == of_torch.BACKWARD_FUNCTION), None)
+    while frame is not None and not is_users(frame.f_code.co_filename):
+        frame = frame.f_back
+    return frame
