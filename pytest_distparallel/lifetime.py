@@ -42,6 +42,14 @@ def send_signal(pid: int, number: int = signal.SIGKILL) -> None:
         os.kill(pid, number)
 
 
+def exists(pid: int) -> bool:
+    try:
+        os.kill(pid, 0)
+    except OSError as error:
+        return not isinstance(error, ProcessLookupError)
+    return True
+
+
 def signal_main_thread(pid: int, number: int) -> None:
     """Where threads cannot be addressed, any of the process's may get the signal."""
     tgkill = getattr(ctypes.CDLL(None), "tgkill", None)

@@ -3,46 +3,55 @@
 import ctypes
 import os
 import threading
-import time
 
 import pytest
 from inner_run import wait_for
 
-from pytest_distparallel.rank.spinning import is_spinning_in
+from pytest_distparallel.rank import threads
+from pytest_distparallel.rank.spinning import spinning_in
 
+PR_SET_NAME = 15
 libc = ctypes.CDLL(None)
 
 
 @pytest.fixture
-def lock():
-    held = ctypes.c_int()
-    libc.pthread_spin_init(ctypes.byref(held), 0)
-    libc.pthread_spin_lock(ctypes.byref(held))
-    yield ctypes.byref(held)
-    libc.pthread_spin_unlock(ctypes.byref(held))
+def start():
+    """Starts a thread, which is given a held spin lock and a pipe that is written to at the end."""
+    lock, (reader, writer), started = ctypes.byref(ctypes.c_int()), os.pipe(), []
+    libc.pthread_spin_init(lock, 0)
+    libc.pthread_spin_lock(lock)
 
+    def start(function):
+        started.append(threading.Thread(target=function, args=(lock, reader)))
+        started[-1].start()
+        return started[-1]
 
-def started(function, *arguments):
-    thread = threading.Thread(target=function, args=arguments, daemon=True)
-    thread.start()
-    return thread.ident
-
-
-def test_a_spinning_thread_is_found_in_its_own_library_only(lock):
-    ident = started(libc.pthread_spin_lock, lock)
-    wait_for(lambda: is_spinning_in(ident, ["libc.so"]))
-    assert not is_spinning_in(ident, ["libm.so", "libcuda.so"])
-
-
-def test_a_sleeping_thread_is_not_disturbed(lock):
-    started(libc.pthread_spin_lock, lock)
-    reader, writer = os.pipe()
-    results = []
-    ident = started(lambda: results.append(libc.read(reader, ctypes.create_string_buffer(1), 1)))
-    wait_for(lambda: not is_spinning_in(ident, ["libc.so"]))
-    time.sleep(0.05)
-    assert not is_spinning_in(ident, ["libc.so"])
+    yield start
+    libc.pthread_spin_unlock(lock)
     os.write(writer, b"x")
-    wait_for(lambda: results)
-    assert results == [1]
-    os.close(reader), os.close(writer)
+    for thread in started:
+        thread.join()
+    os.close(reader)
+    os.close(writer)
+
+
+def test_a_spinning_thread_is_found_in_its_own_library_only(start):
+    ident = start(lambda lock, _: libc.pthread_spin_lock(lock)).ident
+    wait_for(lambda: spinning_in(["libc.so"], [ident]) == [ident])
+    assert not spinning_in(["libm.so", "libcuda.so"], [ident])
+
+
+def test_autograds_thread_is_found_unasked(start):
+    def spin(lock, _):
+        libc.prctl(PR_SET_NAME, b"pt_autograd_0")
+        libc.pthread_spin_lock(lock)
+
+    task = start(spin).native_id
+    wait_for(lambda: spinning_in(["libc.so"], []) == [task])
+
+
+def test_a_thread_that_sleeps_in_the_library_is_left_alone(start):
+    thread = start(lambda _, reader: libc.poll((ctypes.c_int * 2)(reader, 1), 1, -1))
+    wait_for(lambda: all(threads.state_of(thread.native_id) == "S" for _ in range(100)))
+    assert not spinning_in(["libc.so"], [thread.ident])
+    assert thread.is_alive()

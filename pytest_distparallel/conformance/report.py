@@ -78,6 +78,10 @@ class Report:
 
 def save(report: Report, path: Path) -> None:
     document = {"format": FORMAT, "version": VERSION, **asdict(report)}
+    # Only where they apply, so that other runs' reports stay as the first release wrote them.
+    for key in ("simulated", "shared_devices") if report.environment else ():
+        if not document["environment"][key]:
+            del document["environment"][key]
     document["tests"] = document.pop("tests")  # The long list goes last.
     write_atomically(path, json.dumps(document, indent=1) + "\n")
 

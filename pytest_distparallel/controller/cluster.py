@@ -97,6 +97,17 @@ class Cluster:
                 if isinstance(envelope, m.FromRank):
                     self._deliver(envelope.pool, envelope.rank, envelope.message)
 
+    def catch_up(self) -> None:
+        """Hear what has happened, and wait for the news of local ranks that are already gone."""
+        self.poll(0)
+        gone = [
+            key
+            for key, pid in self._living.items()
+            if pid and self._host_of(key[1]).process and not lifetime.exists(pid)
+        ]
+        if gone:
+            self.wait_until(lambda: self._living.keys().isdisjoint(gone), _HOST_EXIT_PATIENCE)
+
     def wait_until(self, done: Callable[[], bool], seconds: float) -> bool:
         deadline = time.monotonic() + seconds
         while not done():

@@ -15,7 +15,7 @@ import pytest
 from pytest_distparallel.controller.console import Console
 from pytest_distparallel.controller.planning import Plan
 from pytest_distparallel.controller.pool import Pool
-from pytest_distparallel.controller.pools import Pools, is_in_step, shared_depth
+from pytest_distparallel.controller.pools import Pools, is_in_step, is_spoiled, shared_depth
 from pytest_distparallel.controller.replay import Attempt, Replay, as_text
 from pytest_distparallel.controller.story import message_of
 from pytest_distparallel.controller.verdict import Expectation, Verdict, judge, judge_subtests
@@ -24,7 +24,7 @@ from pytest_distparallel.controller.whereabouts import Narrator
 from pytest_distparallel.integrations.reruns import should_rerun
 from pytest_distparallel.internals import of_pytest
 from pytest_distparallel.marking import key_of
-from pytest_distparallel.messages import ExitRequested, RunTest
+from pytest_distparallel.messages import ExitRequested, Finished, RunTest
 from pytest_distparallel.outcomes import Environment, RunFacts
 from pytest_distparallel.rank.jobs import leave_job
 from pytest_distparallel.settings import Settings
@@ -143,7 +143,10 @@ class Dispatcher:
         # After an expected failure the run may yet be green, so teardown errors must be heard.
         if not verdict.healthy and not (verdict.outcome == "xfailed" and is_in_step(pool)):
             self._pools.retire(pool)
-        elif plan.isolate or not verdict.healthy or not self._pools.is_fit(pool, limits):
+        elif plan.isolate or not verdict.healthy or is_spoiled(pool):
+            problem = self._pools.retire_in_order(pool, limits) or problem
+        elif fault := self._pools.backend_fault(pool, limits):
+            records[0].finished = replace(records[0].finished or Finished(), spoiled=fault)
             problem = self._pools.retire_in_order(pool, limits) or problem
         output = self._console.take()
         return Attempt(verdict, records, subtests, output, started - asked, elapsed), problem

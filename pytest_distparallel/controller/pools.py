@@ -102,7 +102,7 @@ class Pools:
         return verdict
 
     def drop_dead(self) -> None:
-        self._cluster.poll(0)
+        self._cluster.catch_up()
         for pool in list(self._open):
             if dead := [(r.rank, r.exited.status) for r in pool.records if r.exited]:
                 rank, status = dead[0]
@@ -132,19 +132,18 @@ class Pools:
         self.retire(pool)
         return Verdict("failed", "teardown", verdict.longrepr, fault=verdict.fault, healthy=False)
 
-    def is_fit(self, pool: Pool, limits: Limits) -> bool:
-        """Whether ranks that all finished a test may run another."""
-        if is_spoiled(pool):
-            return False
+    def backend_fault(self, pool: Pool, limits: Limits) -> str | None:
+        """For ranks that finished a test in step: what a refusal in it has left broken."""
         if not any(record.finished and record.finished.refused for record in pool.records):
-            return True
+            return None
         # NCCL, for one, can refuse a call inside a batch that it then never closes.
         pool.begin(CheckBackend())
-        ending = watch(pool, replace(limits, test_timeout=_CHECK_PATIENCE))
-        if ending.kind != "finished" or any(record.exited for record in pool.records):
+        watch(pool, replace(limits, test_timeout=_CHECK_PATIENCE))
+        if not is_in_step(pool):
             self.retire(pool)
-            return False
-        return not is_spoiled(pool)
+        elif not is_spoiled(pool):
+            return None
+        return "a refusal left the backend unusable"
 
     def retire_in_order(self, pool: Pool, limits: Limits) -> Verdict | None:
         """End healthy ranks, whose teardown has the usual deadline and is reported as usual."""

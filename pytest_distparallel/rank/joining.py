@@ -82,11 +82,11 @@ def join(config: pytest.Config, spec: RankSpec, world: World, store: dist.Store)
         )
 
 
-def backend_fault(world: World) -> str | None:
-    """Collective. What is wrong with the default group, if an all-reduce shows anything."""
+def backend_works(world: World) -> bool:
+    """Collective."""
     try:
-        votes = torch.ones(1, device=world.device)
+        votes = torch.ones(1, dtype=torch.float32, device=world.device)
         dist.all_reduce(votes)
-        return None if votes.item() == world.size else "the backend no longer runs collectives"
-    except Exception as error:
-        return f"the backend no longer runs collectives: {error}"
+        return votes.item() == world.size
+    except Exception:
+        return False

@@ -127,7 +127,9 @@ class Rank:
                     self._leave_scopes(keep)
                 case m.CheckBackend():
                     self._begin("teardown", self._ledger.deadline)
-                    self._finish(joining.backend_fault(self.world))
+                    self._finish(
+                        None if joining.backend_works(self.world) else "an all-reduce failed"
+                    )
                     continue
                 case m.Stop():
                     return
@@ -139,8 +141,8 @@ class Rank:
         told = self._session.config.hook.pytest_distparallel_blocked_threads(world=self.world)
         if told is not None:
             return told
-        libraries = devices.DRIVER_LIBRARIES.get(self.world.device.type, ())
-        return [ident for ident in candidates if spinning.is_spinning_in(ident, libraries)]
+        libraries = devices.DRIVER_LIBRARIES.get(self.world.device.type)
+        return spinning.spinning_in(libraries, candidates) if libraries else ()
 
     def _begin(self, phase: str, deadline: float) -> None:
         self._responder.phase = phase

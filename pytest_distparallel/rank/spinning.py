@@ -1,7 +1,7 @@
-"""Tells whether a thread spins inside a native library, as one that waits for a GPU does.
+"""Finds the threads that spin inside a native library, as one that waits for a GPU does.
 
 Any line can block on the device: `int(x)`, a copy, or the first launch of a kernel. Python shows
-nothing of that, so the C library's profiler is asked where the thread's program counter is.
+nothing of that, so the C library's profiler is asked where a thread's program counter is.
 """
 
 from __future__ import annotations
@@ -9,28 +9,38 @@ from __future__ import annotations
 import ctypes
 import os
 import signal
-from collections.abc import Sequence
+import sys
+import time
+from collections.abc import Iterable, Sequence
 from pathlib import Path
 
 from pytest_distparallel.rank import threads
 
-_SAMPLES = 16
+_SAMPLES = 64
 _SAMPLE_MICROSECONDS = 100
 _PAGE = 4096
 # profil() counts a sample in bucket (address - start) / 2 * scale / 65536: one for each page.
 _SCALE = 2 * 65536 // _PAGE
 
-# Its calls keep the GIL, so a loop that only polls the driver from Python stands still outside it.
+# Its calls keep the GIL.
 _libc = ctypes.PyDLL(None)
 
 
-def is_spinning_in(ident: int, libraries: Sequence[str]) -> bool:
-    """`libraries` are the beginnings of file names."""
-    native_id = threads.native_id(ident)
-    # A signal would cut short a sleeper's system call. A test's own profiler is left alone.
-    if not native_id or threads.is_asleep(ident) or signal.getitimer(signal.ITIMER_PROF)[0]:
-        return False
-    return any(_is_seen_within(native_id, code) for code in _code_of(tuple(libraries)))
+def spinning_in(libraries: Sequence[str], idents: Iterable[int]) -> list[int]:
+    """Of these threads and autograd's, those inside a file whose name begins as one given does.
+
+    A thread of autograd's that is not in `idents` is returned by its id in the kernel.
+    """
+    # A test's own profiler is left alone.
+    if not hasattr(_libc, "tgkill") or signal.getitimer(signal.ITIMER_PROF)[0]:
+        return []
+    tasks = {task: task for task in threads.autograd_tasks()}
+    # Linux's clock for a thread has that id in it, also for threads that Python did not start.
+    tasks |= {~time.pthread_getcpuclockid(ident) >> 3: ident for ident in idents}
+    # A signal would cut short a sleeper's system call.
+    running = [task for task in tasks if threads.state_of(task) == "R"]
+    code = _code_of(tuple(libraries)) if running else []
+    return [tasks[task] for task in running if any(_is_seen_within(task, part) for part in code)]
 
 
 def _code_of(libraries: tuple[str, ...]) -> list[range]:
@@ -42,21 +52,25 @@ def _code_of(libraries: tuple[str, ...]) -> list[range]:
     return found
 
 
-def _is_seen_within(native_id: int, code: range) -> bool:
+def _is_seen_within(task: int, code: range) -> bool:
     buckets = (ctypes.c_ushort * (len(code) // _PAGE))()
     if signal.getsignal(signal.SIGPROF) == signal.SIG_DFL:
         # profil() puts this back when it stops, and by default a late signal ends the process.
         _libc.signal(signal.SIGPROF, ctypes.c_void_p(signal.SIG_IGN))
-    size, start = ctypes.c_size_t(ctypes.sizeof(buckets)), ctypes.c_size_t(code.start)
-    if _libc.profil(buckets, size, start, _SCALE) != 0:
-        return False
+    # While we keep the GIL, a loop that only polls the driver from Python stands still outside it.
+    interval = sys.getswitchinterval()
+    sys.setswitchinterval(1)
     try:
+        _libc.usleep(round(2e6 * min(interval, 0.01)))
+        size, start = ctypes.c_size_t(ctypes.sizeof(buckets)), ctypes.c_size_t(code.start)
+        if _libc.profil(buckets, size, start, _SCALE) != 0:
+            return False
         # Its own timer would sample every thread.
         signal.setitimer(signal.ITIMER_PROF, 0)
         for _ in range(_SAMPLES):
+            _libc.tgkill(os.getpid(), task, signal.SIGPROF)
             _libc.usleep(_SAMPLE_MICROSECONDS)
-            _libc.tgkill(os.getpid(), native_id, signal.SIGPROF)
-        _libc.usleep(_SAMPLE_MICROSECONDS)
     finally:
         _libc.profil(None, 0, 0, 0)
+        sys.setswitchinterval(interval)
     return any(buckets)

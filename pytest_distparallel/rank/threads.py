@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import contextlib
 import sys
 import threading
 from pathlib import Path
@@ -37,14 +38,26 @@ def active_threads() -> list[threading.Thread]:
     return [t for t in threads if t.ident in frames and not is_parked(frames[t.ident])]
 
 
-def native_id(ident: int) -> int | None:
-    return next((t.native_id for t in threading.enumerate() if t.ident == ident), None)
-
-
 def is_asleep(ident: int) -> bool:
     """False for a thread that is on a core or queued for one, as on a loaded machine."""
+    task = next((t.native_id for t in threading.enumerate() if t.ident == ident), None)
+    return state_of(task) in ("S", None)
+
+
+def state_of(task: int | None) -> str | None:
+    """The kernel's letter for the thread with this id, if it has one."""
     try:
-        stat = Path(f"/proc/self/task/{native_id(ident)}/stat").read_bytes()
+        stat = Path(f"/proc/self/task/{task}/stat").read_bytes()
     except OSError:
-        return True
-    return stat.rpartition(b")")[2].split()[0] == b"S"
+        return None
+    return stat.rpartition(b")")[2].split()[0].decode()
+
+
+def autograd_tasks() -> list[int]:
+    """The kernel's ids of the threads that run backward passes on accelerators."""
+    found = []
+    for path in Path("/proc/self/task").glob("*/comm"):
+        with contextlib.suppress(OSError):
+            if path.read_bytes().startswith(b"pt_autograd"):
+                found.append(int(path.parent.name))
+    return found

@@ -107,7 +107,9 @@ def test_a_busy_host_is_no_deadlock(deadlocks, occupation):
 @each_start_method
 def test_no_test_sees_what_another_left_on_the_device(tmp_path_factory, method):
     options = (SIM, "--dist-world-size=4", f"--dist-start-method={method}")
-    outcomes = run_scenario(tmp_path_factory, "device_state", *options).outcomes
+    run = run_scenario(tmp_path_factory, "device_state", *options, "-rP")
+    assert "a refusal left the backend unusable" in run.output
+    outcomes = run.outcomes
     assert outcomes.pop("test_expected_device_assert") == "xfailed"
     assert list(outcomes.values()) == ["passed"] * 10
 
