@@ -1,5 +1,7 @@
 #include "algorithms.h"
 
+#include <torch/version.h>
+
 #include "../device/memory.h"
 
 namespace simccl {
@@ -35,6 +37,13 @@ at::Tensor factor_of(const ReduceOp& op, const at::Tensor& output, size_t group_
   }
   if (op != ReduceOp::PREMUL_SUM) return {};
   auto& given = static_cast<const c10d::PreMulSumSupplement&>(*op.supplement_);
+#if TORCH_VERSION_MINOR < 14
+  // unpackPreMulSum stores a float, of which NCCL reads the first two bytes (pytorch#190745).
+  if (output.scalar_type() == at::kBFloat16 && !given.tensor_factor.defined()) {
+    TORCH_WARN("simccl: as on NCCL before torch 2.14, PREMUL_SUM misreads a bfloat16 factor");
+    return at::full({1}, given.double_factor, at::kFloat).view(at::kBFloat16)[0];
+  }
+#endif
   return given.tensor_factor.defined() ? buffer_of(given.tensor_factor)
                                        : at::scalar_tensor(given.double_factor, at::kDouble);
 }

@@ -21,9 +21,11 @@ size_t place_of(c10::Device device) {
 
 }  // namespace
 
-void open_group() { ++open_groups; }
-
-void close_group() { --open_groups; }
+void check_inside_group(const std::function<void()>& check) {
+  ++open_groups;
+  check();
+  --open_groups;
+}
 
 Simccl::Simccl(Wire wire, Connect connect)
     : Backend(wire->getRank(), wire->getSize()),
@@ -44,13 +46,13 @@ Wire Simccl::split(const Store& store, const std::vector<int>& ranks,
 }
 
 void Simccl::startCoalescing() {
-  open_group();
+  ++open_groups;
   std::lock_guard lock(mutex_);
   batch_ = Call{{}, {}, {}, true};
 }
 
 Handle Simccl::endCoalescing() {
-  close_group();
+  --open_groups;
   std::unique_lock lock(mutex_);
   std::optional<Call> batch = std::exchange(batch_, std::nullopt);
   lock.unlock();

@@ -22,8 +22,7 @@ using Connect = std::function<Wire(const Store&, int, int, std::chrono::millisec
 
 // ncclGroupStart counts for each thread, and nothing is launched until the count is back at 0
 // (NCCL's src/group.cc). ProcessGroupNCCL does not close a group when a check inside it raises.
-void open_group();
-void close_group();
+void check_inside_group(const std::function<void()>& check);
 
 // A class of our own, so that Python can copy it, as split_group does.
 struct GroupOptions final : c10d::Backend::Options {

@@ -121,9 +121,7 @@ Handle Simccl::allgather(std::vector<Tensors>& lists, Tensors& inputs,
     exchange.after.push_back(copying(outputs, staging));
   } else {
     // One broadcast from each rank, in a batch.
-    open_group();
-    check_dtype(input);
-    close_group();
+    check_inside_group([&] { check_dtype(input); });
     exchange = all_to_all("uneven all_gather", for_all(input), buffers_of(outputs, "all_gather"));
   }
   return launch({exchange, inputs, outputs, options.asyncOp});
@@ -163,9 +161,7 @@ Handle Simccl::reduce_scatter(Tensors& outputs, std::vector<Tensors>& lists,
     exchange.before.push_back(copying(staging, inputs));
   } else {
     // One reduce to each rank, in a batch.
-    open_group();
-    check_reduction(output, options.reduceOp);
-    close_group();
+    check_inside_group([&] { check_reduction(output, options.reduceOp); });
     exchange = reduce_to("uneven reduce_scatter", buffers_of(inputs, "reduce_scatter"),
                          buffer_of(output), options.reduceOp);
   }
@@ -246,9 +242,7 @@ Handle Simccl::alltoall(Tensors& outputs, Tensors& inputs, const c10d::AllToAllO
     std::ranges::for_each(*tensors, check_contiguous);
   }
   // all2all in torch/csrc/cuda/nccl.cpp looks at each dtype inside its group.
-  open_group();
-  std::ranges::for_each(inputs, check_convertible);
-  close_group();
+  check_inside_group([&] { std::ranges::for_each(inputs, check_convertible); });
   Exchange exchange =
       all_to_all("all_to_all", buffers_of(inputs, "all_to_all"), buffers_of(outputs, "all_to_all"));
   return launch({exchange, inputs, outputs, options.asyncOp});
@@ -280,9 +274,7 @@ Handle Simccl::transfer(Tensors& tensors, int peer, bool is_send) {
   const at::Tensor& tensor = only(tensors);
   check_transferable(tensor);
   // pointToPoint opens a group before it looks at the dtype.
-  open_group();
-  check_dtype(tensor);
-  close_group();
+  check_inside_group([&] { check_dtype(tensor); });
   Buffers one = for_one(peer, tensor);
   Exchange exchange = is_send ? all_to_all("", one, {}) : all_to_all("", {}, one);
   return launch({exchange, tensors, tensors, true, peer});
