@@ -80,13 +80,3 @@ def join(config: pytest.Config, spec: RankSpec, world: World, store: dist.Store)
             timeout=_PATIENCE,
             device_id=world.device if spec.bind_group_to_device else None,
         )
-
-
-def backend_works(world: World) -> bool:
-    """Collective."""
-    try:
-        votes = torch.ones(1, dtype=torch.float32, device=world.device)
-        dist.all_reduce(votes)
-        return votes.item() == world.size
-    except Exception:
-        return False
