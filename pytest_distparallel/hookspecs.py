@@ -14,11 +14,12 @@ if TYPE_CHECKING:
     from pytest_distparallel.world import World
 
 
-@pytest.hookspec
-def pytest_distparallel_load_device(name: str, config: pytest.Config) -> None:
+@pytest.hookspec(firstresult=True)
+def pytest_distparallel_load_device(name: str, config: pytest.Config) -> Device | None:
     """Register the device that `--dist-device` names with torch, before any conftest.py loads.
 
     This runs in the pytest process and on each spawned rank. Only a plugin is there in time.
+    Return the device, so that a simulated one is reported even if only ordinary tests use it.
     """
 
 

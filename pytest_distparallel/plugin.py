@@ -18,11 +18,12 @@ from pytest_distparallel.sim import plugin as sim_plugin
 from pytest_distparallel.summary import Summary
 
 if TYPE_CHECKING:
+    from pytest_distparallel.devices import Device
     from pytest_distparallel.world import World
 
 _SETTINGS = pytest.StashKey[Settings]()
 _IMPORT_WATCH = pytest.StashKey[ImportWatch]()
-_DEVICE_LOADED = pytest.StashKey[bool]()
+_LOADED_DEVICE: pytest.StashKey[Device | None] = pytest.StashKey()
 
 
 def pytest_addhooks(pluginmanager: pytest.PytestPluginManager) -> None:
@@ -47,9 +48,9 @@ def _watch_imports(config: pytest.Config) -> None:
 def _load_device(config: pytest.Config, settings: Settings) -> None:
     """Once, and as early as this plugin is there: conftest.py may already look for the device."""
     options = config.known_args_namespace
-    if settings.device and _DEVICE_LOADED not in config.stash and not options.help:
-        config.stash[_DEVICE_LOADED] = True
-        config.hook.pytest_distparallel_load_device(name=settings.device, config=config)
+    if settings.device and _LOADED_DEVICE not in config.stash and not options.help:
+        load = config.hook.pytest_distparallel_load_device
+        config.stash[_LOADED_DEVICE] = load(name=settings.device, config=config)
 
 
 @pytest.hookimpl(wrapper=True, trylast=True)
@@ -77,10 +78,12 @@ def pytest_configure(config: pytest.Config) -> None:
     if _is_spawned_rank(config):
         config.stash[_IMPORT_WATCH].stop()
         return
-    conformance.register(config, settings.known_failures, settings.report, settings.strict)
+    loaded = config.stash.get(_LOADED_DEVICE, None)
+    simulated = loaded.type if loaded and loaded.simulated else None
+    conformance.register(config, settings, simulated is not None)
     if hasattr(config, "workerinput"):
         return
-    config.pluginmanager.register(Summary(config))
+    config.pluginmanager.register(Summary(config, simulated))
     if os.environ.get("EXPECTTEST_ACCEPT"):
         from pytest_distparallel.integrations.snapshots import SnapshotWriter
 

@@ -34,9 +34,14 @@ def announce(terminal: Any, environment: Environment) -> None:
 class Summary:
     """A pytest plugin for the main process, which under xdist learns only from reports."""
 
-    def __init__(self, config: pytest.Config) -> None:
-        self._config = config
+    def __init__(self, config: pytest.Config, simulated: str | None) -> None:
+        """`simulated` names a simulated device that is loaded, for ordinary tests too."""
+        self._config, self._simulated = config, simulated
         self._environment: Environment | None = None
+
+    def pytest_sessionstart(self) -> None:
+        if self._simulated:
+            self._add_to_junit("simulated", "true")
 
     def pytest_runtest_logreport(self, report: pytest.TestReport) -> None:
         if self._environment is not None or not hasattr(report, "distparallel"):
@@ -45,22 +50,26 @@ class Summary:
 
         facts = RunFacts.of(report)
         assert facts is not None
-        self._environment = facts.environment
+        self._environment = environment = facts.environment
+        for name in ("device", "backend", "world_size", "start_method", "torch_version"):
+            self._add_to_junit(name, getattr(environment, name))
+        if environment.shared_devices:
+            self._add_to_junit("shared_devices", environment.shared_devices)
+        if environment.simulated and not self._simulated:
+            self._simulated = environment.device
+            self._add_to_junit("simulated", "true")
+
+    def _add_to_junit(self, name: str, value: object) -> None:
         for plugin in self._config.pluginmanager.get_plugins():
             if type(plugin).__name__ == "LogXML":
-                for name in ("device", "backend", "world_size", "start_method", "torch_version"):
-                    value = getattr(facts.environment, name)
-                    plugin.add_global_property(f"dist_{name}", value)
-                for name in ("simulated", "shared_devices"):
-                    if value := getattr(facts.environment, name):
-                        plugin.add_global_property(f"dist_{name}", str(value).lower())
+                plugin.add_global_property(f"dist_{name}", value)
 
     def pytest_terminal_summary(self, terminalreporter: Any) -> None:
         if self._environment and self._config.pluginmanager.has_plugin("dsession"):
             announce(terminalreporter, self._environment)
-        elif self._environment and self._environment.simulated:
-            # Again beside the counts, which are all that many a reader of a log sees.
-            notice = simulation_notice(self._environment.device)
+        elif self._simulated:
+            # Beside the counts, which are all that many a reader of a log sees.
+            notice = simulation_notice(self._simulated)
             terminalreporter.write_line(f"distparallel: {notice}", yellow=True)
 
     @pytest.hookimpl(optionalhook=True)

@@ -14,20 +14,22 @@ import pytest
 if TYPE_CHECKING:
     from pytest_distparallel.conformance.known_failures import KnownFailure
     from pytest_distparallel.outcomes import Environment
+    from pytest_distparallel.settings import Settings
 
 _WORKER_OUTPUT = "distparallel_stale"
 
 
-def register(
-    config: pytest.Config, known_failures: Sequence[Path], report: Path | None, strict: bool
-) -> None:
+def register(config: pytest.Config, settings: Settings, simulated: bool) -> None:
     config.pluginmanager.register(
-        KnownFailures(config, known_failures, strict), "distparallel-known-failures"
+        KnownFailures(config, settings.known_failures, settings.strict),
+        "distparallel-known-failures",
     )
-    if report is not None:
+    if settings.report is not None:
         from pytest_distparallel.conformance.recording import Recorder
 
-        config.pluginmanager.register(Recorder(config, report), "distparallel-report")
+        config.pluginmanager.register(
+            Recorder(config, settings.report, simulated), "distparallel-report"
+        )
 
 
 class KnownFailures:

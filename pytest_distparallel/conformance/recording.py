@@ -37,7 +37,8 @@ _PRECEDENCE = (Outcome.PASSED, Outcome.SKIPPED, Outcome.UNSUPPORTED, Outcome.KNO
 class Recorder:
     """Only xdist's workers have the items, so they label each report for the main process."""
 
-    def __init__(self, config: pytest.Config, path: Path) -> None:
+    def __init__(self, config: pytest.Config, path: Path, simulated: bool) -> None:
+        self._simulated = simulated
         self._path = path.absolute()  # A test may change directory.
         self._writes = not hasattr(config, "workerinput") and not config.option.collectonly
         self._started = time.time()
@@ -109,6 +110,7 @@ class Recorder:
             exit_status=int(session.exitstatus),
             started=datetime.fromtimestamp(int(self._started), timezone.utc).isoformat(),
             duration=round(max(time.time() - self._started, 0), 3),
+            simulated=self._simulated or bool(self._environment and self._environment.simulated),
             software={
                 "platform": f"{platform.system()} {platform.machine()}",
                 "python": platform.python_version(),

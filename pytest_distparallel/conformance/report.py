@@ -63,12 +63,14 @@ class Report:
     started: str = ""
     duration: float = 0.0
     software: Mapping[str, str] = field(default_factory=dict)
+    # Ordinary tests can use a simulated device too, in a run that has no environment.
+    simulated: bool = False
 
     @property
     def setting(self) -> str:
         """What the run ran on, in a few words."""
         if (env := self.environment) is None:
-            return "no distributed tests"
+            return "no distributed tests" + ", on a simulated device" * self.simulated
         ranks = f"{env.world_size} rank{'s' * (env.world_size != 1)}"
         machines = f" on {env.machines} machines" * (env.machines > 1)
         sharing = f" sharing {count(env.shared_devices, 'device')}" if env.shared_devices else ""
@@ -79,9 +81,10 @@ class Report:
 def save(report: Report, path: Path) -> None:
     document = {"format": FORMAT, "version": VERSION, **asdict(report)}
     # Only where they apply, so that other runs' reports stay as the first release wrote them.
-    for key in ("simulated", "shared_devices") if report.environment else ():
-        if not document["environment"][key]:
-            del document["environment"][key]
+    for fields in (document, document["environment"] or {}):
+        for key in ("simulated", "shared_devices"):
+            if not fields.get(key):
+                fields.pop(key, None)
     document["tests"] = document.pop("tests")  # The long list goes last.
     write_atomically(path, json.dumps(document, indent=1) + "\n")
 
@@ -134,6 +137,7 @@ def _report(document: Mapping[str, Any]) -> Report:
         started=_get(document, "started", str, ""),
         duration=_seconds(document),
         software=_get(document, "software", dict, {}),
+        simulated=_get(document, "simulated", bool, False),
     )
 
 

@@ -87,10 +87,11 @@ def intercept_group_split(observer: Callable[[Callable[[], Any], dist.ProcessGro
         _intercept_method("split_group", observer)
 
 
-def splits_default_group() -> bool:
-    """Whether `new_group` splits the default group, which takes every rank and not only members."""
+def splitting_backend() -> str | None:
+    """The backend for which `new_group` splits the default group, which takes all of its ranks."""
     group = dist.group.WORLD
-    return bool(group and group.bound_device_id and distributed_c10d._get_split_source(group))
+    source = group and group.bound_device_id and distributed_c10d._get_split_source(group)
+    return str(source.name()) if source else None
 
 
 def intercept_batch_end(observer: Callable[[Callable[[], Any], dist.ProcessGroup], Any]) -> None:

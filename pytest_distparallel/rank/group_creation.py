@@ -46,7 +46,8 @@ class GroupCreation:
             return proceed()
         calls, is_member = [], world.rank in members
         # torch has those who stay out of a group split whatever its backend is.
-        if of_torch.splits_default_group() and (not is_member or world.backend in str(backend)):
+        splitter = of_torch.splitting_backend()
+        if splitter and (not is_member or splitter in str(backend)):
             calls += self._issue_split("new_group", dist.group.WORLD, timeout)
         if is_member and backend != "fake":
             kind = "init_process_group" if is_default else "new_group"

@@ -118,7 +118,12 @@ class Ledger:
         """A wait for the call has returned: it is complete, or queued on the stream."""
         with self.lock:
             if self.unwaited.pop(call.operation.issued, None) and call.streamed:
-                self.queued.append((call, self.clock if holds_up_later_calls else 1 << 62))
+                self.queue(call, holds_up_later_calls=holds_up_later_calls)
+
+    def queue(self, call: Call, *, holds_up_later_calls: bool) -> None:
+        """Note that one of the device's streams waits for the call."""
+        with self.lock:
+            self.queued.append((call, self.clock if holds_up_later_calls else 1 << 62))
 
     def break_off(self, call: Call | None) -> None:
         """A wait raised, after which neither the counts nor the group can be trusted."""

@@ -27,6 +27,7 @@ from pytest_distparallel.rank.reporting import Reporter
 from pytest_distparallel.rank.reset import Reset
 from pytest_distparallel.rank.switches import seed_everything
 from pytest_distparallel.rank.tracking import Tracker
+from pytest_distparallel.roll_call import roll_call
 
 _REPORTING_HOOKS = (
     "pytest_runtest_logstart",
@@ -127,9 +128,8 @@ class Rank:
                     self._leave_scopes(keep)
                 case m.CheckBackend():
                     self._begin("teardown", self._ledger.deadline)
-                    self._finish(
-                        None if joining.backend_works(self.world) else "an all-reduce failed"
-                    )
+                    works = roll_call(self.world.device) == self.world.size
+                    self._finish(None if works else "the group runs no more calls")
                     continue
                 case m.Stop():
                     return

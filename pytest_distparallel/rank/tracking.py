@@ -83,6 +83,21 @@ class Tracker:
 
         of_torch.hide_from_compiler(observed_wait)
         dist.Work.wait = observed_wait  # type: ignore[method-assign,assignment]
+        if self._asynchronous:
+            self._watch_futures()
+
+    def _watch_futures(self) -> None:
+        """On a device a future is complete at once, and a stream waits for its work unseen."""
+        get_future = dist.Work.get_future
+
+        def observed(work: dist.Work) -> Any:
+            __tracebackhide__ = True
+            for call in self._works.get(work, []):
+                if call.streamed:
+                    self._ledger.queue(call, holds_up_later_calls=False)
+            return get_future(work)
+
+        dist.Work.get_future = observed  # type: ignore[method-assign,assignment]
 
     def forget(self) -> None:
         self._newest.work = None

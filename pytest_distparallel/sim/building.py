@@ -5,14 +5,16 @@ from __future__ import annotations
 import fcntl
 import hashlib
 import os
-import shlex
 import shutil
+import signal
 import subprocess
 import sys
 import sysconfig
 import tempfile
+import threading
 from collections.abc import Callable
 from pathlib import Path
+from typing import Any
 
 MODULE = "distparallel_sim"
 SOURCES = Path(__file__).with_name("csrc")
@@ -77,7 +79,7 @@ def _tool_variables() -> dict[str, str]:
     # The ninja package's program is beside the interpreter, which need not be on the PATH.
     path = os.pathsep.join([os.environ.get("PATH", os.defpath), sysconfig.get_path("scripts")])
     compiler = os.environ.get("CXX", "").strip() or "c++"
-    if not shutil.which(shlex.split(compiler)[0], path=path):
+    if not shutil.which(compiler.split()[0], path=path):
         raise Unavailable(
             f"building it needs a C++20 compiler, and there is no {compiler}: "
             "install g++ or clang++, or name one in CXX"
@@ -100,8 +102,10 @@ def _build(library: Path, variables: dict[str, str]) -> None:
         log.open("w") as output,
     ):
         command = [sys.executable, "-m", __name__, scratch]
-        result = subprocess.run(command, env=variables, stdout=output, stderr=output, check=False)
-        if result.returncode != 0:
+        streams: dict[str, Any] = {"stdin": subprocess.PIPE, "stdout": output, "stderr": output}
+        with subprocess.Popen(command, env=variables, start_new_session=True, **streams) as builder:
+            status = builder.wait()
+        if status != 0:
             lines = log.read_text(errors="replace").splitlines() or [""]
             cause = next((line for line in lines if "error: " in line), lines[-1])
             raise Unavailable(f"the build failed ({cause.strip()[-200:]}); see {log}")
@@ -128,5 +132,12 @@ def _compile(scratch: Path) -> None:
     )
 
 
+def _end_with_parent() -> None:
+    """However pytest ends, our input closes. ninja passes the signal on to the compilers."""
+    os.read(sys.stdin.fileno(), 1)
+    os.killpg(0, signal.SIGTERM)
+
+
 if __name__ == "__main__":
+    threading.Thread(target=_end_with_parent, daemon=True).start()
     _compile(Path(sys.argv[1]))

@@ -88,8 +88,8 @@ def Stream(device: Where = None, priority: int = 0) -> torch.Stream:
     return torch.Stream(torch.device("sim", _index(device)), priority=priority)
 
 
-def Event(enable_timing: bool = False, blocking: bool = False) -> torch.Event:
-    return torch.Event("sim", enable_timing=enable_timing, blocking=blocking)
+def Event(enable_timing: bool = False, **options: bool) -> torch.Event:
+    return torch.Event("sim", enable_timing=enable_timing, **options)
 
 
 def default_stream(device: Where = None) -> torch.Stream:

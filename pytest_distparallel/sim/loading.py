@@ -44,19 +44,40 @@ def load(announce: Callable[[str], None]) -> None:
     dist.Backend.register_backend("simccl", _create_backend, devices=["sim"])
     # A bound world can make a gloo group only if gloo lists its device, as it lists CUDA.
     dist.Backend.backend_capability["gloo"].append("sim")
+    _let_gloo_groups_split()
 
 
 def _create_backend(store: Any, rank: int, size: int, timeout: timedelta) -> Any:
     import torch.distributed as dist
 
     # torch has ProcessGroupNCCL split a bound default group, and leaves others to do so themselves.
-    if (world := dist.group.WORLD) is not None and (device := world.bound_device_id):
-        parent: Any = world._get_backend(device)
-        parent.perform_nocolor_split(device)
+    world = dist.group.WORLD
+    if world is not None and (parent := dist.distributed_c10d._get_split_source(world)):
+        parent.perform_nocolor_split(world.bound_device_id)
     return extension().Simccl(_connect(store, rank, size, timeout), _connect)
 
 
 def _connect(store: Any, rank: int, size: int, timeout: timedelta) -> Any:
     import torch.distributed as dist
 
-    return dist.ProcessGroupGloo(store, rank, size, timeout)
+    # A split gives one store to all of a group's backends, of which another may be gloo.
+    return dist.ProcessGroupGloo(dist.PrefixStore("simccl", store), rank, size, timeout)
+
+
+def _let_gloo_groups_split() -> None:
+    """Only a process's first gloo backend works out its ranks, and that may be one of our wires.
+
+    Any other default group's has none, and crashes in a split (ProcessGroupGloo::groupRanks).
+    """
+    import torch.distributed as dist
+
+    split = dist.ProcessGroup.split_group
+
+    def split_group(group: Any, *arguments: Any, **keywords: Any) -> Any:
+        __tracebackhide__ = True
+        for backend in map(group._get_backend, group._device_types):
+            if isinstance(backend, dist.ProcessGroupGloo):
+                backend.options.global_ranks_in_group = dist.get_process_group_ranks(group)
+        return split(group, *arguments, **keywords)
+
+    dist.ProcessGroup.split_group = split_group  # type: ignore[method-assign,assignment]

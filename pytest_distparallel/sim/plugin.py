@@ -15,9 +15,9 @@ if TYPE_CHECKING:
 NAME = "sim"
 
 
-def pytest_distparallel_load_device(name: str, config: pytest.Config) -> None:
+def pytest_distparallel_load_device(name: str, config: pytest.Config) -> Device | None:
     if name != NAME:
-        return
+        return None
     from pytest_distparallel.sim.building import Unavailable
     from pytest_distparallel.sim.loading import load
 
@@ -30,6 +30,11 @@ def pytest_distparallel_load_device(name: str, config: pytest.Config) -> None:
         load(announce)
     except Unavailable as error:
         raise pytest.UsageError(f"--dist-device={NAME}: {error}") from None
+    except KeyboardInterrupt:
+        # This is too early for pytest to catch it.
+        announce("interrupted")
+        raise SystemExit(pytest.ExitCode.INTERRUPTED) from None
+    return pytest_distparallel_device(name)
 
 
 def pytest_distparallel_device(name: str) -> Device | None:

@@ -10,10 +10,10 @@ from contextlib import contextmanager
 from typing import Any
 
 import pytest
-import torch
 import torch.distributed as dist
 
 from pytest_distparallel import World, WrongResult, unsupported
+from pytest_distparallel.roll_call import roll_call
 from pytest_distparallel.suites.collectives.trial import Case, Form, Trial
 
 # Backends refuse with the exception types that they fail with, so the words must decide.
@@ -143,16 +143,11 @@ def _clean_refusal(error: Exception, world: World, group: dist.ProcessGroup | No
     words = refusal_in(error)
     if words is None:
         raise error
-    votes = torch.ones(1, device=world.device)
-    try:
-        dist.all_reduce(votes, group=group)
-        counted = votes.item()
-    except (RuntimeError, ValueError):
-        counted = None
+    counted = roll_call(world.device, group)
     if counted == dist.get_world_size(group):
         return words
     # A rank that did not refuse is left with a call that nobody joins, and fails the test.
-    if counted in (1, None):
+    if counted is None:
         raise _LeftUnusable(f"{words}; that left the backend unusable") from error
     raise RuntimeError("a refusal left the ranks out of step") from error
 

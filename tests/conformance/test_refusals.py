@@ -37,13 +37,15 @@ def test_a_fault(error):
     assert refusal_in(error) is None
 
 
-def test_a_refusal_that_leaves_the_backend_unusable_costs_only_its_own_test(project):
+@pytest.mark.parametrize(
+    ("size", "others"), [(1, []), (3, ["test_dtypes[rare]", "test_layout[column]"])]
+)
+def test_a_refusal_that_leaves_the_backend_unusable_costs_only_its_own_test(project, size, others):
     modules = [
         f"pytest_distparallel.suites.collectives.test_{n}" for n in ("dtypes", "point_to_point")
     ]
-    options = ("--dist-device=sim", "--dist-world-size=3", "--dist-strict", "--dist-report=r.json")
+    options = ("--dist-device=sim", f"--dist-world-size={size}", "--dist-report=r.json")
     assert project.run("--pyargs", *modules, *options).status == 0
     tests = report.load(project.folder / "r.json").tests
     broke = {t.id.partition("::")[2]: t.outcome for t in tests if "backend unusable" in t.message}
-    names = ["test_moves[int16]", "test_dtypes[rare]", "test_layout[column]"]
-    assert broke == dict.fromkeys(names, "unsupported")
+    assert broke == dict.fromkeys(["test_moves[int16]", *others], "unsupported")

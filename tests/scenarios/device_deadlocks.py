@@ -6,6 +6,7 @@ import pytest
 import torch
 import torch.distributed as dist
 from torch import nn
+from torch.distributed.algorithms.ddp_comm_hooks import default_hooks
 from torch.distributed.device_mesh import init_device_mesh
 from torch.distributed.fsdp import fully_shard
 from torch.nn.parallel import DistributedDataParallel
@@ -78,6 +79,15 @@ def test_ddp(world, x):
     if world.rank != 1:
         loss.backward()  # waits
         int(loss.detach())
+
+
+def test_ddp_with_a_hook(world, x):
+    model = DistributedDataParallel(nn.Linear(1, 1).to(world.device))
+    model.register_comm_hook(None, default_hooks.allreduce_hook)
+    loss = model(x).sum()
+    if world.rank != 1:
+        loss.backward()  # waits
+        int(model.module.bias.grad)
 
 
 def test_fsdp(world, x):

@@ -106,6 +106,67 @@ def test_an_error_in_shapes_is_not_lasting(world):
     assert x.sum() == 6
 
 
+def test_an_error_of_linalg_is_not_lasting(world):
+    x = torch.full((3, 3), torch.nan, device=world.device)
+    with pytest.raises(torch.linalg.LinAlgError):
+        torch.linalg.svd(x)
+    assert x.isnan().all()
+
+
+def test_what_cuda_refuses_in_every_form(world):
+    x, counts = torch.ones(2, device=world.device), torch.ones(2, 2, device=world.device).long()
+    for call in (lambda: counts @ counts[0], lambda: counts.clone().addmm_(counts, counts)):
+        with pytest.raises(NotImplementedError, match="Long"):
+            call()
+    for call in (lambda index: x.index_select(0, index), lambda index: F.cross_entropy(x, index)):
+        with pytest.raises(RuntimeError, match="same device"):
+            call(torch.tensor(1))
+    torch.accelerator.empty_host_cache()
+
+
+def test_synchronized_batch_norm_matches_one_over_the_whole_batch(world):
+    whole, x = nn.BatchNorm1d(3), torch.randn(5, 3, 4, requires_grad=True)
+    nn.init.normal_(whole.weight)
+    synced = nn.SyncBatchNorm.convert_sync_batchnorm(copy.deepcopy(whole)).to(world.device)
+    own = x.detach().chunk(2)[world.rank].to(world.device).requires_grad_()
+    whole(x).sin().sum().backward()
+    synced(own).sin().sum().backward()
+    for parameter in synced.parameters():
+        dist.all_reduce(parameter.grad)
+    found, wanted = ([*m.buffers(), m.weight.grad, m.bias.grad] for m in (synced, whole))
+    wanted.append(x.grad.chunk(2)[world.rank])
+    torch.testing.assert_close([*found, own.grad], wanted, check_device=False)
+
+
+@torch.no_grad()
+def test_an_encoder_evaluates_with_padding(world):
+    layer = nn.TransformerEncoderLayer(8, 2, 16, batch_first=True)
+    model, x = nn.TransformerEncoder(layer, 1).eval(), torch.randn(1, 3, 8)
+    padding, wanted = torch.tensor([[False, False, True]], device=world.device), model(x[:, :2])
+    found = model.to(world.device)(x.to(world.device), src_key_padding_mask=padding)
+    torch.testing.assert_close(found[:, :2].cpu(), wanted)
+
+
+@pytest.mark.parametrize("backend", ["cpu:gloo,sim:simccl", "sim:simccl,cpu:gloo"])
+@pytest.mark.world(init_process_group=False)
+def test_a_group_with_gloo_beside_simccl_splits(world, backend):
+    dist.init_process_group(backend, device_id=world.device)
+    for _ in range(5):
+        group = dist.split_group(split_ranks=[[0, 1]])
+        for x in (torch.ones(1), torch.ones(1, device=world.device)):
+            dist.all_reduce(x, group=group)
+            assert x.item() == 2
+
+
+@pytest.mark.world(init_process_group=False)
+def test_groups_are_made_under_torchs_debug_wrapper(world):
+    dist.set_debug_level(dist.DebugLevel.DETAIL)
+    dist.init_process_group(world.backend, device_id=world.device)
+    x = torch.ones(1, device=world.device)
+    dist.all_reduce(x, group=dist.new_group())
+    assert x.item() == 2
+
+
 def test_eight_devices_that_do_not_mix(world):
     assert torch.accelerator.device_count() == 8
     assert dist.group.WORLD.bound_device_id == world.device == torch.device("sim", world.rank)

@@ -38,6 +38,7 @@ STUCK = {
     "test_mesh_that_one_rank_omits": "ranks 0, 2, 3  wait in split_group",
     "test_mesh_group": "rank 2 .*all_reduce #1 of the tp group of ranks 2, 3",
     "test_ddp": "ranks 0, 2, 3 .*behind all_reduce",
+    "test_ddp_with_a_hook": "ranks 0, 2, 3 .*behind all_reduce",
     "test_fsdp": "ranks 0, 2, 3 .*behind all_gather",
 }
 BLOCKING = ["int", "truth", "format", "after_kernels", "mask", "copy_in", "copy_out", "event"]
@@ -118,7 +119,7 @@ def test_what_the_device_models(tmp_path_factory):
     outcomes = run_scenario(tmp_path_factory, "sim_features", SIM, "--dist-world-size=2").outcomes
     assert outcomes.pop("test_an_assert_in_a_queued_kernel_is_raised_later") == "xfailed"
     assert outcomes.pop("test_two_ranks_on_one_device_are_refused") == "xfailed"
-    assert list(outcomes.values()) == ["passed"] * 20
+    assert list(outcomes.values()) == ["passed"] * 27
 
 
 def test_ranks_that_disagree_are_told_so(project):

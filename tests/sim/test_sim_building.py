@@ -5,7 +5,7 @@ import signal
 import sys
 
 import pytest
-from inner_run import wait_for
+from inner_run import PATIENCE, wait_for
 
 from pytest_distparallel.sim.building import Unavailable, check_torch
 
@@ -25,13 +25,21 @@ def assert_refused(run, cause):
     assert line.startswith("ERROR: --dist-device=sim: ") and cause in line
 
 
+def end_a_build(project, cache, how):
+    run = project.start(*SIM, env=cache)
+    wait_for(lambda: list(project.folder.glob("a cache/*/*/*/build.ninja")))
+    run.process.send_signal(how)
+    return run.finish(linger=PATIENCE)
+
+
+def test_ctrl_c_ends_a_build_without_a_traceback(project, cache):
+    run = end_a_build(project, cache, signal.SIGINT)
+    assert run.status == pytest.ExitCode.INTERRUPTED and "Traceback" not in run.output
+
+
 def test_one_build_serves_runs_that_start_together_after_one_was_killed(project, cache):
-    killed = project.start(*SIM, env=cache)
-    wait_for(lambda: list(project.folder.glob("a cache/**/build.ninja")))
-    for process in killed.survivors():
-        os.kill(process.pid, signal.SIGSTOP)
-    wait_for(lambda: not [process.kill() for process in killed.survivors()])
-    killed.finish()
+    end_a_build(project, cache, signal.SIGKILL)
+    assert not list(project.folder.glob("a cache/**/*.so"))
 
     runs = [project.start(*SIM, *more, env=cache) for more in [(), ("-p", "xdist", "-n2", "-q")]]
     assert [run.finish().status for run in runs] == [0, 0]

@@ -7,6 +7,8 @@ import sys
 import pytest
 from inner_run import PATIENCE
 
+from pytest_distparallel.conformance import report
+
 SIM, SHARE = "--dist-device=sim", "--dist-share-devices"
 NOTICE = "sim is a simulated device: no result here is from real hardware"
 ALL_REDUCE = """
@@ -102,6 +104,14 @@ def test_a_device_tensor_made_at_import_has_the_ranks_spawned(project):
     )
     run = project.run(SIM, "--dist-world-size=1")
     assert run.status == 0 and "because collection initialised the sim driver" in run.output
+
+
+def test_ordinary_tests_on_the_simulated_device_are_labelled_too(project):
+    project.write(test_it="import torch\ndef test_it(): assert torch.ones(1, device='sim') == 1")
+    run = project.run(SIM, "--dist-report=r.json", "-qq")
+    assert run.status == 0 and NOTICE in run.output
+    assert '<property name="dist_simulated" value="true"' in run.junit.read_text()
+    assert "simulated" in report.load(project.folder / "r.json").setting
 
 
 def test_every_report_says_that_the_device_is_simulated(project):

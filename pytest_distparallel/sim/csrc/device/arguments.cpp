@@ -7,8 +7,21 @@
 namespace sim {
 namespace {
 
-bool may_be_on_cpu(const c10::Argument& argument, const c10::IValue& value,
-                   const at::Tensor& tensor) {
+bool is_product(const c10::FunctionSchema& schema) {
+  static const std::set<std::string_view> products = {
+      "aten::mm",    "aten::addmm", "aten::bmm",  "aten::baddbmm",    "aten::addbmm",
+      "aten::addmv", "aten::dot",   "aten::vdot", "aten::convolution"};
+  std::string_view name = schema.name();
+  return products.contains(name.substr(0, name.size() - name.ends_with('_')));
+}
+
+bool may_be_on_cpu(const c10::FunctionSchema& schema, const c10::Argument& argument,
+                   const c10::IValue& value, const at::Tensor& tensor) {
+  // Kernels read these from the device's memory, however small they are.
+  if (argument.name() == "index" || argument.name() == "mask" ||
+      schema.name().starts_with("aten::nll_loss") || is_product(schema)) {
+    return false;
+  }
   // A 0-dim input is passed by value (TensorIterator's allow_cpu_scalars).
   if (tensor.dim() == 0) return !is_written(argument);
   // Indexing moves its indices to the device (make_info in TensorAdvancedIndexingUtils.h), and
@@ -18,9 +31,7 @@ bool may_be_on_cpu(const c10::Argument& argument, const c10::IValue& value,
 
 // cuBLAS has no integer products, so CUDA's kernels are built for floating types only (Blas.cpp).
 void check_dtype(const c10::FunctionSchema& schema, const torch::jit::Stack& arguments) {
-  static const std::set<std::string> products = {"aten::mm",      "aten::addmm", "aten::bmm",
-                                                 "aten::baddbmm", "aten::addmv", "aten::dot"};
-  if (!products.contains(schema.name())) return;
+  if (!is_product(schema)) return;
   const at::Tensor& first = arguments[0].toTensor();
   TORCH_CHECK_NOT_IMPLEMENTED(first.is_floating_point() || first.is_complex(), schema.name(),
                               " is not implemented for '", first.scalar_type(), "' on a GPU");
@@ -62,7 +73,7 @@ c10::DeviceIndex check_call(const c10::FunctionSchema& schema, const torch::jit:
     const c10::Argument& argument = schema.arguments()[i];
     const c10::IValue& value = arguments[i];
     for (auto& tensor : tensors_in(value)) {
-      if (!tensor.is_cpu() || !may_be_on_cpu(argument, value, tensor)) {
+      if (!tensor.is_cpu() || !may_be_on_cpu(schema, argument, value, tensor)) {
         agree(tensor.device(), argument.name());
       }
     }

@@ -46,6 +46,9 @@ void register_cells(torch::Library& library) {
 
 TORCH_LIBRARY_IMPL(aten, PrivateUse1, library) {
   library.impl("native_dropout", dropout);
+  // There are no nested tensors here, and this answer keeps TransformerEncoder from making any.
+  library.impl("_nested_tensor_from_mask_left_aligned",
+               [](const at::Tensor&, const at::Tensor&) { return false; });
   register_cells(library);
 }
 

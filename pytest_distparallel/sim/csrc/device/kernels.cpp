@@ -47,6 +47,10 @@ struct Kernel {
         return index.scalar_type() == at::kBool || index.scalar_type() == at::kByte;
       });
     }
+    // These check their data on the host, so that their errors are ordinary ones.
+    for (const char* family : {"::_linalg_", "linalg_eig", "linalg_lstsq", "cholesky", "histc"}) {
+      if (op.schema().name().find(family) != std::string::npos) return true;
+    }
     // Other libraries' operators need not say so, and may have side effects.
     return !op.schema().name().starts_with("aten::") || op.hasTag(at::Tag::dynamic_output_shape) ||
            op.hasTag(at::Tag::data_dependent_output);
@@ -146,6 +150,8 @@ void run_operator(const c10::OperatorHandle& op, Stack* stack) {
   const c10::FunctionSchema& schema = op.schema();
   Stack given = torch::jit::pop(*stack, schema.arguments().size());
   c10::DeviceIndex device = check_call(schema, given);
+  TORCH_CHECK_NOT_IMPLEMENTED(op.hasComputedKernelForDispatchKey(c10::DispatchKey::CPU),
+                              "sim does not model ", schema.name(), ", which has no CPU kernel");
   c10::Stream stream = current_stream(device);
   Kernel kernel = prepare(op, given, device);
 

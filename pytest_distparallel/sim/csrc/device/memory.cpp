@@ -102,7 +102,13 @@ struct DeviceMemory final : c10::DeviceAllocator {
   }
 };
 
-struct PinnedMemory final : c10::Allocator {
+// Like the device's memory, it is never cached.
+struct PinnedMemory final : at::HostAllocator {
+  bool record_event(void* address, void*, c10::Stream) override { return is_pinned(address); }
+  void empty_cache() override {}
+  at::HostStats get_stats() override { return {}; }
+  void reset_accumulated_stats() override {}
+  void reset_peak_stats() override {}
   c10::DataPtr allocate(size_t bytes) override {
     void* address = c10::alloc_cpu(bytes);
     std::lock_guard lock(memory_mutex);
@@ -126,7 +132,7 @@ c10::Allocator* device_allocator() {
   return allocator;
 }
 
-c10::Allocator* pinned_allocator() {
+at::HostAllocator* pinned_allocator() {
   static auto* allocator = new PinnedMemory;
   return allocator;
 }

@@ -1,13 +1,14 @@
 // Device memory is host memory that only the device's own code sees as such.
 #pragma once
 
+#include <ATen/core/CachingHostAllocator.h>
 #include <ATen/core/Tensor.h>
 #include <c10/core/impl/LocalDispatchKeySet.h>
 
 namespace sim {
 
 c10::Allocator* device_allocator();
-c10::Allocator* pinned_allocator();
+at::HostAllocator* pinned_allocator();
 bool is_pinned(const void* address);
 
 // A CPU tensor over the same memory, which keeps that memory alive for queued work.

@@ -41,6 +41,7 @@ struct Hooks final : at::PrivateUse1HooksInterface {
 void register_device() {
   at::RegisterPrivateUse1HooksInterface(new Hooks);
   c10::SetAllocator(kDeviceType, device_allocator());
+  at::setHostAllocator(kDeviceType, pinned_allocator());
   register_kernels();
 }
 

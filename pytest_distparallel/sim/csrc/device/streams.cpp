@@ -60,6 +60,7 @@ struct GuardImpl final : c10::impl::DeviceGuardImplInterface {
 
   c10::DeviceType type() const override { return kDeviceType; }
   c10::DeviceIndex deviceCount() const noexcept override { return device_count(); }
+  c10::DeviceCapability getDeviceCapability(Device) const override { return {}; }
   Device getDevice() const override { return {kDeviceType, current_device()}; }
   void setDevice(Device device) const override { set_device(device.index()); }
   void uncheckedSetDevice(Device device) const noexcept override {
