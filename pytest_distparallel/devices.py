@@ -321,6 +321,11 @@ def built_in_accelerator() -> str | None:
     return accelerator.type if accelerator else None
 
 
+def imports_may_start_a_driver() -> bool:
+    """Whether a library that looks at the GPU as it loads could leave this process unforkable."""
+    return built_in_accelerator() in DRIVER_LIBRARIES
+
+
 def _describe(device_type: str) -> Device:
     import torch
 

@@ -2,11 +2,17 @@
 
 from __future__ import annotations
 
+import os
 from pathlib import Path
 
 import pytest
 
+from pytest_distparallel.devices import FORK_SAFE_VARIABLES
+
 _HERE = Path(__file__).parent
+
+# Parts of torch ask for a GPU as they are imported, which without this rules out forking.
+os.environ.update({**FORK_SAFE_VARIABLES, **os.environ})
 
 
 def pytest_collection_modifyitems(items: list[pytest.Item]) -> None:

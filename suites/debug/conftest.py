@@ -6,12 +6,14 @@ from typing import Any
 import pytest
 
 from pytest_distparallel import World, unsupported
+from pytest_distparallel.devices import imports_may_start_a_driver
 from pytest_distparallel.suites.debug import internals
 
 
 def pytest_collection_finish(session: pytest.Session) -> None:
     """Make DebugMode's slow imports once, before ranks are forked, if a selected test uses it."""
-    if any("debug_mode" in getattr(item, "fixturenames", ()) for item in session.items):
+    used = any("debug_mode" in getattr(item, "fixturenames", ()) for item in session.items)
+    if used and not imports_may_start_a_driver():
         internals.import_what_debug_mode_needs()
 
 

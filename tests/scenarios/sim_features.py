@@ -121,6 +121,11 @@ def test_what_cuda_refuses_in_every_form(world):
     for call in (lambda index: x.index_select(0, index), lambda index: F.cross_entropy(x, index)):
         with pytest.raises(RuntimeError, match="same device"):
             call(torch.tensor(1))
+    with pytest.raises(RuntimeError, match="same device"):
+        x.clamp(max=torch.tensor(0.0))
+    with pytest.raises(RuntimeError, match="expected scalar type BFloat16"):
+        F.layer_norm(x.bfloat16(), (2,), x)
+    assert torch.zeros(2).fill_(x[0]).tolist() == [1, 1]
     torch.accelerator.empty_host_cache()
 
 

@@ -171,6 +171,15 @@ Handle Simccl::reduce_scatter(Tensors& outputs, std::vector<Tensors>& lists,
 Handle Simccl::_reduce_scatter_base(at::Tensor& output, at::Tensor& input,
                                     const c10d::ReduceScatterOptions& options) {
   Tensors outputs{output}, inputs{input};
+  // With one rank it copies between flattened tensors (pytorch#170922). A strided output is then
+  // right if it can be viewed flat, and is left as it was if not.
+  if (size_ == 1 && !(input.is_contiguous() && output.is_contiguous())) {
+    check_parts(input, output, size_);
+    warn_if_strided(output, "reduce_scatter");
+    Exchange exchange;
+    exchange.after.push_back(copying({output.flatten()}, {input.flatten()}));
+    return launch({exchange, inputs, outputs, options.asyncOp});
+  }
   return reduce_scatter_tensor_coalesced(outputs, inputs, options);
 }
 

@@ -22,8 +22,10 @@ bool may_be_on_cpu(const c10::FunctionSchema& schema, const c10::Argument& argum
       schema.name().starts_with("aten::nll_loss") || is_product(schema)) {
     return false;
   }
-  // A 0-dim input is passed by value (TensorIterator's allow_cpu_scalars).
-  if (tensor.dim() == 0) return !is_written(argument);
+  // A 0-dim input is passed by value (TensorIterator's allow_cpu_scalars), but not to these.
+  static const std::set<std::string> strict = {"aten::equal",  "aten::clamp",   "aten::clamp_",
+                                               "aten::normal", "aten::scatter", "aten::scatter_"};
+  if (tensor.dim() == 0) return !is_written(argument) && !strict.contains(schema.name());
   // Indexing moves its indices to the device (make_info in TensorAdvancedIndexingUtils.h), and
   // CTC reads its lengths on the host (LossCTC.cpp).
   return (argument.name() == "indices" && value.isList()) || argument.name().ends_with("_lengths");
@@ -31,6 +33,14 @@ bool may_be_on_cpu(const c10::FunctionSchema& schema, const c10::Argument& argum
 
 // cuBLAS has no integer products, so CUDA's kernels are built for floating types only (Blas.cpp).
 void check_dtype(const c10::FunctionSchema& schema, const torch::jit::Stack& arguments) {
+  // The CPU's kernel takes a weight of another dtype, and CUDA's does not (layer_norm_kernel.cu).
+  if (schema.name() == "aten::native_layer_norm") {
+    auto dtype = arguments[0].toTensor().scalar_type();
+    for (auto& weight : tensors_in(arguments[2])) {
+      TORCH_CHECK(weight.scalar_type() == dtype, "expected scalar type ", dtype, " but found ",
+                  weight.scalar_type());
+    }
+  }
   if (!is_product(schema)) return;
   const at::Tensor& first = arguments[0].toTensor();
   TORCH_CHECK_NOT_IMPLEMENTED(first.is_floating_point() || first.is_complex(), schema.name(),

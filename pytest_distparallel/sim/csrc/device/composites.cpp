@@ -15,6 +15,13 @@ std::tuple<at::Tensor, at::Tensor> dropout(const at::Tensor& input, double rate,
   return {input * mask * (kept == 0 ? 0 : 1 / kept), mask};
 }
 
+// The value may be on any device, whichever the tensor is on.
+at::Tensor& fill(at::Tensor& tensor, const at::Tensor& value) {
+  TORCH_CHECK(value.dim() == 0, "fill_ only supports 0-dimension value tensor");
+  return tensor.device() == value.device() ? tensor.copy_(value.clone())
+                                           : tensor.fill_(value.item());
+}
+
 at::Tensor biased(const at::Tensor& gates, Bias bias) {
   return bias && bias->defined() ? gates + *bias : gates;
 }
@@ -46,6 +53,7 @@ void register_cells(torch::Library& library) {
 
 TORCH_LIBRARY_IMPL(aten, PrivateUse1, library) {
   library.impl("native_dropout", dropout);
+  library.impl("fill_.Tensor", fill);
   // There are no nested tensors here, and this answer keeps TransformerEncoder from making any.
   library.impl("_nested_tensor_from_mask_left_aligned",
                [](const at::Tensor&, const at::Tensor&) { return false; });
