@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import contextlib
 import importlib
 import json
 import os
@@ -11,7 +10,6 @@ import subprocess
 import sys
 import tempfile
 from dataclasses import asdict, replace
-from pathlib import Path
 from typing import Any
 
 import pytest
@@ -22,6 +20,7 @@ from pytest_distparallel.host.spawning import python_command
 from pytest_distparallel.host.starting import Hazards
 from pytest_distparallel.import_watch import ImportWatch
 from pytest_distparallel.launch_variables import Torchrun
+from pytest_distparallel.rank import threads
 from pytest_distparallel.settings import Settings
 
 _SURVEY_PATIENCE = 300
@@ -124,13 +123,10 @@ def _initialised_driver() -> str | None:
 
 def _has_native_threads() -> bool:
     """Whether there are more of the threads that OpenMP and autograd start than Python has."""
-    names = []
-    for path in Path("/proc/self/task").glob("*/comm"):
-        with contextlib.suppress(OSError):
-            names.append((int(path.parent.name), path.read_text()))
-    ours = {name for thread, name in names if thread == os.getpid()}
+    names = threads.names()
+    ours = names.get(os.getpid())
     # Threads that a library has named, such as an allocator's, look after their own forks.
-    suspects = [name for _, name in names if name in ours or name.startswith("pt_autograd")]
+    suspects = [n for n in names.values() if n == ours or n.startswith(threads.AUTOGRAD_NAME)]
     return len(suspects) > len(sys._current_frames())
 
 

@@ -8,6 +8,7 @@ import inspect
 import sys
 from collections.abc import Callable, Collection, Iterator
 from datetime import timedelta
+from types import FrameType
 from typing import Any
 
 import torch
@@ -17,6 +18,10 @@ from torch.distributed import distributed_c10d
 
 # The function in which a thread sits while the autograd engine works for it.
 BACKWARD_FUNCTION = "_engine_run_backward"
+
+
+def is_backward(frame: FrameType) -> bool:
+    return frame.f_code.co_name == BACKWARD_FUNCTION
 
 
 def is_in_bad_fork(device_type: str) -> bool:

@@ -122,8 +122,7 @@ def trace_caller() -> tuple[Frame | None, list[object], bool]:
 
 def _caller_of_backward() -> FrameType | None:
     """On an accelerator, the backward pass runs on a thread that has no line of the user's."""
-    frames = sys._current_frames().values()
-    frame = next((f for f in frames if f.f_code.co_name == of_torch.BACKWARD_FUNCTION), None)
+    frame = next(filter(of_torch.is_backward, sys._current_frames().values()), None)
     while frame is not None and not is_users(frame.f_code.co_filename):
         frame = frame.f_back
     return frame

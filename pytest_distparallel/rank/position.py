@@ -93,7 +93,7 @@ class Responder:
         if ident != self._main:
             return parked
         # On an accelerator the backward pass runs on another thread, which may be the one waiting.
-        in_backward = self._asynchronous and _is_backward(frame)
+        in_backward = self._asynchronous and of_torch.is_backward(frame)
         return self.phase == FINISHED or (others_wait and (parked or in_backward))
 
     def _waiting_for_device(self, frames: dict[int, FrameType]) -> set[int]:
@@ -105,16 +105,12 @@ class Responder:
         blocked = set(self.find_blocked(frames.keys() - found - ledger.waits.keys()))
         if blocked - frames.keys():
             # Autograd's thread has no Python frame, and its wait is that of whoever it works for.
-            found |= {ident for ident, frame in frames.items() if _is_backward(frame)}
+            found |= {ident for ident, frame in frames.items() if of_torch.is_backward(frame)}
         return found | blocked
 
 
 def _is_synchronize(frame: FrameType) -> bool:
     return frame.f_code.co_name == "synchronize"
-
-
-def _is_backward(frame: FrameType) -> bool:
-    return frame.f_code.co_name == of_torch.BACKWARD_FUNCTION
 
 
 def _alarm_is_set() -> bool:

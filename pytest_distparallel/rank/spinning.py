@@ -34,7 +34,8 @@ def spinning_in(libraries: Sequence[str], idents: Iterable[int]) -> list[int]:
     # A test's own profiler is left alone.
     if not hasattr(_libc, "tgkill") or signal.getitimer(signal.ITIMER_PROF)[0]:
         return []
-    tasks = {task: task for task in threads.autograd_tasks()}
+    names = threads.names()
+    tasks = {task: task for task in names if names[task].startswith(threads.AUTOGRAD_NAME)}
     # Linux's clock for a thread has that id in it, also for threads that Python did not start.
     tasks |= {~time.pthread_getcpuclockid(ident) >> 3: ident for ident in idents}
     # A signal would cut short a sleeper's system call.

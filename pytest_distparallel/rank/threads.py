@@ -3,12 +3,15 @@
 from __future__ import annotations
 
 import contextlib
+import os
 import sys
 import threading
 from pathlib import Path
 from types import FrameType
 
 PROBE_THREAD_NAME = "distparallel-probes"
+# How the names of the threads that run backward passes on accelerators begin.
+AUTOGRAD_NAME = "pt_autograd"
 
 
 def is_parked(frame: FrameType) -> bool:
@@ -53,11 +56,10 @@ def state_of(task: int | None) -> str | None:
     return stat.rpartition(b")")[2].split()[0].decode()
 
 
-def autograd_tasks() -> list[int]:
-    """The kernel's ids of the threads that run backward passes on accelerators."""
-    found = []
+def names() -> dict[int, str]:
+    """The kernel's name for each of this process's threads, by its id."""
+    found = {}
     for path in Path("/proc/self/task").glob("*/comm"):
         with contextlib.suppress(OSError):
-            if path.read_bytes().startswith(b"pt_autograd"):
-                found.append(int(path.parent.name))
+            found[int(path.parent.name)] = os.fsdecode(path.read_bytes())
     return found
