@@ -41,6 +41,12 @@ def test_a_spinning_thread_is_found_in_its_own_library_only(start):
     assert not spinning_in(["libm.so", "libcuda.so"], [ident])
 
 
+def test_a_thread_that_has_ended_is_passed_over(start):
+    thread = start(lambda *_: None)
+    wait_for(lambda: threads.state_of(thread.native_id) is None)
+    assert not spinning_in(["libc.so"], [thread.ident])
+
+
 def test_autograds_thread_is_found_unasked(start):
     def spin(lock, _):
         libc.prctl(PR_SET_NAME, b"pt_autograd_0")

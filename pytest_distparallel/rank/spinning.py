@@ -37,7 +37,10 @@ def spinning_in(libraries: Sequence[str], idents: Iterable[int]) -> list[int]:
     names = threads.names()
     tasks = {task: task for task in names if names[task].startswith(threads.AUTOGRAD_NAME)}
     # Linux's clock for a thread has that id in it, also for threads that Python did not start.
-    tasks |= {~time.pthread_getcpuclockid(ident) >> 3: ident for ident in idents}
+    for ident in idents:
+        # Asking about a thread that has ended since is undefined.
+        if ident in sys._current_frames():
+            tasks[~time.pthread_getcpuclockid(ident) >> 3] = ident
     # A signal would cut short a sleeper's system call.
     running = [task for task in tasks if threads.state_of(task) == "R"]
     code = _code_of(tuple(libraries)) if running else []
