@@ -155,7 +155,8 @@ def select(
         if name not in backends:
             raise DeviceError(
                 f"--dist-backend={backend}: torch {survey.torch_version} has no {name} backend "
-                f"here; use {_one_of(sorted(backends))}, or register it with --dist-import"
+                f"here; use {_one_of(sorted(backends))}, name its device with --dist-device, "
+                "or register it with --dist-import"
             )
 
     def attempt(candidate: Device, may_share: bool) -> Selection:

@@ -12,21 +12,29 @@ from types import FrameType
 PROBE_THREAD_NAME = "distparallel-probes"
 # How the names of the threads that run backward passes on accelerators begin.
 AUTOGRAD_NAME = "pt_autograd"
+_WAITING_MODULES = (
+    "threading",
+    "selectors",
+    "multiprocessing.connection",
+    "multiprocessing.queues",
+)
+# Their threads wake by the clock, but never communicate or release a rank that waits.
+_HOUSEKEEPERS = ("tqdm._monitor", "torch.utils.data._utils.pin_memory")
 
 
 def is_parked(frame: FrameType) -> bool:
-    """Whether a thread with this innermost frame acts only if another thread wakes it."""
+    """Whether a thread with this innermost frame matters only if another thread wakes it."""
     module, function = frame.f_globals.get("__name__"), frame.f_code.co_name
     if (module, function) == ("concurrent.futures.thread", "_worker"):
         return True
-    if module != "threading":
+    if module not in _WAITING_MODULES:
         return False
     caller: FrameType | None = frame
-    while caller is not None and caller.f_globals.get("__name__") == "threading":
+    while caller is not None and caller.f_globals.get("__name__") in _WAITING_MODULES:
         caller = caller.f_back
-    if caller is not None and caller.f_globals.get("__name__") == "tqdm._monitor":
+    if caller is not None and caller.f_globals.get("__name__") in _HOUSEKEEPERS:
         return True
-    untimed = frame.f_locals.get("timeout", 0) in (None, -1)
+    untimed = module == "threading" and frame.f_locals.get("timeout", 0) in (None, -1)
     return untimed and function in ("wait", "join", "_wait_for_tstate_lock")
 
 

@@ -41,10 +41,10 @@ def built(announce: Callable[[str], None]) -> Path:
 
     folder = _cache() / f"torch-{torch.__version__}-{_fingerprint(torch.version.git_version)}"
     library = folder / f"{MODULE}.so"
-    if library.exists():
-        return library
-    variables = _tool_variables()
     try:
+        if _is_whole(library):
+            return library
+        variables = _tool_variables()
         folder.mkdir(parents=True, exist_ok=True)
         # The kernel ends this lock with its holder. torch's own would outlive a killed build.
         with (folder / "lock").open("w") as lock:
@@ -53,12 +53,24 @@ def built(announce: Callable[[str], None]) -> Path:
             except BlockingIOError:
                 announce("waiting for another run that is building the simulated device")
                 fcntl.flock(lock, fcntl.LOCK_EX)
-            if not library.exists():
+            if not _is_whole(library):
                 announce(f"building the simulated device, once, in about a minute: {folder}")
                 _build(library, variables)
     except OSError as error:
         raise Unavailable(f"cannot build it ({error}); set TORCH_EXTENSIONS_DIR") from None
     return library
+
+
+def _is_whole(library: Path) -> bool:
+    """Loading a file that was cut short, as by restoring a CI cache, would kill the process."""
+    try:
+        return library.with_suffix(".sha256").read_bytes() == _digest(library)
+    except FileNotFoundError:
+        return False
+
+
+def _digest(file: Path) -> bytes:
+    return hashlib.sha256(file.read_bytes()).hexdigest().encode()
 
 
 def _cache() -> Path:
@@ -101,7 +113,8 @@ def _build(library: Path, variables: dict[str, str]) -> None:
         ) as scratch,
         log.open("w") as output,
     ):
-        command = [sys.executable, "-m", __name__, scratch]
+        # With -m, the user's folder would shadow the standard library.
+        command = [sys.executable, __file__, scratch]
         streams: dict[str, Any] = {"stdin": subprocess.PIPE, "stdout": output, "stderr": output}
         with subprocess.Popen(command, env=variables, start_new_session=True, **streams) as builder:
             status = builder.wait()
@@ -110,6 +123,7 @@ def _build(library: Path, variables: dict[str, str]) -> None:
             cause = next((line for line in lines if "error: " in line), lines[-1])
             raise Unavailable(f"the build failed ({cause.strip()[-200:]}); see {log}")
         os.replace(Path(scratch, library.name), library)
+        library.with_suffix(".sha256").write_bytes(_digest(library))
 
 
 def _compile(scratch: Path) -> None:

@@ -83,13 +83,21 @@ class device(torch.accelerator.device_index):
         super().__init__(_index(device))
 
 
-# Functions, since some of torch's methods refuse a subclass of its own classes.
-def Stream(device: Where = None, priority: int = 0) -> torch.Stream:
-    return torch.Stream(torch.device("sim", _index(device)), priority=priority)
+class _MakesTorchsOwn(type):
+    """Some of torch's methods refuse a subclass of its stream or event."""
+
+    def __instancecheck__(cls, instance: Any) -> bool:
+        return isinstance(instance, getattr(torch, cls.__name__)) and instance.device.type == "sim"
 
 
-def Event(enable_timing: bool = False, **options: bool) -> torch.Event:
-    return torch.Event("sim", enable_timing=enable_timing, **options)
+class Stream(metaclass=_MakesTorchsOwn):
+    def __new__(cls, device: Where = None, priority: int = 0) -> Any:
+        return torch.Stream(torch.device("sim", _index(device)), priority=priority)
+
+
+class Event(metaclass=_MakesTorchsOwn):
+    def __new__(cls, enable_timing: bool = False, **options: bool) -> Any:
+        return torch.Event("sim", enable_timing=enable_timing, **options)
 
 
 def default_stream(device: Where = None) -> torch.Stream:

@@ -44,6 +44,7 @@ def load(announce: Callable[[str], None]) -> None:
     dist.Backend.register_backend("simccl", _create_backend, devices=["sim"])
     # A bound world can make a gloo group only if gloo lists its device, as it lists CUDA.
     dist.Backend.backend_capability["gloo"].append("sim")
+    _make_simccl_the_default_backend()
     _let_gloo_groups_split()
 
 
@@ -62,6 +63,23 @@ def _connect(store: Any, rank: int, size: int, timeout: timedelta) -> Any:
 
     # A split gives one store to all of a group's backends, of which another may be gloo.
     return dist.ProcessGroupGloo(dist.PrefixStore("simccl", store), rank, size, timeout)
+
+
+def _make_simccl_the_default_backend() -> None:
+    """As torch makes NCCL that of any group that has it (_new_process_group_helper).
+
+    With no backend named it would choose gloo, which such a group lacks, and DDP would fail.
+    """
+    import torch.distributed as dist
+
+    register = dist.ProcessGroup._register_backend
+
+    def _register_backend(group: Any, device: Any, kind: Any, *backend: Any) -> None:
+        register(group, device, kind, *backend)
+        if device.type == "sim" and kind == dist.ProcessGroup.BackendType.CUSTOM:
+            group._set_default_backend(kind)
+
+    dist.ProcessGroup._register_backend = _register_backend  # type: ignore[method-assign,assignment]
 
 
 def _let_gloo_groups_split() -> None:

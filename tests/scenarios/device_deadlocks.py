@@ -10,6 +10,7 @@ from torch.distributed.algorithms.ddp_comm_hooks import default_hooks
 from torch.distributed.device_mesh import init_device_mesh
 from torch.distributed.fsdp import fully_shard
 from torch.nn.parallel import DistributedDataParallel
+from torch.utils.data import DataLoader
 
 BLOCKING = {
     "int": lambda x: int(x),
@@ -94,6 +95,13 @@ def test_fsdp(world, x):
     model = fully_shard(nn.Linear(1, 4).to(world.device), mesh=world.mesh(dp=-1))
     if world.rank != 1:
         int(model(x).sum().detach())  # waits
+
+
+def test_uneven_batches_from_a_loader_that_pins(world, x):
+    rows = torch.ones(2 if world.rank == 1 else 3, 1)
+    for batch in DataLoader(rows, num_workers=1, pin_memory=True):
+        dist.all_reduce(x.copy_(batch[0]))  # waits
+        int(x)
 
 
 @pytest.mark.parametrize("occupation", ["sleeps", "computes", "polls"])

@@ -94,9 +94,26 @@ def test_an_assert_in_a_queued_kernel_is_raised_later(world, held_back):
         return
     picked = x[x.long() * 9]
     release()
-    with pytest.raises(RuntimeError, match="device-side assert triggered in aten::index"):
+    with pytest.raises(RuntimeError, match=r"assert triggered in aten::index.*\n.*GRACE_MS"):
         picked.cpu()
     pytest.xfail("the device is lost, as it should be")
+
+
+def test_sampling_from_nans_is_an_assert(world):
+    x = torch.full((3,), torch.nan, device=world.device)
+    for call in (lambda: x.multinomial(1), x.cpu):
+        with pytest.raises(RuntimeError, match="device-side assert triggered in aten::multinomial"):
+            call()
+    pytest.xfail("the device is lost, as it should be")
+
+
+def test_kernels_that_refuse_zeros_are_queued_too(world, held_back):
+    x, _, release = held_back()
+    two, seven = x[0].long(), torch.full((), 7, device=world.device)
+    results = [seven // two, seven % two, seven.fmod(two), seven.div(two, rounding_mode="trunc")]
+    results += [seven.clone().remainder_(two), x[:1].multinomial(1)[0]]
+    release()
+    assert torch.stack(results).tolist() == [3, 1, 1, 3, 1, 0]
 
 
 def test_an_error_in_shapes_is_not_lasting(world):
@@ -123,8 +140,10 @@ def test_what_cuda_refuses_in_every_form(world):
             call(torch.tensor(1))
     with pytest.raises(RuntimeError, match="same device"):
         x.clamp(max=torch.tensor(0.0))
-    with pytest.raises(RuntimeError, match="expected scalar type BFloat16"):
-        F.layer_norm(x.bfloat16(), (2,), x)
+    for norm, size in ((F.layer_norm, (2,)), (F.group_norm, 1)):
+        for name in ("weight", "bias"):
+            with pytest.raises(RuntimeError, match="expected scalar type BFloat16"):
+                norm(x.expand(2, 2, 2).bfloat16(), size, **{name: x})
     assert torch.zeros(2).fill_(x[0]).tolist() == [1, 1]
     torch.accelerator.empty_host_cache()
 
@@ -161,6 +180,18 @@ def test_a_group_with_gloo_beside_simccl_splits(world, backend):
         for x in (torch.ones(1), torch.ones(1, device=world.device)):
             dist.all_reduce(x, group=group)
             assert x.item() == 2
+
+
+@pytest.mark.parametrize("started_by", ["init_process_group", "init_device_mesh"])
+@pytest.mark.world(init_process_group=False)
+def test_ddp_trains_in_a_group_whose_backend_was_not_named(world, started_by):
+    if started_by == "init_process_group":
+        dist.init_process_group()
+    else:
+        dist.init_device_mesh("sim", (2,))
+    model = nn.parallel.DistributedDataParallel(nn.Linear(1, 1).to(world.device))
+    model(torch.full((1,), 2.0 * world.rank, device=world.device)).backward()
+    assert model.module.weight.grad.item() == 1
 
 
 @pytest.mark.world(init_process_group=False)
@@ -209,6 +240,13 @@ def test_events_measure_time(world):
     time.sleep(0.01)
     end.record()
     assert start.elapsed_time(end) >= 10
+
+
+def test_streams_and_events_are_instances_of_the_modules_classes(world):
+    stream, event = torch.sim.current_stream(), torch.sim.Event()
+    assert isinstance(stream, torch.sim.Stream) and isinstance(event, torch.sim.Event | None)
+    assert not isinstance(event, torch.sim.Stream)
+    assert not isinstance(torch.Stream("cpu"), torch.sim.Stream)
 
 
 def test_autocast_has_cudas_policies(world):

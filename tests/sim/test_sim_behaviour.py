@@ -40,6 +40,7 @@ STUCK = {
     "test_ddp": "ranks 0, 2, 3 .*behind all_reduce",
     "test_ddp_with_a_hook": "ranks 0, 2, 3 .*behind all_reduce",
     "test_fsdp": "ranks 0, 2, 3 .*behind all_gather",
+    "test_uneven_batches_from_a_loader_that_pins": "ranks 0, 2, 3 .*behind all_reduce #4",
 }
 BLOCKING = ["int", "truth", "format", "after_kernels", "mask", "copy_in", "copy_out", "event"]
 
@@ -118,8 +119,9 @@ def test_no_test_sees_what_another_left_on_the_device(tmp_path_factory, method):
 def test_what_the_device_models(tmp_path_factory):
     outcomes = run_scenario(tmp_path_factory, "sim_features", SIM, "--dist-world-size=2").outcomes
     assert outcomes.pop("test_an_assert_in_a_queued_kernel_is_raised_later") == "xfailed"
+    assert outcomes.pop("test_sampling_from_nans_is_an_assert") == "xfailed"
     assert outcomes.pop("test_two_ranks_on_one_device_are_refused") == "xfailed"
-    assert list(outcomes.values()) == ["passed"] * 27
+    assert list(outcomes.values()) == ["passed"] * 31
 
 
 def test_ranks_that_disagree_are_told_so(project):

@@ -40,6 +40,7 @@ def test_ctrl_c_ends_a_build_without_a_traceback(project, cache):
 def test_one_build_serves_runs_that_start_together_after_one_was_killed(project, cache):
     end_a_build(project, cache, signal.SIGKILL)
     assert not list(project.folder.glob("a cache/**/*.so"))
+    project.write(getopt="raise SystemExit('the builder imported a file of the project')")
 
     runs = [project.start(*SIM, *more, env=cache) for more in [(), ("-p", "xdist", "-n2", "-q")]]
     assert [run.finish().status for run in runs] == [0, 0]
@@ -51,6 +52,11 @@ def test_one_build_serves_runs_that_start_together_after_one_was_killed(project,
     later = project.run(*SIM, env=cache | {"CXX": "absent"})
     assert later.status == 0 and BUILDING not in later.output
 
+    # A file that is cut short is built again, which now cannot be done.
+    (library,) = log.parent.glob("*.so")
+    os.truncate(library, library.stat().st_size // 5)
+    assert_refused(project.run(*SIM, env=cache | {"CXX": "absent"}), "needs a C++20 compiler")
+
 
 @pytest.mark.parametrize(
     ("variables", "cause"),
@@ -59,6 +65,7 @@ def test_one_build_serves_runs_that_start_together_after_one_was_killed(project,
         ({"PATH": os.path.dirname(sys.executable), "CXX": ""}, "there is no c++"),
         ({"CXX": "false"}, "the build failed"),
         ({"TORCH_EXTENSIONS_DIR": os.devnull}, "set TORCH_EXTENSIONS_DIR"),
+        ({"TORCH_EXTENSIONS_DIR": "long" * 100}, "set TORCH_EXTENSIONS_DIR"),
     ],
 )
 def test_a_build_that_cannot_work_is_a_usage_error(project, cache, variables, cause):

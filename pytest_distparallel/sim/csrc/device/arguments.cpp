@@ -11,8 +11,7 @@ bool is_product(const c10::FunctionSchema& schema) {
   static const std::set<std::string_view> products = {
       "aten::mm",    "aten::addmm", "aten::bmm",  "aten::baddbmm",    "aten::addbmm",
       "aten::addmv", "aten::dot",   "aten::vdot", "aten::convolution"};
-  std::string_view name = schema.name();
-  return products.contains(name.substr(0, name.size() - name.ends_with('_')));
+  return products.contains(out_of_place_name(schema));
 }
 
 bool may_be_on_cpu(const c10::FunctionSchema& schema, const c10::Argument& argument,
@@ -31,16 +30,23 @@ bool may_be_on_cpu(const c10::FunctionSchema& schema, const c10::Argument& argum
   return (argument.name() == "indices" && value.isList()) || argument.name().ends_with("_lengths");
 }
 
-// cuBLAS has no integer products, so CUDA's kernels are built for floating types only (Blas.cpp).
-void check_dtype(const c10::FunctionSchema& schema, const torch::jit::Stack& arguments) {
-  // The CPU's kernel takes a weight of another dtype, and CUDA's does not (layer_norm_kernel.cu).
-  if (schema.name() == "aten::native_layer_norm") {
-    auto dtype = arguments[0].toTensor().scalar_type();
-    for (auto& weight : tensors_in(arguments[2])) {
-      TORCH_CHECK(weight.scalar_type() == dtype, "expected scalar type ", dtype, " but found ",
-                  weight.scalar_type());
+// The CPU's kernels take a weight and a bias of another dtype. CUDA's do not
+// (layer_norm_kernel.cu), but for a group norm with no spatial dimension (group_norm_kernel.cu).
+void check_norm(const c10::FunctionSchema& schema, const torch::jit::Stack& arguments) {
+  auto named = [&](const char* name) { return arguments[*schema.argumentIndexWithName(name)]; };
+  bool is_group_norm = schema.name() == "aten::native_group_norm" && named("HxW").toInt() != 1;
+  if (!is_group_norm && schema.name() != "aten::native_layer_norm") return;
+  auto dtype = named("input").toTensor().scalar_type();
+  for (const char* name : {"weight", "bias"}) {
+    for (auto& tensor : tensors_in(named(name))) {
+      TORCH_CHECK(tensor.scalar_type() == dtype, "expected scalar type ", dtype, " but found ",
+                  tensor.scalar_type());
     }
   }
+}
+
+// cuBLAS has no integer products, so CUDA's kernels are built for floating types only (Blas.cpp).
+void check_product(const c10::FunctionSchema& schema, const torch::jit::Stack& arguments) {
   if (!is_product(schema)) return;
   const at::Tensor& first = arguments[0].toTensor();
   TORCH_CHECK_NOT_IMPLEMENTED(first.is_floating_point() || first.is_complex(), schema.name(),
@@ -63,6 +69,11 @@ c10::IValue map_tensors(const c10::IValue& value, const TensorMap& map) {
   c10::impl::GenericList mapped(value.toList().elementType());
   for (auto& element : value.toListRef()) mapped.push_back(map_tensors(element, map));
   return mapped;
+}
+
+std::string_view out_of_place_name(const c10::FunctionSchema& schema) {
+  std::string_view name = schema.name();
+  return name.substr(0, name.size() - name.ends_with('_'));
 }
 
 bool is_written(const c10::Argument& argument) {
@@ -99,7 +110,8 @@ c10::DeviceIndex check_call(const c10::FunctionSchema& schema, const torch::jit:
   // Only its generator brought the call here.
   TORCH_CHECK(device && device->is_privateuseone(),
               "Expected a 'cpu' device type for generator but found 'sim'");
-  check_dtype(schema, arguments);
+  check_norm(schema, arguments);
+  check_product(schema, arguments);
   return device->index();
 }
 

@@ -5,6 +5,8 @@
 #include <ATen/ops/empty_strided.h>
 #include <torch/library.h>
 
+#include <set>
+
 #include "arguments.h"
 #include "generator.h"
 #include "memory.h"
@@ -56,15 +58,21 @@ struct Kernel {
            op.hasTag(at::Tag::data_dependent_output);
   }
 
-  // The results for inputs of zeros, unless they do not show the shapes of the real ones.
+  bool refuses_zeros() const {
+    static const std::set<std::string_view> names = {
+        "aten::div", "aten::floor_divide", "aten::fmod", "aten::multinomial", "aten::remainder"};
+    return names.contains(out_of_place_name(op.schema()));
+  }
+
+  // The results for blank inputs, unless they do not show the shapes of the real ones.
   std::optional<Stack> rehearse() const {
     if (synchronizes()) return std::nullopt;
     BareOperators bare;
-    Kernel blank = with_tensors([](const at::Tensor& tensor) {
+    Kernel blank = with_tensors([this](const at::Tensor& tensor) {
       if (tensor.unsafeGetTensorImpl()->is_wrapped_number()) return tensor;
       auto zeros = at::empty_strided(tensor.sizes(), tensor.strides(), tensor.options());
       std::fill_n(static_cast<char*>(zeros.mutable_data_ptr()), zeros.storage().nbytes(), 0);
-      return zeros;
+      return refuses_zeros() ? zeros.fill_(1) : zeros;
     });
     Stack results;
     try {
@@ -84,13 +92,13 @@ struct Kernel {
   }
 
   // An error that the data causes, and not the shapes, is an assert inside a GPU's kernel.
-  Stack run_on_device() const {
+  Stack run_on_device(const char* advice = "") const {
     try {
       return run();
     } catch (const c10::Error& error) {
       if (op.schema().name() != "aten::_assert_async" && !rehearse()) throw;
       lose_device(c10::str("device-side assert triggered in ", op.schema().name(), ": ",
-                           error.what_without_backtrace()));
+                           error.what_without_backtrace(), advice));
       check_not_lost();
       throw;
     }
@@ -127,7 +135,9 @@ void queue(c10::Stream stream, Kernel kernel, const Stack& given, const Stack& r
     if (!tensors_in(given[i]).empty()) kernel.arguments[i] = map_tensors(given[i], as_launched);
   }
   queue_kernel(stream, [kernel, results, &schema] {
-    Stack computed = kernel.run_on_device();
+    Stack computed = kernel.run_on_device(
+        "\nThe kernel was queued, so the traceback shows a later line. "
+        "SIM_LAUNCH_GRACE_MS=10000 has it run at its own.");
     BareOperators bare;
     for (size_t i = 0; i < results.size(); ++i) {
       if (is_written(schema.returns()[i])) continue;
