@@ -224,15 +224,19 @@ class EmbeddingMasks:
 
     def __init__(self) -> None:
         self._used: dict[int, Any] | None = None
+        # Before, shardings with different masks are equal, so a cache gives one for the other.
+        self._are_mixed_up = torch.__version__ < "2.11"
         self.any_left_over()
 
     def any_left_over(self) -> bool:
         """Whether the caches may hold a mask that was made since the last call."""
+        if self._are_mixed_up:
+            return True
         module: Any = sys.modules.get("torch.distributed.tensor._ops._mask_buffer")
         if module is None or self._used is None:
             if module is not None:
                 self._watch(module.MaskBuffer)
-            # Not watched so far. torch 2.8, which keeps masks elsewhere, also mixes them up.
+            # Not watched so far.
             return True
         left_over = any(buffer.refcount for buffer in self._used.values())
         self._used.clear()
