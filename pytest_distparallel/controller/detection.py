@@ -127,7 +127,7 @@ def _has_native_threads() -> bool:
     ours = names.get(os.getpid())
     # Threads that a library has named, such as an allocator's, look after their own forks.
     suspects = [n for n in names.values() if n == ours or n.startswith(threads.AUTOGRAD_NAME)]
-    return len(suspects) > len(sys._current_frames())
+    return len(suspects) > len(threads.innermost_frames())
 
 
 def _survey(settings: Settings) -> Survey:

@@ -15,6 +15,7 @@ from pytest_distparallel import lanes
 from pytest_distparallel.frames import is_users
 from pytest_distparallel.internals import of_torch
 from pytest_distparallel.messages import Frame
+from pytest_distparallel.rank import threads
 from pytest_distparallel.wording import name_ranks
 
 _REDUCE_OPS = {op.value: name for name, op in dist.ReduceOp.RedOpType.__members__.items()}
@@ -122,7 +123,7 @@ def trace_caller() -> tuple[Frame | None, list[object], bool]:
 
 def _caller_of_backward() -> FrameType | None:
     """On an accelerator, the backward pass runs on a thread that has no line of the user's."""
-    frame = next(filter(of_torch.is_backward, sys._current_frames().values()), None)
+    frame = next(filter(of_torch.is_backward, threads.innermost_frames().values()), None)
     while frame is not None and not is_users(frame.f_code.co_filename):
         frame = frame.f_back
     return frame

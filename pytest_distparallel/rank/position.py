@@ -4,7 +4,6 @@ from __future__ import annotations
 
 import os
 import signal
-import sys
 import threading
 from collections.abc import Callable, Iterable, Sequence
 from types import FrameType
@@ -43,7 +42,8 @@ class Responder:
         with ledger.lock:
             clock, phase = ledger.clock, self.phase
             # The main thread comes first, so that reports speak of its wait.
-            frames = dict(sorted(sys._current_frames().items(), key=lambda f: f[0] != self._main))
+            frames = threads.innermost_frames()
+            frames = dict(sorted(frames.items(), key=lambda f: f[0] != self._main))
             del frames[threading.get_ident()]
             on_device = self._waiting_for_device(frames)
             needs = {i: self._needs(i, frame, i in on_device) for i, frame in frames.items()}

@@ -39,7 +39,7 @@ def spinning_in(libraries: Sequence[str], idents: Iterable[int]) -> list[int]:
     # Linux's clock for a thread has that id in it, also for threads that Python did not start.
     for ident in idents:
         # Asking about a thread that has ended since is undefined.
-        if ident in sys._current_frames():
+        if ident in threads.innermost_frames():
             tasks[~time.pthread_getcpuclockid(ident) >> 3] = ident
     # A signal would cut short a sleeper's system call.
     running = [task for task in tasks if threads.state_of(task) == "R"]

@@ -3,6 +3,8 @@
 from __future__ import annotations
 
 import contextlib
+import gc
+import operator
 import os
 import sys
 import threading
@@ -20,6 +22,17 @@ _WAITING_MODULES = (
 )
 # Their threads wake by the clock, but never communicate or release a rank that waits.
 _HOUSEKEEPERS = ("tqdm._monitor", "torch.utils.data._utils.pin_memory")
+
+
+def innermost_frames() -> dict[int, FrameType]:
+    """Each thread's, by its ident."""
+    if not (3, 11) <= sys.version_info < (3, 11, 12):
+        return sys._current_frames()
+    # There, a garbage collection that starts inside the call can deadlock (cpython#106883).
+    # No bytecode runs between the steps, so no other thread sees the collector switched off.
+    steps = gc.disable, sys._current_frames, gc.enable if gc.isenabled() else gc.disable
+    _, frames, _ = map(operator.methodcaller("__call__"), steps)
+    return frames
 
 
 def is_parked(frame: FrameType) -> bool:
@@ -45,7 +58,7 @@ def active_threads() -> list[threading.Thread]:
         for thread in threading.enumerate()
         if thread is not threading.current_thread() and thread.name != PROBE_THREAD_NAME
     ]
-    frames = sys._current_frames() if threads else {}
+    frames = innermost_frames() if threads else {}
     return [t for t in threads if t.ident in frames and not is_parked(frames[t.ident])]
 
 

@@ -1,0 +1,32 @@
+"""Looking at a rank's threads neither hangs it nor changes it."""
+
+import subprocess
+import sys
+
+import pytest
+from inner_run import PATIENCE
+
+# Freeing a thread-local takes the lock that sys._current_frames() holds.
+COLLECTS_WHILE_LOOKING = """
+import gc, sys, threading
+from pytest_distparallel.rank.threads import innermost_frames
+
+def look(allocations):
+    garbage = [threading.local()]
+    garbage.append(garbage)
+    del garbage
+    gc.set_threshold(gc.get_count()[0] + allocations)
+    assert innermost_frames()[threading.get_ident()].f_back.f_code is look.__code__
+    gc.set_threshold(700)
+
+getattr(gc, sys.argv[1])()
+for turn in range(2000):
+    look(turn % 16)
+print(gc.isenabled())
+"""
+
+
+@pytest.mark.parametrize(("switch", "enabled"), [("enable", "True"), ("disable", "False")])
+def test_a_garbage_collection_cannot_hang_the_look_at_the_frames(switch, enabled):
+    command = [sys.executable, "-c", COLLECTS_WHILE_LOOKING, switch]
+    assert subprocess.check_output(command, text=True, timeout=PATIENCE).strip() == enabled
