@@ -2,9 +2,12 @@
 
 import subprocess
 import sys
+import weakref
 
 import pytest
 from inner_run import PATIENCE
+
+from pytest_distparallel.rank.threads import innermost_frames
 
 # Freeing a thread-local takes the lock that sys._current_frames() holds.
 COLLECTS_WHILE_LOOKING = """
@@ -30,3 +33,12 @@ print(gc.isenabled())
 def test_a_garbage_collection_cannot_hang_the_look_at_the_frames(switch, enabled):
     command = [sys.executable, "-c", COLLECTS_WHILE_LOOKING, switch]
     assert subprocess.check_output(command, text=True, timeout=PATIENCE).strip() == enabled
+
+
+def test_the_frames_are_let_go_without_a_garbage_collection():
+    def look():
+        local = set()
+        innermost_frames()
+        return weakref.ref(local)
+
+    assert look()() is None

@@ -31,8 +31,8 @@ def innermost_frames() -> dict[int, FrameType]:
     # There, a garbage collection that starts inside the call can deadlock (cpython#106883).
     # No bytecode runs between the steps, so no other thread sees the collector switched off.
     steps = gc.disable, sys._current_frames, gc.enable if gc.isenabled() else gc.disable
-    _, frames, _ = map(operator.methodcaller("__call__"), steps)
-    return frames
+    # In a variable, the result would hold this frame and so itself, and keep the test's locals.
+    return tuple(map(operator.methodcaller("__call__"), steps))[1]
 
 
 def is_parked(frame: FrameType) -> bool:
@@ -59,6 +59,7 @@ def active_threads() -> list[threading.Thread]:
         if thread is not threading.current_thread() and thread.name != PROBE_THREAD_NAME
     ]
     frames = innermost_frames() if threads else {}
+    frames.pop(threading.get_ident(), None)
     return [t for t in threads if t.ident in frames and not is_parked(frames[t.ident])]
 
 
