@@ -2,12 +2,13 @@
 
 import subprocess
 import sys
+import threading
 import weakref
 
 import pytest
 from inner_run import PATIENCE
 
-from pytest_distparallel.rank.threads import innermost_frames
+from pytest_distparallel.rank.threads import active_threads, innermost_frames
 
 # Freeing a thread-local takes the lock that sys._current_frames() holds.
 COLLECTS_WHILE_LOOKING = """
@@ -35,10 +36,21 @@ def test_a_garbage_collection_cannot_hang_the_look_at_the_frames(switch, enabled
     assert subprocess.check_output(command, text=True, timeout=PATIENCE).strip() == enabled
 
 
-def test_the_frames_are_let_go_without_a_garbage_collection():
+@pytest.fixture
+def another_thread():
+    done = threading.Event()
+    thread = threading.Thread(target=done.wait)
+    thread.start()
+    yield
+    done.set()
+    thread.join()
+
+
+@pytest.mark.parametrize("read", [innermost_frames, active_threads])
+def test_the_frames_are_let_go_without_a_garbage_collection(another_thread, read):
     def look():
         local = set()
-        innermost_frames()
+        read()
         return weakref.ref(local)
 
     assert look()() is None

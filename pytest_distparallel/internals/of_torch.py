@@ -224,7 +224,7 @@ class EmbeddingMasks:
 
     def __init__(self) -> None:
         self._used: dict[int, Any] | None = None
-        # Before, shardings with different masks are equal, so a cache gives one for the other.
+        # There, shardings with different masks are equal, so a cache gives one for the other.
         self._are_mixed_up = torch.__version__ < "2.11"
         self.any_left_over()
 

@@ -25,13 +25,16 @@ _HOUSEKEEPERS = ("tqdm._monitor", "torch.utils.data._utils.pin_memory")
 
 
 def innermost_frames() -> dict[int, FrameType]:
-    """Each thread's, by its ident."""
+    """Each thread's, by its ident.
+
+    A caller that stores the result must drop its own thread's entry. That cycle would keep the
+    test's locals alive until a garbage collection.
+    """
     if not (3, 11) <= sys.version_info < (3, 11, 12):
         return sys._current_frames()
     # There, a garbage collection that starts inside the call can deadlock (cpython#106883).
     # No bytecode runs between the steps, so no other thread sees the collector switched off.
     steps = gc.disable, sys._current_frames, gc.enable if gc.isenabled() else gc.disable
-    # In a variable, the result would hold this frame and so itself, and keep the test's locals.
     return tuple(map(operator.methodcaller("__call__"), steps))[1]
 
 

@@ -94,8 +94,9 @@ def test_an_assert_in_a_queued_kernel_is_raised_later(world, held_back):
         return
     picked = x[x.long() * 9]
     release()
-    with pytest.raises(RuntimeError, match=r"assert triggered in aten::index.*\n.*GRACE_MS"):
+    with pytest.raises(RuntimeError, match="device-side assert triggered in aten::index") as raised:
         picked.cpu()
+    assert "SIM_LAUNCH_GRACE_MS" in str(raised.value)
     pytest.xfail("the device is lost, as it should be")
 
 

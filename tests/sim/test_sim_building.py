@@ -84,6 +84,12 @@ def test_only_two_releases_are_supported(version):
         check_torch(version, has_gloo=True)
 
 
+def test_the_backend_without_its_device_points_to_the_option(project, cache):
+    run = project.run("--dist-backend=simccl", env=cache)
+    assert run.status == pytest.ExitCode.USAGE_ERROR
+    assert "name its device with --dist-device" in run.output
+
+
 def test_other_devices_need_no_compiler_and_auto_is_never_simulated(project, cache):
     run = project.run("--dist-world-size=1", env=cache | {"CXX": "absent"})
     assert run.status == 0 and "simulated" not in run.output
