@@ -9,13 +9,14 @@ from typing import TYPE_CHECKING, Any
 
 import pytest
 
-from pytest_distparallel import hookspecs, marking, rank
-from pytest_distparallel.conformance import hooks as conformance
-from pytest_distparallel.import_watch import ImportWatch
-from pytest_distparallel.launch_variables import Torchrun
+from pytest_distparallel import hookspecs, rank
+from pytest_distparallel.controller import marking
+from pytest_distparallel.controller.import_watch import ImportWatch
+from pytest_distparallel.known_failures import plugin as known_failures
+from pytest_distparallel.reports.summary import Summary
 from pytest_distparallel.settings import MARKER_SIGNATURE, Settings, add_options
 from pytest_distparallel.sim import plugin as sim_plugin
-from pytest_distparallel.summary import Summary
+from pytest_distparallel.wire.rank_variables import Torchrun
 
 if TYPE_CHECKING:
     from pytest_distparallel.devices import Device
@@ -80,7 +81,7 @@ def pytest_configure(config: pytest.Config) -> None:
         return
     loaded = config.stash.get(_LOADED_DEVICE, None)
     simulated = loaded.type if loaded and loaded.simulated else None
-    conformance.register(config, settings, simulated is not None)
+    known_failures.register(config, settings, simulated is not None)
     if hasattr(config, "workerinput"):
         return
     config.pluginmanager.register(Summary(config, simulated))
@@ -89,7 +90,7 @@ def pytest_configure(config: pytest.Config) -> None:
 
         config.pluginmanager.register(SnapshotWriter())
     if (torchrun := Torchrun.detect()) and torchrun.rank > 0:
-        from pytest_distparallel.held_output import HeldOutput
+        from pytest_distparallel.host.held_output import HeldOutput
 
         config.pluginmanager.register(HeldOutput())
 

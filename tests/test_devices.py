@@ -11,7 +11,7 @@ from pytest_distparallel import devices
 from pytest_distparallel.controller.placement import Placement, apparent_machines
 from pytest_distparallel.controller.planning import Kind
 from pytest_distparallel.devices import Device, DeviceError, Survey, select
-from pytest_distparallel.host.starting import Hazards, choose_start_method
+from pytest_distparallel.host.methods import Hazards, choose_start_method
 from pytest_distparallel.settings import Settings
 
 DEFAULTS = {"cpu": "gloo", "cuda": "nccl", "xpu": "xccl", "mps": "gloo", "hpu": "fake"}

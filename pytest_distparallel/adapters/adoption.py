@@ -8,11 +8,11 @@ from typing import TYPE_CHECKING, Any
 
 import pytest
 
-from pytest_distparallel.marking import LAUNCHES_RANKS
-from pytest_distparallel.wording import count
+from pytest_distparallel.controller.marking import LAUNCHES_RANKS
+from pytest_distparallel.verdict.wording import count
 
 if TYPE_CHECKING:
-    from pytest_distparallel.controller.launching import Launcher
+    from pytest_distparallel.controller.lending import Launcher
 
 _REASON = pytest.StashKey[str]()
 _REPORT_FIELD = "distparallel_not_adopted"
@@ -35,7 +35,7 @@ def leave(item: pytest.Item, reason: str) -> None:
 
 
 def launcher_of(item: pytest.Item) -> Launcher:
-    from pytest_distparallel.controller.launching import PLUGIN_NAME
+    from pytest_distparallel.controller.lending import PLUGIN_NAME
 
     launcher: Any = item.config.pluginmanager.get_plugin(PLUGIN_NAME)
     return launcher

@@ -17,7 +17,6 @@ from typing import Any
 
 import pytest
 
-from pytest_distparallel import launch_variables
 from pytest_distparallel.adapters.adoption import (
     adopt,
     find_override,
@@ -26,6 +25,7 @@ from pytest_distparallel.adapters.adoption import (
     leave,
 )
 from pytest_distparallel.internals import of_pytest
+from pytest_distparallel.wire import rank_variables
 from pytest_distparallel.world import World
 
 _TEST, _FIXTURE = "is_dist_test", "is_dist_fixture"
@@ -160,7 +160,7 @@ def _launch(
 ) -> bool:
     """Run a method at each world size in turn. False if it is left to its own harness."""
     __tracebackhide__ = True
-    from pytest_distparallel.controller.launching import Launch
+    from pytest_distparallel.controller.lending import Launch
 
     if not sizes:
         pytest.skip("the test's body did not run: it lists no world size")
@@ -234,7 +234,7 @@ def _set_up_rank(instance: Any, world: World) -> None:
     # The harness's workers are unseeded, so tests count on each drawing numbers of its own.
     for seed in (random.seed, numpy.random.seed, torch.manual_seed):
         seed(world.rank)
-    variables = launch_variables.for_rank(world.rank, world.size, world.rank, world.size, 0)
+    variables = rank_variables.for_rank(world.rank, world.size, world.rank, world.size, 0)
     os.environ.update(variables, LOCAL_SIZE=str(world.size))
     if init_distributed:
         if deepspeed := _imported_by_harness(instance, "deepspeed"):

@@ -16,7 +16,6 @@ from unittest import mock
 
 import pytest
 
-from pytest_distparallel.adapters import torch_harness as harness
 from pytest_distparallel.adapters.adoption import (
     adopt,
     find_override,
@@ -24,10 +23,11 @@ from pytest_distparallel.adapters.adoption import (
     launcher_of,
     leave,
 )
+from pytest_distparallel.internals import of_torch_harness as harness
 from pytest_distparallel.world import World
 
 if TYPE_CHECKING:
-    from pytest_distparallel.controller.launching import Launch
+    from pytest_distparallel.controller.lending import Launch
 
 # The harness passes such a test.
 _NEVER_RAN = "the test's body did not run: setUp started no processes"
@@ -84,7 +84,7 @@ class _Workers:
         self._launch: Launch | None = None
 
     def start(self, process_class: Any) -> None:
-        from pytest_distparallel.controller.launching import Launch
+        from pytest_distparallel.controller.lending import Launch
 
         case = self._case
         self._launch = Launch(int(case.world_size), harness.timeout_of(case))
@@ -143,7 +143,7 @@ class PerClass:
             return (yield)
 
     def _start(self, item: Any, size: int) -> bool:
-        from pytest_distparallel.controller.launching import Launch
+        from pytest_distparallel.controller.lending import Launch
 
         launcher, cls = launcher_of(item), item.cls
         launch = Launch(int(size), harness.timeout_of(item.instance), item.parent.nodeid)

@@ -1,1 +1,1 @@
-"""Known failures, the JSON report, and the `distparallel` command that reads reports."""
+"""Keeps `python -m pytest_distparallel.conformance` working. The command is in `cli`."""

@@ -1,5 +1,5 @@
 import sys
 
-from pytest_distparallel.conformance.cli import main
+from pytest_distparallel.cli.commands import main
 
 sys.exit(main())

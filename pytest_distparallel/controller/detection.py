@@ -14,14 +14,15 @@ from typing import Any
 
 import pytest
 
-from pytest_distparallel import devices, lifetime
+from pytest_distparallel import devices
+from pytest_distparallel.controller.import_watch import ImportWatch
 from pytest_distparallel.devices import Device, Selection, Survey
-from pytest_distparallel.host.spawning import python_command
-from pytest_distparallel.host.starting import Hazards
-from pytest_distparallel.import_watch import ImportWatch
-from pytest_distparallel.launch_variables import Torchrun
+from pytest_distparallel.host.methods import Hazards
+from pytest_distparallel.host.spawn import python_command
 from pytest_distparallel.rank import threads
 from pytest_distparallel.settings import Settings
+from pytest_distparallel.wire import lifetime
+from pytest_distparallel.wire.rank_variables import Torchrun
 
 _SURVEY_PATIENCE = 300
 
@@ -111,7 +112,7 @@ def find_hazards(config: pytest.Config, settings: Settings, watch: ImportWatch) 
 
 def _initialised_driver() -> str | None:
     """Only a forked child can tell. The fork also has OpenBLAS stop its own, harmless, pool."""
-    from pytest_distparallel.host.forking import fork
+    from pytest_distparallel.host.fork import fork
     from pytest_distparallel.internals import of_torch
 
     accelerator = devices.built_in_accelerator()
@@ -139,7 +140,7 @@ def _survey(settings: Settings) -> Survey:
             command = python_command(__name__, sys.path, named, settings.imports, answer.fileno())
             status = subprocess.run(command, pass_fds=[answer.fileno()], check=False).returncode
         else:
-            from pytest_distparallel.host.forking import fork
+            from pytest_distparallel.host.fork import fork
 
             child = fork(lambda: main(named, (), answer.fileno()))
             status = os.waitstatus_to_exitcode(os.waitpid(child, 0)[1])

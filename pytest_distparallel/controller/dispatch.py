@@ -13,21 +13,21 @@ from typing import Any
 import pytest
 
 from pytest_distparallel.controller.console import Console
+from pytest_distparallel.controller.marking import key_of
 from pytest_distparallel.controller.planning import Plan
 from pytest_distparallel.controller.pool import Pool
 from pytest_distparallel.controller.pools import Pools, is_in_step, is_spoiled, shared_depth
 from pytest_distparallel.controller.replay import Attempt, Replay, as_text
-from pytest_distparallel.controller.story import message_of
-from pytest_distparallel.controller.verdict import Expectation, Verdict, judge, judge_subtests
-from pytest_distparallel.controller.watching import Limits, watch
-from pytest_distparallel.controller.whereabouts import Narrator
+from pytest_distparallel.controller.runs import Limits, watch
 from pytest_distparallel.integrations.reruns import should_rerun
 from pytest_distparallel.internals import of_pytest
-from pytest_distparallel.marking import key_of
-from pytest_distparallel.messages import ExitRequested, Finished, RunTest
 from pytest_distparallel.outcomes import Environment, RunFacts
 from pytest_distparallel.rank.jobs import leave_job
 from pytest_distparallel.settings import Settings
+from pytest_distparallel.verdict.activities import Narrator
+from pytest_distparallel.verdict.judging import Expectation, Verdict, judge, judge_subtests
+from pytest_distparallel.verdict.longrepr import message_of
+from pytest_distparallel.wire.messages import ExitRequested, Finished, RunTest
 
 
 class Dispatcher:

@@ -7,10 +7,11 @@ from typing import Any
 
 import pytest
 
-from pytest_distparallel import devices, launch_variables
+from pytest_distparallel import devices
 from pytest_distparallel.controller import detection
 from pytest_distparallel.host.relay import LOOPBACK
 from pytest_distparallel.settings import Settings
+from pytest_distparallel.wire import rank_variables
 
 
 def pose_as_first_rank(config: pytest.Config, settings: Settings) -> None:
@@ -27,7 +28,7 @@ def pose_as_first_rank(config: pytest.Config, settings: Settings) -> None:
             size = devices.CPU_WORLD_SIZE
     patch = pytest.MonkeyPatch()
     config.add_cleanup(patch.undo)
-    variables = launch_variables.for_rank(0, size, 0, size, 0)
+    variables = rank_variables.for_rank(0, size, 0, size, 0)
     for name, value in (variables | {"MASTER_ADDR": LOOPBACK, "MASTER_PORT": "0"}).items():
         patch.setenv(name, value)
     initialise = dist.init_process_group

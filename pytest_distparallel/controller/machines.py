@@ -9,13 +9,13 @@ from collections.abc import Sequence
 
 import pytest
 
-from pytest_distparallel.channel import Channel
-from pytest_distparallel.controller.cluster import Cluster
+from pytest_distparallel.controller.hosts import Cluster
 from pytest_distparallel.host.relay import listen_on
 from pytest_distparallel.host.torchrun import first_machine_address, keep_alive, launcher_store
-from pytest_distparallel.launch_variables import Torchrun
-from pytest_distparallel.messages import Hello
-from pytest_distparallel.wording import count, name_ranks
+from pytest_distparallel.verdict.wording import count, name_ranks
+from pytest_distparallel.wire.channel import Channel
+from pytest_distparallel.wire.messages import Hello
+from pytest_distparallel.wire.rank_variables import Torchrun
 
 # A connection that has said this much, in reads, and not introduced itself is not a host.
 _MAX_READS = 8192

@@ -9,12 +9,13 @@ from pathlib import Path
 
 import pytest
 
-from pytest_distparallel import devices, launch_variables
+from pytest_distparallel import devices
 from pytest_distparallel.controller.planning import Kind
 from pytest_distparallel.devices import Selection
 from pytest_distparallel.integrations import coverage
-from pytest_distparallel.messages import RankSpec
 from pytest_distparallel.settings import Settings
+from pytest_distparallel.wire import rank_variables
+from pytest_distparallel.wire.messages import RankSpec
 
 
 def apparent_machines(machines: Sequence[int], device_count: int | None) -> Sequence[int]:
@@ -63,9 +64,7 @@ class Placement:
     ) -> RankSpec:
         selection, device = self._selection, self._selection.device
         local_rank, local_size = _local_place(rank, apparent)
-        variables = launch_variables.for_rank(
-            rank, kind.size, local_rank, local_size, apparent[rank]
-        )
+        variables = rank_variables.for_rank(rank, kind.size, local_rank, local_size, apparent[rank])
         if apparent != machines and selection.host_id_variable:
             variables[selection.host_id_variable] = f"distparallel-rank{rank}"
         index = local_rank % device.count if device.count else 0

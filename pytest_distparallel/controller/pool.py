@@ -6,12 +6,12 @@ import itertools
 from collections.abc import Sequence
 from dataclasses import dataclass
 
-from pytest_distparallel import messages as m
-from pytest_distparallel.controller.cluster import Cluster
 from pytest_distparallel.controller.console import Console
-from pytest_distparallel.controller.records import RankRecord
-from pytest_distparallel.lifetime import describe_exit
-from pytest_distparallel.wording import name_ranks
+from pytest_distparallel.controller.hosts import Cluster
+from pytest_distparallel.verdict.records import RankRecord
+from pytest_distparallel.verdict.wording import name_ranks
+from pytest_distparallel.wire import messages as m
+from pytest_distparallel.wire.lifetime import describe_exit
 
 _ANSWER_PATIENCE = 0.75
 _STACK_PATIENCE = 3.0

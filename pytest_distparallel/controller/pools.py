@@ -5,18 +5,18 @@ from __future__ import annotations
 from collections.abc import Callable, Sequence
 from dataclasses import replace
 
-from pytest_distparallel.controller.cluster import Cluster
 from pytest_distparallel.controller.console import Console
+from pytest_distparallel.controller.hosts import Cluster
 from pytest_distparallel.controller.leases import Lease
 from pytest_distparallel.controller.placement import Placement
 from pytest_distparallel.controller.planning import Kind, Plan
 from pytest_distparallel.controller.pool import Pool
-from pytest_distparallel.controller.stall import unpaired_lanes
-from pytest_distparallel.controller.verdict import Verdict, judge, judge_start
-from pytest_distparallel.controller.watching import Limits, watch
-from pytest_distparallel.controller.whereabouts import Narrator
-from pytest_distparallel.lifetime import describe_exit
-from pytest_distparallel.messages import CheckBackend, LeaveScopes
+from pytest_distparallel.controller.runs import Limits, watch
+from pytest_distparallel.verdict.activities import Narrator
+from pytest_distparallel.verdict.deadlock import unpaired_lanes
+from pytest_distparallel.verdict.judging import Verdict, judge, judge_start
+from pytest_distparallel.wire.lifetime import describe_exit
+from pytest_distparallel.wire.messages import CheckBackend, LeaveScopes
 
 # For a rank that has only to exit, and for one that must tear its fixtures down first.
 _EXIT_PATIENCE = 3.0

@@ -12,12 +12,12 @@ from typing import Any
 
 import pytest
 
-from pytest_distparallel.controller.records import RankRecord
-from pytest_distparallel.controller.verdict import Verdict
 from pytest_distparallel.integrations import snapshots
-from pytest_distparallel.messages import PhaseResult, Warned
 from pytest_distparallel.outcomes import RunFacts
-from pytest_distparallel.wording import label_lines
+from pytest_distparallel.verdict.judging import Verdict
+from pytest_distparallel.verdict.records import RankRecord
+from pytest_distparallel.verdict.wording import label_lines
+from pytest_distparallel.wire.messages import PhaseResult, Warned
 
 _PASSED = Verdict("passed")
 _PYTEST_OUTCOMES = {"xfailed": "skipped", "xpassed": "passed", "xpassed_strictly": "failed"}

@@ -15,27 +15,27 @@ from pathlib import Path
 
 import pytest
 
-from pytest_distparallel import marking, summary
-from pytest_distparallel.channel import Channel
-from pytest_distparallel.controller import detection, launching, machines
-from pytest_distparallel.controller.cluster import Cluster
+from pytest_distparallel.controller import detection, lending, machines, marking
 from pytest_distparallel.controller.console import Console
 from pytest_distparallel.controller.dispatch import Dispatcher
+from pytest_distparallel.controller.hosts import Cluster
+from pytest_distparallel.controller.import_watch import ImportWatch
 from pytest_distparallel.controller.leases import Lease
 from pytest_distparallel.controller.placement import Placement
 from pytest_distparallel.controller.planning import Kind, Plan, plan_for
 from pytest_distparallel.controller.pools import Pools
 from pytest_distparallel.controller.replay import record_warning
-from pytest_distparallel.controller.whereabouts import Narrator
 from pytest_distparallel.devices import Selection
-from pytest_distparallel.host import starting
+from pytest_distparallel.host import methods
 from pytest_distparallel.host.torchrun import serve_as_host
-from pytest_distparallel.import_watch import ImportWatch
 from pytest_distparallel.internals import of_pytest
-from pytest_distparallel.launch_variables import Torchrun
-from pytest_distparallel.messages import Warned
 from pytest_distparallel.outcomes import Environment
+from pytest_distparallel.reports import summary
 from pytest_distparallel.settings import DEFAULT_TIMEOUT, MarkerError, Settings
+from pytest_distparallel.verdict.activities import Narrator
+from pytest_distparallel.wire.channel import Channel
+from pytest_distparallel.wire.messages import Warned
+from pytest_distparallel.wire.rank_variables import Torchrun
 
 # On top of the test's timeout. A driver and its communicators can take long to come up.
 _START_ALLOWANCE = 5.0
@@ -72,7 +72,7 @@ class _Controller:
             item for item in session.items if settings.all_tests or item.get_closest_marker("world")
         ]
         self._cluster = Cluster()
-        self._method = starting.StartMethod("spawn")
+        self._method = methods.StartMethod("spawn")
         self._on_cpu = True
 
     def start(self) -> None:
@@ -90,7 +90,7 @@ class _Controller:
             selection, problem = None, str(error)
         # A spawned rank has about as much to do as this process has done so far.
         self._own_start_up = time.process_time()
-        self._recipe = starting.spawn_recipe(self._session, self._items)
+        self._recipe = methods.spawn_recipe(self._session, self._items)
         if self._torchrun and self._torchrun.rank > 0:
             serve_as_host(self._torchrun, self._keys(), problem, self._start_host, self._patience())
         self._stack.callback(self._cluster.close_local_host)
@@ -110,7 +110,7 @@ class _Controller:
             self._watch.stop()
         hazards = detection.find_hazards(config, settings, self._watch)
         selection = detection.select_device(config, settings, self._torchrun)
-        self._method = starting.choose_start_method(settings.start_method, hazards)
+        self._method = methods.choose_start_method(settings.start_method, hazards)
         self._on_cpu = selection.device.tensor_type == "cpu"
         return selection
 
@@ -123,9 +123,9 @@ class _Controller:
             min(self._settings.timeout or DEFAULT_TIMEOUT, _JOIN_PATIENCE) + 10 * self._own_start_up
         )
 
-    def _start_host(self, channel: Channel, ours: Sequence[Channel] = ()) -> starting.HostProcess:
+    def _start_host(self, channel: Channel, ours: Sequence[Channel] = ()) -> methods.HostProcess:
         method = self._method.name
-        return starting.start_host(self._session, method, self._recipe, channel, self._on_cpu, ours)
+        return methods.start_host(self._session, method, self._recipe, channel, self._on_cpu, ours)
 
     def _gather(self, torchrun: Torchrun, agree: bool) -> None:
         def dismiss() -> None:
@@ -182,7 +182,7 @@ class _Controller:
         )
         config.pluginmanager.register(dispatcher, "distparallel-dispatcher")
         if launchers:
-            launcher = launching.Launcher(
+            launcher = lending.Launcher(
                 launchers,
                 dispatcher,
                 selection,
@@ -190,7 +190,7 @@ class _Controller:
                 self._watch.other_names,
                 self._check_hosts,
             )
-            config.pluginmanager.register(launcher, launching.PLUGIN_NAME)
+            config.pluginmanager.register(launcher, lending.PLUGIN_NAME)
         config.hook.pytest_distparallel_planned(
             config=config,
             environment=self._environment,
@@ -222,7 +222,7 @@ class _Controller:
         elif cluster.local_host_lost:
             # Tests have run in this process since it collected, so it is no longer fit to fork.
             self._warn("the ranks' host died; ranks are spawned from here on")
-            self._method = starting.StartMethod("spawn")
+            self._method = methods.StartMethod("spawn")
             self._environment = replace(self._environment, start_method="spawn")
             cluster.start_local_host(self._start_host)
         return self._environment

@@ -5,7 +5,7 @@ from __future__ import annotations
 import codecs
 import os
 
-from pytest_distparallel.messages import OUTPUT_LIMIT
+from pytest_distparallel.wire.messages import OUTPUT_LIMIT
 
 _HALF = OUTPUT_LIMIT // 2
 _READ_SIZE = 1 << 16

@@ -10,13 +10,13 @@ import time
 from collections.abc import Callable
 from typing import Literal
 
-from pytest_distparallel import lifetime
-from pytest_distparallel.channel import Channel
-from pytest_distparallel.frames import parse_dump
 from pytest_distparallel.host.output import OutputPipe
-from pytest_distparallel.messages import Exited, Frame, RankSpec, Stack
-from pytest_distparallel.rank.journal import read_journal
+from pytest_distparallel.rank.comms.journal import read_journal
 from pytest_distparallel.rank.link import Descriptors
+from pytest_distparallel.wire import lifetime
+from pytest_distparallel.wire.channel import Channel
+from pytest_distparallel.wire.frames import parse_dump
+from pytest_distparallel.wire.messages import Exited, Frame, RankSpec, Stack
 
 # Starts a rank in a session of its own, and returns its process id.
 Launcher = Callable[[RankSpec, Descriptors, Callable[[], None]], int]

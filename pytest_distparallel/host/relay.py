@@ -13,11 +13,11 @@ import time
 from collections.abc import Callable
 from dataclasses import replace
 
-from pytest_distparallel import lifetime
-from pytest_distparallel import messages as m
-from pytest_distparallel.channel import Channel
 from pytest_distparallel.host.output import OutputPipe
 from pytest_distparallel.host.process import Launcher, RankProcess
+from pytest_distparallel.wire import lifetime
+from pytest_distparallel.wire import messages as m
+from pytest_distparallel.wire.channel import Channel
 
 LOOPBACK = "127.0.0.1"
 LOST_CONTROLLER = 70

@@ -11,12 +11,12 @@ from collections.abc import Callable
 from datetime import timedelta
 from typing import Any, NoReturn
 
-from pytest_distparallel import lifetime
-from pytest_distparallel.channel import Channel
+from pytest_distparallel.host.methods import HostProcess
 from pytest_distparallel.host.relay import LOOPBACK, LOST_CONTROLLER
-from pytest_distparallel.host.starting import HostProcess
-from pytest_distparallel.launch_variables import Torchrun
-from pytest_distparallel.messages import Hello
+from pytest_distparallel.wire import lifetime
+from pytest_distparallel.wire.channel import Channel
+from pytest_distparallel.wire.messages import Hello
+from pytest_distparallel.wire.rank_variables import Torchrun
 
 # A machine that has not acknowledged anything for this long is lost.
 SILENCE_LIMIT = 10

@@ -15,8 +15,8 @@ from typing import Any
 
 import pytest
 
-from pytest_distparallel.messages import Snapshot
-from pytest_distparallel.wording import name_ranks
+from pytest_distparallel.verdict.wording import name_ranks
+from pytest_distparallel.wire.messages import Snapshot
 
 REPORT_FIELD = "distparallel_snapshots"
 

@@ -1,4 +1,4 @@
-"""Private names of torch. tests/test_internals.py fails when one moves."""
+"""Private names of torch. tests/internals/test_internals.py fails when one moves."""
 
 from __future__ import annotations
 

@@ -9,6 +9,14 @@ import torch
 from torch import Tensor, nn
 
 from pytest_distparallel.parity import programs
+from pytest_distparallel.parity.conclusion import (
+    CannotCompare,
+    Row,
+    Verdict,
+    WeakCheckWarning,
+    some,
+    table,
+)
 from pytest_distparallel.parity.judge import Expected, Judge
 from pytest_distparallel.parity.layout import Piece
 from pytest_distparallel.parity.names import parameters_of
@@ -17,14 +25,6 @@ from pytest_distparallel.parity.precision import epsilon, exact
 from pytest_distparallel.parity.programs import GRADIENT_NORM, NOT_A_LOSS, OUTPUT, RETURNED
 from pytest_distparallel.parity.tolerance import is_discrete, magnitude
 from pytest_distparallel.parity.unsharded import Baseline, Unsharded
-from pytest_distparallel.parity.verdict import (
-    CannotCompare,
-    Row,
-    Verdict,
-    WeakCheckWarning,
-    some,
-    table,
-)
 
 LOSS = "loss"
 FORWARD_FAULT = "The loss is wrong too, so look in the forward pass."

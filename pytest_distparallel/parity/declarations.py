@@ -12,8 +12,8 @@ from torch import Tensor
 from torch.distributed.device_mesh import DeviceMesh
 from torch.distributed.tensor import DTensor, Partial, Placement, Replicate
 
+from pytest_distparallel.parity.conclusion import CannotCompare
 from pytest_distparallel.parity.layout import Axis, Fused, Reduced
-from pytest_distparallel.parity.verdict import CannotCompare
 
 Placements = Sequence[Placement | Fused]
 Ranks = DeviceMesh | dist.ProcessGroup

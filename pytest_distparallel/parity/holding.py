@@ -11,6 +11,7 @@ import torch
 from torch import Tensor
 from torch.distributed.tensor import DTensor
 
+from pytest_distparallel.parity.conclusion import CannotCompare, Verdict
 from pytest_distparallel.parity.declarations import Declarations, Shards
 from pytest_distparallel.parity.layout import Piece, Reduced
 from pytest_distparallel.parity.names import (
@@ -24,7 +25,6 @@ from pytest_distparallel.parity.names import (
     parts_of,
 )
 from pytest_distparallel.parity.nests import tensors_in
-from pytest_distparallel.parity.verdict import CannotCompare, Verdict
 
 
 @dataclass(frozen=True)

@@ -10,6 +10,7 @@ from functools import partial
 import torch
 from torch import Tensor
 
+from pytest_distparallel.parity.conclusion import CannotCompare, Row
 from pytest_distparallel.parity.layout import (
     Piece,
     Replica,
@@ -22,7 +23,6 @@ from pytest_distparallel.parity.patterns import pattern_of
 from pytest_distparallel.parity.precision import epsilon, exact
 from pytest_distparallel.parity.tolerance import difference, distance, is_discrete, magnitude
 from pytest_distparallel.parity.unsharded import Baseline
-from pytest_distparallel.parity.verdict import CannotCompare, Row
 
 
 @dataclass(frozen=True)

@@ -14,7 +14,7 @@ from functools import reduce
 import torch
 from torch import Tensor
 
-from pytest_distparallel.parity.verdict import CannotCompare, name_ranks
+from pytest_distparallel.parity.conclusion import CannotCompare, name_ranks
 
 
 @dataclass(frozen=True)

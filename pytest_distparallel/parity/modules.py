@@ -16,6 +16,7 @@ from itertools import product
 import torch
 from torch import Tensor, nn
 
+from pytest_distparallel.parity.conclusion import CannotCompare, Row, Verdict, table
 from pytest_distparallel.parity.layout import Piece, Replica, Restorers, ShapesDiffer, assemble
 from pytest_distparallel.parity.names import Part, join, parameters_of, walk
 from pytest_distparallel.parity.patterns import pattern_of
@@ -23,7 +24,6 @@ from pytest_distparallel.parity.precision import exact
 from pytest_distparallel.parity.programs import OUTPUT, recording
 from pytest_distparallel.parity.tolerance import distance, magnitude
 from pytest_distparallel.parity.unsharded import Baseline
-from pytest_distparallel.parity.verdict import CannotCompare, Row, Verdict, table
 
 Region = tuple[slice | Tensor, ...]
 

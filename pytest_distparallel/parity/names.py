@@ -11,7 +11,7 @@ from torch import Tensor, nn
 from torch.distributed.fsdp import FSDPModule, FullyShardedDataParallel
 from torch.nn.parallel import DistributedDataParallel
 
-from pytest_distparallel.parity.verdict import CannotCompare
+from pytest_distparallel.parity.conclusion import CannotCompare
 
 Renaming = Mapping[str, str] | Callable[[str], str]
 Names = Renaming | Sequence[Renaming | None]

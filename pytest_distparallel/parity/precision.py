@@ -13,7 +13,7 @@ from torch import Tensor
 from torch.distributed.tensor import DTensor
 from torch.utils._python_dispatch import TorchDispatchMode
 
-from pytest_distparallel.parity.verdict import CannotCompare
+from pytest_distparallel.parity.conclusion import CannotCompare
 
 CPU = torch.device("cpu")
 

@@ -11,9 +11,9 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
+from pytest_distparallel.parity.conclusion import CannotCompare
 from pytest_distparallel.parity.names import buffers_of, parameters_of, walk
 from pytest_distparallel.parity.nests import copy_with, tensors_in
-from pytest_distparallel.parity.verdict import CannotCompare
 
 OUTPUT = "output"
 RETURNED = "."

@@ -12,10 +12,10 @@ from typing import Protocol
 import torch
 from torch import Tensor
 
+from pytest_distparallel.parity.conclusion import CannotCompare, Verdict, name_ranks
 from pytest_distparallel.parity.exchange import Exchange
 from pytest_distparallel.parity.holding import Holding, Manifest
 from pytest_distparallel.parity.layout import Piece, Restorers
-from pytest_distparallel.parity.verdict import CannotCompare, Verdict, name_ranks
 
 
 class Check(Protocol):

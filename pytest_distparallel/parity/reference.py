@@ -14,6 +14,7 @@ from torch.distributed.tensor import DTensor
 
 from pytest_distparallel.parity import checks, programs
 from pytest_distparallel.parity.checks import Comparison
+from pytest_distparallel.parity.conclusion import CannotCompare, Verdict
 from pytest_distparallel.parity.declarations import Shards
 from pytest_distparallel.parity.exchange import Exchange
 from pytest_distparallel.parity.holding import Holding
@@ -25,7 +26,6 @@ from pytest_distparallel.parity.nests import tensors_in
 from pytest_distparallel.parity.programs import GRADIENT_NORM, OUTPUT, MakeOptimizer
 from pytest_distparallel.parity.protocol import Check, conduct
 from pytest_distparallel.parity.unsharded import Unsharded
-from pytest_distparallel.parity.verdict import CannotCompare, Verdict
 
 Number = Tensor | float
 

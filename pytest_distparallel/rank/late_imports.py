@@ -5,7 +5,7 @@ from __future__ import annotations
 import sys
 from collections.abc import Callable
 
-from pytest_distparallel.messages import Importing
+from pytest_distparallel.wire.messages import Importing
 
 # Only modules that are known to start no thread and to change no switch when imported.
 _WORTH_PRELOADING = frozenset(

@@ -14,9 +14,9 @@ import threading
 from dataclasses import astuple, dataclass
 from typing import NoReturn
 
-from pytest_distparallel import lifetime
-from pytest_distparallel.channel import Channel
-from pytest_distparallel.messages import Input, Message, NeedInput, RankSpec
+from pytest_distparallel.wire import lifetime
+from pytest_distparallel.wire.channel import Channel
+from pytest_distparallel.wire.messages import Input, Message, NeedInput, RankSpec
 
 _exit = os._exit
 _libc = ctypes.CDLL(None)

@@ -8,9 +8,9 @@ from typing import Any
 
 import pytest
 
-from pytest_distparallel.messages import OUTPUT_LIMIT, Outcome, PhaseResult, Raised, Warned
 from pytest_distparallel.outcomes import UNSUPPORTED_PREFIX
 from pytest_distparallel.rank.link import Link
+from pytest_distparallel.wire.messages import OUTPUT_LIMIT, Outcome, PhaseResult, Raised, Warned
 
 # The controller fills these in itself.
 _STANDARD_FIELDS = frozenset(

@@ -13,21 +13,22 @@ from typing import Any, NoReturn
 import pytest
 
 from pytest_distparallel import devices
-from pytest_distparallel import messages as m
+from pytest_distparallel.controller.marking import key_of
 from pytest_distparallel.integrations import hypothesis, snapshots
 from pytest_distparallel.internals import of_pytest, of_torch
-from pytest_distparallel.marking import key_of
-from pytest_distparallel.rank import PLUGIN_NAME, joining, spinning
+from pytest_distparallel.rank import PLUGIN_NAME, joining
+from pytest_distparallel.rank.comms import spinning
+from pytest_distparallel.rank.comms.journal import Journal
+from pytest_distparallel.rank.comms.ledger import Ledger
+from pytest_distparallel.rank.comms.position import FINISHED, Responder
+from pytest_distparallel.rank.comms.roll_call import roll_call
+from pytest_distparallel.rank.comms.tracking import Tracker
 from pytest_distparallel.rank.jobs import do_job
-from pytest_distparallel.rank.journal import Journal
-from pytest_distparallel.rank.ledger import Ledger
 from pytest_distparallel.rank.link import Link
-from pytest_distparallel.rank.position import FINISHED, Responder
 from pytest_distparallel.rank.reporting import Reporter
 from pytest_distparallel.rank.reset import Reset
 from pytest_distparallel.rank.switches import seed_everything
-from pytest_distparallel.rank.tracking import Tracker
-from pytest_distparallel.roll_call import roll_call
+from pytest_distparallel.wire import messages as m
 
 _REPORTING_HOOKS = (
     "pytest_runtest_logstart",

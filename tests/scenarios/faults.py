@@ -1,4 +1,4 @@
-"""Ways for a test to go wrong on two ranks. tests/test_faults.py has what each must report."""
+"""Ways for a test to go wrong on two ranks. test_faults.py has what each must report."""
 
 import ctypes
 import os

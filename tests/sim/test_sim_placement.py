@@ -7,7 +7,7 @@ import sys
 import pytest
 from inner_run import PATIENCE
 
-from pytest_distparallel.conformance import report
+from pytest_distparallel.reports import report
 
 SIM, SHARE = "--dist-device=sim", "--dist-share-devices"
 NOTICE = "sim is a simulated device: no result here is from real hardware"

@@ -1,0 +1,176 @@
+"""The controller's connections to its hosts."""
+
+from __future__ import annotations
+
+import contextlib
+import os
+import selectors
+import socket
+import time
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass
+
+from pytest_distparallel.host.methods import HostProcess
+from pytest_distparallel.host.relay import LOOPBACK
+from pytest_distparallel.wire import lifetime
+from pytest_distparallel.wire import messages as m
+from pytest_distparallel.wire.channel import Channel
+
+_HOST_EXIT_PATIENCE = 6.0
+
+StartHost = Callable[[Channel, Sequence[Channel]], HostProcess]
+Listener = Callable[[int, m.Message], None]
+
+
+@dataclass(eq=False)
+class _Host:
+    channel: Channel
+    machine: int
+    process: HostProcess | None = None
+
+
+class Cluster:
+    """One local host serves every rank, unless torchrun has supplied a host for each."""
+
+    def __init__(self) -> None:
+        self.address = LOOPBACK
+        self.local_host_lost = False
+        self.lost_machine: int | None = None
+        self._hosts: list[_Host] = []
+        self._selector = selectors.PollSelector()
+        self._listeners: dict[int, Listener] = {}
+        # The process id of each rank that was asked for and has not exited; 0 until it is known.
+        self._living: dict[tuple[int, int], int] = {}
+
+    def start_local_host(self, start: StartHost) -> None:
+        ours, theirs = map(Channel, socket.socketpair())
+        self._hosts[:1] = [_Host(ours, 0, start(theirs, [ours]))]
+        self._selector.register(ours, selectors.EVENT_READ, self._hosts[0])
+        self.local_host_lost = False
+
+    def add_remote_host(self, channel: Channel, machine: int) -> None:
+        self._hosts.append(_Host(channel, machine))
+        self._selector.register(channel, selectors.EVENT_READ, self._hosts[-1])
+
+    def _host_of(self, rank: int) -> _Host:
+        return self._hosts[rank if len(self._hosts) > 1 else 0]
+
+    def machine_of(self, rank: int) -> int:
+        return self._host_of(rank).machine
+
+    @property
+    def machines(self) -> int:
+        return len({host.machine for host in self._hosts})
+
+    def listen(self, pool: int, listener: Listener | None) -> None:
+        if listener is None:
+            self._listeners.pop(pool, None)
+        else:
+            self._listeners[pool] = listener
+
+    def start_ranks(self, pool: int, specs: Sequence[m.RankSpec], port: int, stream: bool) -> None:
+        for host in dict.fromkeys(self._host_of(spec.rank) for spec in specs):
+            own = [spec for spec in specs if self._host_of(spec.rank) is host]
+            self._living.update({(pool, spec.rank): 0 for spec in own})
+            host.channel.send(m.StartRanks(pool, own, self.address, port, stream))
+            if host.channel.fileno() < 0:
+                self._mourn(host)
+
+    def share_host(self, rank: int, other: int) -> bool:
+        return self._host_of(rank) is self._host_of(other)
+
+    def send(self, rank: int, order: m.Message) -> None:
+        self._host_of(rank).channel.send(order)
+
+    def broadcast(self, size: int, order: m.Message) -> None:
+        for host in self._hosts[:size]:
+            host.channel.send(order)
+
+    def poll(self, timeout: float) -> None:
+        for key, _ in self._selector.select(max(timeout, 0)):
+            try:
+                received = key.data.channel.read(block=False)
+            except (EOFError, ValueError):
+                self._lose(key.data)
+                continue
+            for envelope in received:
+                if isinstance(envelope, m.FromRank):
+                    self._deliver(envelope.pool, envelope.rank, envelope.message)
+
+    def catch_up(self) -> None:
+        """Hear what has happened, and wait for the news of local ranks that are already gone."""
+        self.poll(0)
+        gone = [
+            key
+            for key, pid in self._living.items()
+            if pid and self._host_of(key[1]).process and not lifetime.exists(pid)
+        ]
+        if gone:
+            self.wait_until(lambda: self._living.keys().isdisjoint(gone), _HOST_EXIT_PATIENCE)
+
+    def wait_until(self, done: Callable[[], bool], seconds: float) -> bool:
+        deadline = time.monotonic() + seconds
+        while not done():
+            remaining = deadline - time.monotonic()
+            self.poll(min(remaining, 3600))
+            if remaining <= 0:
+                break
+        return done()
+
+    def _deliver(self, pool: int, rank: int, message: m.Message) -> None:
+        if isinstance(message, m.Launched):
+            self._living[pool, rank] = message.pid
+        elif isinstance(message, m.Exited):
+            self._living.pop((pool, rank), None)
+        if listener := self._listeners.get(pool):
+            listener(rank, message)
+
+    def _lose(self, host: _Host) -> None:
+        self._selector.unregister(host.channel)
+        self._end(host, patience=0)
+        if len(self._hosts) > 1:
+            self.lost_machine = host.machine
+        else:
+            self.local_host_lost = True
+        self._mourn(host)
+
+    def _mourn(self, host: _Host) -> None:
+        for pool, rank in [key for key in self._living if self._host_of(key[1]) is host]:
+            self._deliver(pool, rank, m.Exited(None))
+
+    def _end(self, host: _Host, patience: float) -> None:
+        host.channel.close()
+        process, host.process = host.process, None
+        if process is None or _reap(process.pid, patience):
+            return
+        # The host did not clear up after itself.
+        for (_, rank), pid in self._living.items():
+            if pid and self._host_of(rank) is host:
+                lifetime.send_signal(-pid)
+        lifetime.kill_descendants_of(process.owner)
+
+    def close_local_host(self) -> None:
+        for host in self._hosts[:1]:
+            host.channel.send(m.Goodbye(0))
+            self._end(host, _HOST_EXIT_PATIENCE)
+
+    def dismiss_remote_hosts(self, exit_status: int) -> None:
+        for host in self._hosts[1:]:
+            host.channel.send(m.Goodbye(exit_status))
+            # Closing with unread data would reset the connection, and could lose the goodbye.
+            with contextlib.suppress(EOFError, ValueError, OSError):
+                host.channel.read(block=False)
+            host.channel.close()
+
+
+def _reap(pid: int, patience: float) -> bool:
+    """Whether the process exited by itself. It is gone either way."""
+    deadline = time.monotonic() + patience
+    with contextlib.suppress(ChildProcessError):
+        while not (found := os.waitpid(pid, os.WNOHANG))[0] and time.monotonic() < deadline:
+            time.sleep(0.002)
+        if found[0]:
+            return found[1] == 0
+        lifetime.send_signal(pid)
+        os.waitpid(pid, 0)
+    return False

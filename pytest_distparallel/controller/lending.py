@@ -1,0 +1,179 @@
+"""Lends ranks to tests that stay in the pytest process and launch their own workers."""
+
+from __future__ import annotations
+
+import contextlib
+import os
+import pickle
+import re
+import sys
+import unittest
+from collections.abc import Callable, Generator, Mapping, Set
+from dataclasses import astuple, dataclass, field, replace
+from typing import Any, NoReturn
+
+import pytest
+
+from pytest_distparallel.controller.dispatch import Dispatcher
+from pytest_distparallel.controller.planning import plan_for
+from pytest_distparallel.controller.replay import Attempt, longrepr_of
+from pytest_distparallel.devices import Selection
+from pytest_distparallel.integrations import snapshots
+from pytest_distparallel.outcomes import Environment, RunFacts
+from pytest_distparallel.rank.jobs import Job, Work
+from pytest_distparallel.settings import MAX_WORLD_SIZE, Demand, Settings
+from pytest_distparallel.verdict.activities import skip_reason
+from pytest_distparallel.verdict.judging import Verdict
+
+PLUGIN_NAME = "distparallel-launcher"
+
+# Native code reads these as a process starts, where we cannot watch it.
+_READ_AT_START = re.compile(r"VISIBLE_|^(LD_|OMP_|PYTHON|TORCH_DISTRIBUTED_DEBUG)")
+
+
+class RanksFailed(Exception):
+    """Raised in the pytest process. The report shows the ranks' verdict in its place."""
+
+
+@dataclass(frozen=True)
+class Launch:
+    """The workers that a test asks for."""
+
+    size: int
+    timeout: float
+    # Launches that give the same name share their ranks. Without one, ranks serve only once.
+    kept_for: str = ""
+    variables: Mapping[str, str] = field(default_factory=lambda: dict(os.environ))
+    directory: str = field(default_factory=os.getcwd)
+
+
+class Launcher:
+    """A pytest plugin, registered once the host has started."""
+
+    def __init__(
+        self,
+        sizes: Mapping[pytest.Item, int],
+        dispatcher: Dispatcher,
+        selection: Selection,
+        settings: Settings,
+        read_in_collection: Set[str],
+        check_hosts: Callable[[], Environment],
+    ) -> None:
+        self._sizes, self._dispatcher, self._check_hosts = dict(sizes), dispatcher, check_hosts
+        self._selection, self._settings = selection, settings
+        self._read_in_collection = read_in_collection
+        self._hosts_variables = dict(os.environ)
+        self._time_limits: dict[pytest.Item, float] = {}
+        self._snapshots: list[tuple[Any, ...]] = []
+        self._raised: tuple[BaseException, Verdict] | None = None
+
+    def obstacle(self, launch: Launch) -> str | None:
+        """Why our ranks cannot stand in for these workers, if they cannot."""
+        if not isinstance(launch.size, int) or launch.size < 1:
+            return f"{launch.size!r} is not a world size"
+        if self._check_hosts().machines > 1:
+            return "its harness assumes one machine"
+        # Beyond the user's own cap, the test is skipped. Beyond the devices, its harness decides.
+        most = MAX_WORLD_SIZE if self._settings.world_size else self._selection.cap
+        if launch.size > (most := most or MAX_WORLD_SIZE):
+            return f"it needs {launch.size} processes, and only {most} ranks can run here"
+        for name in sorted(self._changes(launch)):
+            if name in self._read_in_collection or _READ_AT_START.search(name):
+                return f"{name} was changed after collection, and is read when a process starts"
+        return None
+
+    def run(
+        self, item: pytest.Item, launch: Launch, work: Work, error: type[Exception] = RanksFailed
+    ) -> None:
+        """Do `work` on every rank. Raises `error` for a failure, or what pytest takes as a skip."""
+        __tracebackhide__ = True
+        self._sizes[item] = launch.size
+        job = pickle.dumps(Job(work, self._changes(launch), launch.directory, sys.path))
+        limits = (launch.timeout, self._settings.timeout, self._time_limits.get(item))
+        demand = Demand((launch.size,), init_process_group=False, timeout=min(filter(None, limits)))
+        plan = plan_for(demand, self._selection, self._settings)
+        plan = replace(
+            plan,
+            kind=replace(plan.kind, reset_between_tests=False, kept_for=launch.kept_for),
+            isolate=self._settings.isolate or not launch.kept_for,
+        )
+        capture: Any = item.config.pluginmanager.get_plugin("capturemanager")
+        # A rank's debugger needs the terminal.
+        with capture.global_and_fixture_disabled() if capture else contextlib.nullcontext():
+            attempt = self._dispatcher.run_job(item, plan, job)
+        for stream, text in attempt.output.items():
+            item.add_report_section("call", stream, text)
+        if attempt.verdict.outcome != "passed":
+            self._raise(item, attempt, error)
+        finished = (record.finished for record in attempt.records if record.finished)
+        self._snapshots += [astuple(snapshot) for each in finished for snapshot in each.snapshots]
+
+    def release(self, kept_for: str) -> None:
+        self._dispatcher.release(kept_for)
+
+    def _changes(self, launch: Launch) -> dict[str, str | None]:
+        before, now = self._hosts_variables, launch.variables
+        return {
+            name: now.get(name) for name in {*before, *now} if before.get(name) != now.get(name)
+        }
+
+    def _raise(self, item: pytest.Item, attempt: Attempt, error: type[Exception]) -> NoReturn:
+        __tracebackhide__ = True
+        verdict = attempt.verdict
+        exception: BaseException
+        if verdict.outcome == "skipped":
+            # Unlike pytest's own exception, this one is a skip under unittest.expectedFailure too.
+            exception = unittest.SkipTest(skip_reason(verdict.longrepr))
+        elif verdict.outcome == "xfailed":
+            exception = pytest.xfail.Exception(verdict.xfail_reason)
+        else:
+            message = verdict.longrepr["reprcrash"]["message"]
+            kind = _expected_exception(item, attempt) or error
+            exception = kind.__new__(kind)
+            exception.args = (message,)
+        self._raised = exception, verdict
+        raise exception
+
+    @pytest.hookimpl(optionalhook=True, tryfirst=True)
+    def pytest_timeout_set_timer(self, item: pytest.Item, settings: Any) -> bool | None:
+        # Its alarm would break the controller.
+        if item not in self._sizes:
+            return None
+        self._time_limits[item] = settings.timeout
+        return True
+
+    @pytest.hookimpl(wrapper=True, tryfirst=True)
+    def pytest_runtest_makereport(
+        self, item: pytest.Item, call: pytest.CallInfo[None]
+    ) -> Generator[None, pytest.TestReport, pytest.TestReport]:
+        report = yield
+        if item not in self._sizes:
+            return report
+        exception, verdict = self._raised or (None, Verdict("passed"))
+        if verdict.fault and verdict.when == "setup":
+            # The ranks never ran the test, so this is not the failure that anyone expected.
+            vars(report).pop("wasxfail", None)
+            report.outcome, report.longrepr = "failed", longrepr_of(item, verdict)
+        elif verdict.fault and call.excinfo and call.excinfo.value is exception:
+            report.longrepr = longrepr_of(item, verdict)
+            if item.config.getoption("usepdb", False):
+                call.excinfo = None  # The failing rank has had its prompt.
+        elif verdict.outcome == "skipped" and isinstance(report.longrepr, tuple):
+            path, line, _ = item.reportinfo()
+            report.longrepr = (str(path), (line or 0) + 1, report.longrepr[2])
+        if report.passed and self._snapshots:
+            setattr(report, snapshots.REPORT_FIELD, self._snapshots)
+        RunFacts(self._check_hosts(), self._sizes[item], verdict.fault).attach_to(report)
+        self._raised, self._snapshots = None, []
+        return report
+
+
+def _expected_exception(item: pytest.Item, attempt: Attempt) -> type[BaseException] | None:
+    """The class in xfail(raises=...) that the ranks raised, so that the marker applies here."""
+    raised = {name for record in attempt.records for r in record.failures for name in r.raised}
+    for marker in item.iter_markers("xfail"):
+        kinds = marker.kwargs.get("raises")
+        for kind in kinds if isinstance(kinds, tuple) else (kinds,):
+            if isinstance(kind, type) and kind.__name__ in raised:
+                return kind
+    return None

@@ -1,0 +1,1 @@
+"""Files of expected failures and skips: reading, applying and writing them."""

@@ -1,0 +1,50 @@
+"""A known-failures file under which a report's failures are expected."""
+
+from __future__ import annotations
+
+import re
+
+from pytest_distparallel.known_failures.entries import TABLE, escape
+from pytest_distparallel.outcomes import Fault
+from pytest_distparallel.reports.report import Outcome, Report, Result
+
+_HEADER = "# Written by `distparallel baseline`. Replace each reason with the cause you find.\n"
+
+
+def baseline(report: Report, keep_known: bool = False) -> str:
+    """With `keep_known`, the failures that were already expected get entries too."""
+    entries = [
+        _entry(test, report)
+        for test in report.tests
+        if is_markable(test)
+        and (test.outcome.is_failure or (keep_known and test.outcome is Outcome.KNOWN_FAILURE))
+    ]
+    return "\n".join([_HEADER, *entries])
+
+
+def is_markable(test: Result) -> bool:
+    """False for a file that could not be collected, whose error no marker can excuse."""
+    return "::" in test.id
+
+
+def _entry(test: Result, report: Report) -> str:
+    # An expected hang would cost the whole timeout in every run.
+    was_skipped = test.outcome is Outcome.KNOWN_FAILURE and not test.details and not test.fault
+    skip = was_skipped or test.outcome is Outcome.HUNG or test.fault is Fault.HUNG
+    how = "" if test.outcome is Outcome.KNOWN_FAILURE else test.outcome.label
+    fields = {
+        "test": _quoted(escape(test.id)),
+        "outcome": _quoted("skip" if skip else "fail"),
+        "reason": _quoted(": ".join(filter(None, [how, test.message])) or test.outcome.label),
+    }
+    if report.environment is not None and test.world_size is not None:
+        fields["device"] = _quoted(report.environment.device)
+        fields["backend"] = _quoted(report.environment.backend)
+        fields["world_size"] = str(test.world_size)
+    return "".join([f"[[{TABLE}]]\n", *(f"{key} = {value}\n" for key, value in fields.items())])
+
+
+def _quoted(text: str) -> str:
+    text = text.encode("utf-8", "replace").decode()  # TOML cannot hold a lone surrogate.
+    text = re.sub(r'["\\]', r"\\\g<0>", text)
+    return '"' + re.sub(r"[\x00-\x1f\x7f]", lambda c: f"\\u{ord(c[0]):04x}", text) + '"'

@@ -1,0 +1,143 @@
+"""How a spawned rank arrives at the controller's tests: by collecting them again."""
+
+from __future__ import annotations
+
+import io
+import os
+import re
+import traceback
+import zlib
+from collections.abc import Callable, Generator
+from pathlib import Path
+
+import pytest
+
+from pytest_distparallel.integrations import coverage
+from pytest_distparallel.internals import of_pytest
+from pytest_distparallel.rank import SPAWNED_PLUGIN_NAME
+from pytest_distparallel.rank.link import Descriptors, Link
+from pytest_distparallel.wire.messages import Parameters, RankSpec, SpawnRecipe, StartFailed, decode
+
+
+def main(numbers: tuple[int, ...], host: int) -> None:
+    descriptors = Descriptors(*numbers)
+    orders = os.pread(descriptors.dump, os.fstat(descriptors.dump).st_size, 0)
+    os.ftruncate(descriptors.dump, 0)
+    recipe, spec = map(decode, orders.splitlines())
+    assert isinstance(recipe, SpawnRecipe) and isinstance(spec, RankSpec)
+    link = Link(spec, descriptors, host)
+    try:
+        # Imported only now, so that a crash or a hang while torch loads leaves a stack.
+        from pytest_distparallel.rank.joining import open_store
+
+        # A conftest.py may make the default group as it loads.
+        open_store(spec.rank, descriptors.store)
+        collector = _Collector(recipe, spec, link, coverage.start(spec.coverage))
+        status = pytest.main(list(recipe.arguments), plugins=[collector])
+        link.send(StartFailed(f"pytest ended with status {int(status)} before running a test"))
+    except Exception:
+        link.send(StartFailed(traceback.format_exc()))
+
+
+class _Collector:
+    __name__ = SPAWNED_PLUGIN_NAME
+
+    def __init__(
+        self, recipe: SpawnRecipe, spec: RankSpec, link: Link, save_coverage: Callable[[], None]
+    ) -> None:
+        self._recipe, self._spec, self._link = recipe, spec, link
+        self._save_coverage = save_coverage
+        self._files = {Path(file) for file in recipe.files}
+        self._wanted = self._files | {parent for file in self._files for parent in file.parents}
+        self._items: list[pytest.Item] = []
+        self._errors: list[str] = []
+
+    @pytest.hookimpl(wrapper=True, tryfirst=True)
+    def pytest_cmdline_main(self, config: pytest.Config) -> Generator[None, object, object]:
+        for name, value in self._recipe.options.items():
+            setattr(config.option, name, value)
+        return (yield)
+
+    @pytest.hookimpl(tryfirst=True)
+    def pytest_sessionstart(self, session: pytest.Session) -> None:
+        # pytest's faulthandler plugin has pointed crash reports at stderr.
+        self._link.catch_crashes()
+        terminal = session.config.pluginmanager.get_plugin("terminalreporter")
+        of_pytest.remove_hooks(session.config, lambda _, plugin: plugin is terminal)
+        of_pytest.redirect_terminal(session.config, io.StringIO())
+
+    @pytest.hookimpl(tryfirst=True)
+    def pytest_collection(self) -> None:
+        from pytest_distparallel.rank.switches import seed_everything
+
+        # Parameters drawn at random must come out the same on every rank.
+        seed_everything()
+
+    def pytest_ignore_collect(self, collection_path: Path) -> bool | None:
+        return None if collection_path in self._wanted else True
+
+    def pytest_itemcollected(self, item: pytest.Item) -> None:
+        self._items.append(item)
+
+    def pytest_collectreport(self, report: pytest.CollectReport) -> None:
+        if report.failed and (not report.fspath or self._is_wanted(report.fspath)):
+            self._errors.append(f"collecting {report.nodeid} failed:\n{report.longreprtext}")
+
+    def _is_wanted(self, relative: str) -> bool:
+        return any(path.as_posix().endswith(relative) for path in self._wanted)
+
+    @pytest.hookimpl(wrapper=True, tryfirst=True)
+    def pytest_runtestloop(self, session: pytest.Session) -> Generator[None, object, object]:
+        from pytest_distparallel.rank.serving import index_tests, serve
+
+        if self._errors:
+            self._link.send(StartFailed("\n".join(self._errors)))
+            self._link.exit()
+        self._link.catch_crashes()
+        if self._recipe.worker is not None:
+            # Only now: other plugins would take this process for a worker while it starts.
+            vars(session.config)["workerinput"] = self._recipe.worker
+        announce = _ParameterCheck(self._items, self._link)
+        session.config.pluginmanager.register(announce)
+        serve(session, index_tests(self._items), self._spec, self._link, self._save_coverage)
+        return (yield)
+
+
+class _ParameterCheck:
+    """Lets the controller notice ranks that hold a test's parameters in different orders."""
+
+    def __init__(self, items: list[pytest.Item], link: Link) -> None:
+        self._link = link
+        self._shown = {item: _show_parameters(item) for item in items if hasattr(item, "callspec")}
+        families: dict[object, list[str]] = {}
+        for item, shown in self._shown.items():
+            families.setdefault(_family(item), []).append(shown)
+        self._checksums = {key: _checksum("\n".join(sorted(all))) for key, all in families.items()}
+
+    @pytest.hookimpl(tryfirst=True)
+    def pytest_runtest_setup(self, item: pytest.Item) -> None:
+        if (shown := self._shown.get(item)) is not None:
+            siblings = self._checksums[_family(item)]
+            self._link.send(Parameters(_checksum(shown), siblings, shown[:200]))
+
+
+def _family(item: pytest.Item) -> object:
+    return item.parent, getattr(item, "originalname", item.name)
+
+
+def _checksum(text: str) -> int:
+    return zlib.crc32(text.encode(errors="replace"))
+
+
+def _show_parameters(item: pytest.Item) -> str:
+    parameters = item.callspec.params  # type: ignore[attr-defined]
+    return ", ".join(f"{name}={_show(value)}" for name, value in parameters.items())
+
+
+def _show(value: object) -> str:
+    try:
+        plain = type(value).__repr__ is object.__repr__
+        text = f"{type(value).__name__}({vars(value)})" if plain else repr(value)
+    except Exception:
+        text = type(value).__name__
+    return re.sub(r" at 0x[0-9a-f]+", "", text)

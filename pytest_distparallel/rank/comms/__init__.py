@@ -1,0 +1,1 @@
+"""Observes a rank's communication, and says what it waits for."""

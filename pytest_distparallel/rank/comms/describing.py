@@ -1,0 +1,129 @@
+"""Says what a c10d call is: its group, its data, and the line that made it."""
+
+from __future__ import annotations
+
+import sys
+from collections.abc import Sequence
+from dataclasses import dataclass
+from types import FrameType
+from typing import Any
+
+import torch
+import torch.distributed as dist
+
+from pytest_distparallel.internals import of_torch
+from pytest_distparallel.rank import threads
+from pytest_distparallel.verdict.wording import name_ranks
+from pytest_distparallel.wire import lanes
+from pytest_distparallel.wire.frames import is_users
+from pytest_distparallel.wire.messages import Frame
+
+_REDUCE_OPS = {op.value: name for name, op in dist.ReduceOp.RedOpType.__members__.items()}
+
+
+@dataclass(frozen=True)
+class Group:
+    lane: str
+    title: str
+    members: Sequence[int]
+    # The device types for which the backend tells transfers apart by their tag.
+    tagged: frozenset[str]
+
+
+def describe_group(group: dist.ProcessGroup) -> Group | None:
+    """None for a group whose members we cannot name, or that moves no data."""
+    try:
+        members, backend = dist.get_process_group_ranks(group), str(dist.get_backend(group))
+    except (KeyError, ValueError):
+        members, backend = [], "fake"
+    title = "the default group"
+    if group is not dist.group.WORLD:
+        title = f"group {group.group_name[:8]} of {name_ranks(members)}"
+        if group.group_desc != "undefined":
+            kind = group.group_desc.removeprefix("mesh_")
+            title = f"the {kind} group of {name_ranks(members)}"
+    lane = lanes.group_lane(group.group_name, members)
+    pairs = dist.get_backend_config(group).split(",") if members else []
+    tagged = frozenset(pair.partition(":")[0] for pair in pairs if pair.endswith(":gloo"))
+    described = Group(lane, title, members, tagged)
+    return None if backend == "fake" else described
+
+
+def describe_call(
+    me: int,
+    name: str,
+    group: Group,
+    arguments: dict[str, Any],
+    tensors: list[torch.Tensor],
+    agreed: int | None,
+) -> dict[str, Any]:
+    data = _show(tensors) if agreed is not None else ""
+    fields = {"name": name, "group": group.title, "lane": group.lane, "members": group.members}
+    if name in ("send", "recv"):
+        index = arguments.get("dst", arguments.get("src"))
+        peer = lanes.ANY_SOURCE if index is None else _member(group, index)
+        tag = arguments["tag"] if tensors and tensors[0].device.type in group.tagged else 0
+        ends = (me, peer) if name == "send" else (peer, me)
+        return fields | {
+            "lane": lanes.transfer_lane(group.lane, tag, *ends),
+            "members": ends,
+            "signature": str(sum(t.numel() * t.element_size() for t in tensors)),
+            "data": data,
+            "peer": peer,
+            "tag": tag,
+        }
+    details = ""
+    if "reduce_op" in arguments and (op := _reduce_op(arguments["reduce_op"])) != "SUM":
+        details += f", {op}"
+    if "root_rank" in arguments:
+        details += f", root {_member(group, arguments['root_rank'])}"
+    size = f"{tensors[0].dtype} {sum(t.numel() for t in tensors)}" if data else ""
+    return fields | {"signature": f"{name} {size}{details}", "data": data + details}
+
+
+def _member(group: Group, index: int) -> int:
+    # The backend will refuse a rank that is out of range.
+    return group.members[index] if 0 <= index < len(group.members) else index
+
+
+def _show(tensors: list[torch.Tensor]) -> str:
+    if not tensors:
+        return ""
+    first = f"{str(tensors[0].dtype).removeprefix('torch.')}{list(tensors[0].shape)}"
+    if len(tensors) == 1:
+        return first
+    if all(tensor.shape == tensors[0].shape for tensor in tensors):
+        return f"{len(tensors)} x {first}"
+    return f"{first} and {len(tensors) - 1} more, {sum(t.numel() for t in tensors)} values in all"
+
+
+def _reduce_op(boxed: Any) -> str:
+    # Older versions of torch do not let Python see which it is.
+    return _REDUCE_OPS.get(boxed.op(), "SUM") if hasattr(boxed, "op") else "SUM"
+
+
+def trace_caller() -> tuple[Frame | None, list[object], bool]:
+    """The user's line, the instructions in between, and whether C++ made the call."""
+    frame: FrameType | None = sys._getframe(1)
+    while frame is not None and "pytest_distparallel." in frame.f_globals.get("__name__", ""):
+        if is_users(frame.f_code.co_filename):
+            break
+        frame = frame.f_back
+    caller = frame.f_globals.get("__name__", "") if frame else "torch.autograd"
+    from_cpp = caller.startswith(("torch.autograd", "torch.nn", "torch.distributed.utils"))
+    origins: list[object] = []
+    while frame is not None and not is_users(frame.f_code.co_filename):
+        if frame.f_globals.get("__name__", "").startswith("torch."):
+            origins.append((frame.f_code, frame.f_lasti))
+        frame = frame.f_back
+    frame = frame or _caller_of_backward()
+    site = frame and Frame(frame.f_code.co_filename, frame.f_lineno, frame.f_code.co_name)
+    return site, origins, from_cpp
+
+
+def _caller_of_backward() -> FrameType | None:
+    """On an accelerator, the backward pass runs on a thread that has no line of the user's."""
+    frame = next(filter(of_torch.is_backward, threads.innermost_frames().values()), None)
+    while frame is not None and not is_users(frame.f_code.co_filename):
+        frame = frame.f_back
+    return frame

@@ -1,0 +1,89 @@
+"""Observes the making of groups, in which ranks wait for one another as in a collective."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Sequence
+from datetime import timedelta
+from typing import Any
+
+import torch.distributed as dist
+
+from pytest_distparallel.internals import of_torch
+from pytest_distparallel.rank.comms.describing import describe_group, trace_caller
+from pytest_distparallel.rank.comms.ledger import Call, Ledger
+from pytest_distparallel.verdict.wording import name_ranks
+from pytest_distparallel.wire import lanes
+from pytest_distparallel.world import World
+
+
+class GroupCreation:
+    def __init__(self, ledger: Ledger, world: World) -> None:
+        self._ledger, self._world = ledger, world
+        # A test may make a world of its own, in which rank numbers are not ours.
+        self.renumbered = False
+
+    def install(self) -> None:
+        of_torch.intercept_group_creation(self._create)
+        of_torch.intercept_group_split(self._split)
+
+    def _create(
+        self,
+        proceed: Callable[[], Any],
+        name: str,
+        members: Sequence[int],
+        rank: int | None,
+        size: int,
+        backend: object,
+        timeout: timedelta | None,
+    ) -> Any:
+        __tracebackhide__ = True
+        world, is_default = self._world, not members
+        if is_default:
+            self.renumbered = (rank, size) != (world.rank, world.size)
+            members = list(range(size))
+        self._ledger.comparable &= not self.renumbered
+        if self.renumbered:
+            return proceed()
+        calls, is_member = [], world.rank in members
+        # torch has those who stay out of a group split whatever its backend is.
+        splitter = of_torch.splitting_backend()
+        if splitter and (not is_member or splitter in str(backend)):
+            calls += self._issue_split("new_group", dist.group.WORLD, timeout)
+        if is_member and backend != "fake":
+            kind = "init_process_group" if is_default else "new_group"
+            calls.append(self._issue(kind, lanes.group_lane(name, members), members, timeout))
+        return self._meet(calls, proceed)
+
+    def _split(self, proceed: Callable[[], Any], parent: dist.ProcessGroup) -> Any:
+        __tracebackhide__ = True
+        calls = [] if self.renumbered else self._issue_split("split_group", parent, None)
+        return self._meet(calls, proceed)
+
+    def _issue_split(self, kind: str, parent: Any, timeout: timedelta | None) -> list[Call]:
+        group = describe_group(parent)
+        return [self._issue(kind, f"split {group.lane}", group.members, timeout)] if group else []
+
+    def _issue(
+        self, kind: str, lane: str, members: Sequence[int], timeout: timedelta | None
+    ) -> Call:
+        return self._ledger.issue(
+            {
+                "name": kind,
+                "group": name_ranks(members),
+                "lane": f"new {lane}",
+                "members": list(members),
+                "signature": "",
+                "data": "",
+                "site": trace_caller()[0],
+            },
+            timeout=lambda: timeout.total_seconds() if timeout else None,
+        )
+
+    def _meet(self, calls: list[Call], proceed: Callable[[], Any]) -> Any:
+        __tracebackhide__ = True
+        if not calls:
+            return proceed()
+        result = self._ledger.wait_for(calls, proceed)
+        for call in calls:
+            self._ledger.settle(call)
+        return result

@@ -1,0 +1,290 @@
+"""Observes every collective, send and receive on this rank, whoever makes it.
+
+All of them pass through the dispatcher's c10d operators: those of DTensor, of functional
+collectives, of pipelining, and of C++ callers such as DDP's reducer.
+"""
+
+from __future__ import annotations
+
+import functools
+import threading
+import weakref
+from collections.abc import Callable, Iterator
+from typing import Any
+
+import torch
+import torch.distributed as dist
+
+from pytest_distparallel.internals import of_torch
+from pytest_distparallel.rank.comms.describing import (
+    Group,
+    describe_call,
+    describe_group,
+    trace_caller,
+)
+from pytest_distparallel.rank.comms.group_creation import GroupCreation
+from pytest_distparallel.rank.comms.ledger import WINDOW, Call, Ledger
+from pytest_distparallel.wire import lanes
+from pytest_distparallel.world import World
+
+# Operator: its public name, and the argument whose dtype and size all members must agree on.
+OPERATORS: dict[str, tuple[str, int | None]] = {
+    "allreduce_": ("all_reduce", 0),
+    "allreduce_coalesced_": ("all_reduce", 0),
+    "broadcast_": ("broadcast", 0),
+    "reduce_": ("reduce", 0),
+    "allgather_": ("all_gather", 0),
+    "_allgather_base_": ("all_gather", 0),
+    "allgather_coalesced_": ("all_gather", 0),
+    "allgather_into_tensor_coalesced_": ("all_gather", 0),
+    "reduce_scatter_": ("reduce_scatter", 1),
+    "_reduce_scatter_base_": ("reduce_scatter", 1),
+    "reduce_scatter_tensor_coalesced_": ("reduce_scatter", 1),
+    "gather_": ("gather", 1),
+    "scatter_": ("scatter", 0),
+    "alltoall_": ("all_to_all", None),
+    "alltoall_base_": ("all_to_all", None),
+    "barrier": ("barrier", None),
+    "monitored_barrier_": ("monitored_barrier", None),
+    "send": ("send", 0),
+    "recv_": ("recv", 0),
+    "recv_any_source_": ("recv", 0),
+}
+
+
+def look_up_operators() -> dict[str, list[str]]:
+    """The argument names of each operator that this torch has."""
+    found = {operator: of_torch.operator_arguments("c10d", operator) for operator in OPERATORS}
+    return {operator: names for operator, names in found.items() if names}
+
+
+class Tracker:
+    def __init__(self, ledger: Ledger, world: World, asynchronous: bool, in_order: bool) -> None:
+        self._ledger, self._world = ledger, world
+        self._asynchronous, self._in_order = asynchronous, in_order
+        self._groups: weakref.WeakKeyDictionary[Any, Group | None] = weakref.WeakKeyDictionary()
+        # Weak, so that a Work that the test drops dies as it would without us.
+        self._works: weakref.WeakKeyDictionary[Any, list[Call]] = weakref.WeakKeyDictionary()
+        self._newest = threading.local()
+        self._by_storage: dict[int, Call] = {}
+        # The transfers of the batch that is being put together.
+        self._coalesced: list[Call] = []
+        self._creation = GroupCreation(ledger, world)
+        self._main_stream = self._current_stream()
+
+    def install(self) -> None:
+        for operator, names in look_up_operators().items():
+            observer = functools.partial(self._launch, *OPERATORS[operator], names)
+            of_torch.intercept_operator("c10d", operator, observer)
+        of_torch.intercept_operator("_c10d_functional", "wait_tensor", self._wait_for_tensor)
+        self._creation.install()
+        of_torch.intercept_batch_end(self._end_batch)
+        wait = dist.Work.wait
+
+        def observed_wait(work: dist.Work, *arguments: Any, **keywords: Any) -> Any:
+            __tracebackhide__ = True
+            timed = any((*arguments, *keywords.values()))
+            return self._wait(work, timed, lambda: wait(work, *arguments, **keywords))
+
+        of_torch.hide_from_compiler(observed_wait)
+        dist.Work.wait = observed_wait  # type: ignore[method-assign,assignment]
+        if self._asynchronous:
+            self._watch_futures()
+
+    def _watch_futures(self) -> None:
+        """On a device a future is complete at once, and a stream waits for its work unseen."""
+        get_future = dist.Work.get_future
+
+        def observed(work: dist.Work) -> Any:
+            __tracebackhide__ = True
+            for call in self._works.get(work, []):
+                if call.streamed:
+                    self._ledger.queue(call, holds_up_later_calls=False)
+            return get_future(work)
+
+        dist.Work.get_future = observed  # type: ignore[method-assign,assignment]
+
+    def forget(self) -> None:
+        self._newest.work = None
+        self._by_storage.clear()
+        self._coalesced.clear()
+
+    def drain_device(self) -> None:
+        """Wait for the device, so that its errors and hangs are charged to the test at fault."""
+        __tracebackhide__ = True
+        if self._asynchronous:
+            ledger = self._ledger
+            pending = [*ledger.unwaited.values(), *(call for call, _ in ledger.queued)]
+            ledger.block_on(pending, self._synchronize)
+
+    def _synchronize(self) -> None:
+        __tracebackhide__ = True
+        device = self._world.device
+        module = torch.get_device_module(device)
+        if device.type == "cpu" or not hasattr(module, "device"):
+            module.synchronize()
+            return
+        # The test may have left another device current.
+        with module.device(device.index):
+            module.synchronize()
+
+    def _launch(
+        self,
+        name: str,
+        agreed: int | None,
+        names: list[str],
+        proceed: Callable[[], Any],
+        values: tuple[Any, ...],
+    ) -> Any:
+        __tracebackhide__ = True
+        self._newest.work = None
+        # Trailing arguments that have their default value are left out.
+        arguments = dict(zip(names, values, strict=False))
+        with of_torch.unobserved():
+            call, from_cpp = self._record(name, agreed, arguments, values[agreed or 0])
+        if call is None:
+            return proceed()
+        try:
+            # The call itself can block: NCCL connects on first use.
+            result = self._ledger.block_on([call], proceed)
+        except BaseException:
+            if name == "monitored_barrier":
+                self._ledger.break_off(call)
+            else:
+                self._ledger.retract(call)
+            raise
+        self._follow(call, result, values[0], arguments.get("async_op", True), from_cpp)
+        return result
+
+    def _record(
+        self, name: str, agreed: int | None, arguments: dict[str, Any], data: Any
+    ) -> tuple[Call | None, bool]:
+        """The call, unless it moves no real data or cannot be placed, and whether C++ made it."""
+        process_group = dist.ProcessGroup.unbox(arguments["process_group"])
+        tensors = list(_tensors_in(data))
+        group = self._describe_group(process_group)
+        if group is None or (tensors and tensors[0].is_meta):
+            return None, False
+        device_type = tensors[0].device.type if tensors else self._world.device.type
+        timeout = arguments.get("timeout", -1)
+        site, origins, from_cpp = trace_caller()
+        operation = describe_call(self._world.rank, name, group, arguments, tensors, agreed)
+        streamed = self._asynchronous and device_type == self._world.device.type
+        if streamed and self._in_order and device_type not in group.tagged:
+            operation |= self._place_in_queue(process_group, group, operation.get("peer"))
+        call = self._ledger.issue(
+            operation | {"site": site},
+            timeout=functools.partial(_timeout, timeout, weakref.ref(process_group), device_type),
+            streamed=streamed,
+            origins=origins,
+        )
+        return call, from_cpp
+
+    def _place_in_queue(
+        self, process_group: dist.ProcessGroup, group: Group, peer: int | None
+    ) -> dict[str, Any]:
+        if process_group in of_torch.groups_in_a_batch():
+            first = {"batch": self._coalesced[0].operation.batch} if self._coalesced else {}
+            return {"queue": group.lane} | first
+        # With no bound device, each pair of ranks gets a communicator for its lone transfers.
+        is_apart = peer is not None and process_group.bound_device_id is None
+        return {"queue": f"{group.lane}/{peer}" if is_apart else group.lane}
+
+    def _end_batch(self, proceed: Callable[[], Any], _group: dist.ProcessGroup) -> Any:
+        __tracebackhide__ = True
+        calls, self._coalesced = self._coalesced, []
+        work = self._ledger.block_on(calls or None, proceed)
+        if work is not None:
+            self._works[work] = calls
+        return work
+
+    def _follow(
+        self, call: Call, result: Any, outputs: Any, async_op: bool, from_cpp: bool
+    ) -> None:
+        """Arrange to recognise the wait for a call, in whichever way it comes."""
+        boxed = result[-1] if isinstance(result, tuple) else result
+        work = None if boxed is None else dist.Work.unbox(boxed)
+        if work is not None:
+            # Alive until the caller has it, so that the caller gets this very object.
+            self._newest.work = work
+            self._works[work] = [call]
+        if boxed is None or (work is None and not async_op):
+            self._settle(call)
+        elif work is None:
+            self._coalesced = [*self._coalesced[-WINDOW:], call]
+        elif from_cpp and call.streamed:
+            # DDP waits in C++, by the end of the backward pass.
+            self._ledger.settle(call, holds_up_later_calls=False)
+        if len(self._by_storage) > WINDOW:
+            self._by_storage.clear()
+        for tensor in _tensors_in(outputs):
+            self._by_storage[_storage_of(tensor)] = call
+
+    def _describe_group(self, group: dist.ProcessGroup) -> Group | None:
+        if self._creation.renumbered:
+            return None
+        if group not in self._groups:
+            self._groups[group] = describe_group(group)
+        return self._groups[group]
+
+    def _wait(self, work: dist.Work, timed: bool, proceed: Callable[[], Any]) -> Any:
+        __tracebackhide__ = True
+        calls = self._works.get(work, [])
+        self._newest.work = None
+        result = self._block(calls, timed, proceed)
+        if calls and calls[0].operation.peer == lanes.ANY_SOURCE and self._works.pop(work, []):
+            self._learn_source(calls[0], work)
+        return result
+
+    def _wait_for_tensor(self, proceed: Callable[[], Any], values: tuple[Any, ...]) -> Any:
+        __tracebackhide__ = True
+        self._newest.work = None
+        call = self._by_storage.pop(_storage_of(values[0]), None)
+        return self._block([call] if call else [], False, proceed)
+
+    def _block(self, calls: list[Call], timed: bool, proceed: Callable[[], Any]) -> Any:
+        __tracebackhide__ = True
+        result = self._ledger.wait_for(calls, proceed, timed)
+        for call in calls:
+            self._settle(call)
+        return result
+
+    def _settle(self, call: Call) -> None:
+        # What a side stream waits for does not hold up the main stream's later calls.
+        on_main_stream = not call.streamed or self._current_stream() == self._main_stream
+        self._ledger.settle(call, holds_up_later_calls=on_main_stream)
+
+    def _current_stream(self) -> object:
+        if self._asynchronous and self._world.device.type != "cpu":
+            return torch.accelerator.current_stream()
+        return None
+
+    def _learn_source(self, call: Call, work: dist.Work) -> None:
+        operation = call.operation
+        group = next(g for g in self._groups.values() if g and operation.lane.startswith(g.lane))
+        source = group.members[of_torch.source_of(work)]
+        self._ledger.count(operation.lane, operation.members, by=-1)
+        self._ledger.count(lanes.with_source(operation.lane, source), (source, self._world.rank))
+
+
+def _timeout(milliseconds: int, group: Callable[[], Any], device_type: str) -> float | None:
+    if milliseconds > 0:
+        return milliseconds / 1000
+    alive = group()
+    return None if alive is None else of_torch.group_timeout(alive, device_type)
+
+
+def _tensors_in(value: Any) -> Iterator[torch.Tensor]:
+    if isinstance(value, list):
+        for element in value:
+            yield from _tensors_in(element)
+    else:
+        yield value
+
+
+def _storage_of(tensor: torch.Tensor) -> int:
+    try:
+        with of_torch.unobserved():
+            return tensor.untyped_storage().data_ptr()
+    except RuntimeError:
+        return 0  # A sparse tensor has none.

@@ -1,0 +1,1 @@
+"""What a run leaves behind: the JSON report, the matrix and the summary."""

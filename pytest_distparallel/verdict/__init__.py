@@ -1,0 +1,1 @@
+"""The decisions about a test. Pure: no pytest, no torch, no process and no clock."""

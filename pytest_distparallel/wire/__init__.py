@@ -1,0 +1,1 @@
+"""What crosses a process boundary: messages, stacks, variables and signals."""

@@ -1,0 +1,68 @@
+"""A socket that carries messages, one to a line."""
+
+from __future__ import annotations
+
+import socket
+import threading
+from collections import deque
+
+from pytest_distparallel.wire.messages import Message, decode, encode
+
+
+class Channel:
+    def __init__(self, connection: socket.socket) -> None:
+        # A test may have changed the default timeout for new sockets.
+        connection.settimeout(None)
+        self.socket = connection
+        self._partial: list[bytes] = []
+        self._unread: deque[Message] = deque()
+        self._sending = threading.Lock()
+
+    @classmethod
+    def from_descriptor(cls, descriptor: int) -> Channel:
+        connection = socket.socket(fileno=descriptor)
+        connection.set_inheritable(False)
+        return cls(connection)
+
+    def fileno(self) -> int:
+        return self.socket.fileno()
+
+    def close(self) -> None:
+        self.socket.close()
+
+    def send(self, message: Message) -> None:
+        self.send_line(encode(message))
+
+    def send_line(self, line: bytes) -> None:
+        """A peer that has gone is noticed by reading, so writing to one is no error."""
+        try:
+            with self._sending:
+                self.socket.sendall(line, getattr(socket, "MSG_NOSIGNAL", 0))
+        except OSError:
+            pass
+
+    def read(self, *, block: bool = True) -> list[Message]:
+        """The messages that one read completes. Raises EOFError when the peer has gone."""
+        return [decode(line) for line in self.read_lines(block=block)]
+
+    def read_lines(self, *, block: bool) -> list[bytes]:
+        try:
+            data = self.socket.recv(1 << 16, 0 if block else socket.MSG_DONTWAIT)
+        except BlockingIOError:
+            return []
+        except OSError:
+            data = b""
+        if not data:
+            raise EOFError
+        *lines, rest = data.split(b"\n")
+        if lines:
+            lines[0] = b"".join([*self._partial, lines[0]])
+            self._partial.clear()
+        self._partial.append(rest)
+        return lines
+
+    def receive(self) -> Message:
+        """Wait for the next message. Do not mix with `read`."""
+        while not self._unread:
+            self._unread.extend(self.read())
+        return self._unread.popleft()

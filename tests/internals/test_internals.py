@@ -1,0 +1,55 @@
+"""Fails when a private name of torch or pytest moves.
+
+Names whose loss would raise are exercised by every run with ranks. These are the ones that
+internals/ looks up leniently, where a move would silently switch a feature off.
+"""
+
+import pytest
+import torch
+import torch.distributed as dist
+import torch.distributed.tensor
+
+from pytest_distparallel.internals import of_pytest, of_torch
+from pytest_distparallel.rank import switches
+from pytest_distparallel.rank.comms import tracking
+
+
+def test_every_c10d_operator_is_tracked():
+    names = torch._C._dispatch_get_all_op_names()
+    operators = {name.removeprefix("c10d::") for name in names if name.startswith("c10d::")}
+    assert operators - {"check_for_nan"} == set(tracking.OPERATORS)
+
+
+def test_every_dtensor_cache_is_found():
+    assert len(list(of_torch.sharding_caches())) == 4
+    assert not of_torch.EmbeddingMasks().any_left_over()
+
+
+def test_every_backend_flag_is_found():
+    names = {switch.name for switch in switches.all_switches(torch.device("cpu"))}
+    assert {f"torch.backends.{flag}" for flag in switches.FLAGS} <= names
+
+
+def test_names_that_are_looked_up_by_string():
+    assert hasattr(torch.autograd.graph, of_torch.BACKWARD_FUNCTION)
+    assert all(hasattr(module, "_is_in_bad_fork") for module in (torch.cuda, torch.xpu))
+    assert hasattr(torch.distributed.tensor._random, "_rng_tracker")
+    assert hasattr(dist.ProcessGroup, "split_group")
+
+
+@pytest.mark.world(1)
+def test_a_groups_timeout_is_readable(world):
+    assert of_torch.group_timeout(dist.group.WORLD, world.device.type) == 24 * 3600
+
+
+@pytest.mark.world(1)
+def test_compilation_is_noticed(world):
+    assert not of_torch.has_compiled()
+    torch.compile(lambda x: x + 1, backend="eager")(torch.ones(1))
+    assert of_torch.has_compiled()
+
+
+def test_pytests_fixture_and_temporary_folder_records(request, tmp_path_factory):
+    assert of_pytest.temp_path_factory(request.config) is tmp_path_factory
+    assert of_pytest.request_of(request.node) is request
+    assert of_pytest.fixture_definitions(request.node, "tmp_path_factory")

@@ -1,0 +1,63 @@
+"""A thread that spins inside a native library is told from one that is busy elsewhere."""
+
+import ctypes
+import os
+import threading
+
+import pytest
+from inner_run import wait_for
+
+from pytest_distparallel.rank import threads
+from pytest_distparallel.rank.comms.spinning import spinning_in
+
+PR_SET_NAME = 15
+libc = ctypes.CDLL(None)
+
+
+@pytest.fixture
+def start():
+    """Starts a thread, which is given a held spin lock and a pipe that is written to at the end."""
+    lock, (reader, writer), started = ctypes.byref(ctypes.c_int()), os.pipe(), []
+    libc.pthread_spin_init(lock, 0)
+    libc.pthread_spin_lock(lock)
+
+    def start(function):
+        started.append(threading.Thread(target=function, args=(lock, reader)))
+        started[-1].start()
+        return started[-1]
+
+    yield start
+    libc.pthread_spin_unlock(lock)
+    os.write(writer, b"x")
+    for thread in started:
+        thread.join()
+    os.close(reader)
+    os.close(writer)
+
+
+def test_a_spinning_thread_is_found_in_its_own_library_only(start):
+    ident = start(lambda lock, _: libc.pthread_spin_lock(lock)).ident
+    wait_for(lambda: spinning_in(["libc.so"], [ident]) == [ident])
+    assert not spinning_in(["libm.so", "libcuda.so"], [ident])
+
+
+def test_a_thread_that_has_ended_is_passed_over(start):
+    thread = start(lambda *_: None)
+    wait_for(lambda: threads.state_of(thread.native_id) is None)
+    assert not spinning_in(["libc.so"], [thread.ident])
+
+
+def test_autograds_thread_is_found_unasked(start):
+    def spin(lock, _):
+        libc.prctl(PR_SET_NAME, b"pt_autograd_0")
+        libc.pthread_spin_lock(lock)
+
+    task = start(spin).native_id
+    wait_for(lambda: spinning_in(["libc.so"], []) == [task])
+
+
+def test_a_thread_that_sleeps_in_the_library_is_left_alone(start):
+    thread = start(lambda _, reader: libc.poll((ctypes.c_int * 2)(reader, 1), 1, -1))
+    wait_for(lambda: all(threads.state_of(thread.native_id) == "S" for _ in range(100)))
+    assert not spinning_in(["libc.so"], [thread.ident])
+    assert thread.is_alive()
