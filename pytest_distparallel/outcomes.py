@@ -11,6 +11,7 @@ if TYPE_CHECKING:
     import pytest
 
 UNSUPPORTED_PREFIX = "unsupported: "
+KNOWN_FAILURE_PREFIX = "known failure: "
 
 
 class WrongResult(AssertionError):

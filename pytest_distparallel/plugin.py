@@ -16,6 +16,7 @@ from pytest_distparallel.known_failures import plugin as known_failures
 from pytest_distparallel.reports.summary import Summary
 from pytest_distparallel.settings import MARKER_SIGNATURE, Settings, add_options
 from pytest_distparallel.sim import plugin as sim_plugin
+from pytest_distparallel.wire import keys
 from pytest_distparallel.wire.rank_variables import Torchrun
 
 if TYPE_CHECKING:
@@ -105,7 +106,7 @@ def pytest_generate_tests(metafunc: pytest.Metafunc) -> None:
 
 
 def pytest_itemcollected(item: pytest.Item) -> None:
-    marking.give_key(item)
+    keys.give_key(item)
     # So that `-m world` selects it.
     if marking.uses_world_fixture(item) and item.get_closest_marker("world") is None:
         item.add_marker("world")

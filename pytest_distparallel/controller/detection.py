@@ -21,6 +21,7 @@ from pytest_distparallel.host.methods import Hazards
 from pytest_distparallel.host.spawn import python_command
 from pytest_distparallel.rank import threads
 from pytest_distparallel.settings import Settings
+from pytest_distparallel.verdict.wording import describe_exit
 from pytest_distparallel.wire import lifetime
 from pytest_distparallel.wire.rank_variables import Torchrun
 
@@ -147,7 +148,7 @@ def _survey(settings: Settings) -> Survey:
         answer.seek(0)
         fields = json.loads(answer.read() or "{}")
     if status != 0 or "error" in fields:
-        cause = fields.get("error") or lifetime.describe_exit(status)
+        cause = fields.get("error") or describe_exit(status)
         raise pytest.UsageError(
             f"looking for devices failed: {cause}; check the driver, or pass --dist-device=cpu"
         )

@@ -13,7 +13,6 @@ from typing import Any
 import pytest
 
 from pytest_distparallel.controller.console import Console
-from pytest_distparallel.controller.marking import key_of
 from pytest_distparallel.controller.planning import Plan
 from pytest_distparallel.controller.pool import Pool
 from pytest_distparallel.controller.pools import Pools, is_in_step, is_spoiled, shared_depth
@@ -27,6 +26,7 @@ from pytest_distparallel.settings import Settings
 from pytest_distparallel.verdict.activities import Narrator
 from pytest_distparallel.verdict.judging import Expectation, Verdict, judge, judge_subtests
 from pytest_distparallel.verdict.longrepr import message_of
+from pytest_distparallel.wire.keys import key_of
 from pytest_distparallel.wire.messages import ExitRequested, Finished, RunTest
 
 

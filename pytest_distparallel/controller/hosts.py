@@ -15,11 +15,13 @@ from pytest_distparallel.host.relay import LOOPBACK
 from pytest_distparallel.wire import lifetime
 from pytest_distparallel.wire import messages as m
 from pytest_distparallel.wire.channel import Channel
+from pytest_distparallel.wire.codec import Message
+from pytest_distparallel.wire.specs import RankSpec
 
 _HOST_EXIT_PATIENCE = 6.0
 
 StartHost = Callable[[Channel, Sequence[Channel]], HostProcess]
-Listener = Callable[[int, m.Message], None]
+Listener = Callable[[int, Message], None]
 
 
 @dataclass(eq=False)
@@ -68,7 +70,7 @@ class Cluster:
         else:
             self._listeners[pool] = listener
 
-    def start_ranks(self, pool: int, specs: Sequence[m.RankSpec], port: int, stream: bool) -> None:
+    def start_ranks(self, pool: int, specs: Sequence[RankSpec], port: int, stream: bool) -> None:
         for host in dict.fromkeys(self._host_of(spec.rank) for spec in specs):
             own = [spec for spec in specs if self._host_of(spec.rank) is host]
             self._living.update({(pool, spec.rank): 0 for spec in own})
@@ -79,10 +81,10 @@ class Cluster:
     def share_host(self, rank: int, other: int) -> bool:
         return self._host_of(rank) is self._host_of(other)
 
-    def send(self, rank: int, order: m.Message) -> None:
+    def send(self, rank: int, order: Message) -> None:
         self._host_of(rank).channel.send(order)
 
-    def broadcast(self, size: int, order: m.Message) -> None:
+    def broadcast(self, size: int, order: Message) -> None:
         for host in self._hosts[:size]:
             host.channel.send(order)
 
@@ -117,7 +119,7 @@ class Cluster:
                 break
         return done()
 
-    def _deliver(self, pool: int, rank: int, message: m.Message) -> None:
+    def _deliver(self, pool: int, rank: int, message: Message) -> None:
         if isinstance(message, m.Launched):
             self._living[pool, rank] = message.pid
         elif isinstance(message, m.Exited):

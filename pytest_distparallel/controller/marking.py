@@ -14,8 +14,6 @@ from pytest_distparallel.wire.rank_variables import Torchrun
 SIZE_PARAMETER = "_world_size"
 # In the stash of a test that stays in the pytest process, and launches ranks from there.
 LAUNCHES_RANKS = pytest.StashKey[bool]()
-_KEY = pytest.StashKey[str]()
-_NAMES_SEEN = pytest.StashKey[dict[str, int]]()
 
 
 def expand_sizes(metafunc: pytest.Metafunc) -> None:
@@ -57,24 +55,6 @@ def demand_of(item: pytest.Item) -> Demand | None:
             "each (a unittest.TestCase, a pytest.param, or a mark added late): give one size"
         )
     return replace(demand, sizes=(callspec.params[SIZE_PARAMETER],))
-
-
-def give_key(item: pytest.Item) -> None:
-    """At collection, before any plugin has reordered or renamed the tests."""
-    # Outside the rootdir, the node ids of different files can be the same.
-    inside = str(item.path).startswith(str(item.config.rootpath))
-    name = item.nodeid if inside else f"{'/'.join(item.path.parts[-3:])}|{item.nodeid}"
-    # So can those of stacked parametrize marks.
-    seen = item.config.stash.setdefault(_NAMES_SEEN, {})
-    seen[name] = twins = seen.get(name, 0) + 1
-    item.stash[_KEY] = name if twins == 1 else f"{name}|{twins}"
-
-
-def key_of(item: pytest.Item) -> str:
-    """Names a test alike in every process and on every machine."""
-    if _KEY not in item.stash:
-        give_key(item)
-    return item.stash[_KEY]
 
 
 def needs_ranks(session: pytest.Session, settings: Settings) -> bool:

@@ -15,7 +15,7 @@ from pytest_distparallel.devices import Selection
 from pytest_distparallel.integrations import coverage
 from pytest_distparallel.settings import Settings
 from pytest_distparallel.wire import rank_variables
-from pytest_distparallel.wire.messages import RankSpec
+from pytest_distparallel.wire.specs import RankSpec
 
 
 def apparent_machines(machines: Sequence[int], device_count: int | None) -> Sequence[int]:

@@ -9,9 +9,10 @@ from dataclasses import dataclass
 from pytest_distparallel.controller.console import Console
 from pytest_distparallel.controller.hosts import Cluster
 from pytest_distparallel.verdict.records import RankRecord
-from pytest_distparallel.verdict.wording import name_ranks
+from pytest_distparallel.verdict.wording import describe_exit, name_ranks
 from pytest_distparallel.wire import messages as m
-from pytest_distparallel.wire.lifetime import describe_exit
+from pytest_distparallel.wire.codec import Message
+from pytest_distparallel.wire.specs import RankSpec
 
 _ANSWER_PATIENCE = 0.75
 _STACK_PATIENCE = 3.0
@@ -38,7 +39,7 @@ class Pool:
         self._signalled = False
         self.cluster.listen(self.id, self._hear)
 
-    def _hear(self, rank: int, message: m.Message) -> None:
+    def _hear(self, rank: int, message: Message) -> None:
         if isinstance(message, m.Output):
             self.console.hear(self.id, rank, message)
             return
@@ -50,7 +51,7 @@ class Pool:
         if not self._signalled or isinstance(message, m.Stack | m.Exited):
             self.records[rank].hear(message)
 
-    def start(self, specs: Sequence[m.RankSpec], patience: float) -> bool:
+    def start(self, specs: Sequence[RankSpec], patience: float) -> bool:
         def failed() -> bool:
             return any(record.start_failure or record.exited for record in self.records)
 
@@ -65,13 +66,13 @@ class Pool:
         cluster.wait_until(lambda: failed() or all(r.ready for r in self.records), patience)
         return not failed() and all(record.ready for record in self.records)
 
-    def begin(self, order: m.Message) -> None:
+    def begin(self, order: Message) -> None:
         """Set every rank to work, with fresh records."""
         self.records = [RankRecord(r.rank, ready=True, exited=r.exited) for r in self.records]
         self._idle = False
         self._send(order)
 
-    def _send(self, message: m.Message) -> None:
+    def _send(self, message: Message) -> None:
         self.cluster.broadcast(self.size, m.ToRanks(self.id, message))
 
     def answer(self, rank: int, line: str) -> None:

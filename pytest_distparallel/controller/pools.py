@@ -13,9 +13,9 @@ from pytest_distparallel.controller.planning import Kind, Plan
 from pytest_distparallel.controller.pool import Pool
 from pytest_distparallel.controller.runs import Limits, watch
 from pytest_distparallel.verdict.activities import Narrator
-from pytest_distparallel.verdict.deadlock import unpaired_lanes
 from pytest_distparallel.verdict.judging import Verdict, judge, judge_start
-from pytest_distparallel.wire.lifetime import describe_exit
+from pytest_distparallel.verdict.pairing import unpaired_lanes
+from pytest_distparallel.verdict.wording import describe_exit
 from pytest_distparallel.wire.messages import CheckBackend, LeaveScopes
 
 # For a rank that has only to exit, and for one that must tear its fixtures down first.

@@ -7,7 +7,7 @@ from dataclasses import dataclass
 
 from pytest_distparallel.controller.pool import Pool
 from pytest_distparallel.settings import DEFAULT_TIMEOUT
-from pytest_distparallel.verdict import deadlock
+from pytest_distparallel.verdict import deadlock, pairing
 from pytest_distparallel.verdict.records import Ending
 from pytest_distparallel.wire.messages import TimeLimit
 
@@ -41,7 +41,7 @@ def watch(pool: Pool, limits: Limits) -> Ending:
     if ending.kind == "finished" and not any(
         record.exited or record.failures for record in records
     ):
-        if not deadlock.unpaired_lanes({r.rank: r.finished.tally for r in records if r.finished}):
+        if not pairing.unpaired_lanes({r.rank: r.finished.tally for r in records if r.finished}):
             return ending
         ending = Ending("unpaired")
     if ending.kind != "deadlock":

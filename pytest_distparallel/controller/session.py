@@ -34,6 +34,7 @@ from pytest_distparallel.reports import summary
 from pytest_distparallel.settings import DEFAULT_TIMEOUT, MarkerError, Settings
 from pytest_distparallel.verdict.activities import Narrator
 from pytest_distparallel.wire.channel import Channel
+from pytest_distparallel.wire.keys import key_of
 from pytest_distparallel.wire.messages import Warned
 from pytest_distparallel.wire.rank_variables import Torchrun
 
@@ -115,7 +116,7 @@ class _Controller:
         return selection
 
     def _keys(self) -> list[str]:
-        return sorted(map(marking.key_of, self._items))
+        return sorted(map(key_of, self._items))
 
     def _patience(self) -> float:
         """For the other machines to finish collecting."""

@@ -20,7 +20,7 @@ from pytest_distparallel.rank.inheriting import run_forked, warm_up
 from pytest_distparallel.rank.link import Descriptors
 from pytest_distparallel.rank.serving import index_tests
 from pytest_distparallel.wire.channel import Channel
-from pytest_distparallel.wire.messages import RankSpec
+from pytest_distparallel.wire.specs import RankSpec
 
 
 def fork(body: Callable[[], int]) -> int:

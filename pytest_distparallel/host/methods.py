@@ -12,7 +12,7 @@ from dataclasses import dataclass
 import pytest
 
 from pytest_distparallel.wire.channel import Channel
-from pytest_distparallel.wire.messages import SpawnRecipe
+from pytest_distparallel.wire.specs import SpawnRecipe
 
 # What a spawned rank must not do a second time, by the name of the option that asks for it.
 _NEUTRAL_OPTIONS: dict[str, object] = {

@@ -15,8 +15,9 @@ from pytest_distparallel.rank.comms.journal import read_journal
 from pytest_distparallel.rank.link import Descriptors
 from pytest_distparallel.wire import lifetime
 from pytest_distparallel.wire.channel import Channel
-from pytest_distparallel.wire.frames import parse_dump
-from pytest_distparallel.wire.messages import Exited, Frame, RankSpec, Stack
+from pytest_distparallel.wire.frames import Frame, parse_dump
+from pytest_distparallel.wire.messages import Exited, Stack
+from pytest_distparallel.wire.specs import RankSpec
 
 # Starts a rank in a session of its own, and returns its process id.
 Launcher = Callable[[RankSpec, Descriptors, Callable[[], None]], int]

@@ -18,6 +18,8 @@ from pytest_distparallel.host.process import Launcher, RankProcess
 from pytest_distparallel.wire import lifetime
 from pytest_distparallel.wire import messages as m
 from pytest_distparallel.wire.channel import Channel
+from pytest_distparallel.wire.codec import Message, decode, encode, encode_from_rank, type_of
+from pytest_distparallel.wire.specs import RankSpec
 
 LOOPBACK = "127.0.0.1"
 LOST_CONTROLLER = 70
@@ -79,7 +81,7 @@ class Host:
                 key.data()
         for process in dumping:
             if process in self._ranks.values() and (stack := process.requested_stack()):
-                self._forward(process, m.encode(stack))
+                self._forward(process, encode(stack))
 
     def _watch(self, descriptor: int, handler: Callable[[], object]) -> None:
         self._selector.register(descriptor, selectors.EVENT_READ, handler)
@@ -97,7 +99,7 @@ class Host:
         for order in orders:
             self._obey(order)
 
-    def _obey(self, order: m.Message) -> None:
+    def _obey(self, order: Message) -> None:
         match order:
             case m.Goodbye(status):
                 self._serving, self._exit_status = False, status
@@ -136,7 +138,7 @@ class Host:
                 self._controller.send(m.FromRank(order.pool, spec.rank, failure))
                 return
 
-    def _start_rank(self, order: m.StartRanks, spec: m.RankSpec, store: int, port: int) -> None:
+    def _start_rank(self, order: m.StartRanks, spec: RankSpec, store: int, port: int) -> None:
         variables = {
             "MASTER_ADDR": order.address,
             "MASTER_PORT": str(port),
@@ -173,12 +175,12 @@ class Host:
             self._unwatch(process.commands.fileno())
             return False
         for line in lines:
-            if (kind := m.type_of(line)) is None:
+            if (kind := type_of(line)) is None:
                 # Something in the rank wrote to our socket, so its results cannot be trusted.
                 process.kill()
             elif kind is not m.Importing:
                 self._forward(process, line)
-            elif self._preload and isinstance(importing := m.decode(line), m.Importing):
+            elif self._preload and isinstance(importing := decode(line), m.Importing):
                 self._preload(importing.module)
         return bool(lines)
 
@@ -197,9 +199,9 @@ class Host:
                 )
 
     def _forward(self, process: RankProcess, line: bytes) -> None:
-        if m.type_of(line) in _AFTER_OUTPUT:
+        if type_of(line) in _AFTER_OUTPUT:
             self._forward_output(process)
-        self._controller.send_line(m.encode_from_rank(process.pool, process.rank, line))
+        self._controller.send_line(encode_from_rank(process.pool, process.rank, line))
 
     def _on_signal(self) -> None:
         self._wakeup.recv(4096)
@@ -239,7 +241,7 @@ class Host:
         self._sweeping = True
         while self._on_rank(process):
             pass
-        self._forward(process, m.encode(process.last_words(status)))
+        self._forward(process, encode(process.last_words(status)))
         self._unwatch(process.commands.fileno())
         for pipe in process.pipes.values():
             self._unwatch(pipe.descriptor)

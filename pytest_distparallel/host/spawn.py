@@ -11,7 +11,8 @@ from dataclasses import astuple
 from pytest_distparallel.host.relay import Host
 from pytest_distparallel.rank.link import Descriptors
 from pytest_distparallel.wire.channel import Channel
-from pytest_distparallel.wire.messages import RankSpec, SpawnRecipe, decode, encode
+from pytest_distparallel.wire.codec import decode, encode
+from pytest_distparallel.wire.specs import RankSpec, SpawnRecipe
 
 
 def _pid_of(process: subprocess.Popen[bytes]) -> int:

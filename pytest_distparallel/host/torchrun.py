@@ -13,6 +13,7 @@ from typing import Any, NoReturn
 
 from pytest_distparallel.host.methods import HostProcess
 from pytest_distparallel.host.relay import LOOPBACK, LOST_CONTROLLER
+from pytest_distparallel.verdict.wording import describe_exit
 from pytest_distparallel.wire import lifetime
 from pytest_distparallel.wire.channel import Channel
 from pytest_distparallel.wire.messages import Hello
@@ -84,7 +85,7 @@ def serve_as_host(
         leave(2, "interrupted")
     if status < 0:
         lifetime.kill_descendants_of(host.owner)
-        leave(1, f"this machine's host died: {lifetime.describe_exit(status)}")
+        leave(1, f"this machine's host died: {describe_exit(status)}")
     if status == LOST_CONTROLLER:
         leave(1, "lost contact with torchrun's first process")
     leave(status, f"the run ended with status {status}; the first machine has the report")

@@ -9,13 +9,12 @@ import contextlib
 import io
 import os
 import sys
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable
 from importlib import util
 from typing import Any
 
 import pytest
 
-from pytest_distparallel.verdict.wording import name_ranks
 from pytest_distparallel.wire.messages import Snapshot
 
 REPORT_FIELD = "distparallel_snapshots"
@@ -53,19 +52,6 @@ def record_instead_of_writing() -> Callable[[], list[Snapshot]]:
         for name in [name for name, value in namespace.items() if value is original]:
             namespace[name] = record
     return take
-
-
-def disagreement(by_rank: Mapping[int, Sequence[Snapshot]]) -> str | None:
-    places: dict[tuple[str, int], dict[str, list[int]]] = {}
-    for rank, snapshots in by_rank.items():
-        for snapshot in snapshots:
-            texts = places.setdefault((snapshot.file, snapshot.line), {})
-            texts.setdefault(snapshot.text, []).append(rank)
-    for (file, line), texts in places.items():
-        if len(texts) > 1:
-            rows = [f"  {name_ranks(ranks)}: {text!r}" for text, ranks in texts.items()]
-            return "\n".join([f"ranks disagree on the snapshot at {file}:{line}", *rows])
-    return None
 
 
 class SnapshotWriter:

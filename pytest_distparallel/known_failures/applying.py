@@ -7,7 +7,8 @@ from pathlib import Path
 
 import pytest
 
-from pytest_distparallel.known_failures.entries import REASON_PREFIX, KnownFailure, Patterns
+from pytest_distparallel.known_failures.entries import KnownFailure, Patterns
+from pytest_distparallel.outcomes import KNOWN_FAILURE_PREFIX
 from pytest_distparallel.reports.ids import bundled_suites, locate, stable_id
 
 _NARROWING_OPTIONS = ("keyword", "markexpr", "deselect", "ignore", "ignore_glob", "lf", "stepwise")
@@ -25,10 +26,10 @@ def mark(
         size = world_sizes.get(item)
         matches = [entry for entry in patterns.matching(stable_id(item)) if entry.holds_at(size)]
         if skips := [entry for entry in matches if entry.outcome == "skip"]:
-            item.add_marker(pytest.mark.skip(reason=REASON_PREFIX + skips[0].reason))
+            item.add_marker(pytest.mark.skip(reason=KNOWN_FAILURE_PREFIX + skips[0].reason))
         elif matches:
             # Not strict: a test that passes is reported as passed, and its entry as stale.
-            reason = REASON_PREFIX + matches[0].reason
+            reason = KNOWN_FAILURE_PREFIX + matches[0].reason
             item.add_marker(pytest.mark.xfail(reason=reason, strict=False))
             expected[item] = matches
     return expected

@@ -24,7 +24,6 @@ else:
     import tomli as tomllib
 
 TABLE = "known_failure"
-REASON_PREFIX = "known failure: "
 _WILDCARD = re.compile(r"(?<!\\)[*?]")
 
 

@@ -16,7 +16,9 @@ from pytest_distparallel.integrations import coverage
 from pytest_distparallel.internals import of_pytest
 from pytest_distparallel.rank import SPAWNED_PLUGIN_NAME
 from pytest_distparallel.rank.link import Descriptors, Link
-from pytest_distparallel.wire.messages import Parameters, RankSpec, SpawnRecipe, StartFailed, decode
+from pytest_distparallel.wire.codec import decode
+from pytest_distparallel.wire.messages import Parameters, StartFailed
+from pytest_distparallel.wire.specs import RankSpec, SpawnRecipe
 
 
 def main(numbers: tuple[int, ...], host: int) -> None:

@@ -14,7 +14,7 @@ from pytest_distparallel.rank import late_imports
 from pytest_distparallel.rank.comms import tracking
 from pytest_distparallel.rank.link import Descriptors, Link
 from pytest_distparallel.rank.serving import serve
-from pytest_distparallel.wire.messages import RankSpec
+from pytest_distparallel.wire.specs import RankSpec
 
 
 def warm_up() -> None:

@@ -15,7 +15,7 @@ import torch
 import torch.distributed as dist
 
 from pytest_distparallel.internals import of_torch
-from pytest_distparallel.wire.messages import RankSpec
+from pytest_distparallel.wire.specs import RankSpec
 from pytest_distparallel.world import World
 
 # The controller owns every deadline, and a rank at a debugger's prompt keeps its peers waiting.

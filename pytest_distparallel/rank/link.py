@@ -16,7 +16,9 @@ from typing import NoReturn
 
 from pytest_distparallel.wire import lifetime
 from pytest_distparallel.wire.channel import Channel
-from pytest_distparallel.wire.messages import Input, Message, NeedInput, RankSpec
+from pytest_distparallel.wire.codec import Message
+from pytest_distparallel.wire.messages import Input, NeedInput
+from pytest_distparallel.wire.specs import RankSpec
 
 _exit = os._exit
 _libc = ctypes.CDLL(None)

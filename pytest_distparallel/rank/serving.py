@@ -13,7 +13,6 @@ from typing import Any, NoReturn
 import pytest
 
 from pytest_distparallel import devices
-from pytest_distparallel.controller.marking import key_of
 from pytest_distparallel.integrations import hypothesis, snapshots
 from pytest_distparallel.internals import of_pytest, of_torch
 from pytest_distparallel.rank import PLUGIN_NAME, joining
@@ -29,6 +28,8 @@ from pytest_distparallel.rank.reporting import Reporter
 from pytest_distparallel.rank.reset import Reset
 from pytest_distparallel.rank.switches import seed_everything
 from pytest_distparallel.wire import messages as m
+from pytest_distparallel.wire.keys import key_of
+from pytest_distparallel.wire.specs import RankSpec
 
 _REPORTING_HOOKS = (
     "pytest_runtest_logstart",
@@ -47,7 +48,7 @@ def index_tests(items: Iterable[pytest.Item]) -> dict[str, pytest.Item]:
 def serve(
     session: pytest.Session,
     tests: Mapping[str, pytest.Item],
-    spec: m.RankSpec,
+    spec: RankSpec,
     link: Link,
     save_coverage: Callable[[], None],
 ) -> NoReturn:
@@ -86,7 +87,7 @@ class Rank:
         self,
         session: pytest.Session,
         tests: Mapping[str, pytest.Item],
-        spec: m.RankSpec,
+        spec: RankSpec,
         link: Link,
         save_coverage: Callable[[], None],
     ) -> None:

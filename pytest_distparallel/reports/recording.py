@@ -13,8 +13,8 @@ from pathlib import Path
 
 import pytest
 
-from pytest_distparallel.known_failures.entries import REASON_PREFIX
 from pytest_distparallel.outcomes import (
+    KNOWN_FAILURE_PREFIX,
     UNSUPPORTED_PREFIX,
     Environment,
     Fault,
@@ -150,7 +150,7 @@ def _phase(report: pytest.TestReport | pytest.CollectReport, facts: RunFacts | N
         outcome, message, details = Outcome(fault.value), _headline(report), report.longreprtext
     elif report.skipped and hasattr(report, "wasxfail"):
         outcome, details = Outcome.KNOWN_FAILURE, report.longreprtext
-        message = report.wasxfail.removeprefix(REASON_PREFIX)
+        message = report.wasxfail.removeprefix(KNOWN_FAILURE_PREFIX)
     elif report.skipped:
         outcome, message = _skip(report)
         details = message if "\n" in message or len(message) > _MESSAGE_LIMIT else ""
@@ -168,8 +168,8 @@ def _phase(report: pytest.TestReport | pytest.CollectReport, facts: RunFacts | N
 def _skip(report: pytest.TestReport | pytest.CollectReport) -> tuple[Outcome, str]:
     text = report.longrepr[2] if isinstance(report.longrepr, tuple) else report.longreprtext
     reason = text.removeprefix("Skipped: ")
-    if reason.startswith(REASON_PREFIX):
-        return Outcome.KNOWN_FAILURE, reason.removeprefix(REASON_PREFIX)
+    if reason.startswith(KNOWN_FAILURE_PREFIX):
+        return Outcome.KNOWN_FAILURE, reason.removeprefix(KNOWN_FAILURE_PREFIX)
     if UNSUPPORTED_PREFIX in reason:
         return Outcome.UNSUPPORTED, reason.replace(UNSUPPORTED_PREFIX, "")
     return Outcome.SKIPPED, reason

@@ -11,8 +11,9 @@ from typing import TypeVar
 from pytest_distparallel.verdict.records import RankRecord
 from pytest_distparallel.verdict.wording import count, name_ranks
 from pytest_distparallel.wire import lanes
-from pytest_distparallel.wire.frames import users_line, without_harness
-from pytest_distparallel.wire.messages import Frame, Operation, Position
+from pytest_distparallel.wire.calls import Operation
+from pytest_distparallel.wire.frames import Frame, users_line, without_harness
+from pytest_distparallel.wire.messages import Position
 
 T = TypeVar("T")
 

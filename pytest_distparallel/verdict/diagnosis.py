@@ -5,7 +5,7 @@ from __future__ import annotations
 import signal
 from collections.abc import Mapping, Sequence
 
-from pytest_distparallel.verdict import deadlock
+from pytest_distparallel.verdict import pairing
 from pytest_distparallel.verdict.activities import (
     Narrator,
     Row,
@@ -17,10 +17,10 @@ from pytest_distparallel.verdict.activities import (
 )
 from pytest_distparallel.verdict.longrepr import Results, Story
 from pytest_distparallel.verdict.records import Ending, RankRecord
-from pytest_distparallel.verdict.wording import name_ranks
-from pytest_distparallel.wire.frames import users_line
-from pytest_distparallel.wire.lifetime import describe_exit
-from pytest_distparallel.wire.messages import Exited, Frame, Operation
+from pytest_distparallel.verdict.wording import describe_exit, name_ranks
+from pytest_distparallel.wire.calls import Operation
+from pytest_distparallel.wire.frames import Frame, users_line
+from pytest_distparallel.wire.messages import Exited
 
 
 def explain(
@@ -35,7 +35,7 @@ def explain(
     if ending.kind == "parameters":
         _tell_parameters(story, records, narrator)
         return story
-    mismatch = deadlock.first_mismatch({record.rank: _operations_of(record) for record in records})
+    mismatch = pairing.first_mismatch({record.rank: _operations_of(record) for record in records})
     if mismatch and ending.kind != "deadlock":
         _tell_mismatch(story, mismatch, deaths, narrator)
     tell_deaths(story, deaths, narrator)
@@ -147,7 +147,7 @@ def _tell_mismatch(
 def _tell_leftovers(
     story: Story, records: Sequence[RankRecord], rows: dict[int, Row], narrator: Narrator
 ) -> None:
-    left = deadlock.leftovers({r.rank: r.position for r in records if r.position})
+    left = pairing.leftovers({r.rank: r.position for r in records if r.position})
     rows |= {rank: Row(f"issued an unmatched {describe(op)}", op.site) for rank, op in left.items()}
     title = "unfinished communication: the ranks' calls do not pair up"
     story.headline(title, next((operation.site for operation in left.values()), None))

@@ -7,14 +7,13 @@ from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any
 
-from pytest_distparallel.integrations import snapshots
 from pytest_distparallel.outcomes import Fault, WrongResult
 from pytest_distparallel.verdict.activities import Narrator, fold, skip_reason
 from pytest_distparallel.verdict.diagnosis import explain, tell_deaths
 from pytest_distparallel.verdict.longrepr import Results, Story, messages_of
 from pytest_distparallel.verdict.records import Ending, RankRecord
 from pytest_distparallel.verdict.wording import count, name_ranks
-from pytest_distparallel.wire.messages import Exited, Outcome, PhaseResult
+from pytest_distparallel.wire.messages import Exited, Outcome, PhaseResult, Snapshot
 
 _LOST_PEER = re.compile(
     r"Connection (reset|closed) by (remote )?peer|Broken pipe|Socket closed|Read error \["
@@ -125,7 +124,7 @@ def _judge_finished(
         reason = late.reason if late else ""
         return Verdict(outcome, "call", text, reason, failed[0].fault, healthy=False)
     proposed = {record.rank: record.finished.snapshots for record in records if record.finished}
-    if conflict := snapshots.disagreement(proposed):
+    if conflict := _snapshot_conflict(proposed):
         return Verdict.failure(conflict)
     if skip := _skip(results, len(records)):
         return skip
@@ -205,3 +204,16 @@ def judge_start(records: Sequence[RankRecord], patience: float, narrator: Narrat
         story.tell(narrator.stacks(waiting))
     fault = Fault.CRASHED if deaths else Fault.FAILED if errors else Fault.HUNG
     return Verdict("failed", "setup", story.longrepr(), fault=fault, healthy=False)
+
+
+def _snapshot_conflict(by_rank: Mapping[int, Sequence[Snapshot]]) -> str | None:
+    places: dict[tuple[str, int], dict[str, list[int]]] = {}
+    for rank, snapshots in by_rank.items():
+        for snapshot in snapshots:
+            texts = places.setdefault((snapshot.file, snapshot.line), {})
+            texts.setdefault(snapshot.text, []).append(rank)
+    for (file, line), texts in places.items():
+        if len(texts) > 1:
+            rows = [f"  {name_ranks(ranks)}: {text!r}" for text, ranks in texts.items()]
+            return "\n".join([f"ranks disagree on the snapshot at {file}:{line}", *rows])
+    return None

@@ -6,7 +6,8 @@ from collections.abc import Sequence
 from typing import Any
 
 from pytest_distparallel.verdict.wording import name_ranks
-from pytest_distparallel.wire.messages import Frame, PhaseResult
+from pytest_distparallel.wire.frames import Frame
+from pytest_distparallel.wire.messages import PhaseResult
 
 Results = Sequence[tuple[int, PhaseResult]]
 

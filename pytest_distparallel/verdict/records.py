@@ -7,6 +7,8 @@ from dataclasses import dataclass, field
 from typing import Literal
 
 from pytest_distparallel.wire import messages as m
+from pytest_distparallel.wire.calls import Operation
+from pytest_distparallel.wire.codec import Message
 
 
 @dataclass
@@ -25,7 +27,7 @@ class RankRecord:
     needs_input: bool = False
     is_reporting: bool = False
 
-    def hear(self, message: m.Message) -> None:
+    def hear(self, message: Message) -> None:
         match message:
             case m.Finished():
                 self.finished = message
@@ -79,4 +81,4 @@ class Ending:
 
     kind: Literal["finished", "failure", "deadlock", "deadline", "unpaired", "parameters", "exit"]
     seconds: float = 0
-    stuck: Mapping[int, m.Operation] = field(default_factory=dict)
+    stuck: Mapping[int, Operation] = field(default_factory=dict)

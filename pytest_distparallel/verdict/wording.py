@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import itertools
+import signal
 from collections.abc import Iterable
 
 
@@ -26,3 +27,15 @@ def label_lines(rank: int, text: str) -> str:
 
 def simulation_notice(device: str) -> str:
     return f"{device} is a simulated device: no result here is from real hardware"
+
+
+def describe_exit(status: int) -> str:
+    if status >= 0:
+        return f"exit status {status}"
+    try:
+        name = signal.Signals(-status).name
+    except ValueError:
+        name = f"signal {-status}"
+    if status == -signal.SIGKILL:
+        return f"{name} (killed from outside, perhaps for lack of memory)"
+    return f"{name} ({(signal.strsignal(-status) or 'unknown').lower()})"

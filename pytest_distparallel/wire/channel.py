@@ -6,7 +6,7 @@ import socket
 import threading
 from collections import deque
 
-from pytest_distparallel.wire.messages import Message, decode, encode
+from pytest_distparallel.wire.codec import Message, decode, encode
 
 
 class Channel:

@@ -7,9 +7,10 @@ import os
 import re
 import sysconfig
 from collections.abc import Sequence
+from dataclasses import dataclass
 from types import FrameType
 
-from pytest_distparallel.wire.messages import Frame
+from pytest_distparallel.wire.codec import Message
 
 _HARNESS = re.compile(
     r"/(_pytest|pluggy|xdist|execnet|pytest)/|/pytest_distparallel/(?!suites/|parity/)|^<frozen"
@@ -17,6 +18,13 @@ _HARNESS = re.compile(
 _RUNNER = re.compile(r"/pluggy/|/pytest_distparallel/rank/(serving|collecting)\.py")
 _STANDARD_LIBRARY = sysconfig.get_path("stdlib") + os.sep
 _DUMPED_FRAME = re.compile(r'  File "(.*)", line (\d+) in (.*)')
+
+
+@dataclass(frozen=True)
+class Frame(Message):
+    file: str
+    line: int
+    function: str
 
 
 @functools.cache

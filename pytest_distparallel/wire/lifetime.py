@@ -89,15 +89,3 @@ def kill_descendants_of(owner: str) -> None:
     for pid, environment in _read_for_each_process("environ"):
         if mark in environment.split(b"\0"):
             send_signal(pid)
-
-
-def describe_exit(status: int) -> str:
-    if status >= 0:
-        return f"exit status {status}"
-    try:
-        name = signal.Signals(-status).name
-    except ValueError:
-        name = f"signal {-status}"
-    if status == -signal.SIGKILL:
-        return f"{name} (killed from outside, perhaps for lack of memory)"
-    return f"{name} ({(signal.strsignal(-status) or 'unknown').lower()})"

@@ -1,108 +1,21 @@
-"""What crosses a process boundary: typed values, sent as JSON."""
+"""What the controller, its hosts and their ranks say to one another."""
 
 from __future__ import annotations
 
-import json
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import Any, Literal
 
-_TYPE_KEY = "$message"
-_OPENING = b'{"$message":"'
-_TYPES: dict[str, type[Message]] = {}
+from pytest_distparallel.wire.calls import Operation, Tally
+from pytest_distparallel.wire.codec import Message
+from pytest_distparallel.wire.frames import Frame
+from pytest_distparallel.wire.specs import RankSpec
 
 # The most of one stream of one rank that a test's report keeps.
 OUTPUT_LIMIT = 512 * 1024
 
 
-class Message:
-    def __init_subclass__(cls) -> None:
-        _TYPES[cls.__name__] = cls
-
-
-def _plain(value: object) -> object:
-    if isinstance(value, Message):
-        return {_TYPE_KEY: type(value).__name__, **vars(value)}
-    # Reports carry whatever tests and plugins hang on them.
-    return str(value)
-
-
-def _typed(fields: dict[str, Any]) -> object:
-    return _TYPES[fields.pop(_TYPE_KEY)](**fields) if _TYPE_KEY in fields else fields
-
-
-_encode = json.JSONEncoder(default=_plain, separators=(",", ":"), skipkeys=True).encode
-_decode = json.JSONDecoder(object_hook=_typed).decode
-
-
-def encode(message: Message) -> bytes:
-    return _encode(message).encode() + b"\n"
-
-
-def decode(line: bytes) -> Message:
-    """Raises ValueError for anything that `encode` did not write."""
-    try:
-        message = _decode(line.decode())
-    except (KeyError, TypeError, RecursionError) as error:
-        raise ValueError(f"not a message: {error!r}") from None
-    if not isinstance(message, Message):
-        raise ValueError("not a message")
-    return message
-
-
-def type_of(line: bytes) -> type[Message] | None:
-    """What an encoded message is, without the cost of decoding it."""
-    return _TYPES.get(line[len(_OPENING) : 64].partition(b'"')[0].decode(errors="replace"))
-
-
-def encode_from_rank(pool: int, rank: int, line: bytes) -> bytes:
-    """An encoded `FromRank` around a message that is already encoded."""
-    return b'%sFromRank","pool":%d,"rank":%d,"message":%s}\n' % (
-        _OPENING,
-        pool,
-        rank,
-        line.rstrip(),
-    )
-
-
-# Starting hosts and ranks
-
-
-@dataclass(frozen=True)
-class SpawnRecipe(Message):
-    """How a fresh interpreter arrives at the tests that the controller collected."""
-
-    arguments: Sequence[str]
-    directory: str
-    import_path: Sequence[str]
-    files: Sequence[str]
-    options: Mapping[str, Any]
-    hash_seed: str
-    # What an xdist worker knows of itself, for the `worker_id` fixture.
-    worker: Mapping[str, Any] | None
-
-
-@dataclass(frozen=True)
-class RankSpec(Message):
-    rank: int
-    size: int
-    local_rank: int
-    variables: Mapping[str, str]
-    default_variables: Mapping[str, str]
-    device_type: str
-    device_index: int | None
-    backend: str
-    capabilities: Sequence[str]
-    asynchronous: bool
-    runs_in_order: bool
-    bind_group_to_device: bool
-    init_process_group: bool
-    # False for --dist-all, whose suites look after their own state.
-    reset_between_tests: bool
-    imports: Sequence[str]
-    basetemp: str
-    coverage: str | None
-    seed: int
+# Hosts under torchrun
 
 
 @dataclass(frozen=True)
@@ -224,36 +137,6 @@ class Output(Message):
 
 
 @dataclass(frozen=True)
-class Frame(Message):
-    file: str
-    line: int
-    function: str
-
-
-@dataclass(frozen=True)
-class Operation(Message):
-    """One collective or point-to-point call. Ranks are numbered as in the whole world."""
-
-    # The rank's count of communication events when it was issued; its id on that rank.
-    issued: int
-    name: str
-    group: str
-    members: Sequence[int]
-    # Calls that pair up with one another share a lane, and the same number in it.
-    lane: str
-    number: int
-    # What every member must agree on, and how to show the call's data.
-    signature: str
-    data: str
-    site: Frame | None
-    peer: int | None = None
-    tag: int = 0
-    # Calls in one queue run in order, but for those of one batch, which run together.
-    queue: str | None = None
-    batch: int = 0
-
-
-@dataclass(frozen=True)
 class Stack(Message):
     """Outermost frame first."""
 
@@ -328,18 +211,6 @@ class Snapshot(Message):
     line: int
     text: str
     changed: bool
-
-
-@dataclass(frozen=True)
-class Tally(Message):
-    """A rank's communication in one test, in enough detail to compare with its peers'."""
-
-    # Per lane: its members, the number of calls, and a checksum of their signatures.
-    lanes: Mapping[str, tuple[Sequence[int], int, int]] = field(default_factory=dict)
-    # False if a call broke off or ranks were renumbered, so that comparing would mislead.
-    comparable: bool = True
-    # Must be the same on all ranks for them to stay in step.
-    step: Sequence[int] = ()
 
 
 @dataclass(frozen=True)

@@ -9,7 +9,8 @@ import uuid
 import pytest
 from inner_run import Project, wait_for
 
-from pytest_distparallel.wire.messages import Hello, encode
+from pytest_distparallel.wire.codec import encode
+from pytest_distparallel.wire.messages import Hello
 
 FIRST, SECOND = "10.0.0.1", "10.0.0.2"
 

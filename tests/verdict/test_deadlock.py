@@ -5,8 +5,9 @@ from collections import Counter
 import pytest
 
 from pytest_distparallel.verdict.deadlock import stuck_operations
+from pytest_distparallel.wire.calls import Operation, Tally
 from pytest_distparallel.wire.lanes import transfer_lane
-from pytest_distparallel.wire.messages import Operation, Position, Tally
+from pytest_distparallel.wire.messages import Position
 
 
 def synchronizing(*groups, queued_at_once=True):

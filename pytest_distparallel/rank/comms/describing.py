@@ -15,8 +15,7 @@ from pytest_distparallel.internals import of_torch
 from pytest_distparallel.rank import threads
 from pytest_distparallel.verdict.wording import name_ranks
 from pytest_distparallel.wire import lanes
-from pytest_distparallel.wire.frames import is_users
-from pytest_distparallel.wire.messages import Frame
+from pytest_distparallel.wire.frames import Frame, is_users
 
 _REDUCE_OPS = {op.value: name for name, op in dist.ReduceOp.RedOpType.__members__.items()}
 

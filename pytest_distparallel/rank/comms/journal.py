@@ -6,7 +6,8 @@ import contextlib
 import mmap
 import os
 
-from pytest_distparallel.wire.messages import Operation, decode, encode
+from pytest_distparallel.wire.calls import Operation
+from pytest_distparallel.wire.codec import decode, encode
 
 _SLOTS = 16
 _SLOT_SIZE = 4096

@@ -11,7 +11,7 @@ from dataclasses import dataclass, field
 from typing import Any, TypeVar
 
 from pytest_distparallel.rank.comms.journal import Journal
-from pytest_distparallel.wire.messages import Operation, Tally
+from pytest_distparallel.wire.calls import Operation, Tally
 
 T = TypeVar("T")
 

@@ -1,0 +1,76 @@
+"""Whether the ranks' calls pair up."""
+
+from __future__ import annotations
+
+from collections.abc import Iterable, Mapping
+
+from pytest_distparallel.wire import lanes
+from pytest_distparallel.wire.calls import Operation, Tally
+from pytest_distparallel.wire.messages import Position
+
+
+def calls_made(tallies: Mapping[int, Tally], rank: int, lane: str) -> int:
+    entry = tallies[rank].lanes.get(lane) if rank in tallies else None
+    return entry[1] if entry else 0
+
+
+def unclaimed_sends(tallies: Mapping[int, Tally], destination: int, lane: str) -> int:
+    """Sends to a rank, with a lane's group and tag, that no receive from a named source takes."""
+    total = 0
+    for source in tallies:
+        named = lanes.with_source(lane, source)
+        total += max(
+            0, calls_made(tallies, source, named) - calls_made(tallies, destination, named)
+        )
+    return total
+
+
+def unpaired_lanes(tallies: Mapping[int, Tally]) -> set[str]:
+    """The lanes in which ranks that have all finished made different calls."""
+    if not all(tally.comparable for tally in tallies.values()):
+        return set()
+    unpaired = set()
+    for lane, members in {n: e[0] for t in tallies.values() for n, e in t.lanes.items()}.items():
+        if lanes.is_transfer(lane):
+            destination, any_source = members[1], lanes.with_source(lane, lanes.ANY_SOURCE)
+            if open_receives := calls_made(tallies, destination, any_source):
+                if open_receives != unclaimed_sends(tallies, destination, lane):
+                    unpaired.add(lane)
+                continue
+            if lane == any_source:
+                continue
+        entries = [tallies[m].lanes.get(lane) if m in tallies else None for m in members]
+        if len({tuple(entry[1:]) if entry else (0, 0) for entry in entries}) > 1:
+            unpaired.add(lane)
+    return unpaired
+
+
+def leftovers(positions: Mapping[int, Position]) -> dict[int, Operation]:
+    """Each finished rank's first operation that some peer never issued."""
+    tallies = {rank: position.tally for rank, position in positions.items()}
+    unpaired = unpaired_lanes(tallies)
+    found: dict[int, Operation] = {}
+    for rank, position in positions.items():
+        for operation in position.operations:
+            counts = (calls_made(tallies, member, operation.lane) for member in operation.members)
+            if operation.lane in unpaired and operation.number > min(counts):
+                found.setdefault(rank, operation)
+    return found
+
+
+def first_mismatch(operations: Mapping[int, Iterable[Operation]]) -> dict[int, Operation]:
+    """The earliest calls that were paired with one another yet cannot work together, by rank."""
+    paired: dict[tuple[str, int], dict[int, Operation]] = {}
+    for rank, issued in operations.items():
+        for operation in issued:
+            paired.setdefault((operation.lane, operation.number), {})[rank] = operation
+    mismatches = [calls for calls in paired.values() if _clash(list(calls.values()))]
+    return min(mismatches, key=lambda calls: min(o.issued for o in calls.values()), default={})
+
+
+def _clash(calls: list[Operation]) -> bool:
+    if calls[0].peer is None:
+        return len({call.signature for call in calls}) > 1
+    sizes = {call.name: int(call.signature) for call in calls}
+    # A receive may offer more room than the message needs.
+    return len(sizes) == 2 and sizes["send"] > sizes["recv"]

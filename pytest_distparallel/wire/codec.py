@@ -1,0 +1,60 @@
+"""Messages as lines of JSON."""
+
+from __future__ import annotations
+
+import json
+from typing import Any
+
+_TYPE_KEY = "$message"
+_OPENING = b'{"$message":"'
+_TYPES: dict[str, type[Message]] = {}
+
+
+class Message:
+    def __init_subclass__(cls) -> None:
+        _TYPES[cls.__name__] = cls
+
+
+def _plain(value: object) -> object:
+    if isinstance(value, Message):
+        return {_TYPE_KEY: type(value).__name__, **vars(value)}
+    # Reports carry whatever tests and plugins hang on them.
+    return str(value)
+
+
+def _typed(fields: dict[str, Any]) -> object:
+    return _TYPES[fields.pop(_TYPE_KEY)](**fields) if _TYPE_KEY in fields else fields
+
+
+_encode = json.JSONEncoder(default=_plain, separators=(",", ":"), skipkeys=True).encode
+_decode = json.JSONDecoder(object_hook=_typed).decode
+
+
+def encode(message: Message) -> bytes:
+    return _encode(message).encode() + b"\n"
+
+
+def decode(line: bytes) -> Message:
+    """Raises ValueError for anything that `encode` did not write."""
+    try:
+        message = _decode(line.decode())
+    except (KeyError, TypeError, RecursionError) as error:
+        raise ValueError(f"not a message: {error!r}") from None
+    if not isinstance(message, Message):
+        raise ValueError("not a message")
+    return message
+
+
+def type_of(line: bytes) -> type[Message] | None:
+    """What an encoded message is, without the cost of decoding it."""
+    return _TYPES.get(line[len(_OPENING) : 64].partition(b'"')[0].decode(errors="replace"))
+
+
+def encode_from_rank(pool: int, rank: int, line: bytes) -> bytes:
+    """An encoded `FromRank` around a message that is already encoded."""
+    return b'%sFromRank","pool":%d,"rank":%d,"message":%s}\n' % (
+        _OPENING,
+        pool,
+        rank,
+        line.rstrip(),
+    )

@@ -1,0 +1,26 @@
+"""Names for tests that hold in every process and on every machine."""
+
+from __future__ import annotations
+
+import pytest
+
+_KEY = pytest.StashKey[str]()
+_NAMES_SEEN = pytest.StashKey[dict[str, int]]()
+
+
+def give_key(item: pytest.Item) -> None:
+    """At collection, before any plugin has reordered or renamed the tests."""
+    # Outside the rootdir, the node ids of different files can be the same.
+    inside = str(item.path).startswith(str(item.config.rootpath))
+    name = item.nodeid if inside else f"{'/'.join(item.path.parts[-3:])}|{item.nodeid}"
+    # So can those of stacked parametrize marks.
+    seen = item.config.stash.setdefault(_NAMES_SEEN, {})
+    seen[name] = twins = seen.get(name, 0) + 1
+    item.stash[_KEY] = name if twins == 1 else f"{name}|{twins}"
+
+
+def key_of(item: pytest.Item) -> str:
+    """Names a test alike in every process and on every machine."""
+    if _KEY not in item.stash:
+        give_key(item)
+    return item.stash[_KEY]
