@@ -12,7 +12,7 @@ from pytest_distparallel.controller.marking import LAUNCHES_RANKS
 from pytest_distparallel.verdict.wording import count
 
 if TYPE_CHECKING:
-    from pytest_distparallel.controller.lending import Launcher
+    from pytest_distparallel.controller.lending import Lender
 
 _REASON = pytest.StashKey[str]()
 _REPORT_FIELD = "distparallel_not_adopted"
@@ -34,11 +34,11 @@ def leave(item: pytest.Item, reason: str) -> None:
     item.stash[_REASON] = reason
 
 
-def launcher_of(item: pytest.Item) -> Launcher:
+def lender_of(item: pytest.Item) -> Lender:
     from pytest_distparallel.controller.lending import PLUGIN_NAME
 
-    launcher: Any = item.config.pluginmanager.get_plugin(PLUGIN_NAME)
-    return launcher
+    lender: Any = item.config.pluginmanager.get_plugin(PLUGIN_NAME)
+    return lender
 
 
 def find_override(cls: type, harness: type, names: Iterable[str]) -> str | None:

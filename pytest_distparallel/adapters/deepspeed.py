@@ -21,8 +21,8 @@ from pytest_distparallel.adapters.adoption import (
     adopt,
     find_override,
     is_adopted,
-    launcher_of,
     leave,
+    lender_of,
 )
 from pytest_distparallel.internals import of_pytest
 from pytest_distparallel.wire import rank_variables
@@ -164,18 +164,18 @@ def _launch(
 
     if not sizes:
         pytest.skip("the test's body did not run: it lists no world size")
-    launcher = launcher_of(item)
+    lender = lender_of(item)
     timeout = float(getattr(instance, "exec_timeout", _DEFAULT_TIMEOUT))
     kept_for = ""
     if getattr(instance, "reuse_dist_env", False):
         kept_for = f"reuse_dist_env {_set_up_of(instance)}"
     launches = [Launch(size, timeout, kept_for) for size in sizes]
-    if reason := next(filter(None, map(launcher.obstacle, launches)), None):
+    if reason := next(filter(None, map(lender.obstacle, launches)), None):
         leave(item, reason)
         return False
     for launch in launches:
         _skip_for_lack_of_devices(instance, launch.size)
-        launcher.run(item, launch, functools.partial(_run_on_rank, instance, method, arguments))
+        lender.run(item, launch, functools.partial(_run_on_rank, instance, method, arguments))
     return True
 
 

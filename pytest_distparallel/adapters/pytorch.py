@@ -20,8 +20,8 @@ from pytest_distparallel.adapters.adoption import (
     adopt,
     find_override,
     is_adopted,
-    launcher_of,
     leave,
+    lender_of,
 )
 from pytest_distparallel.internals import of_torch_harness as harness
 from pytest_distparallel.world import World
@@ -105,14 +105,14 @@ class _Workers:
             harness.join_own_workers(case, method)
         else:
             work = functools.partial(_run_as_worker, self._arguments)
-            launcher_of(item).run(item, launch, work, RuntimeError)
+            lender_of(item).run(item, launch, work, RuntimeError)
 
     def _obstacle(self, launch: Launch, method: Any) -> str | None:
         if harness.checks_exit_code(self._case, method):
             return "its processes are meant to exit abnormally"
         if self._process_class is not multiprocessing.get_context("spawn").Process:
             return "its processes are forked, and so inherit what setUp did"
-        return launcher_of(self._item).obstacle(launch)
+        return lender_of(self._item).obstacle(launch)
 
 
 def _run_as_worker(arguments: tuple[str, str, bool], item: Any, world: World, _: Path) -> None:
@@ -145,12 +145,12 @@ class PerClass:
     def _start(self, item: Any, size: int) -> bool:
         from pytest_distparallel.controller.lending import Launch
 
-        launcher, cls = launcher_of(item), item.cls
+        lender, cls = lender_of(item), item.cls
         launch = Launch(int(size), harness.timeout_of(item.instance), item.parent.nodeid)
-        obstacle = launcher.obstacle(launch)
+        obstacle = lender.obstacle(launch)
         self._started[cls] = obstacle or launch
         item.parent.addfinalizer(lambda: self._started.pop(cls, None))
-        item.parent.addfinalizer(lambda: launcher.release(launch.kept_for))
+        item.parent.addfinalizer(lambda: lender.release(launch.kept_for))
         return obstacle is None
 
     @pytest.hookimpl(wrapper=True)
@@ -171,7 +171,7 @@ class PerClass:
         else:
             launch = replace(launch, timeout=harness.timeout_of(item.instance))
             work = functools.partial(_run_in_class_group, item.instance.id())
-            launcher_of(item).run(item, launch, work, RuntimeError)
+            lender_of(item).run(item, launch, work, RuntimeError)
 
 
 # In a rank: the classes whose group it has made.

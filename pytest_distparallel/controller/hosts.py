@@ -31,7 +31,7 @@ class _Host:
     process: HostProcess | None = None
 
 
-class Cluster:
+class Hosts:
     """One local host serves every rank, unless torchrun has supplied a host for each."""
 
     def __init__(self) -> None:
@@ -120,7 +120,7 @@ class Cluster:
         return done()
 
     def _deliver(self, pool: int, rank: int, message: Message) -> None:
-        if isinstance(message, m.Launched):
+        if isinstance(message, m.Started):
             self._living[pool, rank] = message.pid
         elif isinstance(message, m.Exited):
             self._living.pop((pool, rank), None)

@@ -25,7 +25,7 @@ from pytest_distparallel.settings import MAX_WORLD_SIZE, Demand, Settings
 from pytest_distparallel.verdict.activities import skip_reason
 from pytest_distparallel.verdict.judging import Verdict
 
-PLUGIN_NAME = "distparallel-launcher"
+PLUGIN_NAME = "distparallel-lender"
 
 # Native code reads these as a process starts, where we cannot watch it.
 _READ_AT_START = re.compile(r"VISIBLE_|^(LD_|OMP_|PYTHON|TORCH_DISTRIBUTED_DEBUG)")
@@ -47,7 +47,7 @@ class Launch:
     directory: str = field(default_factory=os.getcwd)
 
 
-class Launcher:
+class Lender:
     """A pytest plugin, registered once the host has started."""
 
     def __init__(

@@ -9,7 +9,7 @@ from collections.abc import Sequence
 
 import pytest
 
-from pytest_distparallel.controller.hosts import Cluster
+from pytest_distparallel.controller.hosts import Hosts
 from pytest_distparallel.host.relay import listen_on
 from pytest_distparallel.host.torchrun import first_machine_address, keep_alive, launcher_store
 from pytest_distparallel.verdict.wording import count, name_ranks
@@ -21,14 +21,14 @@ from pytest_distparallel.wire.rank_variables import Torchrun
 _MAX_READS = 8192
 
 
-def gather_hosts(cluster: Cluster, torchrun: Torchrun, patience: float) -> list[Hello]:
+def gather_hosts(hosts: Hosts, torchrun: Torchrun, patience: float) -> list[Hello]:
     """Add a host for every rank but the first. Nothing listens once they have all come."""
-    cluster.address = first_machine_address(torchrun)
+    hosts.address = first_machine_address(torchrun)
     token = secrets.token_hex(16)
     joined: dict[int, tuple[Hello, Channel]] = {}
     reads: dict[Channel, int] = {}
     deadline = time.monotonic() + patience
-    with listen_on(cluster.address) as listener, selectors.PollSelector() as selector:
+    with listen_on(hosts.address) as listener, selectors.PollSelector() as selector:
         try:
             store = launcher_store(patience)
             store.set("controller", f"{listener.getsockname()[1]} {token}")
@@ -61,7 +61,7 @@ def gather_hosts(cluster: Cluster, torchrun: Torchrun, patience: float) -> list[
     for stray in reads:
         stray.close()
     for _, (hello, channel) in sorted(joined.items()):
-        cluster.add_remote_host(channel, hello.machine)
+        hosts.add_remote_host(channel, hello.machine)
     if missing := set(range(1, torchrun.size)) - joined.keys():
         raise pytest.UsageError(
             f"torchrun's {name_ranks(missing)} did not join within {patience:.0f} s: "

@@ -7,7 +7,7 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 
 from pytest_distparallel.controller.console import Console
-from pytest_distparallel.controller.hosts import Cluster
+from pytest_distparallel.controller.hosts import Hosts
 from pytest_distparallel.verdict.records import RankRecord
 from pytest_distparallel.verdict.wording import describe_exit, name_ranks
 from pytest_distparallel.wire import messages as m
@@ -24,7 +24,7 @@ _numbers = itertools.count(1)
 
 @dataclass(eq=False)
 class Pool:
-    cluster: Cluster
+    hosts: Hosts
     console: Console
     size: int
 
@@ -34,17 +34,17 @@ class Pool:
         # The collectors whose fixtures may be set up on the ranks, outermost first.
         self.scopes: Sequence[object] = ()
         self._unanswered: set[int] = set()
-        self._launched: dict[int, int] = {}
+        self._ports: dict[int, int] = {}
         self._idle = True
         self._signalled = False
-        self.cluster.listen(self.id, self._hear)
+        self.hosts.listen(self.id, self._hear)
 
     def _hear(self, rank: int, message: Message) -> None:
         if isinstance(message, m.Output):
             self.console.hear(self.id, rank, message)
             return
-        if isinstance(message, m.Launched):
-            self._launched[rank] = message.port
+        if isinstance(message, m.Started):
+            self._ports[rank] = message.port
         elif isinstance(message, m.Position | m.Exited):
             self._unanswered.discard(rank)
         # The signal for a stack can wake a rank. The report is of where the ranks were before it.
@@ -55,15 +55,15 @@ class Pool:
         def failed() -> bool:
             return any(record.start_failure or record.exited for record in self.records)
 
-        cluster, stream = self.cluster, self.console.streaming
+        hosts, stream = self.hosts, self.console.streaming
         # Rank 0's host picks the store's port, which other hosts must then be told.
-        first = [spec for spec in specs if cluster.share_host(spec.rank, 0)]
-        cluster.start_ranks(self.id, first, 0, stream)
+        first = [spec for spec in specs if hosts.share_host(spec.rank, 0)]
+        hosts.start_ranks(self.id, first, 0, stream)
         if len(first) < len(specs):
-            cluster.wait_until(lambda: 0 in self._launched or failed(), patience)
-            if 0 in self._launched:
-                cluster.start_ranks(self.id, specs[len(first) :], self._launched[0], stream)
-        cluster.wait_until(lambda: failed() or all(r.ready for r in self.records), patience)
+            hosts.wait_until(lambda: 0 in self._ports or failed(), patience)
+            if 0 in self._ports:
+                hosts.start_ranks(self.id, specs[len(first) :], self._ports[0], stream)
+        hosts.wait_until(lambda: failed() or all(r.ready for r in self.records), patience)
         return not failed() and all(record.ready for record in self.records)
 
     def begin(self, order: Message) -> None:
@@ -73,15 +73,15 @@ class Pool:
         self._send(order)
 
     def _send(self, message: Message) -> None:
-        self.cluster.broadcast(self.size, m.ToRanks(self.id, message))
+        self.hosts.broadcast(self.size, m.ToRanks(self.id, message))
 
     def answer(self, rank: int, line: str) -> None:
         self.records[rank].needs_input = False
-        self.cluster.send(rank, m.ToRanks(self.id, m.Input(line), rank))
+        self.hosts.send(rank, m.ToRanks(self.id, m.Input(line), rank))
 
     @property
     def living(self) -> list[RankRecord]:
-        return [r for r in self.records if r.exited is None and r.rank in self._launched]
+        return [r for r in self.records if r.exited is None and r.rank in self._ports]
 
     @property
     def all_answered(self) -> bool:
@@ -93,7 +93,7 @@ class Pool:
             record.position = None
             if record.rank not in self._unanswered:
                 self._unanswered.add(record.rank)
-                self.cluster.send(record.rank, m.ToRanks(self.id, m.Probe(detailed), record.rank))
+                self.hosts.send(record.rank, m.ToRanks(self.id, m.Probe(detailed), record.rank))
 
     def locate(self) -> None:
         """Find out in detail where every rank is, by a signal if it does not answer."""
@@ -101,7 +101,7 @@ class Pool:
             if all(record.position and record.position.detailed for record in self.living):
                 break
             self.probe(detailed=True)
-            if not self.cluster.wait_until(lambda: self.all_answered, _ANSWER_PATIENCE):
+            if not self.hosts.wait_until(lambda: self.all_answered, _ANSWER_PATIENCE):
                 break
         self._dump_stacks([r for r in self.living if not (r.position and r.position.detailed)])
 
@@ -111,15 +111,15 @@ class Pool:
 
         if any(record.start_failure or record.exited for record in self.records):
             # The others may be about to fail in the same way.
-            self.cluster.wait_until(all_accounted_for, _INTERRUPT_PATIENCE)
+            self.hosts.wait_until(all_accounted_for, _INTERRUPT_PATIENCE)
         else:
             self._dump_stacks([record for record in self.living if not record.ready])
 
     def _dump_stacks(self, silent: list[RankRecord]) -> None:
         self._signalled = bool(silent)
         for record in silent:
-            self.cluster.send(record.rank, m.DumpStack(self.id, record.rank))
-        self.cluster.wait_until(lambda: all(r.stack or r.exited for r in silent), _STACK_PATIENCE)
+            self.hosts.send(record.rank, m.DumpStack(self.id, record.rank))
+        self.hosts.wait_until(lambda: all(r.stack or r.exited for r in silent), _STACK_PATIENCE)
 
     def retire(self, patience: float) -> list[str]:
         """End the ranks, giving them a chance to tear down. Returns what went wrong."""
@@ -127,11 +127,11 @@ class Pool:
         busy = [record for record in self.living if record not in idle]
         self._send(m.Stop())
         for record in busy:
-            self.cluster.send(record.rank, m.EndRank(self.id, record.rank, kill=not record.ready))
+            self.hosts.send(record.rank, m.EndRank(self.id, record.rank, kill=not record.ready))
         self._kill_after(busy, _INTERRUPT_PATIENCE)
         overdue = self._kill_after(idle, patience)
-        self.cluster.wait_until(lambda: not self.living, _KILL_PATIENCE)
-        self.cluster.listen(self.id, None)
+        self.hosts.wait_until(lambda: not self.living, _KILL_PATIENCE)
+        self.hosts.listen(self.id, None)
         problems = [
             f"rank {record.rank} died while shutting down: {describe_exit(record.exited.status)}"
             for record in idle
@@ -146,10 +146,10 @@ class Pool:
         return problems
 
     def _kill_after(self, records: list[RankRecord], patience: float) -> list[int]:
-        self.cluster.wait_until(lambda: all(record.exited for record in records), patience)
+        self.hosts.wait_until(lambda: all(record.exited for record in records), patience)
         overdue = [record.rank for record in records if record.exited is None]
         for rank in overdue:
-            self.cluster.send(rank, m.EndRank(self.id, rank, kill=True))
+            self.hosts.send(rank, m.EndRank(self.id, rank, kill=True))
         return overdue
 
 

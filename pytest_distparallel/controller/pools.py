@@ -6,7 +6,7 @@ from collections.abc import Callable, Sequence
 from dataclasses import replace
 
 from pytest_distparallel.controller.console import Console
-from pytest_distparallel.controller.hosts import Cluster
+from pytest_distparallel.controller.hosts import Hosts
 from pytest_distparallel.controller.leases import Lease
 from pytest_distparallel.controller.placement import Placement
 from pytest_distparallel.controller.planning import Kind, Plan
@@ -35,7 +35,7 @@ def shared_depth(first: Sequence[object], second: Sequence[object]) -> int:
 class Pools:
     def __init__(
         self,
-        cluster: Cluster,
+        hosts: Hosts,
         console: Console,
         placement: Placement,
         narrator: Narrator,
@@ -44,7 +44,7 @@ class Pools:
         start_allowance: Callable[[int], float],
         warn: Callable[[str], None],
     ) -> None:
-        self._cluster, self._console, self._placement = cluster, console, placement
+        self._hosts, self._console, self._placement = hosts, console, placement
         self._narrator, self._lease, self._warn = narrator, lease, warn
         self._hold_devices, self._start_allowance = hold_devices, start_allowance
         self._reused: dict[Kind, Pool] = {}
@@ -81,9 +81,9 @@ class Pools:
             return self._reused[kind]
         if first := self._cannot_start.get(kind):
             return Verdict.failure(f"ranks could not start; see {first}", "setup")
-        pool = Pool(self._cluster, self._console, kind.size)
+        pool = Pool(self._hosts, self._console, kind.size)
         self._open.append(pool)
-        machines = [self._cluster.machine_of(rank) for rank in range(kind.size)]
+        machines = [self._hosts.machine_of(rank) for rank in range(kind.size)]
         leased = self._lease.devices if self._lease else None
         specs = self._placement.specs(pool.id, kind, machines, leased)
         patience = limits.deadline() + self._start_allowance(kind.size)
@@ -102,7 +102,7 @@ class Pools:
         return verdict
 
     def drop_dead(self) -> None:
-        self._cluster.catch_up()
+        self._hosts.catch_up()
         for pool in list(self._open):
             if dead := [(r.rank, r.exited.status) for r in pool.records if r.exited]:
                 rank, status = dead[0]

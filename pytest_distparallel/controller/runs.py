@@ -70,7 +70,7 @@ class _Watch:
         while any(record.is_busy for record in pool.records):
             if ending := self._check():
                 return ending
-            pool.cluster.poll(max(self._next_probe - self._now(), _FAILURE_PROBE_INTERVAL / 2))
+            pool.hosts.poll(max(self._next_probe - self._now(), _FAILURE_PROBE_INTERVAL / 2))
         return self._interruption() or Ending("finished")
 
     def _interruption(self) -> Ending | None:

@@ -18,7 +18,7 @@ import pytest
 from pytest_distparallel.controller import detection, lending, machines, marking
 from pytest_distparallel.controller.console import Console
 from pytest_distparallel.controller.dispatch import Dispatcher
-from pytest_distparallel.controller.hosts import Cluster
+from pytest_distparallel.controller.hosts import Hosts
 from pytest_distparallel.controller.import_watch import ImportWatch
 from pytest_distparallel.controller.leases import Lease
 from pytest_distparallel.controller.placement import Placement
@@ -72,7 +72,7 @@ class _Controller:
         self._items = [
             item for item in session.items if settings.all_tests or item.get_closest_marker("world")
         ]
-        self._cluster = Cluster()
+        self._hosts = Hosts()
         self._method = methods.StartMethod("spawn")
         self._on_cpu = True
 
@@ -94,8 +94,8 @@ class _Controller:
         self._recipe = methods.spawn_recipe(self._session, self._items)
         if self._torchrun and self._torchrun.rank > 0:
             serve_as_host(self._torchrun, self._keys(), problem, self._start_host, self._patience())
-        self._stack.callback(self._cluster.close_local_host)
-        self._cluster.start_local_host(self._start_host)
+        self._stack.callback(self._hosts.close_local_host)
+        self._hosts.start_local_host(self._start_host)
         if self._torchrun:
             self._gather(self._torchrun, agree=problem is None)
         if selection is None:
@@ -132,20 +132,20 @@ class _Controller:
         def dismiss() -> None:
             # torchrun ends us as soon as one of them exits, so this waits for the reports.
             sys.stdout.flush()
-            self._cluster.dismiss_remote_hosts(int(self._session.exitstatus))
+            self._hosts.dismiss_remote_hosts(int(self._session.exitstatus))
 
         self._config.add_cleanup(dismiss)
         # torchrun's way of saying that a process was lost. The results so far are still wanted.
         previous = signal.signal(signal.SIGTERM, signal.default_int_handler)
         self._stack.callback(signal.signal, signal.SIGTERM, previous)
-        hellos = machines.gather_hosts(self._cluster, torchrun, self._patience())
+        hellos = machines.gather_hosts(self._hosts, torchrun, self._patience())
         if agree and (problem := machines.disagreement(self._keys(), hellos)):
             raise pytest.UsageError(problem)
 
     def _take_over(self, selection: Selection) -> None:
         import torch
 
-        config, settings, cluster = self._config, self._settings, self._cluster
+        config, settings, hosts = self._config, self._settings, self._hosts
         here = min(self._torchrun.local_size if self._torchrun else math.inf, selection.world_size)
         self._environment = Environment(
             selection.device.type,
@@ -154,7 +154,7 @@ class _Controller:
             selection.world_size,
             self._method.name,
             str(torch.__version__),
-            cluster.machines,
+            hosts.machines,
             selection.fallback,
             self._method.spawn_reason,
             selection.device.simulated,
@@ -172,26 +172,26 @@ class _Controller:
         placement = Placement(config, settings, selection, basetemp)
         hold_devices = selection.device.count is not None
         pools = Pools(
-            cluster, console, placement, narrator, hold_devices, lease, self._allowance, self._warn
+            hosts, console, placement, narrator, hold_devices, lease, self._allowance, self._warn
         )
         self._stack.push(lambda kind, *_: pools.close(hurry=kind is KeyboardInterrupt))
         plans = {item: self._plan(item, selection) for item in self._items}
-        launchers = {i: p.kind.size for i, p in plans.items() if marking.LAUNCHES_RANKS in i.stash}
-        dispatched = {item: plan for item, plan in plans.items() if item not in launchers}
+        borrowers = {i: p.kind.size for i, p in plans.items() if marking.LAUNCHES_RANKS in i.stash}
+        dispatched = {item: plan for item, plan in plans.items() if item not in borrowers}
         dispatcher = Dispatcher(
             settings, dispatched, pools, console, narrator, basetemp, self._check_hosts
         )
         config.pluginmanager.register(dispatcher, "distparallel-dispatcher")
-        if launchers:
-            launcher = lending.Launcher(
-                launchers,
+        if borrowers:
+            lender = lending.Lender(
+                borrowers,
                 dispatcher,
                 selection,
                 settings,
                 self._watch.other_names,
                 self._check_hosts,
             )
-            config.pluginmanager.register(launcher, lending.PLUGIN_NAME)
+            config.pluginmanager.register(lender, lending.PLUGIN_NAME)
         config.hook.pytest_distparallel_planned(
             config=config,
             environment=self._environment,
@@ -216,16 +216,16 @@ class _Controller:
 
     def _check_hosts(self) -> Environment:
         """Make up for a lost host, or end the run. Returns what tests now run on."""
-        cluster = self._cluster
-        if cluster.lost_machine is not None:
-            self._session.shouldfail = f"lost a host on machine {cluster.lost_machine}"
+        hosts = self._hosts
+        if hosts.lost_machine is not None:
+            self._session.shouldfail = f"lost a host on machine {hosts.lost_machine}"
             self._session.testsfailed = self._session.testsfailed or 1
-        elif cluster.local_host_lost:
+        elif hosts.local_host_lost:
             # Tests have run in this process since it collected, so it is no longer fit to fork.
             self._warn("the ranks' host died; ranks are spawned from here on")
             self._method = methods.StartMethod("spawn")
             self._environment = replace(self._environment, start_method="spawn")
-            cluster.start_local_host(self._start_host)
+            hosts.start_local_host(self._start_host)
         return self._environment
 
     def _warn(self, text: str) -> None:

@@ -55,10 +55,10 @@ def fork_host(
             other.close()
         coverage.stop_inherited()
         warm_up()
-        launcher = _ForkLauncher(session)
+        starter = _ForkRankStarter(session)
         # On an accelerator a late import may initialise the driver, and spoil later forks.
-        preload = launcher.preload if on_cpu else None
-        return Host(channel, parent, owner, launcher, preload).serve()
+        preload = starter.preload if on_cpu else None
+        return Host(channel, parent, owner, starter, preload).serve()
 
     # What has been imported lives as long as this process. Collecting it over and over would
     # copy the pages that the ranks share with it, and add half a second to its exit.
@@ -66,7 +66,7 @@ def fork_host(
     return fork(serve)
 
 
-class _ForkLauncher:
+class _ForkRankStarter:
     def __init__(self, session: pytest.Session) -> None:
         self._session = session
         self._tests = index_tests(session.items)

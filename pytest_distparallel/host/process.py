@@ -20,7 +20,7 @@ from pytest_distparallel.wire.messages import Exited, Stack
 from pytest_distparallel.wire.specs import RankSpec
 
 # Starts a rank in a session of its own, and returns its process id.
-Launcher = Callable[[RankSpec, Descriptors, Callable[[], None]], int]
+RankStarter = Callable[[RankSpec, Descriptors, Callable[[], None]], int]
 
 _DUMP_PATIENCE = 1.0
 
@@ -48,13 +48,13 @@ class RankProcess:
         self._far_ends = (far_commands.detach(), far_probes.detach(), far_stdout, far_stderr)
         self._dump_request: tuple[float, int, bool] | None = None
 
-    def launch(
-        self, launcher: Launcher, spec: RankSpec, store: int, disown: Callable[[], None]
+    def start(
+        self, starter: RankStarter, spec: RankSpec, store: int, disown: Callable[[], None]
     ) -> None:
         """`disown` closes the host's descriptors in a forked rank."""
         theirs = Descriptors(*self._far_ends, os.dup(self._dump), os.dup(self._journal), store)
         try:
-            self.pid = launcher(spec, theirs, disown)
+            self.pid = starter(spec, theirs, disown)
         finally:
             for descriptor in (*self._far_ends, theirs.dump, theirs.journal):
                 os.close(descriptor)

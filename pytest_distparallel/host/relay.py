@@ -14,7 +14,7 @@ from collections.abc import Callable
 from dataclasses import replace
 
 from pytest_distparallel.host.output import OutputPipe
-from pytest_distparallel.host.process import Launcher, RankProcess
+from pytest_distparallel.host.process import RankProcess, RankStarter
 from pytest_distparallel.wire import lifetime
 from pytest_distparallel.wire import messages as m
 from pytest_distparallel.wire.channel import Channel
@@ -37,11 +37,11 @@ class Host:
         controller: Channel,
         parent: int,
         owner: str,
-        launcher: Launcher,
+        starter: RankStarter,
         preload: Callable[[str], None] | None = None,
     ) -> None:
         self._controller, self._parent, self._owner = controller, parent, owner
-        self._launcher, self._preload = launcher, preload
+        self._starter, self._preload = starter, preload
         self._ranks: dict[tuple[int, int], RankProcess] = {}
         # Unlike epoll, poll keeps no kernel state that a forked rank would share.
         self._selector = selectors.PollSelector()
@@ -149,14 +149,14 @@ class Host:
         key = (order.pool, spec.rank)
         process = self._ranks[key] = RankProcess(*key, order.stream_output)
         try:
-            process.launch(self._launcher, replace(spec, variables=variables), store, self._disown)
+            process.start(self._starter, replace(spec, variables=variables), store, self._disown)
         except OSError:
             self._ranks.pop(key).close()
             raise
         self._watch(process.commands.fileno(), functools.partial(self._on_rank, process))
         for pipe in process.pipes.values():
             self._watch(pipe.descriptor, functools.partial(self._on_output, process, pipe))
-        self._controller.send(m.FromRank(*key, m.Launched(process.pid, port)))
+        self._controller.send(m.FromRank(*key, m.Started(process.pid, port)))
 
     def _disown(self) -> None:
         signal.set_wakeup_fd(-1)

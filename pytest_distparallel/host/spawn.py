@@ -45,7 +45,7 @@ def main(descriptor: int, parent: int, owner: str) -> None:
     recipe = decode(sys.stdin.buffer.read())
     assert isinstance(recipe, SpawnRecipe)
 
-    def launch(spec: RankSpec, theirs: Descriptors, _disown: Callable[[], None]) -> int:
+    def start(spec: RankSpec, theirs: Descriptors, _disown: Callable[[], None]) -> int:
         descriptors = astuple(theirs)
         # The orders wait in the file that will later take the rank's stack dumps.
         os.write(theirs.dump, encode(recipe) + encode(spec))
@@ -64,4 +64,4 @@ def main(descriptor: int, parent: int, owner: str) -> None:
         )
         return _pid_of(rank)
 
-    sys.exit(Host(Channel.from_descriptor(descriptor), parent, owner, launch).serve())
+    sys.exit(Host(Channel.from_descriptor(descriptor), parent, owner, start).serve())

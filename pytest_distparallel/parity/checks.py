@@ -11,8 +11,8 @@ from torch import Tensor, nn
 from pytest_distparallel.parity import programs
 from pytest_distparallel.parity.conclusion import (
     CannotCompare,
+    Conclusion,
     Row,
-    Verdict,
     WeakCheckWarning,
     some,
     table,
@@ -42,18 +42,18 @@ class Comparison:
     def take(self, held: Mapping[Piece, Tensor]) -> None:
         self.judge.take(held)
 
-    def verdict(self) -> Verdict:
+    def conclusion(self) -> Conclusion:
         if rows := self.judge.rows():
-            return Verdict(self.explain(rows, self.judge), compared=True)
+            return Conclusion(self.explain(rows, self.judge), compared=True)
         if not self.judge.compared:
             raise CannotCompare("no rank passed anything to compare")
         if (looseness := self.judge.looseness()) >= TOO_LOOSE:
-            return Verdict(
+            return Conclusion(
                 f"rounding is so large that errors of {looseness:.0%} pass this check: use "
                 "float32, a smaller model or, for weights, a larger learning rate",
                 WeakCheckWarning,
             )
-        return Verdict()
+        return Conclusion()
 
 
 def gradients(unsharded: Unsharded) -> Expected:

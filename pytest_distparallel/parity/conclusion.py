@@ -22,7 +22,7 @@ class WeakCheckWarning(UserWarning):
 
 
 @dataclass(frozen=True)
-class Verdict:
+class Conclusion:
     """What the judging rank tells the others. With no message, the check passed."""
 
     message: str | None = None
@@ -31,7 +31,7 @@ class Verdict:
     """Whether the check got as far as comparing tensors."""
 
     @classmethod
-    def of(cls, error: Exception, doing: str) -> Verdict:
+    def of(cls, error: Exception, doing: str) -> Conclusion:
         if isinstance(error, (CannotCompare, WrongResult)):
             return cls(str(error), type(error))
         return cls(f"{doing} raised {describe_error(error)}", CannotCompare)
@@ -40,7 +40,7 @@ class Verdict:
     def is_wrong(self) -> bool:
         return self.message is not None and self.kind is WrongResult
 
-    def with_note(self, note: str | None) -> Verdict:
+    def with_note(self, note: str | None) -> Conclusion:
         return replace(self, message=f"{self.message}\n{note}") if note else self
 
     def deliver(self) -> None:

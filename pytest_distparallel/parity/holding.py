@@ -11,7 +11,7 @@ import torch
 from torch import Tensor
 from torch.distributed.tensor import DTensor
 
-from pytest_distparallel.parity.conclusion import CannotCompare, Verdict
+from pytest_distparallel.parity.conclusion import CannotCompare, Conclusion
 from pytest_distparallel.parity.declarations import Declarations, Shards
 from pytest_distparallel.parity.layout import Piece, Reduced
 from pytest_distparallel.parity.names import (
@@ -32,7 +32,7 @@ class Manifest:
     """What a rank tells the others before any tensor moves."""
 
     call: str
-    problem: Verdict | None = None
+    problem: Conclusion | None = None
     pieces: tuple[Piece, ...] = ()
     holds_whole_model: bool = False
     patterns: frozenset[str] = frozenset()

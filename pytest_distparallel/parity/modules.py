@@ -16,7 +16,7 @@ from itertools import product
 import torch
 from torch import Tensor, nn
 
-from pytest_distparallel.parity.conclusion import CannotCompare, Row, Verdict, table
+from pytest_distparallel.parity.conclusion import CannotCompare, Conclusion, Row, table
 from pytest_distparallel.parity.layout import Piece, Replica, Restorers, ShapesDiffer, assemble
 from pytest_distparallel.parity.names import Part, join, parameters_of, walk
 from pytest_distparallel.parity.patterns import pattern_of
@@ -89,7 +89,7 @@ class ModuleJudge:
                 self._matches[key] = [_nearest(replica, truth, allowed) for replica in fitting]
                 self._patterns[key] = _pattern(fitting, self._matches[key], truth, allowed)
 
-    def verdict(self) -> Verdict:
+    def conclusion(self) -> Conclusion:
         if not self._matches:
             raise CannotCompare(
                 "no module of the reference gave a comparable output: check that forward "
@@ -98,8 +98,8 @@ class ModuleJudge:
         while (rows := self._rows()) and self.baseline.refine():
             pass
         if not rows:
-            return Verdict()
-        return Verdict(
+            return Conclusion()
+        return Conclusion(
             f"the first module whose output diverges is {rows[0].name}{rows[0].where}\n\n"
             f"{table(rows)}\n\n"
             "Modules are listed as they finish. If the first has submodules that are not listed, "

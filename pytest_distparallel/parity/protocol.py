@@ -1,7 +1,7 @@
 """The steps that every check takes, on every rank alike.
 
 Whatever goes wrong on one rank is carried to the others rather than raised, so that all make the
-same collective calls and all end with the same verdict.
+same collective calls and all end with the same conclusion.
 """
 
 from __future__ import annotations
@@ -12,7 +12,7 @@ from typing import Protocol
 import torch
 from torch import Tensor
 
-from pytest_distparallel.parity.conclusion import CannotCompare, Verdict, name_ranks
+from pytest_distparallel.parity.conclusion import CannotCompare, Conclusion, name_ranks
 from pytest_distparallel.parity.exchange import Exchange
 from pytest_distparallel.parity.holding import Holding, Manifest
 from pytest_distparallel.parity.layout import Piece, Restorers
@@ -23,7 +23,7 @@ class Check(Protocol):
 
     def take(self, held: Mapping[Piece, Tensor]) -> None: ...
 
-    def verdict(self) -> Verdict: ...
+    def conclusion(self) -> Conclusion: ...
 
 
 @torch.no_grad()
@@ -32,38 +32,38 @@ def conduct(
     batch_checksum: int,
     collect: Callable[[int], Holding],
     make_check: Callable[[Restorers], Check],
-) -> Verdict:
+) -> Conclusion:
     exchange, holding = Exchange.current(), None
     try:
         holding = collect(exchange.rank)
         manifest = holding.manifest(call, batch_checksum)
     except Exception as error:
-        manifest = Manifest(call, Verdict.of(error, "reading the arguments"))
+        manifest = Manifest(call, Conclusion.of(error, "reading the arguments"))
     manifests = exchange.share(manifest)
     if refused := refusal(manifests):
         return refused
     assert holding is not None
     pieces = [piece for manifest in manifests for piece in manifest.pieces]
     arrivals = exchange.collect(pieces, holding.tensors)
-    verdict, check = Verdict(), None
+    conclusion, check = Conclusion(), None
     try:
         check = make_check(holding.declarations.restorers) if exchange.rank == 0 else None
     except Exception as error:
-        verdict = Verdict.of(error, "running the reference")
+        conclusion = Conclusion.of(error, "running the reference")
     for held in arrivals:
         try:
             if check:
                 check.take({piece: _plain(tensor) for piece, tensor in held.items()})
         except Exception as error:
-            verdict, check = Verdict.of(error, f"comparing {next(iter(held)).name}"), None
+            conclusion, check = Conclusion.of(error, f"comparing {next(iter(held)).name}"), None
     try:
-        verdict = _with_batch_note(check.verdict(), manifests) if check else verdict
+        conclusion = _with_batch_note(check.conclusion(), manifests) if check else conclusion
     except Exception as error:
-        verdict = Verdict.of(error, "running the reference")
-    return exchange.share(verdict)[0]
+        conclusion = Conclusion.of(error, "running the reference")
+    return exchange.share(conclusion)[0]
 
 
-def refusal(manifests: Sequence[Manifest]) -> Verdict | None:
+def refusal(manifests: Sequence[Manifest]) -> Conclusion | None:
     """Why no tensors should be compared, if there is a reason."""
 
     def ranks_where(test: Callable[[Manifest], object]) -> str:
@@ -74,20 +74,20 @@ def refusal(manifests: Sequence[Manifest]) -> Verdict | None:
         calls.setdefault(manifest.call, []).append(rank)
     if len(calls) > 1:
         made = [f"{name_ranks(ranks)} called {call}" for call, ranks in calls.items()]
-        return Verdict(f"{'; '.join(made)}: make the same check on every rank", CannotCompare)
+        return Conclusion(f"{'; '.join(made)}: make the same check on every rank", CannotCompare)
     if problem := next((manifest.problem for manifest in manifests if manifest.problem), None):
-        return Verdict(
+        return Conclusion(
             f"{ranks_where(lambda m: m.problem == problem)}: {problem.message}", problem.kind
         )
     used = frozenset().union(*(manifest.used_patterns for manifest in manifests))
     if unused := frozenset().union(*(manifest.patterns for manifest in manifests)) - used:
-        return Verdict(
+        return Conclusion(
             f"shards[{min(unused)!r}] matches nothing on any rank: use the reference's names, "
             'with * for any text, as in "*.up.weight"',
             CannotCompare,
         )
     if sum(manifest.holds_whole_model for manifest in manifests) > 1:
-        return Verdict(
+        return Conclusion(
             f"the model was never sharded: {ranks_where(lambda m: m.holds_whole_model)} each hold "
             "all of it, with no wrapper for data parallelism, so a match would prove nothing. "
             "Check the plan's keys for typos, or pass replicated=True if this is meant"
@@ -95,12 +95,12 @@ def refusal(manifests: Sequence[Manifest]) -> Verdict | None:
     return None
 
 
-def _with_batch_note(verdict: Verdict, manifests: Sequence[Manifest]) -> Verdict:
+def _with_batch_note(conclusion: Conclusion, manifests: Sequence[Manifest]) -> Conclusion:
     first = manifests[0].batch_checksum
     others = [rank for rank, m in enumerate(manifests) if m.batch_checksum != first]
-    if not (verdict.is_wrong and others):
-        return verdict
-    return verdict.with_note(
+    if not (conclusion.is_wrong and others):
+        return conclusion
+    return conclusion.with_note(
         f"Reference got another batch on {name_ranks(others)} than on rank 0, whose batch it "
         "uses: give it the whole batch on every rank."
     )

@@ -14,7 +14,7 @@ from torch.distributed.tensor import DTensor
 
 from pytest_distparallel.parity import checks, programs
 from pytest_distparallel.parity.checks import Comparison
-from pytest_distparallel.parity.conclusion import CannotCompare, Verdict
+from pytest_distparallel.parity.conclusion import CannotCompare, Conclusion
 from pytest_distparallel.parity.declarations import Shards
 from pytest_distparallel.parity.exchange import Exchange
 from pytest_distparallel.parity.holding import Holding
@@ -57,7 +57,7 @@ class Reference:
         compute_dtype: torch.dtype | None = None,
     ) -> None:
         self._batch, self._loss_fn = batch, loss_fn
-        self._problem: Verdict | None = None
+        self._problem: Conclusion | None = None
         self._batch_checksum = 0
         try:
             _validate(model, batch, loss_fn, compute_dtype)
@@ -67,7 +67,7 @@ class Reference:
                 self._unsharded = Unsharded(model, batch, loss_fn, compute_dtype)
         except Exception as error:
             # Raising here would strand the other ranks in their next collective.
-            self._problem = Verdict.of(error, "copying the model and the batch")
+            self._problem = Conclusion.of(error, "copying the model and the batch")
 
     def assert_matches(
         self,
@@ -96,11 +96,11 @@ class Reference:
 
         check = self._comparing(checks.gradients, checks.explain_gradients)
         call = "assert_matches" + ("" if forward is None else " with forward=")
-        verdict = self._conduct(call, shards, collect, check)
-        verdict = self._with_weights_note(verdict, model, shards, names)
-        if verdict.is_wrong and verdict.compared:
-            verdict = verdict.with_note(self._module_note(model, forward, names, verdict))
-        verdict.deliver()
+        conclusion = self._conduct(call, shards, collect, check)
+        conclusion = self._with_weights_note(conclusion, model, shards, names)
+        if conclusion.is_wrong and conclusion.compared:
+            conclusion = conclusion.with_note(self._module_note(model, forward, names, conclusion))
+        conclusion.deliver()
 
     def assert_outputs_match(
         self,
@@ -125,8 +125,8 @@ class Reference:
                 holding.holds_whole_model = False
 
         check = self._comparing(checks.outputs, checks.explain)
-        verdict = self._conduct("assert_outputs_match", shards, collect, check)
-        self._with_weights_note(verdict, model, shards, names).deliver()
+        conclusion = self._conduct("assert_outputs_match", shards, collect, check)
+        self._with_weights_note(conclusion, model, shards, names).deliver()
 
     def assert_grad_norm_matches(self, norm: Number | None, *, norm_type: float = 2.0) -> None:
         """Check the norm of all the gradients together, on the ranks that pass it."""
@@ -197,7 +197,7 @@ class Reference:
         forward: Callable[[], object] | None,
         shards: Shards | None,
         names: Names | None,
-    ) -> Verdict:
+    ) -> Conclusion:
         def prepare(holding: Holding) -> None:
             if not (callable(forward) or (forward is None and isinstance(model, nn.Module))):
                 raise CannotCompare("forward must be a function that runs the model or its stages")
@@ -223,11 +223,11 @@ class Reference:
         model: Model,
         forward: Callable[[], object] | None,
         names: Names | None,
-        verdict: Verdict,
+        conclusion: Conclusion,
     ) -> str | None:
         if forward is None:
             hint = "Pass forward= to have the first module whose output diverges named."
-            return hint if checks.FORWARD_FAULT in (verdict.message or "") else None
+            return hint if checks.FORWARD_FAULT in (conclusion.message or "") else None
         found = self._compare_modules(model, forward, None, names)
         if found.message is None:
             return (
@@ -243,7 +243,7 @@ class Reference:
         shards: Shards | None,
         collect: Callable[[Holding], None],
         make_check: Callable[[Restorers], Check],
-    ) -> Verdict:
+    ) -> Conclusion:
         def hold(rank: int) -> Holding:
             if self._problem:
                 raise self._problem.kind(self._problem.message)
@@ -261,11 +261,11 @@ class Reference:
         )
 
     def _with_weights_note(
-        self, verdict: Verdict, model: Model, shards: Shards | None, names: Names | None
-    ) -> Verdict:
+        self, conclusion: Conclusion, model: Model, shards: Shards | None, names: Names | None
+    ) -> Conclusion:
         """After a mismatch, see whether the two models even had the same weights."""
-        if not (verdict.is_wrong and verdict.compared):
-            return verdict
+        if not (conclusion.is_wrong and conclusion.compared):
+            return conclusion
 
         def collect(holding: Holding) -> None:
             holding.add_model(model, names, replicated=True)
@@ -274,7 +274,7 @@ class Reference:
 
         check = self._comparing(checks.starting_weights, checks.explain_starting_weights)
         weights = self._conduct("the check of the starting weights", shards, collect, check)
-        return verdict.with_note(weights.message) if weights.is_wrong else verdict
+        return conclusion.with_note(weights.message) if weights.is_wrong else conclusion
 
 
 class _Agreement:
@@ -283,8 +283,8 @@ class _Agreement:
     def take(self, held: object) -> None:
         pass
 
-    def verdict(self) -> Verdict:
-        return Verdict()
+    def conclusion(self) -> Conclusion:
+        return Conclusion()
 
 
 def _validate(model: object, batch: object, loss_fn: object, compute_dtype: object) -> None:

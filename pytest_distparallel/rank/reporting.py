@@ -10,7 +10,13 @@ import pytest
 
 from pytest_distparallel.outcomes import UNSUPPORTED_PREFIX
 from pytest_distparallel.rank.link import Link
-from pytest_distparallel.wire.messages import OUTPUT_LIMIT, Outcome, PhaseResult, Raised, Warned
+from pytest_distparallel.wire.messages import (
+    OUTPUT_LIMIT,
+    PhaseOutcome,
+    PhaseResult,
+    Raised,
+    Warned,
+)
 
 # The controller fills these in itself.
 _STANDARD_FIELDS = frozenset(
@@ -119,7 +125,7 @@ def _names_raised(call: pytest.CallInfo[None]) -> list[str]:
     return [kind.__name__ for kind in call.excinfo.type.__mro__] if call.excinfo else []
 
 
-def _outcome_of(report: pytest.TestReport) -> Outcome:
+def _outcome_of(report: pytest.TestReport) -> PhaseOutcome:
     if hasattr(report, "wasxfail"):
         return "xpassed" if report.passed else "xfailed"
     # pytest marks a strict unexpected pass, and unittest's, only by this text.

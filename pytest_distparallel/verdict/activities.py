@@ -22,7 +22,7 @@ _PLURALS = {"waits": "wait", "is": "are", "does": "do"}
 
 
 @dataclass(frozen=True)
-class Row:
+class Activity:
     """What one rank is doing, in the third person, and at which line."""
 
     doing: str
@@ -40,7 +40,7 @@ class Narrator:
         file = os.path.relpath(frame.file, self.directory) if inside else frame.file
         return f"{file.rpartition('-packages/')[2]}:{frame.line}"
 
-    def table(self, rows: Mapping[int, Row]) -> str:
+    def table(self, rows: Mapping[int, Activity]) -> str:
         """One line for each group of ranks that are doing the same thing."""
         lines = []
         for row, ranks in fold(rows).items():
@@ -105,23 +105,25 @@ def operation_by_id(position: Position | None, issued: int | None) -> Operation 
     return next((operation for operation in operations if operation.issued == issued), None)
 
 
-def row_for(record: RankRecord, stuck: Operation | None) -> Row:
+def activity_of(record: RankRecord, stuck: Operation | None) -> Activity:
     """For a rank that is neither dead nor the cause of a failure."""
     position, site = record.position, users_line(frames_of(record))
     if record.finished or (position and position.phase == "finished"):
-        return Row(_finished(record))
+        return Activity(_finished(record))
     if record.stack and record.stack.stopped:
-        return Row("is stopped by a signal", site)
+        return Activity("is stopped by a signal", site)
     if record.stack or position is None:
-        return Row("does not answer, as when native code holds the GIL", site)
+        return Activity("does not answer, as when native code holds the GIL", site)
     phase = "" if position.phase == "call" else f" (in {position.phase})"
     if stuck is None and position.waits:
         stuck = operation_by_id(position, max(position.waits[0]))
     if stuck is None:
-        return Row(f"is still running{phase}", site)
+        return Activity(f"is still running{phase}", site)
     if position.synchronizing:
-        return Row(f"waits in a device synchronize, behind {describe(stuck)}{phase}", stuck.site)
-    return Row(f"waits in {describe(stuck)}{phase}", site or stuck.site)
+        return Activity(
+            f"waits in a device synchronize, behind {describe(stuck)}{phase}", stuck.site
+        )
+    return Activity(f"waits in {describe(stuck)}{phase}", site or stuck.site)
 
 
 def _finished(record: RankRecord) -> str:

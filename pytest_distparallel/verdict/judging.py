@@ -10,10 +10,10 @@ from typing import Any
 from pytest_distparallel.outcomes import Fault, WrongResult
 from pytest_distparallel.verdict.activities import Narrator, fold, skip_reason
 from pytest_distparallel.verdict.diagnosis import explain, tell_deaths
-from pytest_distparallel.verdict.longrepr import Results, Story, messages_of
+from pytest_distparallel.verdict.longrepr import LongRepr, Results, messages_of
 from pytest_distparallel.verdict.records import Ending, RankRecord
 from pytest_distparallel.verdict.wording import count, name_ranks
-from pytest_distparallel.wire.messages import Exited, Outcome, PhaseResult, Snapshot
+from pytest_distparallel.wire.messages import Exited, PhaseOutcome, PhaseResult, Snapshot
 
 _LOST_PEER = re.compile(
     r"Connection (reset|closed) by (remote )?peer|Broken pipe|Socket closed|Read error \["
@@ -35,7 +35,7 @@ class Expectation:
 
 @dataclass(frozen=True)
 class Verdict:
-    outcome: Outcome
+    outcome: PhaseOutcome
     when: str = "call"
     # In pytest's serialised form.
     longrepr: Any = None
@@ -46,10 +46,10 @@ class Verdict:
 
     @classmethod
     def failure(cls, text: str, when: str = "call") -> Verdict:
-        story = Story()
-        story.headline(text.partition("\n")[0].rstrip(":"))
-        story.tell(text)
-        return cls("failed", when, story.longrepr(), fault=Fault.FAILED, healthy=False)
+        longrepr = LongRepr()
+        longrepr.headline(text.partition("\n")[0].rstrip(":"))
+        longrepr.tell(text)
+        return cls("failed", when, longrepr.serialised(), fault=Fault.FAILED, healthy=False)
 
 
 def judge(
@@ -66,12 +66,12 @@ def judge(
         return _judge_finished(records, expectation, must_call)
     causes = [(rank, r) for rank, r in failures if not _is_knock_on(r)]
     causes = causes if causes or deaths else failures
-    story = explain(records, ending, causes, deaths, narrator)
+    longrepr = explain(records, ending, causes, deaths, narrator)
     fault = _fault_of(causes, deaths, ending)
     when = _phase_at_fault(records, causes, bool(deaths))
     reason = _excuse(causes, bool(deaths), expectation)
-    outcome: Outcome = "failed" if reason is None else "xfailed"
-    return Verdict(outcome, when, story.longrepr(), reason or "", fault, healthy=False)
+    outcome: PhaseOutcome = "failed" if reason is None else "xfailed"
+    return Verdict(outcome, when, longrepr.serialised(), reason or "", fault, healthy=False)
 
 
 def _is_knock_on(result: PhaseResult) -> bool:
@@ -100,12 +100,16 @@ def _judge_subtest(results: Results, expectation: Expectation | None) -> Verdict
     causes = [(rank, r) for rank, r in results if r.outcome in ("failed", "xfailed")]
     if not causes:
         return _skip(results, len(results)) or Verdict("passed")
-    story = Story()
-    story.tell_failures(causes)
+    longrepr = LongRepr()
+    longrepr.tell_failures(causes)
     reason = _excuse(causes, False, expectation)
     fault = _fault_of(causes, {}, Ending("finished"))
     return Verdict(
-        "failed" if reason is None else "xfailed", "call", story.longrepr(), reason or "", fault
+        "failed" if reason is None else "xfailed",
+        "call",
+        longrepr.serialised(),
+        reason or "",
+        fault,
     )
 
 
@@ -120,7 +124,7 @@ def _judge_finished(
     failed = [v for _, v in judge_subtests(records, None) if v.outcome == "failed"]
     if failed:
         text = f"contains {count(len(failed), 'failed subtest')}"
-        outcome: Outcome = "xfailed" if late else "failed"
+        outcome: PhaseOutcome = "xfailed" if late else "failed"
         reason = late.reason if late else ""
         return Verdict(outcome, "call", text, reason, failed[0].fault, healthy=False)
     proposed = {record.rank: record.finished.snapshots for record in records if record.finished}
@@ -182,28 +186,28 @@ def _phase_at_fault(records: Sequence[RankRecord], causes: Results, died: bool) 
 
 def judge_start(records: Sequence[RankRecord], patience: float, narrator: Narrator) -> Verdict:
     """For ranks that did not all come up. No xfail marker covers this."""
-    story = Story()
+    longrepr = LongRepr()
     errors = {record.rank: record.start_failure for record in records if record.start_failure}
     deaths = {r.rank: r.exited for r in records if r.exited and r.rank not in errors}
     causes = {rank: text for rank, text in errors.items() if not _LOST_PEER.search(text)}
     for text, ranks in fold(causes if causes or deaths else errors).items():
         title = f"{name_ranks(ranks)} could not start"
         marked = [line[1:] for line in text.splitlines() if line.startswith("E   ")]
-        story.headline(f"{title}: {(marked or text.strip().splitlines())[-1].strip()}")
-        story.tell(f"{title}:\n{text.rstrip()}")
+        longrepr.headline(f"{title}: {(marked or text.strip().splitlines())[-1].strip()}")
+        longrepr.tell(f"{title}:\n{text.rstrip()}")
     if deaths:
-        story.tell("the ranks could not start")
-        tell_deaths(story, deaths, narrator)
+        longrepr.tell("the ranks could not start")
+        tell_deaths(longrepr, deaths, narrator)
     if not errors and not deaths:
         waiting = [record for record in records if not record.ready]
         title = (
             f"timeout: {name_ranks(r.rank for r in waiting)} did not start within {patience:.0f} s"
         )
-        story.headline(title)
-        story.tell(title)
-        story.tell(narrator.stacks(waiting))
+        longrepr.headline(title)
+        longrepr.tell(title)
+        longrepr.tell(narrator.stacks(waiting))
     fault = Fault.CRASHED if deaths else Fault.FAILED if errors else Fault.HUNG
-    return Verdict("failed", "setup", story.longrepr(), fault=fault, healthy=False)
+    return Verdict("failed", "setup", longrepr.serialised(), fault=fault, healthy=False)
 
 
 def _snapshot_conflict(by_rank: Mapping[int, Sequence[Snapshot]]) -> str | None:

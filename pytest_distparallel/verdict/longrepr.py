@@ -46,7 +46,7 @@ def _route(result: PhaseResult) -> object:
     return result.when, *result.raised[:1], *((p.get("path"), p.get("lineno")) for p in places)
 
 
-class Story:
+class LongRepr:
     def __init__(self) -> None:
         self._links: list[Any] = []
         self._sections: list[Any] = []
@@ -95,7 +95,7 @@ class Story:
         else:
             self.tell(f"{title}\n{str(result.longrepr or result.xfail_reason).rstrip()}")
 
-    def longrepr(self) -> dict[str, Any]:
+    def serialised(self) -> dict[str, Any]:
         *earlier, (last, _, description) = self._links
         # pytest takes the summary line from the last link.
         return {

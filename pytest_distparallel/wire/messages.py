@@ -125,7 +125,7 @@ class FromRank(Message):
 
 
 @dataclass(frozen=True)
-class Launched(Message):
+class Started(Message):
     pid: int
     port: int
 
@@ -171,7 +171,7 @@ class Raised(Message):
     """A result is on its way. Formatting a traceback can take seconds on a busy machine."""
 
 
-Outcome = Literal["passed", "failed", "skipped", "xfailed", "xpassed", "xpassed_strictly"]
+PhaseOutcome = Literal["passed", "failed", "skipped", "xfailed", "xpassed", "xpassed_strictly"]
 
 
 @dataclass(frozen=True)
@@ -179,7 +179,7 @@ class PhaseResult(Message):
     """The part of a pytest report that the controller cannot work out for itself."""
 
     when: str
-    outcome: Outcome
+    outcome: PhaseOutcome
     start: float
     duration: float
     # In pytest's serialised form.

@@ -10,6 +10,7 @@ import pytest
 from report_samples import CPU, DATA, MARKUP, result, write_report
 
 from pytest_distparallel.cli.commands import main
+from pytest_distparallel.known_failures.entries import Patterns
 from pytest_distparallel.known_failures.entries import load as load_entries
 from pytest_distparallel.reports import report
 from pytest_distparallel.reports.files import write_atomically
@@ -119,7 +120,7 @@ def test_baseline_keeps_odd_text_and_says_what_it_leaves_out(tmp_path, capsys):
     results = [result(test_id, "failed", MARKUP), result("broken.py", "failed")]
     main(["baseline", write_report(tmp_path / "r.json", results), "-o", "known.toml"])
     (entry,) = load_entries(tmp_path / "known.toml")
-    assert entries.Patterns([entry]).matching(test_id) == [entry]
+    assert Patterns([entry]).matching(test_id) == [entry]
     assert entry.reason == f"failed: {MARKUP[:-1]}?"
     assert "broken.py has no entry" in capsys.readouterr().err
 
