@@ -12,6 +12,8 @@ if TYPE_CHECKING:
 
 UNSUPPORTED_PREFIX = "unsupported: "
 KNOWN_FAILURE_PREFIX = "known failure: "
+# On a teardown's report: why ranks were replaced during the test.
+REPLACED_FIELD = "distparallel_replaced"
 
 
 class WrongResult(AssertionError):

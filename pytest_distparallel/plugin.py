@@ -11,6 +11,7 @@ import pytest
 
 from pytest_distparallel import hookspecs, rank
 from pytest_distparallel.controller import marking
+from pytest_distparallel.controller.guard import Guard, OutsideRank
 from pytest_distparallel.controller.import_watch import ImportWatch
 from pytest_distparallel.known_failures import plugin as known_failures
 from pytest_distparallel.reports.summary import Summary
@@ -80,12 +81,17 @@ def pytest_configure(config: pytest.Config) -> None:
     if _is_spawned_rank(config):
         config.stash[_IMPORT_WATCH].stop()
         return
+    config.pluginmanager.register(Guard(settings), "distparallel-guard")
     loaded = config.stash.get(_LOADED_DEVICE, None)
     simulated = loaded.type if loaded and loaded.simulated else None
     known_failures.register(config, settings, simulated is not None)
     if hasattr(config, "workerinput"):
         return
     config.pluginmanager.register(Summary(config, simulated))
+    if config.get_verbosity() > 0:
+        from pytest_distparallel.reports.replacements import Replacements
+
+        config.pluginmanager.register(Replacements(config))
     if os.environ.get("EXPECTTEST_ACCEPT"):
         from pytest_distparallel.integrations.snapshots import SnapshotWriter
 
@@ -133,10 +139,9 @@ def _rank_of(config: pytest.Config) -> Any:
 def world(pytestconfig: pytest.Config) -> World:
     """This rank's place in the world. Using it makes a test distributed."""
     if (this_rank := _rank_of(pytestconfig)) is None:
-        pytest.fail(
+        raise OutsideRank(
             "`world` was requested while the test was already running in the pytest process: "
-            "name it as an argument, or mark the test with @pytest.mark.world",
-            pytrace=False,
+            "name it as an argument, or mark the test with @pytest.mark.world"
         )
     return this_rank.world
 

@@ -5,7 +5,7 @@ from __future__ import annotations
 import contextlib
 import itertools
 import re
-from collections.abc import Callable, Generator, Mapping
+from collections.abc import Generator, Mapping
 from dataclasses import replace
 from pathlib import Path
 from typing import Any
@@ -13,21 +13,23 @@ from typing import Any
 import pytest
 
 from pytest_distparallel.controller.console import Console
+from pytest_distparallel.controller.late_marks import LateMarks, skipped
 from pytest_distparallel.controller.planning import Plan
-from pytest_distparallel.controller.pool import Pool
-from pytest_distparallel.controller.pools import Pools, is_in_step, is_spoiled, shared_depth
-from pytest_distparallel.controller.replay import Attempt, Replay, as_text
-from pytest_distparallel.controller.runs import Limits, watch
+from pytest_distparallel.controller.pool import new_run_id
+from pytest_distparallel.controller.pools import Attempt, Pools, Work, shared_depth
+from pytest_distparallel.controller.replay import Replay, amend_teardown, as_text, settle
+from pytest_distparallel.controller.supply import Supply
 from pytest_distparallel.integrations.reruns import should_rerun
 from pytest_distparallel.internals import of_pytest
-from pytest_distparallel.outcomes import Environment, RunFacts
+from pytest_distparallel.outcomes import RunFacts
 from pytest_distparallel.rank.jobs import leave_job
 from pytest_distparallel.settings import Settings
-from pytest_distparallel.verdict.activities import Narrator
-from pytest_distparallel.verdict.judging import Expectation, Verdict, judge, judge_subtests
+from pytest_distparallel.verdict.aftermath import Aftermath
+from pytest_distparallel.verdict.judging import Verdict
 from pytest_distparallel.verdict.longrepr import message_of
+from pytest_distparallel.verdict.waiting import Limits
 from pytest_distparallel.wire.keys import key_of
-from pytest_distparallel.wire.messages import ExitRequested, Finished, RunTest
+from pytest_distparallel.wire.messages import ExitRequested, Expectation, RunTest
 
 
 class Dispatcher:
@@ -36,17 +38,17 @@ class Dispatcher:
     def __init__(
         self,
         settings: Settings,
+        limits: Limits,
         plans: Mapping[pytest.Item, Plan],
         pools: Pools,
+        supply: Supply,
         console: Console,
-        narrator: Narrator,
         basetemp: Path,
-        check_hosts: Callable[[], Environment],
     ) -> None:
-        self._plans, self._pools, self._console = plans, pools, console
-        self._narrator, self._basetemp, self._check_hosts = narrator, basetemp, check_hosts
-        self._limits = Limits(settings.stall, None, settings.timeout)
-        self._marks_on_ranks = {item: len(item.own_markers) for item in plans}
+        self._strict, self._limits, self._plans = settings.strict, limits, plans
+        self._pools, self._supply, self._console = pools, supply, console
+        self._basetemp = basetemp
+        self._late_marks = LateMarks(plans)
         self._attempts = itertools.count(1)
         self._exit_request: ExitRequested | None = None
 
@@ -63,19 +65,26 @@ class Dispatcher:
         hook, session = item.ihook, item.session
         for attempts in itertools.count(1):
             hook.pytest_runtest_logstart(nodeid=item.nodeid, location=item.location)
-            attempt, problem = self._attempt(item, nextitem, plan)
-            facts = RunFacts(self._check_hosts(), plan.kind.size)
+            marked = self._late_marks.apply(item)
+            if isinstance(marked, Verdict):
+                attempt = Attempt(marked)
+            else:
+                attempt = self._attempt(item, nextitem, plan, marked)
+            facts = RunFacts(self._supply.environment, plan.kind.size)
             replay = Replay(item, attempt, facts, reruns=attempts - 1)
             if self._exit_request or not _wants_rerun(item, attempt, attempts):
                 break
             replay.rerun()
             hook.pytest_runtest_logfinish(nodeid=item.nodeid, location=item.location)
-        replay.setup_and_call()
+        heard = self._pools.take_aftermath()
+        replay.setup_and_call(heard.reasons)
         if session.shouldfail or session.shouldstop or self._exit_request:
             nextitem = None
-        own_problem, own_output = _leave_own_scopes(item, nextitem)
-        problem = self._leave_ranks_scopes(nextitem) or problem or own_problem
-        replay.teardown(problem, own_output | self._console.take())
+        own_errors, own_output = _leave_own_scopes(item, nextitem)
+        self._leave_ranks_scopes(nextitem)
+        heard = replace(heard, reasons=()) + self._pools.take_aftermath() + own_errors
+        errors = settle(item.config, item.nodeid, heard, self._strict)
+        replay.teardown(errors, heard.reasons, own_output | self._console.take())
         hook.pytest_runtest_logfinish(nodeid=item.nodeid, location=item.location)
         self._exit_if_requested()
         return True
@@ -87,98 +96,86 @@ class Dispatcher:
         """After an ordinary test, the ranks too leave the scopes that it was the last of."""
         __tracebackhide__ = True
         try:
-            yield
+            return (yield)
         finally:
-            problem = self._leave_ranks_scopes(nextitem)
+            self._leave_ranks_scopes(nextitem)
             for stream, text in self._console.take().items():
                 item.add_report_section("teardown", stream, text)
-        if problem is not None:
-            pytest.fail(as_text(item, problem), pytrace=False)
 
-    def _leave_ranks_scopes(self, nextitem: pytest.Item | None) -> Verdict | None:
-        problem = self._pools.leave_scopes(nextitem.listchain() if nextitem else (), self._limits)
+    @pytest.hookimpl(wrapper=True, tryfirst=True)
+    def pytest_runtest_makereport(
+        self, item: pytest.Item
+    ) -> Generator[None, pytest.TestReport, pytest.TestReport]:
+        # An exception in the teardown would hide the test's own, and fall under its xfail.
+        report = yield
+        if report.when == "teardown":
+            heard = self._pools.take_aftermath()
+            errors = settle(item.config, item.nodeid, heard, self._strict)
+            amend_teardown(item, report, errors, heard.reasons)
+        return report
+
+    def _leave_ranks_scopes(self, nextitem: pytest.Item | None) -> None:
+        self._pools.leave_scopes(nextitem.listchain() if nextitem else ())
+        if nextitem is None:
+            # Now, while there is still a report to tell of how they end.
+            self._pools.dismiss()
         if nextitem not in self._plans:
-            problem = self._pools.offer_devices(self._limits) or problem
-        return problem
+            self._pools.offer_devices()
 
     def run_job(self, item: pytest.Item, plan: Plan, job: bytes) -> Attempt:
         """For a test that is running in this process. The ranks set up none of its fixtures."""
-        attempt, _ = self._attempt(item, None, plan, job)
+        attempt = self._attempt(item, None, plan, None, job)
         self._exit_if_requested()
         return attempt
 
     def release(self, kept_for: str) -> None:
-        self._pools.release(kept_for)
+        self._pools.dismiss(kept_for=kept_for)
 
     def _attempt(
-        self, item: pytest.Item, nextitem: pytest.Item | None, plan: Plan, job: bytes | None = None
-    ) -> tuple[Attempt, Verdict | None]:
-        """Also returns what went wrong, if anything, in the teardown of ranks that it retired."""
-        if refusal := _refusal(item, plan):
-            return Attempt(refusal), None
-        limits = replace(self._limits, test_timeout=plan.timeout)
-        problem = self._pools.reserve_devices(plan, self._limits)
-        self._pools.drop_dead()
-        self._check_hosts()
-        asked = self._console.now()
-        pool = self._pools.take(plan, limits, item.nodeid)
-        started = self._console.now()
-        if not isinstance(pool, Pool):
-            return Attempt(pool, output=self._console.take(), start_up=started - asked), problem
-        self._order(pool, item, None if plan.isolate else nextitem, limits, job)
-        ending, records = watch(pool, limits), pool.records
-        elapsed = self._console.now() - started
-        if ending.kind == "exit":
-            self._exit_request = next(r.exit_request for r in records if r.exit_request)
-            if not any(record.failures or record.exited for record in records):
-                self._exit_if_requested()
-            status = self._exit_request.exit_status
-            self._exit_request = replace(self._exit_request, exit_status=status or None)
-        expectation = None if job else self._expectation(item)
-        must_call = not item.config.getoption("setuponly", False)
-        verdict = judge(records, ending, self._narrator, expectation, must_call)
-        subtests = judge_subtests(records, expectation)
-        # What ranks report once they are being ended says nothing about the test.
-        records = [replace(record, results=list(record.results)) for record in records]
-        # After an expected failure the run may yet be green, so teardown errors must be heard.
-        if not verdict.healthy and not (verdict.outcome == "xfailed" and is_in_step(pool)):
-            self._pools.retire(pool)
-        elif plan.isolate or not verdict.healthy or is_spoiled(pool):
-            problem = self._pools.retire_in_order(pool, limits) or problem
-        elif fault := self._pools.backend_fault(pool, limits):
-            records[0].finished = replace(records[0].finished or Finished(), spoiled=fault)
-            problem = self._pools.retire_in_order(pool, limits) or problem
-        output = self._console.take()
-        return Attempt(verdict, records, subtests, output, started - asked, elapsed), problem
-
-    def _order(
         self,
-        pool: Pool,
         item: pytest.Item,
         nextitem: pytest.Item | None,
-        limits: Limits,
+        plan: Plan,
+        late: Expectation | None,
+        job: bytes | None = None,
+    ) -> Attempt:
+        if refusal := _refusal(item, plan):
+            return Attempt(refusal)
+        attempt = self._pools.run(self._work(item, nextitem, plan, late, job))
+        if (machine := self._supply.hosts.lost_machine) is not None:
+            item.session.shouldfail = f"lost a host on machine {machine}"
+            item.session.testsfailed = item.session.testsfailed or 1
+        if request := next(filter(None, (r.exit_request for r in attempt.records)), None):
+            if not any(record.ended_badly for record in attempt.records):
+                pytest.exit(request.reason, request.exit_status)
+            self._exit_request = replace(request, exit_status=request.exit_status or None)
+        return attempt
+
+    def _work(
+        self,
+        item: pytest.Item,
+        nextitem: pytest.Item | None,
+        plan: Plan,
+        late: Expectation | None,
         job: bytes | None,
-    ) -> None:
+    ) -> Work:
         ancestors = item.listchain()[:-1]
-        pool.scopes = ancestors[: shared_depth(ancestors, nextitem.listchain() if nextitem else ())]
+        scopes = ancestors[: shared_depth(ancestors, nextitem.listchain() if nextitem else ())]
         name = re.sub(r"\W", "_", item.name)[:30]
         folder = self._basetemp / f"{name}-shared{next(self._attempts)}"
-        following = key_of(nextitem) if nextitem else None
         if job:
             leave_job(job, folder)
-        depth, deadline = len(pool.scopes), limits.deadline()
-        pool.begin(RunTest(key_of(item), following, depth, str(folder), deadline, bool(job)))
-
-    def _expectation(self, item: pytest.Item) -> Expectation | None:
-        if item.config.getoption("runxfail", False):
-            return None
-        # The ranks report a marker whose condition cannot be evaluated.
-        with contextlib.suppress(Exception, pytest.fail.Exception):
-            if found := of_pytest.expected_failure(item):
-                added = item.own_markers[self._marks_on_ranks[item] :]
-                known = not any(mark.name == "xfail" for mark in added)
-                return Expectation(found.reason, found.strict, found.raises is None, known)
-        return None
+        order = RunTest(
+            run=new_run_id(),
+            test=key_of(item),
+            next_test=key_of(nextitem) if nextitem else None,
+            shared_scopes=len(scopes),
+            shared_folder=str(folder),
+            timeout=replace(self._limits, test_timeout=plan.timeout).deadline(),
+            is_job=bool(job),
+        )
+        must_call = not item.config.getoption("setuponly", False)
+        return Work(item.nodeid, plan, order, scopes, late, must_call)
 
     def _exit_if_requested(self) -> None:
         if request := self._exit_request:
@@ -186,19 +183,13 @@ class Dispatcher:
 
 
 def _refusal(item: pytest.Item, plan: Plan) -> Verdict | None:
-    """The verdict on a test that needs no ranks to get one."""
-    reason = None
-    # Otherwise skipif is left to the ranks, as its condition may depend on the rank.
-    if plan.error or item.get_closest_marker("skip"):
+    """The verdict on a test that cannot have the ranks that it asks for."""
+    if plan.error:
         with contextlib.suppress(Exception, pytest.fail.Exception):
-            reason = of_pytest.skip_reason(item)
-    if reason is None and plan.error:
+            if (reason := of_pytest.skip_reason(item, list(item.iter_markers()))) is not None:
+                return skipped(item, reason)
         return Verdict.failure(plan.error, "setup")
-    reason = plan.skip if reason is None else reason
-    if reason is None:
-        return None
-    path, line, _ = item.reportinfo()
-    return Verdict("skipped", "setup", (str(path), (line or 0) + 1, f"Skipped: {reason}"))
+    return None if plan.skip is None else skipped(item, plan.skip)
 
 
 def _wants_rerun(item: pytest.Item, attempt: Attempt, attempts: int) -> bool:
@@ -212,11 +203,11 @@ def _wants_rerun(item: pytest.Item, attempt: Attempt, attempts: int) -> bool:
 
 def _leave_own_scopes(
     item: pytest.Item, nextitem: pytest.Item | None
-) -> tuple[Verdict | None, dict[str, str]]:
+) -> tuple[Aftermath, dict[str, str]]:
     """End the fixtures that ordinary tests set up here, if this test is the last in their scope."""
     scopes = of_pytest.set_up_scopes(item.session)
     if shared_depth(scopes, nextitem.listchain() if nextitem else ()) == len(scopes):
-        return None, {}
+        return Aftermath(), {}
     capture: Any = item.config.pluginmanager.get_plugin("capturemanager")
     if capture:
         capture.resume_global_capture()
@@ -229,9 +220,9 @@ def _leave_own_scopes(
     if capture:
         capture.suspend_global_capture()
         output = dict(zip(("stdout", "stderr"), capture.read_global_capture(), strict=True))
-    problem = None
+    heard = Aftermath()
     if call.excinfo is not None:
         text = call.excinfo.getrepr(style="short", tbfilter=True)
         title = f"a fixture's teardown failed in the pytest process: {call.excinfo.exconly()}"
-        problem = Verdict.failure(f"{title}\n{text}", "teardown")
-    return problem, {stream: text for stream, text in output.items() if text}
+        heard = Aftermath((Verdict.failure(f"{title}\n{text}", "teardown"),))
+    return heard, {stream: text for stream, text in output.items() if text}

@@ -21,7 +21,7 @@ from pytest_distparallel.wire.specs import RankSpec
 _HOST_EXIT_PATIENCE = 6.0
 
 StartHost = Callable[[Channel, Sequence[Channel]], HostProcess]
-Listener = Callable[[int, Message], None]
+Listener = Callable[[m.FromRank], None]
 
 
 @dataclass(eq=False)
@@ -88,6 +88,9 @@ class Hosts:
         for host in self._hosts[:size]:
             host.channel.send(order)
 
+    def now(self) -> float:
+        return time.monotonic()
+
     def poll(self, timeout: float) -> None:
         for key, _ in self._selector.select(max(timeout, 0)):
             try:
@@ -97,7 +100,7 @@ class Hosts:
                 continue
             for envelope in received:
                 if isinstance(envelope, m.FromRank):
-                    self._deliver(envelope.pool, envelope.rank, envelope.message)
+                    self._deliver(envelope)
 
     def catch_up(self) -> None:
         """Hear what has happened, and wait for the news of local ranks that are already gone."""
@@ -119,13 +122,14 @@ class Hosts:
                 break
         return done()
 
-    def _deliver(self, pool: int, rank: int, message: Message) -> None:
+    def _deliver(self, event: m.FromRank) -> None:
+        pool, rank, message = event.pool, event.rank, event.message
         if isinstance(message, m.Started):
             self._living[pool, rank] = message.pid
         elif isinstance(message, m.Exited):
             self._living.pop((pool, rank), None)
         if listener := self._listeners.get(pool):
-            listener(rank, message)
+            listener(event)
 
     def _lose(self, host: _Host) -> None:
         self._selector.unregister(host.channel)
@@ -138,7 +142,7 @@ class Hosts:
 
     def _mourn(self, host: _Host) -> None:
         for pool, rank in [key for key in self._living if self._host_of(key[1]) is host]:
-            self._deliver(pool, rank, m.Exited(None))
+            self._deliver(m.FromRank(pool, rank, 0, m.Exited(None)))
 
     def _end(self, host: _Host, patience: float) -> None:
         host.channel.close()

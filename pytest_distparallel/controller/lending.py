@@ -8,7 +8,7 @@ import pickle
 import re
 import sys
 import unittest
-from collections.abc import Callable, Generator, Mapping, Set
+from collections.abc import Generator, Mapping, Set
 from dataclasses import astuple, dataclass, field, replace
 from typing import Any, NoReturn
 
@@ -16,10 +16,12 @@ import pytest
 
 from pytest_distparallel.controller.dispatch import Dispatcher
 from pytest_distparallel.controller.planning import plan_for
-from pytest_distparallel.controller.replay import Attempt, longrepr_of
+from pytest_distparallel.controller.pools import Attempt
+from pytest_distparallel.controller.replay import longrepr_of
+from pytest_distparallel.controller.supply import Supply
 from pytest_distparallel.devices import Selection
 from pytest_distparallel.integrations import snapshots
-from pytest_distparallel.outcomes import Environment, RunFacts
+from pytest_distparallel.outcomes import RunFacts
 from pytest_distparallel.rank.jobs import Job, Work
 from pytest_distparallel.settings import MAX_WORLD_SIZE, Demand, Settings
 from pytest_distparallel.verdict.activities import skip_reason
@@ -57,9 +59,9 @@ class Lender:
         selection: Selection,
         settings: Settings,
         read_in_collection: Set[str],
-        check_hosts: Callable[[], Environment],
+        supply: Supply,
     ) -> None:
-        self._sizes, self._dispatcher, self._check_hosts = dict(sizes), dispatcher, check_hosts
+        self._sizes, self._dispatcher, self._supply = dict(sizes), dispatcher, supply
         self._selection, self._settings = selection, settings
         self._read_in_collection = read_in_collection
         self._hosts_variables = dict(os.environ)
@@ -71,7 +73,7 @@ class Lender:
         """Why our ranks cannot stand in for these workers, if they cannot."""
         if not isinstance(launch.size, int) or launch.size < 1:
             return f"{launch.size!r} is not a world size"
-        if self._check_hosts().machines > 1:
+        if self._supply.environment.machines > 1:
             return "its harness assumes one machine"
         # Beyond the user's own cap, the test is skipped. Beyond the devices, its harness decides.
         most = MAX_WORLD_SIZE if self._settings.world_size else self._selection.cap
@@ -163,7 +165,7 @@ class Lender:
             report.longrepr = (str(path), (line or 0) + 1, report.longrepr[2])
         if report.passed and self._snapshots:
             setattr(report, snapshots.REPORT_FIELD, self._snapshots)
-        RunFacts(self._check_hosts(), self._sizes[item], verdict.fault).attach_to(report)
+        RunFacts(self._supply.environment, self._sizes[item], verdict.fault).attach_to(report)
         self._raised, self._snapshots = None, []
         return report
 

@@ -47,19 +47,35 @@ def demand_of(item: pytest.Item) -> Demand | None:
     if marker is None:
         return None
     demand = Demand.from_marker(marker)
-    if len(demand.sizes) < 2:
-        return demand
-    if on_case or callspec is None or SIZE_PARAMETER not in callspec.params:
+    labelled = callspec.params.get(SIZE_PARAMETER) if callspec else None
+    if len(demand.sizes) > 1 and (on_case or labelled is None):
         raise MarkerError(
             f"the world marker gives the sizes {demand.sizes} where pytest cannot make a test for "
             "each (a unittest.TestCase, a pytest.param, or a mark added late): give one size"
         )
-    return replace(demand, sizes=(callspec.params[SIZE_PARAMETER],))
+    if labelled is None:
+        return demand
+    if labelled < demand.min_size or labelled not in (demand.sizes or [labelled]):
+        raise MarkerError(
+            f"this test is named world{labelled}, and a closer world marker asks for another "
+            "size: give sizes in only one of them"
+        )
+    return replace(demand, sizes=(labelled,))
+
+
+def is_distributed(item: pytest.Item, settings: Settings) -> bool:
+    return settings.all_tests or item.get_closest_marker("world") is not None
+
+
+def stops_after_collection(session: pytest.Session) -> bool:
+    config = session.config
+    # An xdist worker runs its tests whatever became of the other files.
+    goes_on = config.option.continue_on_collection_errors or hasattr(config, "workerinput")
+    return bool(session.testsfailed) and not goes_on
 
 
 def needs_ranks(session: pytest.Session, settings: Settings) -> bool:
-    failed = session.testsfailed and not session.config.option.continue_on_collection_errors
-    if failed:
+    if stops_after_collection(session):
         # Under torchrun the other processes must hear of it, or they would wait for this one.
         return Torchrun.detect() is not None
-    return any(settings.all_tests or item.get_closest_marker("world") for item in session.items)
+    return any(is_distributed(item, settings) for item in session.items)

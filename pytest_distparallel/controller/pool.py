@@ -1,157 +1,147 @@
-"""The ranks of one world, from their start to their end."""
+"""The ranks of one world: carries orders to them, and events to the pure step that waits."""
 
 from __future__ import annotations
 
 import itertools
-from collections.abc import Sequence
-from dataclasses import dataclass
+from collections.abc import Callable, Iterable, Sequence
+from dataclasses import replace
 
 from pytest_distparallel.controller.console import Console
 from pytest_distparallel.controller.hosts import Hosts
-from pytest_distparallel.verdict.records import RankRecord
-from pytest_distparallel.verdict.wording import describe_exit, name_ranks
+from pytest_distparallel.verdict import waiting
+from pytest_distparallel.verdict.records import Ending, RankRecord
+from pytest_distparallel.verdict.waiting import Clock, Limits, Run
 from pytest_distparallel.wire import messages as m
 from pytest_distparallel.wire.codec import Message
 from pytest_distparallel.wire.specs import RankSpec
 
-_ANSWER_PATIENCE = 0.75
+# For the other ranks to fail to start in the same way, and for a stack.
+_PEER_PATIENCE = 0.4
 _STACK_PATIENCE = 3.0
-_INTERRUPT_PATIENCE = 0.4
-_KILL_PATIENCE = 10.0
 
-_numbers = itertools.count(1)
+_pool_ids = itertools.count(1)
+_run_ids = itertools.count(1)
 
 
-@dataclass(eq=False)
+def new_run_id() -> int:
+    return next(_run_ids)
+
+
 class Pool:
-    hosts: Hosts
-    console: Console
-    size: int
-
-    def __post_init__(self) -> None:
-        self.id = next(_numbers)
-        self.records = [RankRecord(rank) for rank in range(self.size)]
+    def __init__(self, hosts: Hosts, console: Console, size: int, limits: Limits) -> None:
+        self._hosts, self._console = hosts, console
+        self.id, self.size = next(_pool_ids), size
         # The collectors whose fixtures may be set up on the ranks, outermost first.
         self.scopes: Sequence[object] = ()
-        self._unanswered: set[int] = set()
+        self._run = Run(m.Order(0), tuple(map(RankRecord, range(size))), limits, self._clock())
+        self._events: list[m.FromRank] = []
+        # Of each rank whose process was created.
         self._ports: dict[int, int] = {}
-        self._idle = True
-        self._signalled = False
-        self.hosts.listen(self.id, self._hear)
+        self._exited: set[int] = set()
+        hosts.listen(self.id, self._hear)
 
-    def _hear(self, rank: int, message: Message) -> None:
-        if isinstance(message, m.Output):
-            self.console.hear(self.id, rank, message)
-            return
-        if isinstance(message, m.Started):
-            self._ports[rank] = message.port
-        elif isinstance(message, m.Position | m.Exited):
-            self._unanswered.discard(rank)
-        # The signal for a stack can wake a rank. The report is of where the ranks were before it.
-        if not self._signalled or isinstance(message, m.Stack | m.Exited):
-            self.records[rank].hear(message)
+    def _hear(self, event: m.FromRank) -> None:
+        match event.message:
+            case m.Output() as output:
+                self._console.hear(self.id, event.rank, output)
+            case m.Started(port=port):
+                self._ports[event.rank] = port
+            case message:
+                self._events.append(event)
+                if isinstance(message, m.Exited):
+                    self._exited.add(event.rank)
+
+    def _take_events(self) -> list[m.FromRank]:
+        events, self._events = self._events, []
+        return events
+
+    def _clock(self) -> Clock:
+        return Clock(now := self._hosts.now(), now)
+
+    @property
+    def records(self) -> Sequence[RankRecord]:
+        """Of the latest run, with all that has been heard since."""
+        if self._events:
+            self._run = waiting.hear(self._run, self._take_events(), self._run.clock)
+        return self._run.records
+
+    @property
+    def living(self) -> set[int]:
+        return self._ports.keys() - self._exited
 
     def start(self, specs: Sequence[RankSpec], patience: float) -> bool:
+        """If the ranks do not all come up, their records say why."""
+
         def failed() -> bool:
             return any(record.start_failure or record.exited for record in self.records)
 
-        hosts, stream = self.hosts, self.console.streaming
+        def starting() -> list[int]:
+            return [r.rank for r in self.records if not (r.ready or r.start_failure or r.exited)]
+
+        hosts, stream = self._hosts, self._console.streaming
         # Rank 0's host picks the store's port, which other hosts must then be told.
         first = [spec for spec in specs if hosts.share_host(spec.rank, 0)]
         hosts.start_ranks(self.id, first, 0, stream)
         if len(first) < len(specs):
-            hosts.wait_until(lambda: 0 in self._ports or failed(), patience)
+            self.wait_until(lambda: 0 in self._ports or failed(), patience)
             if 0 in self._ports:
                 hosts.start_ranks(self.id, specs[len(first) :], self._ports[0], stream)
-        hosts.wait_until(lambda: failed() or all(r.ready for r in self.records), patience)
-        return not failed() and all(record.ready for record in self.records)
-
-    def begin(self, order: Message) -> None:
-        """Set every rank to work, with fresh records."""
-        self.records = [RankRecord(r.rank, ready=True, exited=r.exited) for r in self.records]
-        self._idle = False
-        self._send(order)
-
-    def _send(self, message: Message) -> None:
-        self.hosts.broadcast(self.size, m.ToRanks(self.id, message))
-
-    def answer(self, rank: int, line: str) -> None:
-        self.records[rank].needs_input = False
-        self.hosts.send(rank, m.ToRanks(self.id, m.Input(line), rank))
-
-    @property
-    def living(self) -> list[RankRecord]:
-        return [r for r in self.records if r.exited is None and r.rank in self._ports]
-
-    @property
-    def all_answered(self) -> bool:
-        return not self._unanswered
-
-    def probe(self, detailed: bool) -> None:
-        """Ask every rank where it is, except those that still owe an answer."""
-        for record in self.living:
-            record.position = None
-            if record.rank not in self._unanswered:
-                self._unanswered.add(record.rank)
-                self.hosts.send(record.rank, m.ToRanks(self.id, m.Probe(detailed), record.rank))
-
-    def locate(self) -> None:
-        """Find out in detail where every rank is, by a signal if it does not answer."""
-        for _ in range(2):  # An answer that was already on its way may lack the details.
-            if all(record.position and record.position.detailed for record in self.living):
-                break
-            self.probe(detailed=True)
-            if not self.hosts.wait_until(lambda: self.all_answered, _ANSWER_PATIENCE):
-                break
-        self._dump_stacks([r for r in self.living if not (r.position and r.position.detailed)])
-
-    def locate_start_failure(self) -> None:
-        def all_accounted_for() -> bool:
-            return all(r.ready or r.start_failure or r.exited for r in self.records)
-
-        if any(record.start_failure or record.exited for record in self.records):
-            # The others may be about to fail in the same way.
-            self.hosts.wait_until(all_accounted_for, _INTERRUPT_PATIENCE)
-        else:
-            self._dump_stacks([record for record in self.living if not record.ready])
-
-    def _dump_stacks(self, silent: list[RankRecord]) -> None:
-        self._signalled = bool(silent)
-        for record in silent:
-            self.hosts.send(record.rank, m.DumpStack(self.id, record.rank))
-        self.hosts.wait_until(lambda: all(r.stack or r.exited for r in silent), _STACK_PATIENCE)
-
-    def retire(self, patience: float) -> list[str]:
-        """End the ranks, giving them a chance to tear down. Returns what went wrong."""
-        idle = [r for r in self.living if r.ready and (self._idle or r.finished or r.exit_request)]
-        busy = [record for record in self.living if record not in idle]
-        self._send(m.Stop())
-        for record in busy:
-            self.hosts.send(record.rank, m.EndRank(self.id, record.rank, kill=not record.ready))
-        self._kill_after(busy, _INTERRUPT_PATIENCE)
-        overdue = self._kill_after(idle, patience)
-        self.hosts.wait_until(lambda: not self.living, _KILL_PATIENCE)
-        self.hosts.listen(self.id, None)
-        problems = [
-            f"rank {record.rank} died while shutting down: {describe_exit(record.exited.status)}"
-            for record in idle
-            if not busy and record.rank not in overdue and record.exited and record.exited.status
-        ]
-        # A rank that was merely slow to give its memory back still ends with status 0.
-        if killed := [r.rank for r in idle if r.rank in overdue and not _left_cleanly(r)]:
-            problems.append(
-                f"{name_ranks(killed)} did not shut down within {patience:g} s and had to be "
-                "killed: look for a non-daemon thread, an atexit handler or a stuck teardown"
+        self.wait_until(lambda: failed() or not starting(), patience)
+        if failed():
+            self.wait_until(lambda: not starting(), _PEER_PATIENCE)
+            return False
+        if silent := self.living.intersection(starting()):
+            self._dump_stacks(silent)
+            self.wait_until(
+                lambda: all(r.stack or r.exited for r in self.records if r.rank in silent),
+                _STACK_PATIENCE,
             )
-        return problems
+        return not failed() and not starting()
 
-    def _kill_after(self, records: list[RankRecord], patience: float) -> list[int]:
-        self.hosts.wait_until(lambda: all(record.exited for record in records), patience)
-        overdue = [record.rank for record in records if record.exited is None]
-        for rank in overdue:
-            self.hosts.send(rank, m.EndRank(self.id, rank, kill=True))
-        return overdue
+    def begin(self, order: m.Order, limits: Limits, late: m.Expectation | None = None) -> None:
+        """Set the ranks to work, with fresh records."""
+        records = tuple(record.for_next_run() for record in self.records)
+        self._run = Run(order, records, limits, self._clock(), late)
+        self._hosts.broadcast(self.size, m.ToRanks(self.id, order))
 
+    def forget_the_dead(self) -> None:
+        """Their deaths have been accounted for, and later runs are for the others."""
+        living = tuple(record for record in self.records if record.rank in self.living)
+        self._run = replace(self._run, records=living, before_signal=None)
 
-def _left_cleanly(record: RankRecord) -> bool:
-    return record.exited is not None and record.exited.status == 0
+    def watch(self) -> tuple[Run, Ending]:
+        """Wait for the run that has begun, for as long as `waiting.step` says."""
+        hosts = self._hosts
+        while True:
+            step = waiting.step(self._run, self._take_events(), hosts.now())
+            self._run = run = step.run
+            if step.is_over:
+                assert run.ending is not None
+                return run, run.ending
+            self.tell(step.probe, m.Probe(step.detailed))
+            self._dump_stacks(step.dump_stacks)
+            if step.prompt is not None:
+                self.tell([step.prompt], m.Input(self._console.ask(self.id, step.prompt)))
+            hosts.poll(run.clock.wake_at - hosts.now())
+
+    def wait_until(self, done: Callable[[], object], seconds: float) -> None:
+        clock = self._clock()
+        while not done() and clock.elapsed < seconds:
+            clock = clock.sleeping(seconds - clock.elapsed)
+            self._hosts.poll(clock.wake_at - clock.read_at)
+            clock = clock.at(self._hosts.now())
+
+    def tell(self, ranks: Iterable[int], message: Message) -> None:
+        for rank in ranks:
+            self._hosts.send(rank, m.ToRanks(self.id, message, rank))
+
+    def end(self, ranks: Iterable[int], *, kill: bool) -> None:
+        for rank in ranks:
+            self._hosts.send(rank, m.EndRank(self.id, rank, kill))
+
+    def close(self) -> None:
+        self._hosts.listen(self.id, None)
+
+    def _dump_stacks(self, ranks: Iterable[int]) -> None:
+        for rank in ranks:
+            self._hosts.send(rank, m.DumpStack(self.id, rank))

@@ -7,15 +7,18 @@ import sys
 import time
 import warnings
 from collections.abc import Mapping, Sequence
-from dataclasses import astuple, dataclass, field, replace
+from dataclasses import astuple, replace
 from typing import Any
 
 import pytest
 
+from pytest_distparallel.controller.pools import Attempt
 from pytest_distparallel.integrations import snapshots
-from pytest_distparallel.outcomes import RunFacts
+from pytest_distparallel.internals import of_pytest
+from pytest_distparallel.outcomes import REPLACED_FIELD, Fault, RunFacts
+from pytest_distparallel.verdict.aftermath import Aftermath
+from pytest_distparallel.verdict.fate import FAILED, ISOLATED
 from pytest_distparallel.verdict.judging import Verdict
-from pytest_distparallel.verdict.records import RankRecord
 from pytest_distparallel.verdict.wording import label_lines
 from pytest_distparallel.wire.messages import PhaseResult, Warned
 
@@ -23,31 +26,18 @@ _PASSED = Verdict("passed")
 _PYTEST_OUTCOMES = {"xfailed": "skipped", "xpassed": "passed", "xpassed_strictly": "failed"}
 
 
-@dataclass(frozen=True)
-class Attempt:
-    """One run of a test on a world."""
-
-    verdict: Verdict
-    records: Sequence[RankRecord] = ()
-    subtests: Sequence[tuple[PhaseResult, Verdict]] = ()
-    output: Mapping[str, str] = field(default_factory=dict)
-    start_up: float = 0
-    elapsed: float = 0
-
-
 class Replay:
     def __init__(self, item: pytest.Item, attempt: Attempt, facts: RunFacts, reruns: int) -> None:
         self._item, self._attempt, self._reruns = item, attempt, reruns
         self._facts = replace(facts, fault=attempt.verdict.fault)
         self._hook = item.ihook
+        self._replaced: list[str] = []
         self._keywords = dict.fromkeys(item.keywords, 1)
         self._sections = _sections(attempt.output, "call")
         by_title: dict[str, str] = {}
         for record in attempt.records:
             for title, text in record.phases[-1].sections if record.phases else ():
                 by_title[title] = by_title.get(title, "") + label_lines(record.rank, text)
-            if record.finished and record.finished.spoiled:
-                by_title["Ranks replaced"] = label_lines(record.rank, record.finished.spoiled)
         self._sections += by_title.items()
         self._properties = list(item.user_properties)
         for record in attempt.records:
@@ -55,8 +45,10 @@ class Replay:
                 if (name, value) not in self._properties:
                     self._properties.append((name, value))
 
-    def setup_and_call(self) -> None:
+    def setup_and_call(self, replaced: Sequence[str]) -> None:
         attempt, verdict = self._attempt, self._attempt.verdict
+        self._replaced += replaced
+        self._sections += _replacement_sections(replaced)
         self._log(self._phase("setup", verdict if verdict.when == "setup" else _PASSED))
         for model, subtest in attempt.subtests:
             self._log(self._subtest(model, subtest))
@@ -65,17 +57,26 @@ class Replay:
             if verdict.outcome == "passed" and (proposed := self._snapshots()):
                 setattr(call, snapshots.REPORT_FIELD, proposed)
             self._log(call)
-        finished = (record.finished for record in attempt.records if record.finished)
-        for warned in dict.fromkeys(warned for each in finished for warned in each.warnings):
+        for warned in dict.fromkeys(w for record in attempt.records for w in record.warnings):
             record_warning(self._hook, warned, self._item.nodeid)
 
-    def teardown(self, problem: Verdict | None, output: Mapping[str, str]) -> None:
-        """`problem` and `output` come from fixtures that ended outside the test's own ranks."""
+    def teardown(
+        self, errors: Sequence[Verdict], replaced: Sequence[str], output: Mapping[str, str]
+    ) -> None:
+        """The arguments tell of what happened outside the test's own run."""
         own = self._attempt.verdict
-        self._sections += _sections(output, "teardown")
-        if problem is not None and own.fault is None:
-            self._facts = replace(self._facts, fault=problem.fault)
-        self._log(self._phase("teardown", own if own.when == "teardown" else problem or _PASSED))
+        verdict = own if own.when == "teardown" else _PASSED
+        if errors:
+            verdict = Verdict.of_teardown([verdict] * (verdict.outcome == "failed") + [*errors])
+            if own.outcome != "failed":
+                self._facts = replace(self._facts, fault=verdict.fault)
+        self._sections += _sections(output, "teardown") + _replacement_sections(
+            replaced, "teardown"
+        )
+        report = self._phase("teardown", verdict)
+        if reasons := [*self._replaced, *replaced]:
+            setattr(report, REPLACED_FIELD, reasons)
+        self._log(report)
 
     def rerun(self) -> None:
         report = self._phase(self._attempt.verdict.when, self._attempt.verdict)
@@ -114,7 +115,7 @@ class Replay:
         extras = model.extras
         report = self._build("call", verdict, start=model.start, duration=model.duration, **extras)
         # Deserialising quotes each keyword's value a second time.
-        report.context.kwargs.update(extras["_subtest.context"]["kwargs"])
+        report.context.kwargs.update(extras[of_pytest.SUBTEST_FIELD]["kwargs"])
         return report
 
     def _build(self, when: str, verdict: Verdict, **fields: Any) -> pytest.TestReport:
@@ -138,7 +139,7 @@ def _report(
     if verdict.outcome in ("xfailed", "xpassed"):
         fields["wasxfail"] = verdict.xfail_reason
     fields.pop("$report_type", None)
-    if "_subtest.context" not in fields:
+    if of_pytest.SUBTEST_FIELD not in fields:
         if not isinstance(verdict.longrepr, dict):
             return pytest.TestReport(**fields)
         fields["$report_type"] = "TestReport"
@@ -165,6 +166,61 @@ def _unshared(value: Any) -> Any:
 def _sections(output: Mapping[str, str], when: str) -> list[tuple[str, str]]:
     streams = [stream for stream in ("stdout", "stderr") if stream in output]
     return [(f"Captured {stream} {when}", output[stream]) for stream in streams]
+
+
+def _replacement_sections(reasons: Sequence[str], when: str = "") -> list[tuple[str, str]]:
+    # The rest go without saying.
+    shown = "".join(f"{reason}\n" for reason in reasons if reason not in (FAILED, ISOLATED))
+    # pytest shows a section of a teardown that passed only if its title has that word.
+    return [(f"Ranks replaced{when and f' in {when}'}", shown)] if shown else []
+
+
+def settle(config: pytest.Config, nodeid: str, heard: Aftermath, strict: bool) -> list[Verdict]:
+    """Record the warnings, and return the errors."""
+    errors = list(heard.errors)
+    for text in heard.crashes:
+        if strict or not _warn_unless_forbidden(config, text):
+            errors.append(Verdict.failure(text, "teardown", Fault.CRASHED))
+    for text in heard.notices:
+        notify(config, text)
+    for warned in heard.warnings:
+        record_warning(config.hook, warned, nodeid)
+    return errors
+
+
+def report_at_the_end(session: pytest.Session, heard: Aftermath, strict: bool) -> None:
+    """For a run that was cut off, and has no report left to carry errors."""
+    for error in settle(session.config, "", heard, strict):
+        session.testsfailed += 1
+        notify(session.config, as_text(session.items[0], error))
+
+
+def amend_teardown(
+    item: pytest.Item, report: pytest.TestReport, errors: Sequence[Verdict], replaced: Sequence[str]
+) -> None:
+    """For a test that ran in this process."""
+    if replaced:
+        report.sections += _replacement_sections(replaced, "teardown")
+        setattr(report, REPLACED_FIELD, list(replaced))
+    if errors:
+        own = [Verdict.failure(report.longreprtext)] if report.failed else []
+        verdict = Verdict.of_teardown([*errors, *own])
+        report.outcome, report.longrepr = "failed", longrepr_of(item, verdict)
+        vars(report).pop("wasxfail", None)
+
+
+def _warn_unless_forbidden(config: pytest.Config, text: str) -> bool:
+    try:
+        with of_pytest.filtered_warnings(config):
+            warnings.warn_explicit(text, pytest.PytestWarning, "distparallel", 0)
+    except pytest.PytestWarning:
+        return False
+    return True
+
+
+def notify(config: pytest.Config, text: str) -> None:
+    """A warning that no filter makes an error."""
+    record_warning(config.hook, Warned("pytest", "PytestWarning", text, "distparallel", 0), "")
 
 
 def record_warning(hook: Any, warned: Warned, nodeid: str) -> None:

@@ -3,14 +3,13 @@
 from __future__ import annotations
 
 import contextlib
+import functools
 import math
-import os
 import signal
 import sys
 import tempfile
 import time
 from collections.abc import Iterator, Sequence
-from dataclasses import replace
 from pathlib import Path
 
 import pytest
@@ -24,7 +23,8 @@ from pytest_distparallel.controller.leases import Lease
 from pytest_distparallel.controller.placement import Placement
 from pytest_distparallel.controller.planning import Kind, Plan, plan_for
 from pytest_distparallel.controller.pools import Pools
-from pytest_distparallel.controller.replay import record_warning
+from pytest_distparallel.controller.replay import notify, report_at_the_end
+from pytest_distparallel.controller.supply import Supply
 from pytest_distparallel.devices import Selection
 from pytest_distparallel.host import methods
 from pytest_distparallel.host.torchrun import serve_as_host
@@ -33,14 +33,11 @@ from pytest_distparallel.outcomes import Environment
 from pytest_distparallel.reports import summary
 from pytest_distparallel.settings import DEFAULT_TIMEOUT, MarkerError, Settings
 from pytest_distparallel.verdict.activities import Narrator
+from pytest_distparallel.verdict.waiting import Limits
 from pytest_distparallel.wire.channel import Channel
 from pytest_distparallel.wire.keys import key_of
-from pytest_distparallel.wire.messages import Warned
 from pytest_distparallel.wire.rank_variables import Torchrun
 
-# On top of the test's timeout. A driver and its communicators can take long to come up.
-_START_ALLOWANCE = 5.0
-_DRIVER_ALLOWANCE = 120.0
 _JOIN_PATIENCE = 60.0
 
 
@@ -69,9 +66,7 @@ class _Controller:
         self._session, self._config, self._settings = session, session.config, settings
         self._watch, self._stack = watch, stack
         self._torchrun = Torchrun.detect()
-        self._items = [
-            item for item in session.items if settings.all_tests or item.get_closest_marker("world")
-        ]
+        self._items = [item for item in session.items if marking.is_distributed(item, settings)]
         self._hosts = Hosts()
         self._method = methods.StartMethod("spawn")
         self._on_cpu = True
@@ -81,7 +76,7 @@ class _Controller:
         if self._torchrun and hasattr(config, "workerinput"):
             raise pytest.UsageError("pytest-xdist cannot be used under torchrun: leave out -n")
         problem = None
-        if self._session.testsfailed and not config.option.continue_on_collection_errors:
+        if marking.stops_after_collection(self._session):
             problem = "collection failed there"
         try:
             selection = self._look_around()
@@ -124,8 +119,10 @@ class _Controller:
             min(self._settings.timeout or DEFAULT_TIMEOUT, _JOIN_PATIENCE) + 10 * self._own_start_up
         )
 
-    def _start_host(self, channel: Channel, ours: Sequence[Channel] = ()) -> methods.HostProcess:
-        method = self._method.name
+    def _start_host(
+        self, channel: Channel, ours: Sequence[Channel] = (), method: str | None = None
+    ) -> methods.HostProcess:
+        method = method or self._method.name
         return methods.start_host(self._session, method, self._recipe, channel, self._on_cpu, ours)
 
     def _gather(self, torchrun: Torchrun, agree: bool) -> None:
@@ -147,7 +144,7 @@ class _Controller:
 
         config, settings, hosts = self._config, self._settings, self._hosts
         here = min(self._torchrun.local_size if self._torchrun else math.inf, selection.world_size)
-        self._environment = Environment(
+        environment = Environment(
             selection.device.type,
             selection.device.name,
             selection.backend,
@@ -161,40 +158,40 @@ class _Controller:
             selection.device.count if selection.shares_devices(int(here)) else None,
         )
         if terminal := config.pluginmanager.get_plugin("terminalreporter"):
-            summary.announce(terminal, self._environment)
+            summary.announce(terminal, environment)
         if self._method.warning:
-            self._warn(self._method.warning)
+            notify(config, self._method.warning)
         basetemp, console = self._basetemp(), Console(config)
         narrator = Narrator(str(config.invocation_params.dir))
         lease = None
         if hasattr(config, "workerinput") and selection.exclusive and selection.device.count:
             lease = Lease(basetemp.parent, selection.device.count)
         placement = Placement(config, settings, selection, basetemp)
-        hold_devices = selection.device.count is not None
-        pools = Pools(
-            hosts, console, placement, narrator, hold_devices, lease, self._allowance, self._warn
+        spawn_host = functools.partial(self._start_host, method="spawn")
+        supply = Supply(
+            hosts, placement, selection.device, environment, self._own_start_up, spawn_host
         )
-        self._stack.push(lambda kind, *_: pools.close(hurry=kind is KeyboardInterrupt))
+        limits = Limits(DEFAULT_TIMEOUT, settings.stall, run_timeout=settings.timeout)
+        pools = Pools(supply, console, narrator, limits, lease)
+
+        @self._stack.push
+        def close(kind: type[BaseException] | None, *_: object) -> None:
+            pools.close(hurry=kind is KeyboardInterrupt)
+            report_at_the_end(self._session, pools.take_aftermath(), settings.strict)
+
         plans = {item: self._plan(item, selection) for item in self._items}
         borrowers = {i: p.kind.size for i, p in plans.items() if marking.LAUNCHES_RANKS in i.stash}
         dispatched = {item: plan for item, plan in plans.items() if item not in borrowers}
-        dispatcher = Dispatcher(
-            settings, dispatched, pools, console, narrator, basetemp, self._check_hosts
-        )
+        dispatcher = Dispatcher(settings, limits, dispatched, pools, supply, console, basetemp)
         config.pluginmanager.register(dispatcher, "distparallel-dispatcher")
         if borrowers:
             lender = lending.Lender(
-                borrowers,
-                dispatcher,
-                selection,
-                settings,
-                self._watch.other_names,
-                self._check_hosts,
+                borrowers, dispatcher, selection, settings, self._watch.other_names, supply
             )
             config.pluginmanager.register(lender, lending.PLUGIN_NAME)
         config.hook.pytest_distparallel_planned(
             config=config,
-            environment=self._environment,
+            environment=environment,
             world_sizes={item: plan.kind.size for item, plan in plans.items()},
         )
 
@@ -208,26 +205,3 @@ class _Controller:
         if factory := of_pytest.temp_path_factory(self._config):
             return factory.getbasetemp()
         return Path(self._stack.enter_context(tempfile.TemporaryDirectory()))
-
-    def _allowance(self, size: int) -> float:
-        each = 4 * self._own_start_up if self._method.name == "spawn" else 0.25
-        turns = math.ceil(size / (os.cpu_count() or 1))
-        return each * turns + (_START_ALLOWANCE if self._on_cpu else _DRIVER_ALLOWANCE)
-
-    def _check_hosts(self) -> Environment:
-        """Make up for a lost host, or end the run. Returns what tests now run on."""
-        hosts = self._hosts
-        if hosts.lost_machine is not None:
-            self._session.shouldfail = f"lost a host on machine {hosts.lost_machine}"
-            self._session.testsfailed = self._session.testsfailed or 1
-        elif hosts.local_host_lost:
-            # Tests have run in this process since it collected, so it is no longer fit to fork.
-            self._warn("the ranks' host died; ranks are spawned from here on")
-            self._method = methods.StartMethod("spawn")
-            self._environment = replace(self._environment, start_method="spawn")
-            hosts.start_local_host(self._start_host)
-        return self._environment
-
-    def _warn(self, text: str) -> None:
-        warned = Warned("pytest", "PytestWarning", text, "distparallel", 0)
-        record_warning(self._config.hook, warned, "")

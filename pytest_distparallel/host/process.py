@@ -34,7 +34,7 @@ def _scratch_file() -> int:
 class RankProcess:
     def __init__(self, pool: int, rank: int, streaming: bool) -> None:
         self.pool, self.rank, self.streaming = pool, rank, streaming
-        self.pid = 0
+        self.pid = self.run = 0
         self.stopped = False
         commands, far_commands = socket.socketpair()
         probes, far_probes = socket.socketpair()

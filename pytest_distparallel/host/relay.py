@@ -18,7 +18,14 @@ from pytest_distparallel.host.process import RankProcess, RankStarter
 from pytest_distparallel.wire import lifetime
 from pytest_distparallel.wire import messages as m
 from pytest_distparallel.wire.channel import Channel
-from pytest_distparallel.wire.codec import Message, decode, encode, encode_from_rank, type_of
+from pytest_distparallel.wire.codec import (
+    Message,
+    decode,
+    encode,
+    encode_from_rank,
+    split_run,
+    type_of,
+)
 from pytest_distparallel.wire.specs import RankSpec
 
 LOOPBACK = "127.0.0.1"
@@ -107,7 +114,7 @@ class Host:
                 self._start(order)
             case m.ToRanks(pool, message, rank):
                 for process in self._find(pool, rank):
-                    is_probe = isinstance(message, m.Probe)
+                    is_probe = isinstance(message, m.Probe | m.BreakOff)
                     (process.probes if is_probe else process.commands).send(message)
             case m.DumpStack(pool, rank):
                 for process in self._find(pool, rank):
@@ -135,7 +142,7 @@ class Host:
                     self._start_rank(order, spec, store, port)
             except OSError as error:
                 failure = m.StartFailed(f"the process could not be created: {error}")
-                self._controller.send(m.FromRank(order.pool, spec.rank, failure))
+                self._controller.send(m.FromRank(order.pool, spec.rank, 0, failure))
                 return
 
     def _start_rank(self, order: m.StartRanks, spec: RankSpec, store: int, port: int) -> None:
@@ -156,7 +163,7 @@ class Host:
         self._watch(process.commands.fileno(), functools.partial(self._on_rank, process))
         for pipe in process.pipes.values():
             self._watch(pipe.descriptor, functools.partial(self._on_output, process, pipe))
-        self._controller.send(m.FromRank(*key, m.Started(process.pid, port)))
+        self._controller.send(m.FromRank(*key, 0, m.Started(process.pid, port)))
 
     def _disown(self) -> None:
         signal.set_wakeup_fd(-1)
@@ -175,10 +182,13 @@ class Host:
             self._unwatch(process.commands.fileno())
             return False
         for line in lines:
-            if (kind := type_of(line)) is None:
+            run, line = split_run(line)
+            if run is None or (kind := type_of(line)) is None:
                 # Something in the rank wrote to our socket, so its results cannot be trusted.
                 process.kill()
-            elif kind is not m.Importing:
+                continue
+            process.run = run
+            if kind is not m.Importing:
                 self._forward(process, line)
             elif self._preload and isinstance(importing := decode(line), m.Importing):
                 self._preload(importing.module)
@@ -195,13 +205,13 @@ class Host:
             pipe.read()
             if text := pipe.take():
                 self._controller.send(
-                    m.FromRank(process.pool, process.rank, m.Output(stream, text))
+                    m.FromRank(process.pool, process.rank, process.run, m.Output(stream, text))
                 )
 
     def _forward(self, process: RankProcess, line: bytes) -> None:
         if type_of(line) in _AFTER_OUTPUT:
             self._forward_output(process)
-        self._controller.send_line(encode_from_rank(process.pool, process.rank, line))
+        self._controller.send_line(encode_from_rank(process.pool, process.rank, process.run, line))
 
     def _on_signal(self) -> None:
         self._wakeup.recv(4096)

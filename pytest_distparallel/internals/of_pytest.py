@@ -3,13 +3,21 @@
 from __future__ import annotations
 
 import contextlib
+import functools
 import os
 from collections.abc import Callable, Sequence
 from pathlib import Path
-from typing import Any, TextIO
+from typing import Any, NamedTuple, TextIO, cast
 
 import pytest
-from _pytest import runner, skipping
+from _pytest import runner, skipping, threadexception, unraisableexception, warnings
+
+# In the serialised form of a subtest's report.
+SUBTEST_FIELD = "_subtest.context"
+# Fields of a report that are pytest's own business.
+PRIVATE_REPORT_FIELDS = ("_id",)
+# pytest-cov's plugins, by the names under which they are registered.
+COVERAGE_PLUGINS = ("_cov", "_cov_contexts")
 
 
 def run_protocol(item: pytest.Item, nextitem: pytest.Item | None) -> None:
@@ -26,19 +34,76 @@ def leave_scopes(session: pytest.Session, keep: Any) -> None:
     session._setupstate.teardown_exact(keep)
 
 
-def skip_reason(item: pytest.Item) -> str | None:
-    skip = skipping.evaluate_skip_marks(item)
+class _WithMarks:
+    """An item as it would be with only these marks."""
+
+    def __init__(self, item: pytest.Item, marks: Sequence[pytest.Mark]) -> None:
+        self._item, self._marks = item, marks
+
+    def __getattr__(self, name: str) -> Any:
+        return getattr(self._item, name)
+
+    def iter_markers(self, name: str) -> list[pytest.Mark]:
+        return [mark for mark in self._marks if mark.name == name]
+
+
+def skip_reason(item: pytest.Item, marks: Sequence[pytest.Mark]) -> str | None:
+    skip = skipping.evaluate_skip_marks(cast(Any, _WithMarks(item, marks)))
     return skip.reason if skip else None
 
 
-def expected_failure(item: pytest.Item) -> skipping.Xfail | None:
-    return skipping.evaluate_xfail_marks(item)
+class ExpectedFailure(NamedTuple):
+    reason: str
+    run: bool
+    strict: bool
+    # The names of the classes in `raises=`. A matcher there names none.
+    raises: list[str] | None
+
+
+def expected_failure(item: pytest.Item, marks: Sequence[pytest.Mark]) -> ExpectedFailure | None:
+    if item.config.getoption("runxfail", False):
+        return None
+    found = skipping.evaluate_xfail_marks(cast(Any, _WithMarks(item, marks)))
+    if found is None:
+        return None
+    kinds = found.raises if isinstance(found.raises, tuple) else (found.raises,)
+    names = [kind.__name__ for kind in kinds if isinstance(kind, type)]
+    return ExpectedFailure(
+        found.reason, found.run, found.strict, None if found.raises is None else names
+    )
+
+
+def filtered_warnings(config: pytest.Config) -> contextlib.AbstractContextManager[None]:
+    """Apply the run's filters, and record warnings, as pytest does around a test."""
+    return warnings.catch_warnings_for_item(config, config.hook, "runtest", None)
+
+
+def late_exception_checks(config: pytest.Config) -> list[Callable[[], None]]:
+    """Each warns of what threads or finalizers have raised since pytest last looked.
+
+    Before 8.4 pytest hears of these only during a test, and keeps none for later.
+    """
+    sources = (
+        (threadexception, "thread_exceptions", "collect_thread_exception"),
+        (unraisableexception, "unraisable_exceptions", "collect_unraisable"),
+    )
+    return [
+        functools.partial(getattr(module, collect), config)
+        for module, key, collect in sources
+        if hasattr(module, key) and getattr(module, key) in config.stash
+    ]
 
 
 def fixture_definitions(item: pytest.Item, name: str) -> Sequence[pytest.FixtureDef[Any]]:
     """The definitions of a fixture that an item uses, the closest last."""
     info = getattr(item, "_fixtureinfo", None)
     return info.name2fixturedefs.get(name, ()) if info else ()
+
+
+def is_pytests_own(fixture: pytest.FixtureDef[Any]) -> bool:
+    """Not so those that stand for a test class's or a module's own set-up."""
+    module = getattr(fixture.func, "__module__", None) or ""
+    return module.startswith("_pytest.") and module not in ("_pytest.python", "_pytest.unittest")
 
 
 def request_of(item: pytest.Function) -> pytest.FixtureRequest:

@@ -158,10 +158,13 @@ def group_name_seeds() -> tuple[int, int]:
     return distributed_c10d._world.group_count, len(distributed_c10d._world.pg_names)
 
 
+def backend_of(group: dist.ProcessGroup, device_type: str) -> Any:
+    return group._get_backend(torch.device(device_type))
+
+
 def group_timeout(group: dist.ProcessGroup, device_type: str) -> float | None:
     try:
-        backend: Any = group._get_backend(torch.device(device_type))
-        return float(backend.options._timeout.total_seconds())
+        return float(backend_of(group, device_type).options._timeout.total_seconds())
     except (AttributeError, RuntimeError):
         return None
 

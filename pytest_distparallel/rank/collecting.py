@@ -37,8 +37,8 @@ def main(numbers: tuple[int, ...], host: int) -> None:
         collector = _Collector(recipe, spec, link, coverage.start(spec.coverage))
         status = pytest.main(list(recipe.arguments), plugins=[collector])
         link.send(StartFailed(f"pytest ended with status {int(status)} before running a test"))
-    except Exception:
-        link.send(StartFailed(traceback.format_exc()))
+    except Exception as error:
+        link.send(StartFailed(traceback.format_exc(), isinstance(error, RuntimeError)))
 
 
 class _Collector:

@@ -16,7 +16,7 @@ from typing import NoReturn
 
 from pytest_distparallel.wire import lifetime
 from pytest_distparallel.wire.channel import Channel
-from pytest_distparallel.wire.codec import Message
+from pytest_distparallel.wire.codec import Message, encode_in_run
 from pytest_distparallel.wire.messages import Input, NeedInput
 from pytest_distparallel.wire.specs import RankSpec
 
@@ -44,6 +44,7 @@ class Link:
             if descriptor >= 0:
                 os.set_inheritable(descriptor, False)
         self.descriptors = descriptors
+        self.run = 0
         self.commands = Channel.from_descriptor(descriptors.commands)
         self.probes = Channel.from_descriptor(descriptors.probes)
         self._pid = os.getpid()
@@ -55,7 +56,7 @@ class Link:
         _set_variables(spec)
 
     def send(self, message: Message) -> None:
-        self.commands.send(message)
+        self.commands.send_line(encode_in_run(self.run, message))
 
     def end_if_child(self, error: BaseException | None) -> None:
         """A child that the test forked, and that has run on into pytest, must not report."""
@@ -102,14 +103,17 @@ class Link:
 
         os._exit = exit_with_stack
 
-    def exit(self) -> NoReturn:
-        """End as Python would, without unwinding into a pytest session that is not ours."""
+    def wait_for_threads(self) -> None:
         for thread in threading.enumerate():
             if not thread.daemon and thread is not threading.current_thread():
                 # Executors stop their idle workers here.
                 with contextlib.suppress(AttributeError):
                     threading._shutdown()  # type: ignore[attr-defined]
                 break
+
+    def exit(self) -> NoReturn:
+        """End as Python would, without unwinding into a pytest session that is not ours."""
+        self.wait_for_threads()
         atexit._run_exitfuncs()
         _exit(0)
 

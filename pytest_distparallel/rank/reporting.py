@@ -2,16 +2,23 @@
 
 from __future__ import annotations
 
+import contextlib
+import inspect
 import warnings
 from collections.abc import Generator
 from typing import Any
 
 import pytest
 
+from pytest_distparallel.internals import of_pytest
 from pytest_distparallel.outcomes import UNSUPPORTED_PREFIX
+from pytest_distparallel.rank.comms.ledger import Ledger
 from pytest_distparallel.rank.link import Link
+from pytest_distparallel.wire.calls import Operation
 from pytest_distparallel.wire.messages import (
     OUTPUT_LIMIT,
+    Expectation,
+    Holding,
     PhaseOutcome,
     PhaseResult,
     Raised,
@@ -21,7 +28,7 @@ from pytest_distparallel.wire.messages import (
 # The controller fills these in itself.
 _STANDARD_FIELDS = frozenset(
     [
-        "_id",
+        *of_pytest.PRIVATE_REPORT_FIELDS,
         "nodeid",
         "location",
         "keywords",
@@ -41,8 +48,9 @@ _STANDARD_FIELDS = frozenset(
 class Reporter:
     """A pytest plugin: the only one on a rank that hears of reports and warnings."""
 
-    def __init__(self, config: pytest.Config, link: Link) -> None:
-        self._config, self._link = config, link
+    def __init__(self, config: pytest.Config, link: Link, ledger: Ledger) -> None:
+        self._config, self._link, self._ledger = config, link, ledger
+        self._held: set[object] = set()
         self.begin()
 
     def begin(self) -> None:
@@ -51,6 +59,34 @@ class Reporter:
         self.properties: list[tuple[str, Any]] = []
         self.failed = self.unsupported = False
         self._raised: list[str] = []
+        self._awaited: list[Operation] = []
+        self._has_told_expectation = False
+
+    def tell_expectation(self, item: pytest.Item) -> None:
+        """Ahead of a crash or a hang, since a marker's condition may depend on the rank."""
+        if self._has_told_expectation or not (marks := list(item.iter_markers("xfail"))):
+            return
+        # pytest reports a condition that cannot be evaluated.
+        with contextlib.suppress(Exception, pytest.fail.Exception):
+            if found := of_pytest.expected_failure(item, marks):
+                self._link.send(Expectation(found.reason, found.strict, found.raises))
+                self._has_told_expectation = True
+
+    @pytest.hookimpl(wrapper=True)
+    def pytest_fixture_setup(
+        self, fixturedef: pytest.FixtureDef[Any], request: pytest.FixtureRequest
+    ) -> Generator[None, object, object]:
+        __tracebackhide__ = True
+        if request.scope != "function" and _may_tear_down(fixturedef):
+            if not self._held:
+                self._link.send(Holding(True))
+            self._held.add(fixturedef)
+        return (yield)
+
+    def pytest_fixture_post_finalizer(self, fixturedef: pytest.FixtureDef[Any]) -> None:
+        if self._held == {fixturedef}:
+            self._link.send(Holding(False))
+        self._held.discard(fixturedef)
 
     @pytest.hookimpl(wrapper=True)
     def pytest_runtest_makereport(
@@ -61,15 +97,24 @@ class Reporter:
             self._link.send(Raised())
         report = yield
         # Read afterwards: pytest's unittest support fills it in only now.
-        self._raised = _names_raised(call)
+        self._note_exception(call)
         return report
 
-    def report_call(self, item: pytest.Item, call: pytest.CallInfo[None]) -> None:
+    def _note_exception(self, call: pytest.CallInfo[None]) -> None:
+        excinfo = call.excinfo
+        self._raised = [kind.__name__ for kind in excinfo.type.__mro__] if excinfo else []
+        self._awaited = self._ledger.awaited_in(excinfo.value) if excinfo else []
+
+    def report_call(self, item: pytest.Item, call: pytest.CallInfo[Any]) -> None:
         """Report a call that was made outside pytest's protocol."""
         report = pytest.TestReport.from_item_and_call(item, call)
-        if call.excinfo and isinstance(call.excinfo.value, pytest.xfail.Exception):
+        if (
+            call.when == "call"
+            and call.excinfo
+            and isinstance(call.excinfo.value, pytest.xfail.Exception)
+        ):
             report.outcome, report.wasxfail = "skipped", call.excinfo.value.msg or ""
-        self._raised = _names_raised(call)
+        self._note_exception(call)
         self.pytest_runtest_logreport(report)
         if report.failed:
             item.ihook.pytest_exception_interact(node=item, call=call, report=report)
@@ -101,7 +146,7 @@ class Reporter:
             fields = self._config.hook.pytest_report_to_serializable(
                 config=self._config, report=report
             )
-            subtest = report.head_line if "_subtest.context" in fields else None
+            subtest = report.head_line if of_pytest.SUBTEST_FIELD in fields else None
         outcome, longrepr = _outcome_of(report), fields["longrepr"]
         if outcome == "skipped" and not isinstance(longrepr, tuple):
             # A plugin has turned a failure into a skip, and left its traceback.
@@ -118,11 +163,15 @@ class Reporter:
             {name: value for name, value in fields.items() if name not in _STANDARD_FIELDS},
             subtest,
             [(title, _cut(text)) for title, text in report.sections if text],
+            self._awaited,
+            self._ledger.tally() if outcome in ("failed", "xfailed") else None,
         )
 
 
-def _names_raised(call: pytest.CallInfo[None]) -> list[str]:
-    return [kind.__name__ for kind in call.excinfo.type.__mro__] if call.excinfo else []
+def _may_tear_down(fixture: pytest.FixtureDef[Any]) -> bool:
+    """By going on after its `yield`, or through `request.addfinalizer`."""
+    can = inspect.isgeneratorfunction(fixture.func) or "request" in fixture.argnames
+    return can and not of_pytest.is_pytests_own(fixture)
 
 
 def _outcome_of(report: pytest.TestReport) -> PhaseOutcome:

@@ -3,6 +3,8 @@
 from __future__ import annotations
 
 import contextlib
+import functools
+import gc
 import sys
 import time
 import traceback
@@ -22,6 +24,7 @@ from pytest_distparallel.rank.comms.ledger import Ledger
 from pytest_distparallel.rank.comms.position import FINISHED, Responder
 from pytest_distparallel.rank.comms.roll_call import roll_call
 from pytest_distparallel.rank.comms.tracking import Tracker
+from pytest_distparallel.rank.interrupts import Interruptible
 from pytest_distparallel.rank.jobs import do_job
 from pytest_distparallel.rank.link import Link
 from pytest_distparallel.rank.reporting import Reporter
@@ -38,7 +41,7 @@ _REPORTING_HOOKS = (
     "pytest_warning_recorded",
 )
 # The controller reruns whole worlds, and a rank measures its own coverage.
-_CONTROLLER_PLUGINS = ("rerunfailures", "_cov", "_cov_contexts")
+_CONTROLLER_PLUGINS = ("rerunfailures", *of_pytest.COVERAGE_PLUGINS)
 
 
 def index_tests(items: Iterable[pytest.Item]) -> dict[str, pytest.Item]:
@@ -55,17 +58,20 @@ def serve(
     try:
         rank = Rank(session, tests, spec, link, save_coverage)
     except (Exception, pytest.fail.Exception, pytest.skip.Exception, SystemExit) as error:
-        link.send(m.StartFailed(_format_error(error)))
+        link.send(start_failure(error))
         link.exit()
-    # The controller interrupts a rank whose test can no longer pass.
-    with contextlib.suppress(KeyboardInterrupt, EOFError):
+    with contextlib.suppress(EOFError):
         link.send(m.Ready())
         rank.obey()
-    with contextlib.suppress(BaseException):
-        of_pytest.leave_scopes(session, None)
-    with contextlib.suppress(BaseException):
-        save_coverage()
     link.exit()
+
+
+def start_failure(error: BaseException) -> m.StartFailed:
+    frames = [frame for frame, _ in traceback.walk_tb(error.__traceback__)]
+    # A store or a group is made by native code, which these modules call.
+    module = frames[-1].f_globals.get("__name__", "") if frames else ""
+    while_meeting = module.startswith(("torch.distributed.", joining.__name__))
+    return m.StartFailed(_format_error(error), while_meeting and isinstance(error, RuntimeError))
 
 
 def _format_error(error: BaseException) -> str:
@@ -101,6 +107,8 @@ class Rank:
         self.world = joining.bind_device(spec)
         self.shared_folder = Path()
         self._has_done_job = self._has_failed = False
+        # The last test that this rank began.
+        self._item: pytest.Item | None = None
         self._responder.find_blocked = self._blocked_threads
         self._store = joining.open_store(spec.rank, link.descriptors.store)
         joining.join(config, spec, self.world, self._store)
@@ -111,33 +119,44 @@ class Rank:
         if spec.reset_between_tests:
             seed_everything()
             self._reset = Reset(self.world.device)
-        self._reporter = Reporter(config, link)
+        self._reporter = Reporter(config, link, self._ledger)
         self._snapshots = snapshots.record_instead_of_writing()
         for plugin in (self._reset, self._reporter, hypothesis.SameExamples(spec.seed)):
             if plugin is not None:
                 config.pluginmanager.register(plugin)
         config.pluginmanager.register(self, PLUGIN_NAME)
+        self._interruptible = Interruptible()
 
     def obey(self) -> None:
         while True:
             self._responder.phase = FINISHED
-            match self._link.commands.receive():
-                case m.RunTest() as order:
-                    self._begin("setup", order.timeout)
-                    self._run(order)
-                case m.LeaveScopes(keep):
-                    self._begin("teardown", self._ledger.deadline)
-                    self._leave_scopes(keep)
-                case m.CheckBackend():
-                    self._begin("teardown", self._ledger.deadline)
-                    works = roll_call(self.world.device) == self.world.size
-                    self._finish(None if works else "the group runs no more calls")
-                    continue
-                case m.Stop():
-                    return
-                case _:
-                    continue
-            self._finish()
+            order = self._link.commands.receive()
+            if not isinstance(order, m.Order):
+                continue
+            self._begin(order)
+            if isinstance(order, m.Stop):
+                return self._stop()
+            try:
+                with self._interruptible:
+                    spoiled = self._do(order)
+            except KeyboardInterrupt:
+                spoiled = self._give_up("KeyboardInterrupt", None)
+            except pytest.exit.Exception as request:
+                spoiled = self._give_up(request.msg, request.returncode)
+            self._finish(spoiled)
+
+    def _do(self, order: m.Order) -> str | None:
+        """Returns why the rank is no longer fit for tests, if the work has shown that."""
+        match order:
+            case m.RunTest():
+                self._run(order)
+            case m.LeaveScopes(keep=keep, alone=alone):
+                self._has_failed |= alone
+                self._ledger.refuses_calls |= alone
+                self._outside_a_test(functools.partial(self._leave_scopes, keep))
+            case m.CheckBackend() if roll_call(self.world.device) != self.world.size:
+                return "the group runs no more calls"
+        return None
 
     def _blocked_threads(self, candidates: Iterable[int]) -> Iterable[int]:
         told = self._session.config.hook.pytest_distparallel_blocked_threads(world=self.world)
@@ -146,10 +165,12 @@ class Rank:
         libraries = devices.DRIVER_LIBRARIES.get(self.world.device.type)
         return spinning.spinning_in(libraries, candidates) if libraries else ()
 
-    def _begin(self, phase: str, deadline: float) -> None:
-        self._responder.phase = phase
-        self._ledger.begin(deadline)
+    def _begin(self, order: m.Order) -> None:
+        is_test = isinstance(order, m.RunTest)
+        self._responder.phase = "setup" if is_test else "teardown"
+        self._ledger.begin(order.timeout if isinstance(order, m.RunTest) else self._ledger.deadline)
         self._reporter.begin()
+        self._link.run = order.run
 
     def _run(self, order: m.RunTest) -> None:
         item = self._tests.get(order.test)
@@ -164,24 +185,49 @@ class Rank:
         stand_in: Any = item.listchain()[order.shared_scopes - 1] if order.shared_scopes else None
         nextitem = self._tests.get(order.next_test or "", stand_in)
         self.shared_folder = Path(order.shared_folder)
+        self._item = item
         try:
             if order.is_job:
                 self._do_job(item)
             else:
+                self._reporter.tell_expectation(item)
                 item.config.hook.pytest_runtest_protocol(item=item, nextitem=nextitem)
-        except pytest.exit.Exception as request:
-            self._end_run(request.msg, request.returncode)
-        except KeyboardInterrupt:
-            self._end_run("KeyboardInterrupt", None)
+        except pytest.exit.Exception:
+            raise
         except Exception as error:
             self._fail("call", f"a pytest hook raised:\n{_format_error(error)}")
 
-    def _end_run(self, reason: str, status: int | None) -> NoReturn:
+    def _give_up(self, reason: str, status: int | None) -> str:
+        """The test ends the run, or the controller has interrupted it. Wider fixtures stay."""
+        self._interruptible.shut()
+        self._link.end_if_child(KeyboardInterrupt())
+        self._has_failed = self._ledger.refuses_calls = True
         self._link.send(m.ExitRequested(reason, status))
-        # Leaving unasked would look like a death, and fail the ranks that wait for this one.
-        while not isinstance(self._link.commands.receive(), m.Stop):
-            pass
-        raise KeyboardInterrupt from None
+        if self._item in of_pytest.set_up_scopes(self._session):
+            # What a test's own fixtures make of its being cut short is no news.
+            with contextlib.suppress(BaseException):
+                of_pytest.leave_scopes(self._session, self._item and self._item.parent)
+        return "its work was interrupted"
+
+    def _stop(self) -> None:
+        """Do what pytest does when a session ends, and report what that raises."""
+        self._has_failed = True
+        self._outside_a_test(functools.partial(self._leave_scopes, 0), gc.collect)
+        self._link.wait_for_threads()
+        self._outside_a_test()
+        self._finish()
+
+    def _outside_a_test(self, *steps: Callable[[], object]) -> None:
+        """Any exception counts as one in the teardown of the last test, without its markers."""
+        config = self._session.config
+        # A harness's own workers only print what their threads and finalizers raise.
+        checks = [] if self._has_done_job else of_pytest.late_exception_checks(config)
+        with of_pytest.filtered_warnings(config):
+            for step in (*steps, *checks):
+                call = pytest.CallInfo.from_call(step, "teardown", KeyboardInterrupt)
+                self._link.end_if_child(call.excinfo and call.excinfo.value)
+                if call.excinfo and self._item:
+                    self._reporter.report_call(self._item, call)
 
     def _do_job(self, item: pytest.Item) -> None:
         """The test's fixtures and hooks are running in the pytest process, so none runs here."""
@@ -197,16 +243,12 @@ class Rank:
         self._reporter.report_call(item, call)
 
     def _leave_scopes(self, keep: int) -> None:
+        __tracebackhide__ = True
         kept = of_pytest.set_up_scopes(self._session)[:keep]
-        try:
-            of_pytest.leave_scopes(self._session, kept[-1] if kept else None)
-            # A device's error is lasting, and has been charged to the test that failed of it.
-            if not self._has_failed:
-                self._tracker.drain_device()
-        except KeyboardInterrupt:
-            raise
-        except BaseException as error:
-            self._fail("teardown", _format_error(error))
+        of_pytest.leave_scopes(self._session, kept[-1] if kept else None)
+        # A device's error is lasting, and has been charged to the test that failed of it.
+        if not self._has_failed:
+            self._tracker.drain_device()
 
     def _fail(self, when: str, text: str) -> None:
         self._reporter.failed = True
@@ -244,9 +286,11 @@ class Rank:
         return True
 
     @pytest.hookimpl(wrapper=True)
-    def pytest_runtest_call(self) -> Generator[None, None, None]:
+    def pytest_runtest_call(self, item: pytest.Item) -> Generator[None, None, None]:
         __tracebackhide__ = True
         self._responder.phase = "call"
+        # A fixture may have added a marker.
+        self._reporter.tell_expectation(item)
         yield
         self._tracker.drain_device()
 

@@ -1,4 +1,4 @@
-"""Tells what went wrong in a test: the cause first, then the other ranks. Pure."""
+"""Tells what went wrong in a test: the cause first, then the other ranks."""
 
 from __future__ import annotations
 
@@ -13,10 +13,10 @@ from pytest_distparallel.verdict.activities import (
     describe,
     fold,
     frames_of,
-    operation_by_id,
 )
-from pytest_distparallel.verdict.longrepr import LongRepr, Results
-from pytest_distparallel.verdict.records import Ending, RankRecord
+from pytest_distparallel.verdict.blame import Blame
+from pytest_distparallel.verdict.longrepr import LongRepr, message_of
+from pytest_distparallel.verdict.records import Ending, RankRecord, Results
 from pytest_distparallel.verdict.wording import describe_exit, name_ranks
 from pytest_distparallel.wire.calls import Operation
 from pytest_distparallel.wire.frames import Frame, users_line
@@ -24,30 +24,33 @@ from pytest_distparallel.wire.messages import Exited
 
 
 def explain(
-    records: Sequence[RankRecord],
-    ending: Ending,
-    causes: Results,
-    deaths: Mapping[int, Exited],
-    narrator: Narrator,
+    records: Sequence[RankRecord], ending: Ending, blame: Blame, causes: Results, narrator: Narrator
 ) -> LongRepr:
-    longrepr = LongRepr()
-    longrepr.tell_failures(causes)
+    """`causes` are the failures whose tracebacks are to be shown."""
+    longrepr, deaths = LongRepr(), blame.deaths
+    # A death also raises in waits that we cannot see, such as a store's, and should be read first.
+    after = [cause for cause in causes if deaths and "RuntimeError" in cause[1].raised]
+    longrepr.tell_failures([cause for cause in causes if cause not in after])
     if ending.kind == "parameters":
         _tell_parameters(longrepr, records, narrator)
         return longrepr
+    is_deadlock = ending.kind == "deadlock" and bool(blame.hung)
     mismatch = pairing.first_mismatch({record.rank: _operations_of(record) for record in records})
-    if mismatch and ending.kind != "deadlock":
+    if mismatch and not is_deadlock:
         _tell_mismatch(longrepr, mismatch, deaths, narrator)
     tell_deaths(longrepr, deaths, narrator)
+    longrepr.tell_failures(after)
     at_fault = {rank for rank, _ in causes} | deaths.keys()
-    others = [record for record in records if record.rank not in at_fault]
-    rows = {record.rank: _row(record, ending) for record in others}
+    rows = {r.rank: _activity(r, ending, blame) for r in records if r.rank not in at_fault}
     site = next((row.site for row in rows.values() if row.site), None)
-    table = narrator.table(rows)
-    if ending.kind == "deadlock":
+    for record in records:
+        if record.rank in at_fault and record.is_busy:
+            place = users_line(frames_of(record))
+            rows[record.rank] = Activity("did not get through teardown", place)
+    if is_deadlock:
         longrepr.headline("deadlock: no rank can proceed", site)
-        longrepr.tell(f"deadlock: no rank can proceed\n{table}")
-        _tell_blocked_hosts(longrepr, others, rows, narrator)
+        longrepr.tell(f"deadlock: no rank can proceed\n{narrator.table(rows)}")
+        _tell_blocked_hosts(longrepr, records, rows, narrator)
         if _holds_up_a_transfer(records, ending):
             longrepr.tell(
                 "A group's calls run in order here, so a transfer holds up those behind it: "
@@ -64,16 +67,37 @@ def explain(
     elif ending.kind == "deadline":
         title = f"timeout: the test did not finish within {ending.seconds:g} s"
         longrepr.headline(title, site)
-        longrepr.tell(f"{title}\n{table}")
+        longrepr.tell(f"{title}\n{narrator.table(rows)}")
         longrepr.tell(narrator.stacks(record for record in records if record.is_busy))
-    elif ending.kind == "unpaired" and not mismatch:
+    elif ending.unpaired and not mismatch:
         _tell_leftovers(longrepr, records, rows, narrator)
-    elif ending.kind != "unpaired":
-        for record in records:
-            if record.rank in at_fault and record.is_busy:
-                site = users_line(frames_of(record))
-                rows[record.rank] = Activity("did not get through teardown", site)
+    elif at_fault or not mismatch:
+        longrepr.headline("not every rank finished the test", site)
         longrepr.tell(narrator.table(rows))
+    return longrepr
+
+
+def explain_start(records: Sequence[RankRecord], patience: float, narrator: Narrator) -> LongRepr:
+    longrepr = LongRepr()
+    errors = {record.rank: record.start_failure for record in records if record.start_failure}
+    deaths = {r.rank: r.exited for r in records if r.exited and r.rank not in errors}
+    own = {rank: error for rank, error in errors.items() if not error.while_meeting}
+    texts = {rank: error.details for rank, error in (own if own or deaths else errors).items()}
+    for text, ranks in fold(texts).items():
+        title = f"{name_ranks(ranks)} could not start"
+        marked = [line[1:] for line in text.splitlines() if line.startswith("E   ")]
+        longrepr.headline(f"{title}: {(marked or text.strip().splitlines())[-1].strip()}")
+        longrepr.tell(f"{title}:\n{text.rstrip()}")
+    if deaths:
+        longrepr.tell("the ranks could not start")
+        tell_deaths(longrepr, deaths, narrator)
+    if not errors and not deaths:
+        waiting = [record for record in records if not record.ready]
+        who = name_ranks(record.rank for record in waiting)
+        title = f"timeout: {who} did not start within {patience:.0f} s"
+        longrepr.headline(title)
+        longrepr.tell(title)
+        longrepr.tell(narrator.stacks(waiting))
     return longrepr
 
 
@@ -86,7 +110,7 @@ def _tell_blocked_hosts(
     sites = {
         record.rank: users_line(frames_of(record))
         for record in records
-        if record.position and record.position.synchronizing
+        if record.rank in rows and record.position and record.position.synchronizing
     }
     later = {
         r: Activity("blocked at", site)
@@ -116,19 +140,20 @@ def _operations_of(record: RankRecord) -> Sequence[Operation]:
     return source.operations if source else ()
 
 
-def _row(record: RankRecord, ending: Ending) -> Activity:
-    if not record.failures:
-        return activity_of(record, ending.stuck.get(record.rank))
-    broken = operation_by_id(record.position, record.position.broken if record.position else None)
-    if broken is None:
-        return Activity("lost the connection to a peer")
-    return Activity(f"lost a peer in {describe(broken)}", broken.site)
+def _activity(record: RankRecord, ending: Ending, blame: Blame) -> Activity:
+    for rank, failure in blame.expected:
+        if rank == record.rank and not record.is_busy:
+            message, _, _ = (failure.xfail_reason or message_of(failure)).partition("\n")
+            return Activity(f"failed as expected ({message})")
+    if record.failures and (awaited := record.failures[0].awaited):
+        return Activity(f"lost a peer in {describe(awaited[-1])}", awaited[-1].site)
+    return activity_of(record, ending.stuck.get(record.rank))
 
 
 def tell_deaths(longrepr: LongRepr, deaths: Mapping[int, Exited], narrator: Narrator) -> None:
     accounts: dict[int, tuple[str, str, Frame | None]] = {}
     for rank, death in deaths.items():
-        how = "its host was lost" if death.status is None else describe_exit(death.status)
+        how = describe_exit(death.status)
         stack, site = narrator.stack(death.frames), users_line(death.frames)
         if not stack and death.operations:
             last = death.operations[-1]

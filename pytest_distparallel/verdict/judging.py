@@ -1,36 +1,19 @@
-"""From what every rank did to the one result of a test. Pure."""
+"""From what every rank did to the one result of a test."""
 
 from __future__ import annotations
 
-import re
 from collections.abc import Mapping, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any
 
 from pytest_distparallel.outcomes import Fault, WrongResult
+from pytest_distparallel.verdict import blame
 from pytest_distparallel.verdict.activities import Narrator, fold, skip_reason
-from pytest_distparallel.verdict.diagnosis import explain, tell_deaths
-from pytest_distparallel.verdict.longrepr import LongRepr, Results, messages_of
-from pytest_distparallel.verdict.records import Ending, RankRecord
+from pytest_distparallel.verdict.diagnosis import explain, explain_start
+from pytest_distparallel.verdict.longrepr import LongRepr
+from pytest_distparallel.verdict.records import Ending, RankRecord, Results
 from pytest_distparallel.verdict.wording import count, name_ranks
-from pytest_distparallel.wire.messages import Exited, PhaseOutcome, PhaseResult, Snapshot
-
-_LOST_PEER = re.compile(
-    r"Connection (reset|closed) by (remote )?peer|Broken pipe|Socket closed|Read error \["
-    r"|remote process exited|communicator was aborted|Failed to recv, got 0 bytes"
-)
-
-
-@dataclass(frozen=True)
-class Expectation:
-    """An xfail marker that applies, as the controller sees it."""
-
-    reason: str
-    strict: bool
-    # False if it names the exceptions that it expects.
-    covers_everything: bool
-    # Ranks apply the markers that they have. One added after collection is ours to apply.
-    known_to_ranks: bool
+from pytest_distparallel.wire.messages import Expectation, PhaseOutcome, PhaseResult, Snapshot
 
 
 @dataclass(frozen=True)
@@ -40,50 +23,95 @@ class Verdict:
     # In pytest's serialised form.
     longrepr: Any = None
     xfail_reason: str = ""
+    # Set for every failure of the ranks, expected or not.
     fault: Fault | None = None
-    # Whether the ranks can be trusted with another test.
-    healthy: bool = True
 
     @classmethod
-    def failure(cls, text: str, when: str = "call") -> Verdict:
+    def failure(cls, text: str, when: str = "call", fault: Fault = Fault.FAILED) -> Verdict:
         longrepr = LongRepr()
         longrepr.headline(text.partition("\n")[0].rstrip(":"))
         longrepr.tell(text)
-        return cls("failed", when, longrepr.serialised(), fault=Fault.FAILED, healthy=False)
+        return cls("failed", when, longrepr.serialised(), fault=fault)
+
+    @classmethod
+    def of_teardown(cls, problems: Sequence[Verdict]) -> Verdict:
+        """One error that tells of them all, since pytest has one report for a teardown."""
+        longrepr = LongRepr()
+        for problem in problems:
+            longrepr.append(problem.longrepr)
+        return cls("failed", "teardown", longrepr.serialised(), fault=problems[0].fault)
 
 
 def judge(
     records: Sequence[RankRecord],
     ending: Ending,
     narrator: Narrator,
-    expectation: Expectation | None = None,
+    late: Expectation | None = None,
     must_call: bool = True,
 ) -> Verdict:
-    """`must_call` is False for work that has no call phase, such as --setup-only."""
-    failures = [(record.rank, result) for record in records for result in record.failures]
-    deaths = {record.rank: record.exited for record in records if record.exited}
-    if not failures and not deaths and ending.kind == "finished":
-        return _judge_finished(records, expectation, must_call)
-    causes = [(rank, r) for rank, r in failures if not _is_knock_on(r)]
-    causes = causes if causes or deaths else failures
-    longrepr = explain(records, ending, causes, deaths, narrator)
-    fault = _fault_of(causes, deaths, ending)
-    when = _phase_at_fault(records, causes, bool(deaths))
-    reason = _excuse(causes, bool(deaths), expectation)
-    outcome: PhaseOutcome = "failed" if reason is None else "xfailed"
-    return Verdict(outcome, when, longrepr.serialised(), reason or "", fault, healthy=False)
+    """`late` is a marker that no rank has. `must_call` is False for work with no call phase."""
+    if must_call and (silent := [record.rank for record in records if _never_ran(record)]):
+        return Verdict.failure(f"{name_ranks(silent)} never reported running the test")
+    if ending.kind != "finished" or ending.unpaired or any(r.ended_badly for r in records):
+        verdict = _judge_fault(records, ending, narrator, late)
+        if verdict.outcome == "failed":
+            return verdict
+        # An excused teardown does not undo a strict marker's complaint about the call.
+        calls = _judge_calls(records, late) if verdict.when == "teardown" else verdict
+        if calls.outcome in ("failed", "xpassed_strictly"):
+            return replace(calls, fault=verdict.fault)
+    else:
+        verdict = _judge_calls(records, late)
+    if failed := [v for _, v in judge_subtests(records, late) if v.outcome == "failed"]:
+        text = f"contains {count(len(failed), 'failed subtest')}"
+        return Verdict("failed", "call", text, fault=failed[0].fault)
+    return verdict
 
 
-def _is_knock_on(result: PhaseResult) -> bool:
-    # Pipelining, for one, raises its own error from the backend's.
-    from_torch = (
-        text for text in messages_of(result) if text.startswith(("RuntimeError", "torch."))
-    )
-    return any(map(_LOST_PEER.search, from_torch))
+def _never_ran(record: RankRecord) -> bool:
+    if record.is_busy or record.ended_badly or record.exit_request:
+        return False
+    return not any(r.when == "call" or r.outcome == "skipped" for r in record.phases)
+
+
+def _judge_fault(
+    records: Sequence[RankRecord], ending: Ending, narrator: Narrator, late: Expectation | None
+) -> Verdict:
+    found = blame.assign(records, late, ending)
+    is_excused = not found.is_red and found.excuse is not None and ending.kind != "parameters"
+    causes = found.expected if is_excused else found.unexpected
+    longrepr = explain(records, ending, found, causes, narrator).serialised()
+    when = "call" if found.deaths else _phase_at_fault(records, causes)
+    fault = Fault.CRASHED if found.deaths else _fault_of(causes, ending)
+    if is_excused:
+        return Verdict("xfailed", when, longrepr, found.excuse or "", fault)
+    return Verdict("failed", when, longrepr, fault=fault)
+
+
+def _judge_calls(records: Sequence[RankRecord], late: Expectation | None) -> Verdict:
+    """For ranks that all got through the call phase, or skipped it."""
+    if excused := [v for _, v in judge_subtests(records, None) if late and v.outcome == "failed"]:
+        text = f"contains {count(len(excused), 'failed subtest')}"
+        return Verdict("xfailed", "call", text, late.reason if late else "", excused[0].fault)
+    proposed = {record.rank: record.finished.snapshots for record in records if record.finished}
+    if conflict := _snapshot_conflict(proposed):
+        return Verdict.failure(conflict)
+    results = [(record.rank, result) for record in records for result in record.phases]
+    calls = {result.outcome: result for _, result in reversed(results) if result.when == "call"}
+    # A skip on another rank does not undo a pass that was not to happen.
+    if strict := calls.get("xpassed_strictly"):
+        return Verdict("xpassed_strictly", "call", strict.longrepr, strict.xfail_reason)
+    if late and late.strict and calls.keys() - {"skipped"}:
+        return Verdict("xpassed_strictly", longrepr=f"[XPASS(strict)] {late.reason}")
+    if skip := _skip(results, len(records)):
+        return skip
+    if lenient := calls.get("xpassed"):
+        return Verdict("xpassed", "call", lenient.longrepr, lenient.xfail_reason)
+    return Verdict("xpassed", xfail_reason=late.reason) if late else Verdict("passed")
 
 
 def judge_subtests(
-    records: Sequence[RankRecord], expectation: Expectation | None
+    records: Sequence[RankRecord], late: Expectation | None
 ) -> list[tuple[PhaseResult, Verdict]]:
     """One verdict for each subtest, with one rank's result of it to serve as a model."""
     merged: dict[tuple[str, int], list[tuple[int, PhaseResult]]] = {}
@@ -93,51 +121,20 @@ def judge_subtests(
             if result.subtest is not None:
                 seen[result.subtest] = occurrence = seen.get(result.subtest, 0) + 1
                 merged.setdefault((result.subtest, occurrence), []).append((record.rank, result))
-    return [(results[0][1], _judge_subtest(results, expectation)) for results in merged.values()]
+    return [(results[0][1], _judge_subtest(results, late)) for results in merged.values()]
 
 
-def _judge_subtest(results: Results, expectation: Expectation | None) -> Verdict:
+def _judge_subtest(results: Results, late: Expectation | None) -> Verdict:
     causes = [(rank, r) for rank, r in results if r.outcome in ("failed", "xfailed")]
     if not causes:
         return _skip(results, len(results)) or Verdict("passed")
     longrepr = LongRepr()
     longrepr.tell_failures(causes)
-    reason = _excuse(causes, False, expectation)
-    fault = _fault_of(causes, {}, Ending("finished"))
-    return Verdict(
-        "failed" if reason is None else "xfailed",
-        "call",
-        longrepr.serialised(),
-        reason or "",
-        fault,
-    )
-
-
-def _judge_finished(
-    records: Sequence[RankRecord], expectation: Expectation | None, must_call: bool
-) -> Verdict:
-    results = [(record.rank, result) for record in records for result in record.phases]
-    ran = {rank for rank, r in results if r.when == "call" or r.outcome == "skipped"}
-    if must_call and (silent := {record.rank for record in records} - ran):
-        return Verdict.failure(f"{name_ranks(silent)} never reported running the test")
-    late = expectation if expectation and not expectation.known_to_ranks else None
-    failed = [v for _, v in judge_subtests(records, None) if v.outcome == "failed"]
-    if failed:
-        text = f"contains {count(len(failed), 'failed subtest')}"
-        outcome: PhaseOutcome = "xfailed" if late else "failed"
-        reason = late.reason if late else ""
-        return Verdict(outcome, "call", text, reason, failed[0].fault, healthy=False)
-    proposed = {record.rank: record.finished.snapshots for record in records if record.finished}
-    if conflict := _snapshot_conflict(proposed):
-        return Verdict.failure(conflict)
-    if skip := _skip(results, len(records)):
-        return skip
-    for outcome in ("xpassed_strictly", "xpassed"):
-        if found := [result for _, result in results if result.outcome == outcome]:
-            return Verdict(outcome, "call", found[0].longrepr, found[0].xfail_reason)
-    if late and late.strict:
-        return Verdict("xpassed_strictly", longrepr=f"[XPASS(strict)] {late.reason}")
-    return Verdict("xpassed", xfail_reason=late.reason) if late else Verdict("passed")
+    reasons = [blame.excuse_for(result, late) for _, result in causes]
+    fault = _fault_of(causes, Ending("finished"))
+    if None in reasons:
+        return Verdict("failed", "call", longrepr.serialised(), fault=fault)
+    return Verdict("xfailed", "call", longrepr.serialised(), reasons[0] or "", fault)
 
 
 def _skip(results: Results, size: int) -> Verdict | None:
@@ -153,61 +150,22 @@ def _skip(results: Results, size: int) -> Verdict | None:
     return Verdict("skipped", first.when, (*first.longrepr[:2], f"Skipped: {text}"))
 
 
-def _excuse(causes: Results, died: bool, expectation: Expectation | None) -> str | None:
-    """The xfail reason that covers a failure, if one does."""
-    unexpected = any(result.outcome == "failed" for _, result in causes)
-    # Ranks that have the marker and still report a failure have found that it does not apply.
-    overruled = unexpected and expectation is not None and expectation.known_to_ranks
-    if expectation and expectation.covers_everything and not overruled:
-        return expectation.reason
-    return causes[0][1].xfail_reason if causes and not unexpected and not died else None
-
-
-def _fault_of(causes: Results, deaths: Mapping[int, Exited], ending: Ending) -> Fault:
-    if deaths:
-        return Fault.CRASHED
+def _fault_of(causes: Results, ending: Ending) -> Fault:
     if any(WrongResult.__name__ in result.raised for _, result in causes):
         return Fault.WRONG
     return Fault.HUNG if not causes and ending.kind in ("deadlock", "deadline") else Fault.FAILED
 
 
-def _phase_at_fault(records: Sequence[RankRecord], causes: Results, died: bool) -> str:
+def _phase_at_fault(records: Sequence[RankRecord], causes: Results) -> str:
     """As in pytest, a fixture's exception is an error of setup or teardown; the rest fail."""
     phases = {result.when for _, result in causes}
-    if died or len(phases) != 1:
+    if len(phases) != 1:
         return "call"
     if phases == {"teardown"}:
-        passed = (
-            any(r.when == "call" and r.outcome == "passed" for r in x.phases) for x in records
-        )
-        return "teardown" if all(passed) else "call"
+        ran = all(any(result.when == "call" for result in r.phases) for r in records)
+        failed = any(failure.when != "teardown" for r in records for failure in r.failures)
+        return "teardown" if ran and not failed else "call"
     return phases.pop()
-
-
-def judge_start(records: Sequence[RankRecord], patience: float, narrator: Narrator) -> Verdict:
-    """For ranks that did not all come up. No xfail marker covers this."""
-    longrepr = LongRepr()
-    errors = {record.rank: record.start_failure for record in records if record.start_failure}
-    deaths = {r.rank: r.exited for r in records if r.exited and r.rank not in errors}
-    causes = {rank: text for rank, text in errors.items() if not _LOST_PEER.search(text)}
-    for text, ranks in fold(causes if causes or deaths else errors).items():
-        title = f"{name_ranks(ranks)} could not start"
-        marked = [line[1:] for line in text.splitlines() if line.startswith("E   ")]
-        longrepr.headline(f"{title}: {(marked or text.strip().splitlines())[-1].strip()}")
-        longrepr.tell(f"{title}:\n{text.rstrip()}")
-    if deaths:
-        longrepr.tell("the ranks could not start")
-        tell_deaths(longrepr, deaths, narrator)
-    if not errors and not deaths:
-        waiting = [record for record in records if not record.ready]
-        title = (
-            f"timeout: {name_ranks(r.rank for r in waiting)} did not start within {patience:.0f} s"
-        )
-        longrepr.headline(title)
-        longrepr.tell(title)
-        longrepr.tell(narrator.stacks(waiting))
-    fault = Fault.CRASHED if deaths else Fault.FAILED if errors else Fault.HUNG
-    return Verdict("failed", "setup", longrepr.serialised(), fault=fault, healthy=False)
 
 
 def _snapshot_conflict(by_rank: Mapping[int, Sequence[Snapshot]]) -> str | None:
@@ -221,3 +179,12 @@ def _snapshot_conflict(by_rank: Mapping[int, Sequence[Snapshot]]) -> str | None:
             rows = [f"  {name_ranks(ranks)}: {text!r}" for text, ranks in texts.items()]
             return "\n".join([f"ranks disagree on the snapshot at {file}:{line}", *rows])
     return None
+
+
+def judge_start(records: Sequence[RankRecord], patience: float, narrator: Narrator) -> Verdict:
+    """For ranks that did not all come up. No xfail marker covers this."""
+    died = any(record.exited and not record.start_failure for record in records)
+    raised = any(record.start_failure for record in records)
+    fault = Fault.CRASHED if died else Fault.FAILED if raised else Fault.HUNG
+    longrepr = explain_start(records, patience, narrator).serialised()
+    return Verdict("failed", "setup", longrepr, fault=fault)

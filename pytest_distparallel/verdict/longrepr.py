@@ -2,14 +2,12 @@
 
 from __future__ import annotations
 
-from collections.abc import Sequence
 from typing import Any
 
+from pytest_distparallel.verdict.records import Results
 from pytest_distparallel.verdict.wording import name_ranks
 from pytest_distparallel.wire.frames import Frame
 from pytest_distparallel.wire.messages import PhaseResult
-
-Results = Sequence[tuple[int, PhaseResult]]
 
 
 def _crash(result: PhaseResult) -> dict[str, Any]:
@@ -23,13 +21,6 @@ def message_of(result: PhaseResult) -> str:
     # A formatted traceback ends with its message, and pytest's own texts mark theirs with an E.
     marked = [line[1:].strip() for line in lines if line.startswith("E   ")]
     return marked[0] if marked else lines[-1] if "Traceback (" in str(result.longrepr) else lines[0]
-
-
-def messages_of(result: PhaseResult) -> list[str]:
-    """The message of an exception, and of each that led to it."""
-    if not isinstance(result.longrepr, dict):
-        return [message_of(result)]
-    return [crash["message"] for _, crash, _ in _chain(result) if crash]
 
 
 def _chain(result: PhaseResult) -> list[Any]:
@@ -94,6 +85,14 @@ class LongRepr:
             self._sections += result.longrepr["sections"]
         else:
             self.tell(f"{title}\n{str(result.longrepr or result.xfail_reason).rstrip()}")
+
+    def append(self, serialised: dict[str, Any]) -> None:
+        """Go on with all of another failure."""
+        self._headline = self._headline or serialised["reprcrash"]
+        if self._links:
+            self.tell("Also:")
+        self._links += serialised["chain"]
+        self._sections += serialised["sections"]
 
     def serialised(self) -> dict[str, Any]:
         *earlier, (last, _, description) = self._links

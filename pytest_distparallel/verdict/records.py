@@ -1,60 +1,83 @@
-"""What the controller has learnt about one test: from each rank, and how the wait ended."""
+"""What the controller has learnt about one run: from each rank, and how the wait ended."""
 
 from __future__ import annotations
 
-from collections.abc import Mapping
-from dataclasses import dataclass, field
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass, field, replace
 from typing import Literal
 
 from pytest_distparallel.wire import messages as m
 from pytest_distparallel.wire.calls import Operation
 from pytest_distparallel.wire.codec import Message
 
+# Each with the rank that reported it.
+Results = Sequence[tuple[int, m.PhaseResult]]
 
-@dataclass
+
+@dataclass(frozen=True)
 class RankRecord:
     rank: int
+    # These four are about the process, and carry over from run to run.
     ready: bool = False
-    start_failure: str | None = None
-    results: list[m.PhaseResult] = field(default_factory=list)
-    finished: m.Finished | None = None
+    start_failure: m.StartFailed | None = None
+    holds_fixtures: bool = False
     exited: m.Exited | None = None
+
+    results: tuple[m.PhaseResult, ...] = ()
+    warnings: tuple[m.Warned, ...] = ()
+    finished: m.Finished | None = None
+    expectation: m.Expectation | None = None
     position: m.Position | None = None
     stack: m.Stack | None = None
     parameters: m.Parameters | None = None
     time_limit: m.TimeLimit | None = None
+    # On the run's clock: from when the deadline counts.
+    timed_from: float = 0
     exit_request: m.ExitRequested | None = None
     needs_input: bool = False
     is_reporting: bool = False
 
-    def hear(self, message: Message) -> None:
+    def for_next_run(self) -> RankRecord:
+        return RankRecord(
+            self.rank, self.ready, self.start_failure, self.holds_fixtures, self.exited
+        )
+
+    def hearing(self, message: Message) -> RankRecord:
         match message:
             case m.Finished():
-                self.finished = message
-                self.results += message.results
+                return replace(
+                    self,
+                    finished=message,
+                    results=(*self.results, *message.results),
+                    warnings=(*self.warnings, *message.warnings),
+                )
             case m.PhaseResult():
-                self.results.append(message)
-                self.is_reporting = False
+                return replace(self, results=(*self.results, message), is_reporting=False)
             case m.Raised():
-                self.is_reporting = True
+                return replace(self, is_reporting=True)
             case m.Position():
-                self.position = message
+                return replace(self, position=message)
+            case m.Expectation():
+                return replace(self, expectation=message)
+            case m.Holding():
+                return replace(self, holds_fixtures=message.fixtures)
             case m.Ready():
-                self.ready = True
+                return replace(self, ready=True)
             case m.StartFailed():
-                self.start_failure = self.start_failure or message.details
+                return replace(self, start_failure=self.start_failure or message)
             case m.Exited():
-                self.exited = message
+                return replace(self, exited=message)
             case m.Stack():
-                self.stack = message
+                return replace(self, stack=message)
             case m.Parameters():
-                self.parameters = message
+                return replace(self, parameters=message)
             case m.TimeLimit():
-                self.time_limit = message
+                return replace(self, time_limit=message)
             case m.ExitRequested():
-                self.exit_request = message
+                return replace(self, exit_request=message)
             case m.NeedInput():
-                self.needs_input = True
+                return replace(self, needs_input=True)
+        return self
 
     @property
     def is_busy(self) -> bool:
@@ -66,19 +89,20 @@ class RankRecord:
 
     @property
     def failures(self) -> list[m.PhaseResult]:
-        return [result for result in self.phases if result.outcome in ("failed", "xfailed")]
+        """Expected ones too."""
+        return [r for r in self.results if r.subtest is None and r.outcome in ("failed", "xfailed")]
 
     @property
-    def is_doomed(self) -> bool:
-        """Whether this rank has settled the test's fate, whatever the others go on to do."""
-        # After pytest.xfail() on one rank, a failure on another still counts.
-        return self.exited is not None or any("XFailed" not in r.raised for r in self.failures)
+    def ended_badly(self) -> bool:
+        return self.exited is not None or bool(self.failures)
 
 
 @dataclass(frozen=True)
 class Ending:
-    """Why the controller stopped waiting."""
+    """Why the controller stopped waiting. "settled": nothing to come could change the verdict."""
 
-    kind: Literal["finished", "failure", "deadlock", "deadline", "unpaired", "parameters", "exit"]
+    kind: Literal["finished", "settled", "deadlock", "deadline", "parameters", "exit"]
     seconds: float = 0
     stuck: Mapping[int, Operation] = field(default_factory=dict)
+    # Whether ranks that finished without a failure left calls unmatched among themselves.
+    unpaired: bool = False

@@ -29,7 +29,9 @@ def simulation_notice(device: str) -> str:
     return f"{device} is a simulated device: no result here is from real hardware"
 
 
-def describe_exit(status: int) -> str:
+def describe_exit(status: int | None) -> str:
+    if status is None:
+        return "its host was lost"
     if status >= 0:
         return f"exit status {status}"
     try:

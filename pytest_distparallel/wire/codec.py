@@ -50,11 +50,22 @@ def type_of(line: bytes) -> type[Message] | None:
     return _TYPES.get(line[len(_OPENING) : 64].partition(b'"')[0].decode(errors="replace"))
 
 
-def encode_from_rank(pool: int, rank: int, line: bytes) -> bytes:
+def encode_in_run(run: int, message: Message) -> bytes:
+    """What a rank sends. Its host can pass the message on without decoding it."""
+    return b"%d %s" % (run, encode(message))
+
+
+def split_run(line: bytes) -> tuple[int | None, bytes]:
+    run, _, message = line.partition(b" ")
+    return int(run) if run.isdigit() and len(run) < 20 else None, message
+
+
+def encode_from_rank(pool: int, rank: int, run: int, line: bytes) -> bytes:
     """An encoded `FromRank` around a message that is already encoded."""
-    return b'%sFromRank","pool":%d,"rank":%d,"message":%s}\n' % (
+    return b'%sFromRank","pool":%d,"rank":%d,"run":%d,"message":%s}\n' % (
         _OPENING,
         pool,
         rank,
+        run,
         line.rstrip(),
     )

@@ -74,7 +74,14 @@ class EndRank(Message):
 
 
 @dataclass(frozen=True)
-class RunTest(Message):
+class Order(Message):
+    """Work for every rank. Until its next order, all that a rank says carries this run's id."""
+
+    run: int
+
+
+@dataclass(frozen=True)
+class RunTest(Order):
     test: str
     next_test: str | None
     # How many of the test's ancestors, from the session down, the next test shares.
@@ -86,20 +93,22 @@ class RunTest(Message):
 
 
 @dataclass(frozen=True)
-class LeaveScopes(Message):
+class LeaveScopes(Order):
     """Tear down the fixtures of all but the outermost `keep` scopes."""
 
     keep: int
+    # The ranks are out of step, so any call would pair with the wrong one, or with none.
+    alone: bool = False
 
 
 @dataclass(frozen=True)
-class CheckBackend(Message):
+class CheckBackend(Order):
     """Find out, with all the other ranks, whether the default group still works."""
 
 
 @dataclass(frozen=True)
-class Stop(Message):
-    pass
+class Stop(Order):
+    """Exit, after reporting the exceptions that threads and finalizers still have to raise."""
 
 
 @dataclass(frozen=True)
@@ -107,6 +116,11 @@ class Probe(Message):
     """Where are you? A detailed answer adds the stack and the recent operations."""
 
     detailed: bool
+
+
+@dataclass(frozen=True)
+class BreakOff(Message):
+    """For a rank that has been interrupted: make its waits raise, so that it notices."""
 
 
 @dataclass(frozen=True)
@@ -121,6 +135,8 @@ class Input(Message):
 class FromRank(Message):
     pool: int
     rank: int
+    # The run that the rank was on; 0 before its first order.
+    run: int
     message: Message
 
 
@@ -164,6 +180,25 @@ class Ready(Message):
 @dataclass(frozen=True)
 class StartFailed(Message):
     details: str
+    # Whether the rank was meeting its peers, so that their failure may be the cause.
+    while_meeting: bool = False
+
+
+@dataclass(frozen=True)
+class Expectation(Message):
+    """An xfail marker that applies. A rank tells of its own before anything can go wrong."""
+
+    reason: str
+    strict: bool = False
+    # The names of the exception classes that it is limited to, if it is.
+    raises: Sequence[str] | None = None
+
+
+@dataclass(frozen=True)
+class Holding(Message):
+    """Whether the rank now has a fixture that outlives a test and has a teardown."""
+
+    fixtures: bool
 
 
 @dataclass(frozen=True)
@@ -192,6 +227,9 @@ class PhaseResult(Message):
     subtest: str | None = None
     # Captured logs and the like, of this phase and those before it.
     sections: Sequence[tuple[str, str]] = ()
+    # For a failure: the calls in which the exception arose, and all that the rank had issued.
+    awaited: Sequence[Operation] = ()
+    tally: Tally | None = None
 
 
 @dataclass(frozen=True)
@@ -247,8 +285,6 @@ class Position(Message):
     operations: Sequence[Operation] = ()
     # Operations that later work on the device's stream queues behind: (issued, queued at).
     queued: Sequence[tuple[int, int]] = ()
-    # The operation whose wait raised.
-    broken: int | None = None
 
 
 @dataclass(frozen=True)

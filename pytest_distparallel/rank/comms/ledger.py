@@ -17,6 +17,7 @@ T = TypeVar("T")
 
 # Older operations are taken to have completed.
 WINDOW = 1024
+_BROKEN_WAITS = 16
 # The shortest of torch's own timeouts. A test cannot be counting on one that long.
 _DEFAULT_GROUP_TIMEOUT = 600
 
@@ -37,6 +38,11 @@ class Call:
     lane_before: Lane | None = field(default=None, repr=False)
 
 
+def _identity(error: BaseException) -> object:
+    # The exception itself would keep the test's frames, and so its tensors, alive.
+    return id(error), type(error), [each for each in error.args if isinstance(each, str)]
+
+
 class Ledger:
     def __init__(self, journal: Journal) -> None:
         self._journal = journal
@@ -44,6 +50,8 @@ class Ledger:
         self.clock = 0
         # By thread. None stands for a wait that may end by itself, or that we know nothing of.
         self.waits: dict[int, Sequence[Call] | None] = {}
+        # Once the ranks are out of step, a new call could only pair with the wrong one.
+        self.refuses_calls = False
         self.begin(math.inf)
 
     def begin(self, deadline: float) -> None:
@@ -54,7 +62,7 @@ class Ledger:
             self.operations: deque[Operation] = deque(maxlen=WINDOW)
             self.unwaited: dict[int, Call] = {}
             self.queued: deque[tuple[Call, int]] = deque(maxlen=WINDOW)
-            self.broken: int | None = None
+            self._broken: deque[tuple[object, Sequence[Call]]] = deque(maxlen=_BROKEN_WAITS)
             self.comparable = True
             self.refusals = 0
             self._journal.clear()
@@ -110,8 +118,8 @@ class Ledger:
         __tracebackhide__ = True
         try:
             return self.block_on(None if timed else calls or None, proceed)
-        except BaseException:
-            self.break_off(calls[0] if calls else None)
+        except BaseException as error:
+            self.break_off(calls, error)
             raise
 
     def settle(self, call: Call, *, holds_up_later_calls: bool = True) -> None:
@@ -125,10 +133,34 @@ class Ledger:
         with self.lock:
             self.queued.append((call, self.clock if holds_up_later_calls else 1 << 62))
 
-    def break_off(self, call: Call | None) -> None:
+    def break_off(self, calls: Sequence[Call], error: BaseException) -> None:
         """A wait raised, after which neither the counts nor the group can be trusted."""
         self.comparable = False
-        self.broken = call.operation.issued if call else self.broken
+        self.note_error(calls, error)
+
+    def note_error(self, calls: Sequence[Call], error: BaseException) -> None:
+        self._broken.append((_identity(error), calls))
+
+    def awaited_in(self, error: BaseException | None) -> list[Operation]:
+        """The calls in which an exception arose, or one that it was raised in place of."""
+        seen = set()
+        while error is not None and id(error) not in seen:
+            seen.add(id(error))
+            noted = [calls for known, calls in self._broken if known == _identity(error)]
+            if calls := noted[-1] if noted else self._awaited_in_cpp(error):
+                return [call.operation for call in calls]
+            error = error.__cause__ or error.__context__
+        return []
+
+    def _awaited_in_cpp(self, error: BaseException) -> list[Call]:
+        """DDP, for one, waits unseen before it returns from the instruction that made the call."""
+        entry = error.__traceback__
+        while entry and entry.tb_next:
+            entry = entry.tb_next
+        here = entry and (entry.tb_frame.f_code, entry.tb_lasti)
+        return [call for call in list(self.unwaited.values()) if here in call.origins][
+            -_BROKEN_WAITS:
+        ]
 
     def is_timed(self, call: Call) -> bool:
         timeout = call.timeout()

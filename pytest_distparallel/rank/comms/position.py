@@ -10,6 +10,7 @@ from types import FrameType
 
 from pytest_distparallel.internals import of_torch
 from pytest_distparallel.rank import threads
+from pytest_distparallel.rank.comms.breaking_off import break_off_waits
 from pytest_distparallel.rank.comms.ledger import Call, Ledger
 from pytest_distparallel.rank.link import Link
 from pytest_distparallel.wire import lifetime
@@ -32,7 +33,10 @@ class Responder:
         try:
             while True:
                 probe = self._link.probes.receive()
-                self._link.send(self._position(isinstance(probe, Probe) and probe.detailed))
+                if isinstance(probe, Probe):
+                    self._link.send(self._position(probe.detailed))
+                else:
+                    break_off_waits()
         except EOFError:
             # The host has gone. Linux has killed us by now; other systems have not.
             lifetime.send_signal(-os.getpgrp())
@@ -64,7 +68,6 @@ class Responder:
                 tally=ledger.tally(),
                 operations=list(ledger.operations),
                 queued=[(call.operation.issued, clock) for call, clock in ledger.queued],
-                broken=ledger.broken,
             )
 
     def _needs(self, ident: int, frame: FrameType, on_device: bool) -> Sequence[Call]:

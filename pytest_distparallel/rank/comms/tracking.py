@@ -145,13 +145,18 @@ class Tracker:
         if call is None:
             return proceed()
         try:
+            if self._ledger.refuses_calls:
+                raise dist.DistError(f"{name} is refused, as the ranks are out of step")
             # The call itself can block: NCCL connects on first use.
             result = self._ledger.block_on([call], proceed)
-        except BaseException:
+        except BaseException as error:
             if name == "monitored_barrier":
-                self._ledger.break_off(call)
-            else:
-                self._ledger.retract(call)
+                self._ledger.break_off([call], error)
+                raise
+            self._ledger.retract(call)
+            # A transfer, or a backend's first call, finds at once that its peer has gone.
+            if isinstance(error, RuntimeError if name in ("send", "recv") else dist.DistError):
+                self._ledger.note_error([call], error)
             raise
         self._follow(call, result, values[0], arguments.get("async_op", True), from_cpp)
         return result

@@ -1,0 +1,25 @@
+"""Wakes a rank that waits for communication which will never come."""
+
+from __future__ import annotations
+
+import contextlib
+from datetime import timedelta
+
+import torch
+
+from pytest_distparallel.internals import of_torch
+
+_UNUSED_TAG = (1 << 31) - 1
+
+
+def break_off_waits() -> None:
+    """When a wait times out, gloo closes the group's connections, and all its other waits raise.
+
+    A wait for a device cannot be ended, so a rank in one is killed.
+    """
+    for group in of_torch.live_groups():
+        for peer in {*range(group.size())} - {group.rank()}:
+            with contextlib.suppress(Exception):
+                backend = of_torch.backend_of(group, "cpu")
+                work = backend.recv([torch.empty(1, device="cpu")], peer, _UNUSED_TAG)
+                work.wait(timedelta(milliseconds=1))

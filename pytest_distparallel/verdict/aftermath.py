@@ -1,0 +1,103 @@
+"""What ranks did outside any test: as wider fixtures ended, between tests, and as they exited."""
+
+from __future__ import annotations
+
+from collections.abc import Collection, Sequence
+from dataclasses import dataclass, replace
+
+from pytest_distparallel.outcomes import Fault
+from pytest_distparallel.verdict.activities import Narrator, fold
+from pytest_distparallel.verdict.diagnosis import tell_deaths
+from pytest_distparallel.verdict.judging import Verdict, judge
+from pytest_distparallel.verdict.longrepr import LongRepr
+from pytest_distparallel.verdict.records import Ending, RankRecord
+from pytest_distparallel.verdict.wording import describe_exit, name_ranks
+from pytest_distparallel.wire.messages import Warned
+
+
+@dataclass(frozen=True)
+class Aftermath:
+    """The teardown report of the test at hand tells of it, whatever that test's markers."""
+
+    errors: tuple[Verdict, ...] = ()
+    # Warnings that --dist-strict, or a filter, makes errors.
+    crashes: tuple[str, ...] = ()
+    # Our own warnings, which fail nothing, and those that the ranks recorded.
+    notices: tuple[str, ...] = ()
+    warnings: tuple[Warned, ...] = ()
+    # Why ranks were replaced.
+    reasons: tuple[str, ...] = ()
+
+    def __add__(self, other: Aftermath) -> Aftermath:
+        return Aftermath(*(ours + getattr(other, name) for name, ours in vars(self).items()))
+
+
+def of_teardown(records: Sequence[RankRecord], ending: Ending, narrator: Narrator) -> Aftermath:
+    """For ranks that left scopes together."""
+    verdict = judge(records, ending, narrator, must_call=False)
+    errors = (replace(verdict, when="teardown"),) if verdict.outcome == "failed" else ()
+    return Aftermath(errors, warnings=_warnings(records))
+
+
+def of_lone_teardown(records: Sequence[RankRecord], narrator: Narrator) -> Aftermath:
+    """For ranks that were out of step, and whose calls were therefore refused."""
+    longrepr = LongRepr()
+    errors = [(r.rank, failure) for r in records for failure in r.failures if not failure.awaited]
+    longrepr.tell_failures(errors)
+    tell_deaths(longrepr, deaths := {r.rank: r.exited for r in records if r.exited}, narrator)
+    if not errors and not deaths:
+        return Aftermath(warnings=_warnings(records))
+    fault = Fault.CRASHED if deaths else Fault.FAILED
+    verdict = Verdict("failed", "teardown", longrepr.serialised(), fault=fault)
+    return Aftermath((verdict,), warnings=_warnings(records))
+
+
+def of_unfinished_teardown(ranks: Collection[int]) -> Aftermath:
+    text = (
+        f"{name_ranks(ranks)} could not finish tearing down wider fixtures, as the ranks were out "
+        "of step: an error there would go unseen"
+    )
+    return Aftermath(notices=(text,) if ranks else ())
+
+
+def of_deaths_between_tests(records: Sequence[RankRecord]) -> Aftermath:
+    return Aftermath(
+        crashes=tuple(
+            f"{name_ranks(ranks)} died between tests ({how}); the ranks were replaced"
+            for how, ranks in _deaths(records).items()
+        )
+    )
+
+
+def of_exit(
+    records: Sequence[RankRecord], killed: Collection[int], patience: float, narrator: Narrator
+) -> Aftermath:
+    """For ranks that were told to stop. Those in `killed` took longer than `patience`."""
+    # A rank that was merely slow to give its memory back still ends with status 0.
+    unclean = [r for r in records if not (r.exited and r.exited.status == 0 and r.finished)]
+    crashed = [record for record in unclean if record.rank not in killed]
+    crashes = [
+        f"{name_ranks(ranks)} died while shutting down: {how}"
+        + "".join(
+            f"\n{stack}"
+            for record in crashed
+            if record.rank == ranks[0] and record.exited
+            if (stack := narrator.stack(record.exited.frames))
+        )
+        for how, ranks in _deaths(crashed).items()
+    ]
+    overdue = [record.rank for record in unclean if record.rank in killed]
+    notice = (
+        f"{name_ranks(overdue)} did not shut down within {patience:g} s and had to be "
+        "killed: look for a non-daemon thread, an atexit handler or a stuck teardown"
+    )
+    raised = of_lone_teardown([replace(record, exited=None) for record in records], narrator)
+    return raised + Aftermath(crashes=tuple(crashes), notices=(notice,) if overdue else ())
+
+
+def _deaths(records: Sequence[RankRecord]) -> dict[str, list[int]]:
+    return fold({r.rank: describe_exit(r.exited.status) for r in records if r.exited})
+
+
+def _warnings(records: Sequence[RankRecord]) -> tuple[Warned, ...]:
+    return tuple(dict.fromkeys(warned for record in records for warned in record.warnings))

@@ -1,0 +1,302 @@
+"""A run in flight, and the step that decides how long to go on waiting for it."""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Iterable, Mapping, Sequence
+from dataclasses import dataclass, replace
+
+from pytest_distparallel.verdict import blame, deadlock
+from pytest_distparallel.verdict.records import Ending, RankRecord
+from pytest_distparallel.wire import messages as m
+
+LONGEST_SLEEP = 0.2
+_SHORTEST_SLEEP = 0.02
+# Just after a failure, when the other ranks are about to stop.
+_FAILURE_PROBE_INTERVAL = 0.04
+# Once the verdict is settled: for ranks that compute, and for those that report or tear down.
+_PEER_GRACE = 1.25
+_TEARDOWN_GRACE = 5.0
+# How long a rank that was at a prompt keeps the terminal while it runs a command.
+_PROMPT_GRACE = 0.5
+_ANSWER_PATIENCE = 0.75
+_STACK_PATIENCE = 3.0
+# True of the process, whichever run it is on.
+_LASTING = (m.Exited, m.Holding, m.Stack)
+
+
+@dataclass(frozen=True)
+class Limits:
+    default_timeout: float
+    stall: float | None = None
+    # From the world marker, and from --dist-timeout.
+    test_timeout: float | None = None
+    run_timeout: float | None = None
+
+    def deadline(self, other: m.TimeLimit | None = None) -> float:
+        """The test's own limit, else pytest-timeout's, else the run's."""
+        if self.test_timeout or other is None or other.seconds is None:
+            return self.test_timeout or self.run_timeout or self.default_timeout
+        return min(other.seconds, math.inf if other.from_marker else self.run_timeout or math.inf)
+
+    def around_the_test(self) -> Limits:
+        """For starting and retiring ranks, which one test's haste must not cut short."""
+        usual = replace(self, test_timeout=None).deadline()
+        return replace(self, test_timeout=max(usual, self.deadline()))
+
+
+@dataclass(frozen=True)
+class Clock:
+    """Counts only the time during which the controller was listening."""
+
+    read_at: float
+    # When the controller means to be back. If it comes later, it was suspended or at a prompt.
+    wake_at: float
+    elapsed: float = 0
+
+    def at(self, now: float) -> Clock:
+        return Clock(now, now, self.elapsed + min(now, self.wake_at) - self.read_at)
+
+    def sleeping(self, seconds: float) -> Clock:
+        sleep = min(max(seconds, _SHORTEST_SLEEP), LONGEST_SLEEP)
+        return Clock(self.read_at, self.read_at + sleep, self.elapsed)
+
+
+@dataclass(frozen=True)
+class Run:
+    """One order to the ranks of a pool. Its times are on its own clock."""
+
+    order: m.Order
+    records: tuple[RankRecord, ...]
+    limits: Limits
+    clock: Clock
+    # An xfail marker that was added too late for the ranks to have it.
+    late: m.Expectation | None = None
+
+    # Since when some rank has failed, and since when the verdict has been settled.
+    failed_at: float | None = None
+    settled_at: float | None = None
+    probed_at: float = 0
+    # The ranks that owe an answer to the last probe. None once the answers have been looked at.
+    unanswered: frozenset[int] | None = None
+    # The ranks' counts of events while all of them have been blocked, and since when.
+    standstill: tuple[int, ...] | None = None
+    standstill_at: float = 0
+    prompted: tuple[int, float] = (0, -math.inf)
+
+    # Once this is set, what is left is to find out where the ranks are.
+    ending: Ending | None = None
+    ended_at: float = 0
+    # The signal for a stack can wake a rank, so the verdict rests on the records from before it.
+    before_signal: tuple[RankRecord, ...] | None = None
+
+    @property
+    def evidence(self) -> Sequence[RankRecord]:
+        if self.before_signal is None:
+            return self.records
+        return [
+            replace(then, stack=now.stack, exited=now.exited)
+            for then, now in zip(self.before_signal, self.records, strict=True)
+        ]
+
+
+@dataclass(frozen=True)
+class Step:
+    """What to do next. Unless the run is over, step again on any event, or at its wake-up."""
+
+    run: Run
+    is_over: bool = False
+    probe: Sequence[int] = ()
+    detailed: bool = False
+    dump_stacks: Sequence[int] = ()
+    # The rank whose debugger is to get a line from the terminal.
+    prompt: int | None = None
+
+
+def step(run: Run, events: Iterable[m.FromRank], now: float) -> Step:
+    run = hear(run, events, run.clock.at(now))
+    return _wait(run) if run.ending is None else _locate(run, run.ending)
+
+
+def hear(run: Run, events: Iterable[m.FromRank], clock: Clock) -> Run:
+    records = {record.rank: record for record in run.records}
+    unanswered = run.unanswered
+    for event in events:
+        rank, message = event.rank, event.message
+        if unanswered and isinstance(message, m.Position | m.Exited):
+            unanswered -= {rank}
+        if rank in records and (event.run == run.order.run or isinstance(message, _LASTING)):
+            records[rank] = records[rank].hearing(message)
+            if isinstance(message, m.TimeLimit) and not run.limits.test_timeout:
+                records[rank] = replace(records[rank], timed_from=clock.elapsed)
+    return replace(run, records=tuple(records.values()), unanswered=unanswered, clock=clock)
+
+
+def _wait(run: Run) -> Step:
+    if ending := _interruption(run.records):
+        return _end(run, ending)
+    if not any(record.is_busy for record in run.records):
+        return _end(run, Ending("finished"))
+    if asking := [r.rank for r in run.records if r.needs_input and not r.exited]:
+        return _serve_debugger(run, asking)
+    now = run.clock.elapsed
+    if any(record.ended_badly for record in run.records):
+        grace = _grace(run)
+        run = replace(
+            run,
+            failed_at=now if run.failed_at is None else run.failed_at,
+            settled_at=None if grace is None else now if run.settled_at is None else run.settled_at,
+        )
+        if grace is not None and run.settled_at is not None and now - run.settled_at > grace:
+            return _end(run, Ending("settled"))
+    if run.settled_at is None and (deadline := _passed_deadline(run)):
+        return _end(run, Ending("deadline", deadline))
+    if run.unanswered == frozenset():
+        run, ending = _look_at_positions(replace(run, unanswered=None))
+        if ending:
+            return _end(run, ending)
+    return _probe_if_due(run)
+
+
+def _interruption(records: Sequence[RankRecord]) -> Ending | None:
+    if any(record.exit_request for record in records):
+        return Ending("exit")
+    stated = [record.parameters for record in records if record.parameters]
+    if len({p.siblings for p in stated}) == 1 and len({p.own for p in stated}) > 1:
+        return Ending("parameters")
+    return None
+
+
+def _grace(run: Run) -> float | None:
+    """How long the ranks at work get. None while one of them could still change the verdict."""
+    records, order = run.records, run.order
+    if isinstance(order, m.LeaveScopes) and order.alone:
+        return None
+    found = blame.assign(records, run.late, None)
+    busy = [record for record in records if record.is_busy]
+    if not found.is_red:
+        is_covered = all(blame.blanket_excuse(r, run.late) is not None for r in records)
+        # No marker of this test covers the teardown of a wider fixture.
+        if not is_covered or any(record.holds_fixtures for record in busy):
+            return None
+    elif not found.unexcused and all(result.awaited for _, result in found.unexpected):
+        # The news of a death can come later than the errors that it causes.
+        return _TEARDOWN_GRACE
+    winding_up = any(
+        r.failures or r.is_reporting or (r.position and r.position.phase == "teardown")
+        for r in busy
+    )
+    return _TEARDOWN_GRACE if winding_up or not isinstance(order, m.RunTest) else _PEER_GRACE
+
+
+def _passed_deadline(run: Run) -> float | None:
+    for record in run.records:
+        deadline = run.limits.deadline(record.time_limit)
+        if record.is_busy and run.clock.elapsed - record.timed_from > deadline:
+            return deadline
+    return None
+
+
+def _look_at_positions(run: Run) -> tuple[Run, Ending | None]:
+    living = [record for record in run.records if not record.exited]
+    positions = {r.rank: r.position for r in living if r.position and r.position.blocked}
+    if len(positions) < len(living):
+        return replace(run, standstill=None), None
+    counts = tuple(position.clock for position in positions.values())
+    if counts == run.standstill:
+        if run.settled_at is not None:
+            return run, Ending("settled")
+        if not all(position.detailed for position in positions.values()):
+            return run, None
+        if stuck := deadlock.stuck_operations(_trusting_failed_ranks(positions, living)):
+            return run, Ending("deadlock", stuck=stuck)
+    # A new standstill, or a long transfer. Details are costly, so they are not asked for at once.
+    return replace(run, standstill=counts, standstill_at=run.clock.elapsed), None
+
+
+def _trusting_failed_ranks(
+    positions: Mapping[int, m.Position], records: Sequence[RankRecord]
+) -> dict[int, m.Position]:
+    """A wait that raised spoils a rank's counts, but one that is done makes no more calls."""
+    return {
+        record.rank: replace(position, tally=replace(position.tally, comparable=True))
+        if record.finished and record.failures
+        else position
+        for record, position in zip(records, positions.values(), strict=True)
+    }
+
+
+def _probe_if_due(run: Run) -> Step:
+    now = run.clock.elapsed
+    # After a failure a standstill is no surprise, and need not be watched for long.
+    stall = run.limits.stall if run.failed_at is None else 0
+    interval = min(LONGEST_SLEEP, (run.limits.stall or math.inf) / 2)
+    if run.failed_at is not None and now - run.failed_at < _PEER_GRACE:
+        interval = _FAILURE_PROBE_INTERVAL
+    if stall is None or run.unanswered:
+        return _sleep(run, interval)
+    if (due_in := max(run.probed_at, run.failed_at or 0) + interval - now) > 0:
+        return _sleep(run, due_in)
+    has_stood = run.standstill is not None and now - run.standstill_at >= stall
+    return _probe(run, has_stood and run.settled_at is None, interval)
+
+
+def _probe(run: Run, detailed: bool, sleep: float) -> Step:
+    """Ask every rank where it is, except those that still owe an answer."""
+    owing = run.unanswered or frozenset()
+    asked = [r.rank for r in run.records if not r.exited and r.rank not in owing]
+    run = replace(
+        run,
+        probed_at=run.clock.elapsed,
+        unanswered=owing.union(asked),
+        clock=run.clock.sleeping(sleep),
+    )
+    return Step(run, probe=asked, detailed=detailed)
+
+
+def _sleep(run: Run, seconds: float) -> Step:
+    return Step(replace(run, clock=run.clock.sleeping(seconds)))
+
+
+def _serve_debugger(run: Run, asking: Sequence[int]) -> Step:
+    """Give one rank the terminal. No deadline or grace passes while any rank is at a prompt."""
+    now, (last, when) = run.clock.elapsed, run.prompted
+    if last not in asking and now - when <= _PROMPT_GRACE:
+        return _sleep(run, _PROMPT_GRACE)
+    rank = last if last in asking else asking[0]
+    records = tuple(replace(r, needs_input=False) if r.rank == rank else r for r in run.records)
+    run = replace(run, records=records, prompted=(rank, now), standstill=None, settled_at=None)
+    return Step(run, prompt=rank)
+
+
+def _end(run: Run, ending: Ending) -> Step:
+    if ending.kind == "deadlock" or (
+        ending.kind == "finished" and not any(record.ended_badly for record in run.records)
+    ):
+        ending = replace(ending, unpaired=blame.has_unpaired_calls(run.records))
+        if ending.kind == "deadlock" or not ending.unpaired:
+            return Step(replace(run, ending=ending), is_over=True)
+    records = tuple(replace(record, position=None) for record in run.records)
+    return _locate(replace(run, records=records, ending=ending, ended_at=run.clock.elapsed), ending)
+
+
+def _locate(run: Run, ending: Ending) -> Step:
+    """Find out in detail where every rank is, by a signal if it does not answer."""
+    waited = run.clock.elapsed - run.ended_at
+    lost = [r for r in run.records if not (r.exited or (r.position and r.position.detailed))]
+    if run.before_signal is not None:
+        if waited < _STACK_PATIENCE and any(r.is_busy and not r.stack for r in lost):
+            return _sleep(run, _STACK_PATIENCE - waited)
+    elif lost and waited < _ANSWER_PATIENCE:
+        # An answer that was already on its way lacks the details.
+        if any(record.rank not in (run.unanswered or ()) for record in lost):
+            return _probe(run, True, _ANSWER_PATIENCE - waited)
+        return _sleep(run, _ANSWER_PATIENCE - waited)
+    elif silent := [record.rank for record in lost if record.is_busy]:
+        run = replace(run, before_signal=run.records, ended_at=run.clock.elapsed)
+        return replace(_sleep(run, _STACK_PATIENCE), dump_stacks=silent)
+    evidence = run.evidence
+    if ending.kind in ("settled", "deadline") and not any(r.is_busy for r in evidence):
+        ending = Ending("finished")
+    ending = replace(ending, unpaired=blame.has_unpaired_calls(evidence))
+    return Step(replace(run, ending=ending), is_over=True)
