@@ -60,10 +60,14 @@ class Pool:
 
     @property
     def records(self) -> Sequence[RankRecord]:
-        """Of the latest run, with all that has been heard since."""
+        return self.run.records
+
+    @property
+    def run(self) -> Run:
+        """The latest, with all that has been heard since it ended."""
         if self._events:
             self._run = waiting.hear(self._run, self._take_events(), self._run.clock)
-        return self._run.records
+        return self._run
 
     @property
     def living(self) -> set[int]:

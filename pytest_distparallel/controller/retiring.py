@@ -34,7 +34,7 @@ def retire(pool: Pool, fate: Fate, limits: Limits, narrator: Narrator) -> Afterm
             pool.begin(m.LeaveScopes(new_run_id(), 0), limits.around_the_test())
             run, ending = pool.watch()
             heard = aftermath.of_teardown(run.evidence, ending, narrator)
-            _interrupt(pool)
+            heard += _interrupt(pool, narrator)[0]
         heard += _stop(pool, limits, _EXIT_PATIENCE, narrator)
     pool.close()
     return heard
@@ -51,37 +51,36 @@ def retire_at_once(pool: Pool, limits: Limits, patience: float) -> None:
 
 
 def _tear_down_alone(pool: Pool, is_red: bool, narrator: Narrator) -> Aftermath:
-    holders = {r.rank for r in pool.records if r.holds_fixtures and not r.exited}
-    _interrupt(pool)
-    unfinished = holders - pool.living
+    holders = {r.rank for r in pool.run.evidence if r.holds_fixtures and not r.exited}
+    heard, unfinished = _interrupt(pool, narrator)
+    unfinished |= holders - pool.living
     pool.forget_the_dead()
     patience = _LONE_PATIENCE_WHEN_RED if is_red else _LONE_PATIENCE
     pool.begin(m.LeaveScopes(new_run_id(), 0, alone=True), Limits(patience))
     records = pool.watch()[0].evidence
     _kill(pool, [record.rank for record in pool.records if record.is_busy])
     unfinished.update(r.rank for r in records if r.is_busy or any(f.awaited for f in r.failures))
-    heard = aftermath.of_lone_teardown(records, narrator)
+    heard += aftermath.of_lone_teardown(records, narrator)
     return heard if is_red else heard + aftermath.of_unfinished_teardown(unfinished)
 
 
-def _interrupt(pool: Pool) -> None:
-    """Bring the ranks that are still at work to rest, or kill them."""
+def _interrupt(pool: Pool, narrator: Narrator) -> tuple[Aftermath, set[int]]:
+    """Bring the ranks that are at work to rest. Also returns those killed as they tore down."""
 
     def busy() -> list[int]:
         return [record.rank for record in pool.records if record.is_busy]
 
-    if not (interrupted := busy()):
-        return
+    before, interrupted = pool.run.evidence, busy()
     pool.end(interrupted, kill=False)
     pool.tell(interrupted, m.BreakOff())
     pool.wait_until(lambda: not busy(), _INTERRUPT_PATIENCE)
-    # A rank that has nothing to tear down, and is in native code, is not worth the wait.
-    _kill(
-        pool,
-        [r.rank for r in pool.records if r.is_busy and not (r.exit_request or r.holds_fixtures)],
-    )
+    # A rank that has not noticed, and has no wider fixture, is not worth the wait.
+    deaf = {r.rank for r in pool.records if r.is_busy and not (r.exit_request or r.holds_fixtures)}
+    _kill(pool, deaf)
     pool.wait_until(lambda: not busy(), _UNWIND_PATIENCE)
-    _kill(pool, busy())
+    _kill(pool, overdue := set(busy()))
+    heard = aftermath.of_interruption(before, pool.records, deaf | overdue, pool.run.late, narrator)
+    return heard, overdue
 
 
 def _stop(pool: Pool, limits: Limits, patience: float, narrator: Narrator) -> Aftermath:

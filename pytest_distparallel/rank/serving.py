@@ -203,10 +203,11 @@ class Rank:
         self._link.end_if_child(KeyboardInterrupt())
         self._has_failed = self._ledger.refuses_calls = True
         self._link.send(m.ExitRequested(reason, status))
-        if self._item in of_pytest.set_up_scopes(self._session):
-            # What a test's own fixtures make of its being cut short is no news.
-            with contextlib.suppress(BaseException):
-                of_pytest.leave_scopes(self._session, self._item and self._item.parent)
+        if (item := self._item) and item in of_pytest.set_up_scopes(self._session):
+            leave = functools.partial(of_pytest.leave_scopes, self._session, item.parent)
+            if (call := pytest.CallInfo.from_call(leave, "teardown")).excinfo:
+                report = item.ihook.pytest_runtest_makereport(item=item, call=call)
+                self._reporter.pytest_runtest_logreport(report)
         return "its work was interrupted"
 
     def _stop(self) -> None:

@@ -7,12 +7,13 @@ from dataclasses import dataclass, replace
 
 from pytest_distparallel.outcomes import Fault
 from pytest_distparallel.verdict.activities import Narrator, fold
+from pytest_distparallel.verdict.blame import blanket_excuse, excuse_for
 from pytest_distparallel.verdict.diagnosis import tell_deaths
 from pytest_distparallel.verdict.judging import Verdict, judge
 from pytest_distparallel.verdict.longrepr import LongRepr
 from pytest_distparallel.verdict.records import Ending, RankRecord
 from pytest_distparallel.verdict.wording import describe_exit, name_ranks
-from pytest_distparallel.wire.messages import Warned
+from pytest_distparallel.wire.messages import Expectation, Warned
 
 
 @dataclass(frozen=True)
@@ -39,6 +40,29 @@ def of_teardown(records: Sequence[RankRecord], ending: Ending, narrator: Narrato
     return Aftermath(errors, warnings=_warnings(records))
 
 
+def of_interruption(
+    before: Sequence[RankRecord],
+    after: Sequence[RankRecord],
+    killed: Collection[int],
+    late: Expectation | None,
+    narrator: Narrator,
+) -> Aftermath:
+    """For ranks that were cut short, and then tore down the fixtures of the test at hand."""
+    news = []
+    for then, now in zip(before, after, strict=True):
+        failures = [f for f in now.failures[len(then.failures) :] if f.when == "teardown"]
+        # A rank that died without having noticed the interrupt may have died of it.
+        crashed = then.is_busy and now.exit_request and now.rank not in killed
+        news.append(
+            RankRecord(
+                now.rank,
+                results=tuple(f for f in failures if excuse_for(f, late) is None),
+                exited=now.exited if crashed and blanket_excuse(now, late) is None else None,
+            )
+        )
+    return of_lone_teardown(news, narrator)
+
+
 def of_lone_teardown(records: Sequence[RankRecord], narrator: Narrator) -> Aftermath:
     """For ranks that were out of step, and whose calls were therefore refused."""
     longrepr = LongRepr()
@@ -54,7 +78,7 @@ def of_lone_teardown(records: Sequence[RankRecord], narrator: Narrator) -> After
 
 def of_unfinished_teardown(ranks: Collection[int]) -> Aftermath:
     text = (
-        f"{name_ranks(ranks)} could not finish tearing down wider fixtures, as the ranks were out "
+        f"{name_ranks(ranks)} could not finish tearing down fixtures, as the ranks were out "
         "of step: an error there would go unseen"
     )
     return Aftermath(notices=(text,) if ranks else ())

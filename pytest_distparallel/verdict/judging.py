@@ -57,7 +57,8 @@ def judge(
         if verdict.outcome == "failed":
             return verdict
         # An excused teardown does not undo a strict marker's complaint about the call.
-        calls = _judge_calls(records, late) if verdict.when == "teardown" else verdict
+        got_through = not any(record.is_busy or record.broke_off for record in records)
+        calls = _judge_calls(records, late) if got_through else verdict
         if calls.outcome in ("failed", "xpassed_strictly"):
             return replace(calls, fault=verdict.fault)
     else:
@@ -163,8 +164,7 @@ def _phase_at_fault(records: Sequence[RankRecord], causes: Results) -> str:
         return "call"
     if phases == {"teardown"}:
         ran = all(any(result.when == "call" for result in r.phases) for r in records)
-        failed = any(failure.when != "teardown" for r in records for failure in r.failures)
-        return "teardown" if ran and not failed else "call"
+        return "teardown" if ran and not any(r.broke_off for r in records) else "call"
     return phases.pop()
 
 

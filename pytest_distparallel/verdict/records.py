@@ -96,6 +96,11 @@ class RankRecord:
     def ended_badly(self) -> bool:
         return self.exited is not None or bool(self.failures)
 
+    @property
+    def broke_off(self) -> bool:
+        """Whether it died, or failed before its teardown."""
+        return self.exited is not None or any(f.when != "teardown" for f in self.failures)
+
 
 @dataclass(frozen=True)
 class Ending:

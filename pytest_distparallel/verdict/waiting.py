@@ -176,8 +176,10 @@ def _grace(run: Run) -> float | None:
     busy = [record for record in records if record.is_busy]
     if not found.is_red:
         is_covered = all(blame.blanket_excuse(r, run.late) is not None for r in records)
-        # No marker of this test covers the teardown of a wider fixture.
-        if not is_covered or any(record.holds_fixtures for record in busy):
+        # A strict marker may yet find that every call passed, and none covers a wider fixture.
+        if not is_covered or not any(record.broke_off for record in records):
+            return None
+        if any(record.holds_fixtures for record in busy):
             return None
     elif not found.unexcused and all(result.awaited for _, result in found.unexpected):
         # The news of a death can come later than the errors that it causes.
@@ -280,6 +282,12 @@ def _end(run: Run, ending: Ending) -> Step:
     return _locate(replace(run, records=records, ending=ending, ended_at=run.clock.elapsed), ending)
 
 
+def _answer_patience(run: Run, ending: Ending) -> float:
+    # Only its answer can show that a rank is held up by a peer whose failure was expected.
+    has_xfail = run.late or any(record.expectation or record.failures for record in run.records)
+    return _TEARDOWN_GRACE if ending.kind == "deadline" and has_xfail else _ANSWER_PATIENCE
+
+
 def _locate(run: Run, ending: Ending) -> Step:
     """Find out in detail where every rank is, by a signal if it does not answer."""
     waited = run.clock.elapsed - run.ended_at
@@ -287,11 +295,11 @@ def _locate(run: Run, ending: Ending) -> Step:
     if run.before_signal is not None:
         if waited < _STACK_PATIENCE and any(r.is_busy and not r.stack for r in lost):
             return _sleep(run, _STACK_PATIENCE - waited)
-    elif lost and waited < _ANSWER_PATIENCE:
+    elif lost and waited < (patience := _answer_patience(run, ending)):
         # An answer that was already on its way lacks the details.
         if any(record.rank not in (run.unanswered or ()) for record in lost):
-            return _probe(run, True, _ANSWER_PATIENCE - waited)
-        return _sleep(run, _ANSWER_PATIENCE - waited)
+            return _probe(run, True, patience - waited)
+        return _sleep(run, patience - waited)
     elif silent := [record.rank for record in lost if record.is_busy]:
         run = replace(run, before_signal=run.records, ended_at=run.clock.elapsed)
         return replace(_sleep(run, _STACK_PATIENCE), dump_stacks=silent)

@@ -1,6 +1,6 @@
-"""Small random programs get the verdict that a model of blocking communication predicts.
+"""Small random programs on real ranks get the verdicts that two models predict.
 
-For a long run:
+One model is of blocking communication, and the other of endings and xfail markers. For a long run:
 PROGRAMS=1000 FIRST_SEED=0 pytest tests/controller/test_generated_programs.py -k fork
 """
 
@@ -9,8 +9,11 @@ import os
 import random
 import re
 from collections import Counter, defaultdict
+from dataclasses import asdict
 
+import endings
 import pytest
+from inner_run import PATIENCE
 
 GROUPS = {"all": [0, 1, 2], "low": [0, 1], "high": [1, 2]}
 FAULTS = ("raise", "exit", "segfault")
@@ -139,3 +142,76 @@ def test_verdicts_match_the_model(project, method, count):
                 raise AssertionError(f"seed {seed}: {program}\n{case.text}") from error
     print(kinds)
     assert len(kinds) >= min(5, len(seeds) // 2)
+
+
+REPORTS_AND_LATE_MARKERS = """
+    import json
+
+    def pytest_distparallel_planned(world_sizes):
+        for item in world_sizes:
+            if item.name == "test_case" and item.cls.late:
+                item.add_marker(item.cls.late[0])
+
+    def pytest_runtest_logreport(report):
+        facts = [report.nodeid, report.when, report.outcome, hasattr(report, "wasxfail")]
+        with open("reports", "a") as file:
+            print(json.dumps([*facts, report.longreprtext]), file=file)
+"""
+
+
+def check_endings(case, reports):
+    """`reports` are those of the case, and of a test after it in the same class."""
+    outcome, errors = "passed", ""
+    for test, when, result, is_marked, text in reports:
+        if when == "teardown" and result == "failed":
+            errors += text
+        elif test == "test_next":
+            assert result == "passed"
+        elif outcome == "passed":
+            marked = {"passed": "xpassed", "skipped": "xfailed"}
+            outcome = marked[result] if is_marked else result
+            outcome = "xpassed_strictly" if text.startswith("[XPASS") else outcome
+    expected = endings.outcome_of(case)
+    if expected in ("failed", "red"):
+        assert outcome == "failed" or "planted" in errors or (expected == "red" and errors)
+        return expected
+    assert outcome == expected
+    for rank in endings.survivors(case):
+        script = case.scripts[rank]
+        if script.wider in ("raises", "crashes"):
+            assert f"leak on {rank}" in errors or (script.wider == "crashes" and "ABRT" in errors)
+        elif script.crashes_at_exit:
+            assert "died while shutting down" in errors
+    if not any(s.wider in ("raises", "crashes") or s.crashes_at_exit for s in case.scripts):
+        assert not errors
+    return expected
+
+
+@pytest.mark.parametrize(
+    ("method", "count"), [("fork", 40), pytest.param("spawn", 4, marks=pytest.mark.slow)]
+)
+def test_endings_and_markers_match_the_model(project, method, count):
+    first = int(os.environ.get("FIRST_SEED", 0))
+    seeds = range(first, first + int(os.environ.get("PROGRAMS", count)))
+    project.copy("generated_endings")
+    project.write(conftest=REPORTS_AND_LATE_MARKERS)
+    outcomes, log = Counter(), project.folder / "reports"
+    for start in range(0, len(seeds), BATCH):
+        cases = {seed: endings.generate(seed) for seed in seeds[start : start + BATCH]}
+        written = {seed: asdict(case) for seed, case in cases.items()}
+        (project.folder / "cases.json").write_text(json.dumps(written))
+        log.unlink(missing_ok=True)
+        options = ["--dist-device=cpu", "--dist-stall=0.05", "--dist-strict"]
+        project.start(*options, f"--dist-start-method={method}").finish(patience=2 * PATIENCE)
+        reports = defaultdict(list)
+        for nodeid, *facts in map(json.loads, log.read_text().splitlines()):
+            _, group, test = nodeid.split("::")
+            reports[int(group.removeprefix("Test"))].append([test, *facts])
+        assert reports.keys() == cases.keys()
+        for seed, case in cases.items():
+            try:
+                outcomes[check_endings(case, reports[seed])] += 1
+            except AssertionError as error:
+                raise AssertionError(f"seed {seed}: {case}\n{reports[seed]}") from error
+    print(outcomes)
+    assert len(outcomes) >= min(4, len(seeds) // 2)

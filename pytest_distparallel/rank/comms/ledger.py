@@ -39,8 +39,10 @@ class Call:
 
 
 def _identity(error: BaseException) -> object:
-    # The exception itself would keep the test's frames, and so its tensors, alive.
-    return id(error), type(error), [each for each in error.args if isinstance(each, str)]
+    # The exception itself would keep the test's frames, and so its tensors, alive. Another may get
+    # its id, and harnesses add lines to its message.
+    message = next((each for each in error.args if isinstance(each, str)), "")
+    return id(error), type(error), message.partition("\n")[0]
 
 
 class Ledger:

@@ -1,0 +1,98 @@
+"""Every rank is accounted for: the controller's own loops, on simulated ranks and a fake clock.
+
+For a long run: CASES=100000 pytest tests/controller/test_accounting.py -n2
+"""
+
+import os
+import random
+from collections import Counter
+from types import SimpleNamespace
+
+import endings
+import pytest
+from simulated_ranks import DEADLINE, SimulatedHosts, expectation, supply_of
+
+from pytest_distparallel.controller.planning import Kind, Plan
+from pytest_distparallel.controller.pool import new_run_id
+from pytest_distparallel.controller.pools import Pools, Work
+from pytest_distparallel.verdict.activities import Narrator
+from pytest_distparallel.verdict.waiting import Limits
+from pytest_distparallel.wire.messages import RunTest
+
+CASES = int(os.environ.get("CASES", 3000))
+PARTS = 4
+SCOPES = ["session", "class"]
+
+
+def work(name, plan, late=None):
+    return Work(name, plan, RunTest(new_run_id(), name, None, 2, "", DEADLINE), SCOPES, late)
+
+
+def play(case, draw):
+    """Run the case, then a test that passes, then end the session."""
+    hosts = SimulatedHosts(case.scripts, draw)
+    console = SimpleNamespace(streaming=False, take=dict)
+    limits = Limits(DEADLINE, stall=draw.choice([0.1, 0.1, 1, None]))
+    pools = Pools(supply_of(hosts), console, Narrator("/"), limits)
+    attempt = pools.run(work("case", Plan(Kind(3), case.isolate), expectation(case.late)))
+    heard = pools.take_aftermath()
+    following = pools.run(work("next", Plan(Kind(3))))
+    pools.leave_scopes(())
+    pools.close(hurry=False)
+    return hosts, attempt, following, heard, heard + pools.take_aftermath()
+
+
+def check(case, draw):
+    hosts, attempt, following, heard_at_once, heard = play(case, draw)
+    outcome, expected = attempt.verdict.outcome, endings.outcome_of(case)
+    ranks = list(next(iter(hosts.pools.values())).values())
+    errors = str([error.longrepr for error in heard.errors])
+    unfinished = " ".join(heard.notices)
+
+    # Rules 1, 2, 3 and 6. The expected outcome knows nothing of delays, orders or suspensions.
+    if expected != "red":
+        assert outcome == expected
+    elif hosts.is_like_gloo:
+        assert outcome == "failed" or heard.errors
+    is_green = outcome != "failed" and not heard.errors
+
+    # Rule 2: a rank at work is cut short only if nothing that it goes on to do could matter.
+    for rank in ranks:
+        if is_green and rank.was_interrupted_at_work and rank.script.ending != "hang":
+            assert all(endings.is_excused(case, other, "fail") for other in endings.RANKS)
+
+    # Rule 4, and that nothing else is taken for an error.
+    for rank in ranks:
+        if rank.wider_teardown == "raises":
+            assert f"leak on {rank.rank}" in errors
+        elif rank.wider_teardown == "crashes":
+            assert "SIGABRT" in errors
+        elif is_green and rank.script.wider and rank.rank in endings.survivors(case):
+            if rank.wider_teardown in (None, "refused"):
+                assert "could not finish tearing down" in unfinished
+            assert rank.wider_teardown or not hosts.is_like_gloo
+    if outcome != "failed" and expected != "red":
+        assert bool(heard.errors) == any(r.wider_teardown in ("raises", "crashes") for r in ranks)
+    assert bool(heard.crashes) == any(rank.last_words == "crash" for rank in ranks)
+
+    # Ranks run again only after a clean test, their replacement has a reason, and none is left.
+    assert following.verdict.outcome == "passed"
+    is_replaced = len(hosts.pools) > 1
+    assert is_replaced == (attempt.verdict.fault is not None or case.isolate)
+    assert is_replaced == bool(heard_at_once.reasons)
+    assert not any(rank.is_alive for pool in hosts.pools.values() for rank in pool.values())
+    return expected
+
+
+@pytest.mark.parametrize("part", range(PARTS))
+def test_the_rules_hold_whatever_the_timing(part):
+    outcomes = Counter()
+    for seed in range(part, CASES, PARTS):
+        case = endings.generate(seed)
+        for timing in range(2):
+            try:
+                outcomes[check(case, random.Random(f"{seed} {timing}"))] += 1
+            except AssertionError as error:
+                raise AssertionError(f"seed {seed}, timing {timing}: {case}") from error
+    print(outcomes)
+    assert len(outcomes) == 7
