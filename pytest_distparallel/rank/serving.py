@@ -19,6 +19,7 @@ from pytest_distparallel.integrations import hypothesis, snapshots
 from pytest_distparallel.internals import of_pytest, of_torch
 from pytest_distparallel.rank import PLUGIN_NAME, joining
 from pytest_distparallel.rank.comms import spinning
+from pytest_distparallel.rank.comms.describing import describe_group
 from pytest_distparallel.rank.comms.journal import Journal
 from pytest_distparallel.rank.comms.ledger import Ledger
 from pytest_distparallel.rank.comms.position import FINISHED, Responder
@@ -136,13 +137,17 @@ class Rank:
             self._begin(order)
             if isinstance(order, m.Stop):
                 return self._stop()
+            spoiled = request = None
             try:
                 with self._interruptible:
                     spoiled = self._do(order)
             except KeyboardInterrupt:
-                spoiled = self._give_up("KeyboardInterrupt", None)
-            except pytest.exit.Exception as request:
-                spoiled = self._give_up(request.msg, request.returncode)
+                request = m.ExitRequested("KeyboardInterrupt", None)
+            except pytest.exit.Exception as exit_:
+                request = m.ExitRequested(exit_.msg, exit_.returncode)
+            # Outside the handlers, or a fixture's error would seem to follow from a broken wait.
+            if request:
+                self._give_up(request)
             self._finish(spoiled)
 
     def _do(self, order: m.Order) -> str | None:
@@ -197,18 +202,17 @@ class Rank:
         except Exception as error:
             self._fail("call", f"a pytest hook raised:\n{_format_error(error)}")
 
-    def _give_up(self, reason: str, status: int | None) -> str:
+    def _give_up(self, request: m.ExitRequested) -> None:
         """The test ends the run, or the controller has interrupted it. Wider fixtures stay."""
         self._interruptible.shut()
         self._link.end_if_child(KeyboardInterrupt())
         self._has_failed = self._ledger.refuses_calls = True
-        self._link.send(m.ExitRequested(reason, status))
+        self._link.send(request)
         if (item := self._item) and item in of_pytest.set_up_scopes(self._session):
             leave = functools.partial(of_pytest.leave_scopes, self._session, item.parent)
             if (call := pytest.CallInfo.from_call(leave, "teardown")).excinfo:
                 report = item.ihook.pytest_runtest_makereport(item=item, call=call)
                 self._reporter.pytest_runtest_logreport(report)
-        return "its work was interrupted"
 
     def _stop(self) -> None:
         """Do what pytest does when a session ends, and report what that raises."""
@@ -277,6 +281,7 @@ class Rank:
                 spoiled,
                 # A backend written in Python refuses unseen, but the suites then say so.
                 refused=self._reset is not None and (ledger.refusals > 0 or reporter.unsupported),
+                groups=_lanes_of_groups() if reporter.failed else None,
             )
         )
 
@@ -313,6 +318,10 @@ class Rank:
     def pytest_timeout_cancel_timer(self) -> None:
         if self._responder.phase == "call":
             self._link.send(m.TimeLimit(None))
+
+
+def _lanes_of_groups() -> list[str]:
+    return [group.lane for group in map(describe_group, of_torch.live_groups()) if group]
 
 
 def _leave_reporting_to_controller(config: pytest.Config, basetemp: Path) -> None:

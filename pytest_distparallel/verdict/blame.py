@@ -88,15 +88,18 @@ def _is_knock_on(
     # After its first failure a rank is out of step, and its counts mean nothing.
     is_first = failure is records[rank].failures[0]
     return any(
-        not is_first or _never_made(operation, records[peer])
+        not is_first or _abandoned(operation, records[peer])
         for operation in failure.awaited
         for peer in _peers(rank, operation, records)
         if peer in ended
     )
 
 
-def _never_made(operation: Operation, peer: RankRecord) -> bool:
-    """For a peer that ended. If it had done its part by then, the error has another cause."""
+def _abandoned(operation: Operation, peer: RankRecord) -> bool:
+    """For a peer that ended. If it did its part and is still there, the cause is another."""
+    groups = peer.finished and peer.finished.groups
+    if groups is not None and not any(group in operation.lane for group in groups):
+        return True
     tally = next((failure.tally for failure in peer.failures), None)
     if peer.exited or tally is None:
         return True

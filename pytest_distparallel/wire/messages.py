@@ -264,6 +264,8 @@ class Finished(Message):
     spoiled: str | None = None
     # Whether the backend may have refused a call, which can leave it unusable.
     refused: bool = False
+    # After a failure: the lanes of the groups that it has not destroyed.
+    groups: Sequence[str] | None = None
 
 
 @dataclass(frozen=True)

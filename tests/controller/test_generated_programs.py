@@ -175,7 +175,8 @@ def check_endings(case, reports):
     if expected in ("failed", "red"):
         assert outcome == "failed" or "planted" in errors or (expected == "red" and errors)
         return expected
-    assert outcome == expected
+    # An error takes the report that would have told of an expected failure in the teardown.
+    assert outcome == expected or (errors and (outcome, expected) == ("passed", "xfailed"))
     for rank in endings.survivors(case):
         script = case.scripts[rank]
         if script.wider in ("raises", "crashes"):

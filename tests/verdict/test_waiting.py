@@ -1,0 +1,85 @@
+"""When the wait for a run ends, on a clock that the test moves."""
+
+from dataclasses import replace
+
+import pytest
+from sample_records import ANY, CRASH, DONE, FAIL, NAMED, PASS, XFAIL, barrier, records, waiting_in
+
+from pytest_distparallel.verdict.waiting import Clock, Limits, Run, step
+from pytest_distparallel.wire import messages as m
+
+RUN = 7
+RUNNING = m.Position(1, "call", False, detailed=True)
+IDLE = m.Position(1, "finished", True, detailed=True)
+BLOCKED = waiting_in(barrier(0, 1))
+
+
+def begin(**limits):
+    order = m.RunTest(RUN, "test", None, 0, "", 60)
+    return Run(order, records([], []), Limits(60, **{"stall": 1} | limits), Clock(0, 0))
+
+
+def wait(run, said, answers):
+    """Step until the run is over. Each rank says all at the start, and always answers alike."""
+    events = [m.FromRank(1, rank, RUN, each) for rank, all in enumerate(said) for each in all]
+    now = 0
+    while not (taken := step(run, events, now)).is_over:
+        run = taken.run
+        events = [
+            m.FromRank(1, rank, RUN, replace(answers[rank], detailed=taken.detailed))
+            for rank in taken.probe
+        ]
+        now = now + 0.001 if events else run.clock.wake_at
+    return taken.run.ending.kind, now
+
+
+# What rank 0 and rank 1 say, where rank 1 is, and how and about when the wait ends.
+@pytest.mark.parametrize(
+    ("first", "second", "position", "kind", "seconds"),
+    [
+        ([PASS, DONE], [PASS, DONE], IDLE, "finished", 0),
+        ([PASS, DONE], [], RUNNING, "deadline", 60),
+        ([PASS, DONE], [m.TimeLimit(9)], RUNNING, "deadline", 9),
+        ([PASS, DONE], [], BLOCKED, "deadlock", 1.3),
+        ([FAIL, DONE], [], RUNNING, "settled", 1.3),
+        ([FAIL, DONE], [m.Raised()], RUNNING, "settled", 5),
+        ([FAIL, DONE], [], BLOCKED, "settled", 0.1),
+        ([CRASH], [], RUNNING, "settled", 1.3),
+        ([XFAIL, DONE], [], RUNNING, "deadline", 60),
+        ([XFAIL, DONE], [], BLOCKED, "deadlock", 0.1),
+        ([NAMED, XFAIL, DONE], [NAMED], RUNNING, "deadline", 60),
+        ([ANY, XFAIL, DONE], [], RUNNING, "deadline", 60),
+        ([ANY, XFAIL, DONE], [ANY], RUNNING, "settled", 1.3),
+        ([ANY, XFAIL, DONE], [ANY, m.Holding(True)], RUNNING, "deadline", 60),
+        ([m.ExitRequested("bye", 0)], [], RUNNING, "exit", 0),
+    ],
+)
+def test_ending(first, second, position, kind, seconds):
+    assert wait(begin(), [first, second], [IDLE, position]) == (
+        kind,
+        pytest.approx(seconds, abs=0.25),
+    )
+
+
+def test_without_diagnosis_a_deadlock_meets_the_deadline():
+    assert wait(begin(stall=None), [[PASS, DONE], []], [IDLE, BLOCKED])[0] == "deadline"
+
+
+def test_time_away_is_charged_to_nobody():
+    run = step(begin(), [], 0).run
+    taken = step(run, [], 10_000)
+    assert taken.run.ending is None
+    assert taken.run.clock.elapsed == run.clock.wake_at
+
+
+def test_what_was_said_in_an_earlier_run_is_not_heard_but_a_death_is():
+    events = [m.FromRank(1, 0, RUN - 1, DONE), m.FromRank(1, 1, RUN - 1, CRASH)]
+    first, second = step(begin(), events, 0).run.records
+    assert first.is_busy
+    assert second.exited
+
+
+def test_a_short_timeout_is_the_tests_alone():
+    assert Limits(300, test_timeout=1).around_the_test().deadline() == 300
+    assert Limits(300, test_timeout=1, run_timeout=20).around_the_test().deadline() == 20
+    assert Limits(300, test_timeout=900).around_the_test().deadline() == 900
