@@ -97,7 +97,7 @@ def _is_knock_on(
 
 def _abandoned(operation: Operation, peer: RankRecord) -> bool:
     """For a peer that ended. If it did its part and is still there, the cause is another."""
-    groups = peer.finished and peer.finished.groups
+    groups = peer.finished.groups if peer.finished else None
     if groups is not None and not any(group in operation.lane for group in groups):
         return True
     tally = next((failure.tally for failure in peer.failures), None)
