@@ -141,7 +141,6 @@ def _compile(scratch: Path) -> None:
         list(map(str, units)),
         extra_cflags=[*FLAGS, "-Wall", "-Wextra"],
         build_directory=str(scratch),
-        with_cuda=False,
         verbose=True,
     )
 

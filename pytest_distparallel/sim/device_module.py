@@ -20,7 +20,7 @@ from torch.accelerator import (
     synchronize,
 )
 
-from pytest_distparallel.sim.loading import extension
+from pytest_distparallel.sim.extension import extension
 
 __all__ = [
     "current_stream",
@@ -42,11 +42,6 @@ device_count = extension().device_count
 current_device = extension().current_device
 is_initialized = extension().is_initialized
 init = extension().initialize
-# torch looks these two up by name.
-_lazy_init = extension().initialize
-_is_in_bad_fork = extension().is_in_bad_fork
-# Without it, activation checkpointing does not replay the device's random numbers.
-_initialized = True
 
 
 def _index(where: Where) -> int:

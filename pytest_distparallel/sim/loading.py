@@ -2,22 +2,18 @@
 
 from __future__ import annotations
 
-import importlib.util
-import sys
 from collections.abc import Callable
 from datetime import timedelta
 from typing import Any
 
+from pytest_distparallel.internals import of_torch_porting
 from pytest_distparallel.sim import building
-
-
-def extension() -> Any:
-    return sys.modules[building.MODULE]
+from pytest_distparallel.sim.extension import extension, import_from, is_imported
 
 
 def load(announce: Callable[[str], None]) -> None:
     """Does nothing the second time. Uses no device, so the process can still be forked."""
-    if building.MODULE in sys.modules:
+    if is_imported():
         return
     try:
         import torch
@@ -25,27 +21,24 @@ def load(announce: Callable[[str], None]) -> None:
     except ImportError as error:
         raise building.Unavailable(f"torch cannot be imported ({error})") from None
     building.check_torch(torch.__version__, dist.is_available() and dist.is_gloo_available())
-    if (other := torch._C._get_privateuse1_backend_name()) != "privateuseone":
+    if other := of_torch_porting.outside_device():
         raise building.Unavailable(f"torch has room for one outside device, and {other} has it")
-    spec = importlib.util.spec_from_file_location(building.MODULE, building.built(announce))
-    assert spec and spec.loader
-    try:
-        module = importlib.util.module_from_spec(spec)
-        spec.loader.exec_module(module)
-    except ImportError as error:
-        raise building.Unavailable(f"{error}; delete {spec.origin} to build it again") from None
-    sys.modules[building.MODULE] = module
+    import_from(building.built(announce))
     from pytest_distparallel.sim import device_module
 
     torch.utils.rename_privateuse1_backend("sim")
-    module.register_device()
-    torch._register_device_module("sim", device_module)
+    extension().register_device()
+    of_torch_porting.register_device_module(
+        "sim", device_module, extension().initialize, extension().is_in_bad_fork
+    )
     torch.utils.generate_methods_for_privateuse1_backend(for_storage=True)
     dist.Backend.register_backend("simccl", _create_backend, devices=["sim"])
     # A bound world can make a gloo group only if gloo lists its device, as it lists CUDA.
-    dist.Backend.backend_capability["gloo"].append("sim")
-    _make_simccl_the_default_backend()
-    _let_gloo_groups_split()
+    of_torch_porting.list_device_for_backend("sim", "gloo")
+    # As torch does for NCCL (_new_process_group_helper). With no backend named it would choose
+    # gloo, which such a group lacks, and DDP would fail.
+    of_torch_porting.prefer_backend_of("sim")
+    of_torch_porting.before_each_split(_tell_gloo_its_ranks)
 
 
 def _create_backend(store: Any, rank: int, size: int, timeout: timedelta) -> Any:
@@ -53,7 +46,7 @@ def _create_backend(store: Any, rank: int, size: int, timeout: timedelta) -> Any
 
     # torch has ProcessGroupNCCL split a bound default group, and leaves others to do so themselves.
     world = dist.group.WORLD
-    if world is not None and (parent := dist.distributed_c10d._get_split_source(world)):
+    if world is not None and (parent := of_torch_porting.backend_to_split(world)):
         parent.perform_nocolor_split(world.bound_device_id)
     return extension().Simccl(_connect(store, rank, size, timeout), _connect)
 
@@ -65,37 +58,12 @@ def _connect(store: Any, rank: int, size: int, timeout: timedelta) -> Any:
     return dist.ProcessGroupGloo(dist.PrefixStore("simccl", store), rank, size, timeout)
 
 
-def _make_simccl_the_default_backend() -> None:
-    """As torch makes NCCL that of any group that has it (_new_process_group_helper).
-
-    With no backend named it would choose gloo, which such a group lacks, and DDP would fail.
-    """
-    import torch.distributed as dist
-
-    register = dist.ProcessGroup._register_backend
-
-    def _register_backend(group: Any, device: Any, kind: Any, *backend: Any) -> None:
-        register(group, device, kind, *backend)
-        if device.type == "sim" and kind == dist.ProcessGroup.BackendType.CUSTOM:
-            group._set_default_backend(kind)
-
-    dist.ProcessGroup._register_backend = _register_backend  # type: ignore[method-assign,assignment]
-
-
-def _let_gloo_groups_split() -> None:
+def _tell_gloo_its_ranks(group: Any, backend: Any) -> None:
     """Only a process's first gloo backend works out its ranks, and that may be one of our wires.
 
     Any other default group's has none, and crashes in a split (ProcessGroupGloo::groupRanks).
     """
     import torch.distributed as dist
 
-    split = dist.ProcessGroup.split_group
-
-    def split_group(group: Any, *arguments: Any, **keywords: Any) -> Any:
-        __tracebackhide__ = True
-        for backend in map(group._get_backend, group._device_types):
-            if isinstance(backend, dist.ProcessGroupGloo):
-                backend.options.global_ranks_in_group = dist.get_process_group_ranks(group)
-        return split(group, *arguments, **keywords)
-
-    dist.ProcessGroup.split_group = split_group  # type: ignore[method-assign,assignment]
+    if isinstance(backend, dist.ProcessGroupGloo):
+        backend.options.global_ranks_in_group = dist.get_process_group_ranks(group)

@@ -73,6 +73,6 @@ def pytest_distparallel_planned(environment: Environment) -> None:
 def pytest_distparallel_blocked_threads(world: World) -> list[int] | None:
     if world.device.type != NAME:
         return None
-    from pytest_distparallel.sim.loading import extension
+    from pytest_distparallel.sim.extension import extension
 
     return list(extension().blocked_threads())
