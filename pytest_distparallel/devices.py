@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import sys
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, replace
 from typing import Any
 
@@ -24,6 +24,23 @@ _NCCL_ON_A_SHARED_DEVICE = {
     "NCCL_MNNVL_ENABLE": "0",
     "NCCL_MAX_CTAS": "2",
 }
+# The settings under `torch.backends` that a test can change, in the order to put them back.
+BACKEND_FLAGS = (
+    "cudnn.enabled",
+    "cudnn.benchmark",
+    "cudnn.deterministic",
+    "cudnn.allow_tf32",
+    "mkldnn.enabled",
+    "mkldnn.deterministic",
+    "cuda.matmul.allow_fp16_reduced_precision_reduction",
+    "cuda.matmul.allow_bf16_reduced_precision_reduction",
+    # Last, since setting the older flags above changes these too.
+    "fp32_precision",
+    "cuda.matmul.fp32_precision",
+    "cudnn.conv.fp32_precision",
+    "cudnn.rnn.fp32_precision",
+    "mkldnn.matmul.fp32_precision",
+)
 
 
 @dataclass(frozen=True)
@@ -51,6 +68,8 @@ class Device:
     runs_in_order: bool = False
     # It refuses two ranks on one device unless this variable differs between them.
     host_id_variable: str | None = None
+    # Whether a receive takes only a send with the same tag.
+    honours_tags: bool = False
 
     def __post_init__(self) -> None:
         object.__setattr__(self, "capabilities", frozenset(self.capabilities))
@@ -75,6 +94,12 @@ class Survey:
     default_backends: Mapping[str, str]
     ipex_version: str | None = None
     has_ccl_bindings: bool = False
+
+    def extensions(self) -> Iterator[tuple[str, str]]:
+        """Each vendor's extension of torch that is installed, and what becomes of it."""
+        if self.ipex_version is not None:
+            release = ".".join(self.ipex_version.split(".")[:2])
+            yield "IPEX", f"{self.ipex_version}, imported on XPU ranks beside torch {release}"
 
 
 @dataclass(frozen=True)
@@ -113,6 +138,14 @@ class Selection:
     def host_id_variable(self) -> str | None:
         # NCCL looks for duplicate GPUs only among ranks of one host (initTransportsRank).
         return "NCCL_HOSTID" if self.device_backend == "nccl" else self.device.host_id_variable
+
+    @property
+    def backends_with_tags(self) -> tuple[str, ...]:
+        """Those that tell transfers apart by their tag. A test may make a group on any backend."""
+        device = self.device
+        if device.honours_tags and device.backend:
+            return "gloo", _backend_for(device.backend, device.tensor_type)
+        return ("gloo",)
 
     def shares_devices(self, local_size: int) -> bool:
         """Whether a machine with this many ranks has more of them than devices."""
@@ -325,6 +358,16 @@ def built_in_accelerator() -> str | None:
 def imports_may_start_a_driver() -> bool:
     """Whether a library that looks at the GPU as it loads could leave this process unforkable."""
     return built_in_accelerator() in DRIVER_LIBRARIES
+
+
+def attention_kernels() -> Iterator[tuple[str, Callable[[], bool], Callable[[bool], None]]]:
+    """Each kernel's name, and the functions that read and set whether torch may choose it."""
+    import torch
+
+    # They hold for every device, the CPU too.
+    flags = torch.backends.cuda
+    for name in ("flash", "mem_efficient", "math", "cudnn"):
+        yield name, getattr(flags, f"{name}_sdp_enabled"), getattr(flags, f"enable_{name}_sdp")
 
 
 def _describe(device_type: str) -> Device:

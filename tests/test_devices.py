@@ -255,3 +255,16 @@ def test_real_machines_are_split_apart_from_one_another():
 def test_xccl_has_a_flight_recorder_from_torch_2_9(version, expected):
     chosen = select(replace(xpu(2), torch_version=version), None, None, 2)
     assert ("flight_recorder" in chosen.capabilities) == expected
+
+
+@pytest.mark.parametrize(
+    ("traits", "expected"),
+    [
+        ({"backend": "accl"}, {"gloo"}),
+        ({"backend": "accl", "honours_tags": True}, {"gloo", "accl"}),
+        ({"backend": "cpu:gloo,acme:accl", "honours_tags": True}, {"gloo", "accl"}),
+    ],
+)
+def test_a_port_says_whether_its_backend_honours_tags(traits, expected):
+    survey = Survey("2.13.0", Device("acme", 2, **traits), GLOO | {"accl": ["acme"]}, DEFAULTS)
+    assert set(select(survey, "acme", None, None).backends_with_tags) == expected
