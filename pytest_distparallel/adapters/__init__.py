@@ -13,13 +13,12 @@ import pytest
 from pytest_distparallel.adapters import deepspeed, pytorch
 from pytest_distparallel.adapters.adoption import Leftovers
 from pytest_distparallel.devices import FORK_SAFE_VARIABLES
+from pytest_distparallel.internals import of_environment
 
 
 def register(config: pytest.Config) -> None:
     # Both harnesses ask for a device at import, which without this rules out forking.
-    patch = pytest.MonkeyPatch()
-    config.add_cleanup(patch.undo)
-    for name, value in FORK_SAFE_VARIABLES.items():
-        patch.setenv(name, os.environ.get(name, value))
+    variables = {name: os.environ.get(name, value) for name, value in FORK_SAFE_VARIABLES.items()}
+    of_environment.set_for_run(config, variables)
     for plugin in (pytorch.PerTest(), pytorch.PerClass(), deepspeed.Adapter(), Leftovers()):
         config.pluginmanager.register(plugin)

@@ -13,6 +13,7 @@ import random
 import sys
 from collections.abc import Callable, Generator, Mapping, Sequence
 from pathlib import Path
+from types import ModuleType
 from typing import Any
 
 import pytest
@@ -24,22 +25,11 @@ from pytest_distparallel.adapters.adoption import (
     leave,
     lender_of,
 )
-from pytest_distparallel.internals import of_pytest
+from pytest_distparallel.internals import of_deepspeed, of_pytest
 from pytest_distparallel.wire import rank_variables
 from pytest_distparallel.world import World
 
 _TEST, _FIXTURE = "is_dist_test", "is_dist_fixture"
-# What adoption replaces or never calls, so that a subclass's own version would be lost.
-_MACHINERY = (
-    "__call__",
-    "_launch_with_file_store",
-    "_launch_procs",
-    "_launch_daemonic_procs",
-    "_launch_non_daemonic_procs",
-    "_dist_init",
-    "_dist_run",
-    "_dist_destroy",
-)
 _DEFAULT_SIZE, _DEFAULT_TIMEOUT = 2, 600.0
 # From this version on, pytest no longer takes a DistributedFixture class for a fixture.
 _PYTEST_IGNORES_FIXTURE_CLASSES = pytest.version_tuple[:2] >= (8, 4)
@@ -60,13 +50,13 @@ class Adapter:
         if _PYTEST_IGNORES_FIXTURE_CLASSES and isinstance(collector, pytest.Module):
             # pytest imports a module that fails here again, and reports it.
             with contextlib.suppress(Exception, pytest.skip.Exception, pytest.fail.Exception):
-                _declare_fixtures(vars(collector.obj))
+                _declare_fixtures(collector.obj)
         return (yield)
 
     def pytest_itemcollected(self, item: Any) -> None:
         cls = getattr(item, "cls", None)
         if harness := _harness_of(cls, _TEST):
-            if reason := find_override(item.cls, harness, (*_MACHINERY, "run")):
+            if reason := find_override(item.cls, harness, (*of_deepspeed.MACHINERY, "run")):
                 leave(item, reason)
                 return
             sizes = _sizes(item, getattr(getattr(item, "callspec", None), "params", {}))
@@ -81,13 +71,13 @@ class Adapter:
     def pytest_fixture_setup(self, fixturedef: Any, request: Any) -> Generator[None, Any, Any]:
         __tracebackhide__ = True
         cls = getattr(fixturedef.func, "stands_for", fixturedef.func)
-        with pytest.MonkeyPatch.context() as patch:
-            if (harness := _harness_of(cls, _FIXTURE)) and is_adopted(request.node):
-                if reason := find_override(cls, harness, _MACHINERY):
-                    leave(request.node, reason)
-                else:
-                    launch = functools.partialmethod(_launch_fixture, harness.__call__)
-                    patch.setattr(cls, "__call__", launch)
+        harness = _harness_of(cls, _FIXTURE)
+        if harness is None or not is_adopted(request.node):
+            return (yield)
+        if reason := find_override(cls, harness, of_deepspeed.MACHINERY):
+            leave(request.node, reason)
+            return (yield)
+        with of_deepspeed.launched_by(_launch_fixture, cls, harness):
             return (yield)
 
     @pytest.hookimpl(wrapper=True)
@@ -96,18 +86,17 @@ class Adapter:
         harness = _harness_of(getattr(item, "cls", None), _TEST)
         if harness is None or not is_adopted(item):
             return (yield)
-        launch = functools.partialmethod(_launch_test, harness.__call__)
-        with pytest.MonkeyPatch.context() as patch:
-            patch.setattr(item.cls, "__call__", launch)
-            # conftest.py's hook launches the test, and replaces this. Without the hook, this does.
-            patch.setitem(vars(item), "runtest", lambda: item.cls()(of_pytest.request_of(item)))
+        with (
+            of_deepspeed.launched_by(_launch_test, item.cls, harness),
+            of_deepspeed.run_by_its_class(item, of_pytest.request_of(item)),
+        ):
             return (yield)
 
 
-def _declare_fixtures(namespace: dict[str, Any]) -> None:
-    for name, cls in list(namespace.items()):
+def _declare_fixtures(module: ModuleType) -> None:
+    for name, cls in list(vars(module).items()):
         if _harness_of(cls, _FIXTURE) not in (None, cls):
-            namespace[f"_adopted_{name}"] = pytest.fixture(name=name)(_fixture_for(cls))
+            of_deepspeed.add_fixture(module, name, _fixture_for(cls))
 
 
 def _fixture_for(cls: Any) -> Callable[[pytest.FixtureRequest], None]:

@@ -6,13 +6,11 @@ import contextlib
 import functools
 import inspect
 import multiprocessing
-import os
 import unittest
 from collections.abc import Generator
 from dataclasses import replace
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
-from unittest import mock
 
 import pytest
 
@@ -23,6 +21,7 @@ from pytest_distparallel.adapters.adoption import (
     leave,
     lender_of,
 )
+from pytest_distparallel.internals import of_environment
 from pytest_distparallel.internals import of_torch_harness as harness
 from pytest_distparallel.world import World
 
@@ -69,10 +68,10 @@ class PerTest:
     @pytest.hookimpl(wrapper=True)
     def pytest_runtest_call(self, item: pytest.Function) -> Generator[None, None, None]:
         __tracebackhide__ = True
-        with pytest.MonkeyPatch.context() as patch:
-            if _is_ours(item, harness.PER_TEST):
-                workers = _Workers(item)
-                harness.replace_workers(patch, item.instance, workers.start, workers.join)
+        if not _is_ours(item, harness.PER_TEST):
+            return (yield)
+        workers = _Workers(item)
+        with harness.replaced_workers(item.instance, workers.start, workers.join):
             return (yield)
 
 
@@ -100,7 +99,7 @@ class _Workers:
             raise unittest.SkipTest(_NEVER_RAN)
         elif reason := self._obstacle(launch, method):
             leave(item, reason)
-            with mock.patch.dict(os.environ, launch.variables, clear=True):
+            with of_environment.replaced_by(launch.variables):
                 harness.run_own_workers(case, self._process_class)
             harness.join_own_workers(case, method)
         else:
@@ -135,11 +134,11 @@ class PerClass:
     @pytest.hookimpl(wrapper=True)
     def pytest_runtest_protocol(self, item: Any) -> Generator[None, object, object]:
         # torch 2.8 starts the workers in setUpClass, later versions in the first setUp.
-        with pytest.MonkeyPatch.context() as patch:
-            if _is_ours(item, harness.PER_CLASS):
-                if item.cls not in self._started:
-                    harness.forget_class_workers(item.cls)
-                harness.replace_class_workers(patch, item.cls, functools.partial(self._start, item))
+        if not _is_ours(item, harness.PER_CLASS):
+            return (yield)
+        if item.cls not in self._started:
+            harness.forget_class_workers(item.cls)
+        with harness.replaced_class_workers(item.cls, functools.partial(self._start, item)):
             return (yield)
 
     def _start(self, item: Any, size: int) -> bool:
@@ -157,7 +156,7 @@ class PerClass:
     def pytest_runtest_call(self, item: pytest.Function) -> Generator[None, None, None]:
         __tracebackhide__ = True
         if _is_ours(item, harness.PER_CLASS):
-            item.obj = functools.wraps(item.obj)(functools.partial(self._run, item, item.obj))
+            harness.wrap_class_test(item, functools.partial(self._run, item))
         return (yield)
 
     def _run(self, item: Any, wait_for_own_workers: Any) -> None:

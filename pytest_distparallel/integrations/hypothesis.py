@@ -3,11 +3,12 @@
 from __future__ import annotations
 
 import functools
-import sys
 from collections.abc import Callable, Generator
 from typing import Any
 
 import pytest
+
+from pytest_distparallel.internals import of_hypothesis
 
 
 class _Falsified(BaseException):
@@ -23,35 +24,26 @@ class SameExamples:
     @pytest.hookimpl(wrapper=True, trylast=True)
     def pytest_runtest_call(self, item: pytest.Item) -> Generator[None, None, None]:
         __tracebackhide__ = True
-        core: Any = sys.modules.get("hypothesis.core")
-        if core is None:
+        if not of_hypothesis.is_loaded():
             return (yield)
-        with pytest.MonkeyPatch.context() as patch:
-            # A forced seed also keeps Hypothesis from replaying the examples that it has stored.
-            if core.global_force_seed is None:
-                patch.setattr(core, "global_force_seed", self._seed)
-            test: Any = getattr(item, "obj", None)
-            test = getattr(test, "__func__", test)
-            if hasattr(getattr(test, "hypothesis", None), "inner_test"):
-                _ignore_timing(test, patch)
-                inner = _stop_at_first_failure(test.hypothesis.inner_test, core.global_force_seed)
-                patch.setattr(test.hypothesis, "inner_test", inner)
-            try:
-                return (yield)
-            except _Falsified as carrier:
-                error = carrier.__cause__
+        # A forced seed also keeps Hypothesis from replaying the examples that it has stored.
+        with of_hypothesis.forced_seed(self._seed) as seed:
+            stop_early = functools.partial(_stop_at_first_failure, seed=seed)
+            with of_hypothesis.changed_test(getattr(item, "obj", None), _untimed, stop_early):
+                try:
+                    return (yield)
+                except _Falsified as carrier:
+                    error = carrier.__cause__
         assert error is not None
         raise error
 
 
-def _ignore_timing(test: Any, patch: pytest.MonkeyPatch) -> None:
+def _untimed(settings: Any) -> Any:
     """A rank that waits for its peers is not slow, and must not give up or retry on its own."""
     import hypothesis
 
-    settings = test._hypothesis_internal_use_settings
     unchecked = [*settings.suppress_health_check, hypothesis.HealthCheck.too_slow]
-    settings = hypothesis.settings(settings, deadline=None, suppress_health_check=unchecked)
-    patch.setattr(test, "_hypothesis_internal_use_settings", settings)
+    return hypothesis.settings(settings, deadline=None, suppress_health_check=unchecked)
 
 
 def _stop_at_first_failure(inner: Callable[..., Any], seed: object) -> Callable[..., Any]:

@@ -15,6 +15,7 @@ from typing import Any
 
 import pytest
 
+from pytest_distparallel.internals import of_expecttest
 from pytest_distparallel.wire.messages import Snapshot
 
 REPORT_FIELD = "distparallel_snapshots"
@@ -46,11 +47,7 @@ def record_instead_of_writing() -> Callable[[], list[Snapshot]]:
         )
         recorded[Snapshot(at.filename, at.lineno, actual, actual != expect)] = None
 
-    # Test modules have imported the function by name.
-    for module in list(sys.modules.values()):
-        namespace = getattr(module, "__dict__", {})
-        for name in [name for name, value in namespace.items() if value is original]:
-            namespace[name] = record
+    of_expecttest.replace_inline_assertion(record)
     return take
 
 

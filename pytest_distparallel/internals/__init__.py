@@ -1,1 +1,4 @@
-"""Every private name of pytest and torch that the plugin relies on, each used once."""
+"""Every patch that the plugin makes, and every private name of another library that it relies on.
+
+docs/patches.md lists the patches. Nothing here imports the rest of the package.
+"""

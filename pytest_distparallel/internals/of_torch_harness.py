@@ -7,6 +7,7 @@ test that is built on it already has.
 from __future__ import annotations
 
 import contextlib
+import functools
 import multiprocessing
 import sys
 from collections.abc import Callable, Iterator
@@ -60,12 +61,16 @@ def exit_codes_as_skips() -> Iterator[None]:
 # MultiProcessTestCase
 
 
-def replace_workers(
-    patch: pytest.MonkeyPatch, case: Any, start: Callable[[Any], None], join: Callable[[Any], None]
-) -> None:
+@contextlib.contextmanager
+def replaced_workers(
+    case: Any, start: Callable[[Any], None], join: Callable[[Any], None]
+) -> Iterator[None]:
     """setUp then calls `start(process_class)`, and the test's method calls `join(method)`."""
-    patch.setitem(vars(case), "_start_processes", start)
-    patch.setitem(vars(case), "_join_processes", join)
+    __tracebackhide__ = True
+    with pytest.MonkeyPatch.context() as patch:
+        patch.setitem(vars(case), "_start_processes", start)
+        patch.setitem(vars(case), "_join_processes", join)
+        yield
 
 
 def has_own_workers(case: Any) -> bool:
@@ -117,9 +122,8 @@ def seed() -> None:
 # MultiProcContinuousTest
 
 
-def replace_class_workers(
-    patch: pytest.MonkeyPatch, cls: Any, start: Callable[[int], bool]
-) -> None:
+@contextlib.contextmanager
+def replaced_class_workers(cls: Any, start: Callable[[int], bool]) -> Iterator[None]:
     """`start(world_size)` returns False to have the harness start its own workers after all."""
     spawn = cls._spawn_processes
 
@@ -131,7 +135,14 @@ def replace_class_workers(
         else:
             spawn(world_size)
 
-    patch.setattr(cls, "_spawn_processes", staticmethod(start_or_spawn))
+    with pytest.MonkeyPatch.context() as patch:
+        patch.setattr(cls, "_spawn_processes", staticmethod(start_or_spawn))
+        yield
+
+
+def wrap_class_test(item: pytest.Function, run: Callable[[Callable[[], None]], None]) -> None:
+    """The test's method then calls `run(wait_for_own_workers)`."""
+    item.obj = functools.wraps(item.obj)(functools.partial(run, item.obj))
 
 
 def forget_class_workers(cls: Any) -> None:

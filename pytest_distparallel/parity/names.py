@@ -11,23 +11,20 @@ from torch import Tensor, nn
 from torch.distributed.fsdp import FSDPModule, FullyShardedDataParallel
 from torch.nn.parallel import DistributedDataParallel
 
+from pytest_distparallel.internals.of_torch_models import WRAPPED_UNDER, children_of, is_replicated
 from pytest_distparallel.parity.conclusion import CannotCompare
 
 Renaming = Mapping[str, str] | Callable[[str], str]
 Names = Renaming | Sequence[Renaming | None]
 Model = nn.Module | Sequence[Any]
 
-# Where torch.compile and checkpoint_wrapper keep the module they wrap.
-WRAPPED_UNDER = ("_orig_mod", "_checkpoint_wrapped_module")
-
 
 def walk(module: nn.Module, path: str = "") -> Iterator[tuple[str, nn.Module]]:
     """Every module under every name it has, parents first, as if there were no wrappers."""
     yield path, module
-    for name, child in module._modules.items():  # named_children() omits second names
-        if child is not None:
-            wrapped = name in WRAPPED_UNDER or isinstance(module, DistributedDataParallel)
-            yield from walk(child, path if wrapped else join(path, name))
+    for name, child in children_of(module):
+        wrapped = name in WRAPPED_UNDER or isinstance(module, DistributedDataParallel)
+        yield from walk(child, path if wrapped else join(path, name))
 
 
 def join(path: str, name: str) -> str:
@@ -47,10 +44,8 @@ def buffers_of(model: nn.Module) -> Iterator[tuple[str, Tensor]]:
 
 
 def is_data_parallel(model: nn.Module) -> bool:
-    # The composable replicate() marks a module by mixing in a class that it does not export.
     return any(
-        isinstance(module, (DistributedDataParallel, FSDPModule))
-        or any(base.__name__ == "DDP" for base in type(module).__mro__)
+        isinstance(module, (DistributedDataParallel, FSDPModule)) or is_replicated(module)
         for module in model.modules()
     )
 

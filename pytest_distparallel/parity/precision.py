@@ -11,8 +11,8 @@ from typing import Any
 import torch
 from torch import Tensor
 from torch.distributed.tensor import DTensor
-from torch.utils._python_dispatch import TorchDispatchMode
 
+from pytest_distparallel.internals.of_torch_models import TorchDispatchMode
 from pytest_distparallel.parity.conclusion import CannotCompare
 
 CPU = torch.device("cpu")

@@ -6,6 +6,7 @@ from typing import TYPE_CHECKING, Any
 
 import pytest
 
+from pytest_distparallel.internals import of_junitxml
 from pytest_distparallel.verdict.wording import count, simulation_notice
 
 if TYPE_CHECKING:
@@ -60,9 +61,7 @@ class Summary:
             self._add_to_junit("simulated", "true")
 
     def _add_to_junit(self, name: str, value: object) -> None:
-        for plugin in self._config.pluginmanager.get_plugins():
-            if type(plugin).__name__ == "LogXML":
-                plugin.add_global_property(f"dist_{name}", value)
+        of_junitxml.add_suite_property(self._config, f"dist_{name}", value)
 
     def pytest_terminal_summary(self, terminalreporter: Any) -> None:
         if self._environment and self._config.pluginmanager.has_plugin("dsession"):
