@@ -82,9 +82,7 @@ def findings(survey: Survey, described: Device | None) -> Iterator[Row]:
         yield "accelerator", ", ".join(filter(None, [device.type, device.name, count]))
     served = (f"{name} ({', '.join(types)})" for name, types in sorted(survey.backends.items()))
     yield "backends", ", ".join(served) or "none: this torch has no distributed support"
-    if survey.ipex_version is not None:
-        release = ".".join(survey.ipex_version.split(".")[:2])
-        yield "IPEX", f"{survey.ipex_version}, imported on XPU ranks beside torch {release}"
+    yield from survey.extensions()
 
 
 def choices(chosen: Environment, settings: Settings, described: Device | None) -> Iterator[Row]:

@@ -94,6 +94,7 @@ class Placement:
             capabilities=sorted(selection.capabilities),
             asynchronous=device.asynchronous,
             runs_in_order=selection.runs_in_order,
+            backends_with_tags=selection.backends_with_tags,
             bind_group_to_device=selection.binds_group_to_device,
             init_process_group=kind.init_process_group,
             reset_between_tests=kind.reset_between_tests,

@@ -113,7 +113,7 @@ class Rank:
         self._responder.find_blocked = self._blocked_threads
         self._store = joining.open_store(spec.rank, link.descriptors.store)
         joining.join(config, spec, self.world, self._store)
-        self._tracker = Tracker(self._ledger, self.world, spec.asynchronous, spec.runs_in_order)
+        self._tracker = Tracker(self._ledger, self.world, spec)
         self._tracker.install()
         self._asynchronous = spec.asynchronous
         self._reset = None

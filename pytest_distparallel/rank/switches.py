@@ -15,29 +15,12 @@ import numpy.random
 import torch
 import torch.distributed as dist
 
+from pytest_distparallel import devices
 from pytest_distparallel.internals import of_torch
 
 SEED = 0
 # 624 words and a position.
 _MERSENNE_STATE_BYTES = 625 * 4
-
-FLAGS = (
-    "cudnn.enabled",
-    "cudnn.benchmark",
-    "cudnn.deterministic",
-    "cudnn.allow_tf32",
-    "mkldnn.enabled",
-    "mkldnn.deterministic",
-    "cuda.matmul.allow_fp16_reduced_precision_reduction",
-    "cuda.matmul.allow_bf16_reduced_precision_reduction",
-    # Last, since setting the older flags above changes these too.
-    "fp32_precision",
-    "cuda.matmul.fp32_precision",
-    "cudnn.conv.fp32_precision",
-    "cudnn.rnn.fp32_precision",
-    "mkldnn.matmul.fp32_precision",
-)
-_ATTENTION_KERNELS = ("flash", "mem_efficient", "math", "cudnn")
 
 
 @dataclass(frozen=True)
@@ -115,7 +98,7 @@ def _accelerator_switches(device: torch.device) -> Iterator[Switch]:
 
 
 def _backend_switches() -> Iterator[Switch]:
-    for flag in FLAGS:
+    for flag in devices.BACKEND_FLAGS:
         *path, attribute = flag.split(".")
         try:
             owner = functools.reduce(getattr, path, torch.backends)
@@ -123,12 +106,8 @@ def _backend_switches() -> Iterator[Switch]:
         except (AttributeError, RuntimeError):
             continue  # Not in this version of torch.
         yield _attribute(f"torch.backends.{flag}", owner, attribute)
-    for kernel in _ATTENTION_KERNELS:
-        yield Switch(
-            f"{kernel} attention",
-            getattr(torch.backends.cuda, f"{kernel}_sdp_enabled"),
-            getattr(torch.backends.cuda, f"enable_{kernel}_sdp"),
-        )
+    for kernel, read, write in devices.attention_kernels():
+        yield Switch(f"{kernel} attention", read, write)
 
 
 def _random_switches(device: torch.device) -> Iterator[Switch]:

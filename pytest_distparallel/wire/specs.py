@@ -36,6 +36,7 @@ class RankSpec(Message):
     capabilities: Sequence[str]
     asynchronous: bool
     runs_in_order: bool
+    backends_with_tags: Sequence[str]
     bind_group_to_device: bool
     init_process_group: bool
     # False for --dist-all, whose suites look after their own state.

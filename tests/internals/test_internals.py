@@ -9,6 +9,7 @@ import torch
 import torch.distributed as dist
 import torch.distributed.tensor
 
+from pytest_distparallel import devices
 from pytest_distparallel.internals import of_pytest, of_torch
 from pytest_distparallel.rank import switches
 from pytest_distparallel.rank.comms import tracking
@@ -27,7 +28,7 @@ def test_every_dtensor_cache_is_found():
 
 def test_every_backend_flag_is_found():
     names = {switch.name for switch in switches.all_switches(torch.device("cpu"))}
-    assert {f"torch.backends.{flag}" for flag in switches.FLAGS} <= names
+    assert {f"torch.backends.{flag}" for flag in devices.BACKEND_FLAGS} <= names
 
 
 def test_names_that_are_looked_up_by_string():

@@ -29,7 +29,7 @@ class Group:
     tagged: frozenset[str]
 
 
-def describe_group(group: dist.ProcessGroup) -> Group | None:
+def describe_group(group: dist.ProcessGroup, with_tags: Sequence[str] = ()) -> Group | None:
     """None for a group whose members we cannot name, or that moves no data."""
     try:
         members, backend = dist.get_process_group_ranks(group), str(dist.get_backend(group))
@@ -43,7 +43,7 @@ def describe_group(group: dist.ProcessGroup) -> Group | None:
             title = f"the {kind} group of {name_ranks(members)}"
     lane = lanes.group_lane(group.group_name, members)
     pairs = dist.get_backend_config(group).split(",") if members else []
-    tagged = frozenset(pair.partition(":")[0] for pair in pairs if pair.endswith(":gloo"))
+    tagged = frozenset(pair.partition(":")[0] for pair in pairs if pair.split(":")[-1] in with_tags)
     described = Group(lane, title, members, tagged)
     return None if backend == "fake" else described
 

@@ -25,6 +25,7 @@ from pytest_distparallel.rank.comms.describing import (
 from pytest_distparallel.rank.comms.group_creation import GroupCreation
 from pytest_distparallel.rank.comms.ledger import WINDOW, Call, Ledger
 from pytest_distparallel.wire import lanes
+from pytest_distparallel.wire.specs import RankSpec
 from pytest_distparallel.world import World
 
 # Operator: its public name, and the argument whose dtype and size all members must agree on.
@@ -59,9 +60,10 @@ def look_up_operators() -> dict[str, list[str]]:
 
 
 class Tracker:
-    def __init__(self, ledger: Ledger, world: World, asynchronous: bool, in_order: bool) -> None:
+    def __init__(self, ledger: Ledger, world: World, spec: RankSpec) -> None:
         self._ledger, self._world = ledger, world
-        self._asynchronous, self._in_order = asynchronous, in_order
+        self._asynchronous, self._in_order = spec.asynchronous, spec.runs_in_order
+        self._backends_with_tags = spec.backends_with_tags
         self._groups: weakref.WeakKeyDictionary[Any, Group | None] = weakref.WeakKeyDictionary()
         # Weak, so that a Work that the test drops dies as it would without us.
         self._works: weakref.WeakKeyDictionary[Any, list[Call]] = weakref.WeakKeyDictionary()
@@ -229,7 +231,7 @@ class Tracker:
         if self._creation.renumbered:
             return None
         if group not in self._groups:
-            self._groups[group] = describe_group(group)
+            self._groups[group] = describe_group(group, self._backends_with_tags)
         return self._groups[group]
 
     def _wait(self, work: dist.Work, timed: bool, proceed: Callable[[], Any]) -> Any:
