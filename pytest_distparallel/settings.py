@@ -30,7 +30,8 @@ _VALUES = {
     "report": ("FILE", "write the run as JSON"),
 }
 _FLAGS = {
-    "strict": "fail on a fall-back to CPU, a skip for lack of ranks or a stale known failure",
+    "strict": "fail on a fall-back to CPU, a skip for lack of ranks, a crash outside a test "
+    "or a stale known failure",
     "share-devices": "let ranks share accelerators, so that one GPU runs a world of several",
     "isolate": "give every test ranks of its own",
     "all": "run every test on the ranks, for a suite written for `torchrun -m pytest`",
