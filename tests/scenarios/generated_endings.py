@@ -44,6 +44,13 @@ def end(ending):
             time.sleep(1000)
 
 
+def let_peers_out(folder, call, group):
+    """A death just after a call can break it for a peer that is not yet out of it."""
+    (folder / f"{call}-{dist.get_rank()}").touch()
+    while len(list(folder.glob(f"{call}-*"))) < len(GROUPS[group]):
+        time.sleep(0.002)
+
+
 def class_for(seed, case):
     scripts = case["scripts"]
     hangs = any(script["ending"] == "hang" for script in scripts)
@@ -72,7 +79,8 @@ def class_for(seed, case):
                     os.abort()
 
         @pytest.fixture
-        def own(self, world, groups, request):
+        def own(self, world, groups, request, dist_tmp_path):
+            let_peers_out(dist_tmp_path, "groups", "all")
             if scripts[world.rank]["wider"]:
                 request.getfixturevalue("wider")
             if scripts[world.rank]["crashes_at_exit"]:
@@ -90,11 +98,7 @@ def class_for(seed, case):
             barriers = scripts[world.rank]["barriers"]
             for index, group in enumerate(barriers):
                 dist.barrier(groups[group])
-                # A death just after a barrier can break it for a peer that is not yet out of it.
-                name = f"{group}{barriers[:index].count(group)}"
-                (dist_tmp_path / f"{name}-{world.rank}").touch()
-                while len(list(dist_tmp_path.glob(f"{name}-*"))) < len(GROUPS[group]):
-                    time.sleep(0.002)
+                let_peers_out(dist_tmp_path, f"{group}{barriers[:index].count(group)}", group)
             reach("call", world.rank)
 
         def test_next(self, world):
