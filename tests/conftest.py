@@ -1,5 +1,10 @@
 import pytest
 from inner_run import Project
+from shell import shield_children
+
+
+def pytest_configure():
+    shield_children()
 
 
 @pytest.fixture

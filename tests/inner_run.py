@@ -1,7 +1,6 @@
 """Runs pytest in a subprocess, as a user would, and checks that it leaves no process behind."""
 
 import contextlib
-import os
 import subprocess
 import sys
 import textwrap
@@ -14,6 +13,7 @@ from xml.etree import ElementTree
 
 import psutil
 import pytest
+from shell import kept_variables
 
 MARK = "INNER_RUN"
 # Generous: it only turns a hang into a failure.
@@ -36,13 +36,12 @@ class Run:
         self.mark = uuid.uuid4().hex
         self.log = folder / f"{self.mark}.log"
         self.junit = folder / f"{self.mark}.xml"
-        inherited = {k: v for k, v in os.environ.items() if not k.startswith(("PYTEST_", "COV"))}
         variables = {"PYTEST_DISABLE_PLUGIN_AUTOLOAD": "1", "COLUMNS": "200", MARK: self.mark}
         with self.log.open("w") as log:
             self.process = subprocess.Popen(
                 [*command, f"--junitxml={self.junit}", "-o", "junit_logging=all"],
                 cwd=folder,
-                env=inherited | variables | (env or {}),
+                env=kept_variables() | variables | (env or {}),
                 **{"stdin": subprocess.DEVNULL, "stdout": log, "stderr": log} | options,
                 start_new_session=True,
             )

@@ -3,7 +3,6 @@
 The suites run with --pyargs from another folder, as a porter runs them.
 """
 
-import os
 import shutil
 import subprocess
 import sys
@@ -14,6 +13,7 @@ import pytest
 from inner_run import PATIENCE
 from planted_faults import FAULTS
 from report_samples import ROOT
+from shell import kept_variables
 
 from pytest_distparallel.reports import report
 
@@ -86,7 +86,7 @@ def doctor(folder, *options):
     return subprocess.run(
         [*command, "-p", "distparallel", *options],
         cwd=folder,
-        env=os.environ | {"PYTEST_DISABLE_PLUGIN_AUTOLOAD": "1"},
+        env=kept_variables() | {"PYTEST_DISABLE_PLUGIN_AUTOLOAD": "1"},
         stdin=subprocess.DEVNULL,
         capture_output=True,
         text=True,

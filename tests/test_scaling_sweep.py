@@ -1,13 +1,13 @@
 """The scaling sweep, run for real on two ranks with tiny models."""
 
 import json
-import os
 import statistics
 import subprocess
 import sys
 from pathlib import Path
 
 import pytest
+from shell import kept_variables
 
 ROOT = Path(__file__).parent.parent
 CRASH_WHEN_OFFLOADING_SHARDS = """
@@ -29,7 +29,7 @@ def sweep(folder, *arguments):
     return subprocess.run(
         [sys.executable, "-m", "benchmarks.scaling", f"--out={folder}", *arguments],
         cwd=ROOT,
-        env=os.environ | {"PYTHONPATH": str(folder)},
+        env=kept_variables() | {"PYTHONPATH": str(folder)},
         stdin=subprocess.DEVNULL,
         capture_output=True,
         text=True,
