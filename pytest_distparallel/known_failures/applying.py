@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import os
 from collections.abc import Mapping, Sequence
 from pathlib import Path
 
@@ -59,12 +60,14 @@ def unmatched(
 
     def searched(entry: KnownFailure) -> bool:
         path = locate(entry.place, config.rootpath)
-        if entry.place and path.exists() and path not in visited:
+        # Path.exists raises if the name is longer than a file's can be.
+        exists = bool(entry.place) and os.path.exists(path)
+        if exists and path not in visited:
             return False
         if any(not entry.place or gap.is_relative_to(path) for gap in uncollected):
             return False
         if any(session.isinitpath(place) for place in (path, *path.parents)):
             return True
-        return everything and not (entry.place and path.exists())
+        return everything and not exists
 
     return [entry for entry in entries if entry not in matched and searched(entry)]

@@ -6,6 +6,8 @@ import re
 
 from pytest_distparallel.known_failures.entries import TABLE, escape
 from pytest_distparallel.outcomes import Fault
+from pytest_distparallel.reports import limits
+from pytest_distparallel.reports.files import FileError
 from pytest_distparallel.reports.report import Outcome, Report, Result
 
 _HEADER = "# Written by `distparallel baseline`. Replace each reason with the cause you find.\n"
@@ -19,7 +21,14 @@ def baseline(report: Report, keep_known: bool = False) -> str:
         if is_markable(test)
         and (test.outcome.is_failure or (keep_known and test.outcome is Outcome.KNOWN_FAILURE))
     ]
-    return "\n".join([_HEADER, *entries])
+    text = "\n".join([_HEADER, *entries])
+    if len(text.encode()) > limits.KNOWN_FAILURES_BYTES:
+        too_large = limits.too_large(limits.KNOWN_FAILURES_BYTES)
+        raise FileError(
+            f"a baseline of {len(entries):,} tests {too_large}. "
+            "Write entries for whole files or folders instead."
+        )
+    return text
 
 
 def is_markable(test: Result) -> bool:
@@ -47,4 +56,5 @@ def _entry(test: Result, report: Report) -> str:
 def _quoted(text: str) -> str:
     text = text.encode("utf-8", "replace").decode()  # TOML cannot hold a lone surrogate.
     text = re.sub(r'["\\]', r"\\\g<0>", text)
-    return '"' + re.sub(r"[\x00-\x1f\x7f]", lambda c: f"\\u{ord(c[0]):04x}", text) + '"'
+    # A no-break space would be read back as a space.
+    return '"' + re.sub(r"[\x00-\x1f\x7f\xa0]", lambda c: f"\\u{ord(c[0]):04x}", text) + '"'

@@ -5,7 +5,7 @@ from __future__ import annotations
 import difflib
 import fnmatch
 import re
-import sys
+import unicodedata
 from collections import defaultdict
 from collections.abc import Callable, Iterable, Mapping
 from dataclasses import dataclass
@@ -15,16 +15,18 @@ from typing import Any
 from packaging.specifiers import InvalidSpecifier, SpecifierSet
 from packaging.version import Version
 
+from pytest_distparallel.known_failures import toml_file
 from pytest_distparallel.outcomes import Environment
-from pytest_distparallel.reports.files import FileError, read_text
-
-if sys.version_info >= (3, 11):
-    import tomllib
-else:
-    import tomli as tomllib
+from pytest_distparallel.reports.files import FileError
 
 TABLE = "known_failure"
 _WILDCARD = re.compile(r"(?<!\\)[*?]")
+# Of a path, a pattern with wildcards or a range, which cost more than their length to use.
+_LONGEST = 4096
+
+
+class _TooLong(Exception):
+    """Says what is longer than `_LONGEST`."""
 
 
 @dataclass(frozen=True)
@@ -70,14 +72,17 @@ class Patterns:
         self._exact: dict[str, list[KnownFailure]] = defaultdict(list)
         self._wild: list[tuple[re.Pattern[str], KnownFailure]] = []
         for entry in entries:
-            if _WILDCARD.search(entry.test):
-                glob = re.sub(r"\\([*?])", r"[\1]", entry.test.replace("[", "[[]"))
+            pattern = _composed(entry.test)
+            if _WILDCARD.search(pattern):
+                # fnmatch's expressions never go back over a `*`, however many there are.
+                glob = re.sub(r"\\([*?])", r"[\1]", pattern.replace("[", "[[]"))
                 self._wild.append((re.compile(fnmatch.translate(glob)), entry))
             else:
-                self._exact[re.sub(r"\\([*?])", r"\1", entry.test)].append(entry)
+                self._exact[re.sub(r"\\([*?])", r"\1", pattern)].append(entry)
 
     def matching(self, test_id: str) -> list[KnownFailure]:
         """The most specific entry first."""
+        test_id = _composed(test_id)
         # As on pytest's command line, a folder, file, class or function stands for all it holds.
         function = test_id.partition("[")[0]
         parents = [function[: cut.start()] for cut in re.finditer("/|::", function)]
@@ -96,19 +101,20 @@ def release_of(torch_version: str) -> str:
 
 
 def load(path: Path) -> list[KnownFailure]:
-    try:
-        # Text copied from a web page has no-break spaces, which TOML does not take for spaces.
-        document = tomllib.loads(read_text(path).replace("\N{NO-BREAK SPACE}", " "))
-    except tomllib.TOMLDecodeError as error:
-        raise FileError(f"{path} is not valid TOML: {error}") from None
+    document = toml_file.parse(path)
     tables = document.pop(TABLE, [])
     if document:
         raise FileError(
-            f"{path}: unknown key {next(iter(document))!r}. Start each entry with [[{TABLE}]]."
+            f"{path}: unknown key {next(iter(document))!r:.80}. Start each entry with [[{TABLE}]]."
         )
     if not isinstance(tables, list) or not all(isinstance(table, dict) for table in tables):
         raise FileError(f"{path}: start each entry with [[{TABLE}]], in double brackets.")
     return [_entry(table, f"{path}, entry {number}") for number, table in enumerate(tables, 1)]
+
+
+def _composed(text: str) -> str:
+    """macOS can spell the é of a file's name as two characters, where a keyboard types one."""
+    return unicodedata.normalize("NFC", text)
 
 
 def _backends(environment: Environment) -> set[str]:
@@ -119,18 +125,22 @@ def _backends(environment: Environment) -> set[str]:
 
 def _entry(table: Mapping[str, object], origin: str) -> KnownFailure:
     if isinstance(table.get("test"), str):
-        origin += f" ({table['test']})"
+        origin += f" ({table['test']:.500})"
     fields = {}
     for key, value in table.items():
         if key not in _FIELDS:
             close = difflib.get_close_matches(key.lower(), _FIELDS, n=1)
             remedy = f"Did you mean {close[0]!r}?" if close else f"Use {', '.join(_FIELDS)}."
-            raise FileError(f"{origin}: unknown key {key!r}. {remedy}")
+            raise FileError(f"{origin}: unknown key {key!r:.80}. {remedy}")
         parse, expected = _FIELDS[key]
         try:
             fields[key] = parse(value)
         except (ValueError, InvalidSpecifier):
-            raise FileError(f"{origin}: {key} must be {expected}, not {value!r}") from None
+            raise FileError(f"{origin}: {key} must be {expected}, not {value!r:.80}") from None
+        except _TooLong as what:
+            raise FileError(
+                f"{origin}: {what} is too long: the limit is {_LONGEST:,} characters"
+            ) from None
     for key in ("test", "outcome", "reason"):
         if key not in fields:
             raise FileError(f"{origin}: {key} is missing. Give {_FIELDS[key][1]}.")
@@ -144,7 +154,13 @@ def _text(value: object) -> str:
 
 
 def _pattern(value: object) -> str:
-    return _text(_text(value).removeprefix("./").rstrip("/"))
+    pattern = _text(_text(value).removeprefix("./").rstrip("/"))
+    # A test's parameters can make its id any length, and a baseline has to name it.
+    if len(pattern) > _LONGEST and _WILDCARD.search(pattern):
+        raise _TooLong("a pattern with wildcards")
+    if len(pattern.partition("::")[0]) > _LONGEST:
+        raise _TooLong("the test's path")
+    return pattern
 
 
 def _outcome(value: object) -> str:
@@ -165,7 +181,9 @@ def _names(value: object) -> frozenset[str]:
 
 
 def _range(value: object) -> SpecifierSet:
-    return SpecifierSet(_text(value))
+    if len(text := _text(value)) > _LONGEST:
+        raise _TooLong("a range")
+    return SpecifierSet(text)
 
 
 def _sizes(value: object) -> frozenset[int] | SpecifierSet:

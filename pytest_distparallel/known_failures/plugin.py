@@ -114,9 +114,10 @@ class KnownFailures:
             from pytest_distparallel.reports.files import FileError
 
             try:
-                self._files.setdefault(path.resolve(), load(path))
+                entries = load(path)
             except FileError as error:
                 raise pytest.UsageError(f"known failures: {error}") from None
+            self._files.setdefault(path.resolve(), entries)
 
     def _apply(
         self, environment: Environment | None, world_sizes: Mapping[pytest.Item, int]

@@ -2,28 +2,54 @@
 
 from __future__ import annotations
 
-import codecs
+import io
 import os
 from pathlib import Path
+
+from pytest_distparallel.reports.limits import MIB, too_large
 
 
 class FileError(Exception):
     """A file cannot be used. The message names it, the cause and the remedy."""
 
 
-def read_text(path: Path) -> str:
+def read_bytes(path: Path, limit: int) -> bytes:
+    content = io.BytesIO()
     try:
-        data = path.read_bytes()
+        with path.open("rb") as file:
+            # A pipe or a device has no size to ask for, and may have no end.
+            size = os.fstat(file.fileno()).st_size
+            while size <= limit and (chunk := file.read(MIB)):
+                content.write(chunk)
+                size = max(size, content.tell())
     except OSError as error:
         raise FileError(f"cannot read {path}: {error.strerror}") from None
-    # PowerShell's redirection and Notepad's "Unicode" write UTF-16.
-    utf16 = data.startswith((codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE))
+    if size > limit:
+        raise FileError(f"{path} {too_large(limit)}")
+    return content.getvalue()
+
+
+def read_text(path: Path, limit: int) -> str:
+    data = read_bytes(path, limit)
     try:
-        text = data.decode("utf-16" if utf16 else "utf-8-sig")
+        text = io.TextIOWrapper(io.BytesIO(data), encoding="utf-8-sig").read()
     except UnicodeDecodeError as error:
-        line = data.count(b"\n", 0, error.start) + 1
-        raise FileError(f"{path}, line {line}: not UTF-8 text. Save the file as UTF-8.") from None
-    return text.replace("\r\n", "\n").replace("\r", "\n")
+        raise not_utf8(path, error) from None
+    if "\0" in text:
+        raise FileError(f"{path} has NUL bytes, so is not UTF-8 text. Save the file as UTF-8.")
+    return text
+
+
+def is_device(path: Path) -> bool:
+    try:
+        return path.is_char_device()
+    except OSError:
+        return False  # Reading it will say what is wrong.
+
+
+def not_utf8(path: Path, error: UnicodeDecodeError) -> FileError:
+    line = error.object.count(b"\n", 0, error.start) + 1
+    return FileError(f"{path}, line {line}: not UTF-8 text. Save the file as UTF-8.")
 
 
 def write_atomically(path: Path, text: str) -> None:

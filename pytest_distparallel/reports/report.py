@@ -4,19 +4,28 @@ from __future__ import annotations
 
 import json
 import math
-from collections.abc import Mapping
+from collections.abc import Iterator, Mapping
 from dataclasses import asdict, dataclass, field
 from enum import Enum
 from pathlib import Path
 from typing import Any
 
 from pytest_distparallel.outcomes import Environment, Fault
-from pytest_distparallel.reports.files import FileError, read_text, write_atomically
+from pytest_distparallel.reports import limits
+from pytest_distparallel.reports.files import (
+    FileError,
+    is_device,
+    not_utf8,
+    read_bytes,
+    write_atomically,
+)
 from pytest_distparallel.verdict.wording import count
 
 FORMAT = "pytest-distparallel-report"
 # Raised only when a reader of the old version would misread the new. Keys may be added freely.
 VERSION = 1
+# What each test keeps of its details, in turn, while the report is too large to be read back.
+_SHORTER_DETAILS = (1000, 0)
 
 
 class Outcome(str, Enum):
@@ -86,7 +95,23 @@ def save(report: Report, path: Path) -> None:
             if not fields.get(key):
                 fields.pop(key, None)
     document["tests"] = document.pop("tests")  # The long list goes last.
-    write_atomically(path, json.dumps(document, indent=1) + "\n")
+    for text in _ever_shorter(document):
+        if len(text) <= limits.REPORT_BYTES:  # It is ASCII.
+            write_atomically(path, text)
+            return
+    raise FileError(
+        f"cannot write {path}: even without details, the report "
+        f"{limits.too_large(limits.REPORT_BYTES)}. Split the run."
+    )
+
+
+def _ever_shorter(document: dict[str, Any]) -> Iterator[str]:
+    yield json.dumps(document, indent=1) + "\n"
+    for length in _SHORTER_DETAILS:
+        for test in document["tests"]:
+            if len(test["details"]) > length:
+                test["details"] = test["details"][:length] + "[cut to fit the report]"
+        yield json.dumps(document, indent=1) + "\n"
 
 
 def load(path: Path) -> Report:
@@ -102,21 +127,42 @@ def load(path: Path) -> Report:
             )
         return _report(document)
     except ValueError as error:
-        raise FileError(f"{path} is damaged: {error}. Run pytest again to replace it.") from None
+        raise FileError(
+            f"{path} is damaged: {error!s:.500}. Run pytest again to replace it."
+        ) from None
 
 
 def _parse(path: Path) -> object:
-    text = read_text(path)
+    def integer(text: str) -> int:
+        if len(text) > limits.DIGITS:
+            raise FileError(
+                f"{path} has a number that is too long: the limit is {limits.DIGITS} characters"
+            )
+        return int(text)
+
+    wanted = f"A report is a file or pipe of up to {limits.REPORT_BYTES // limits.MIB:,} MiB."
+    # Reading /dev/zero up to the limit would take seconds, and gigabytes of memory.
+    if is_device(path):
+        raise FileError(f"{path} is a device. {wanted}")
     try:
-        return json.loads(text)
-    except (ValueError, RecursionError) as error:
-        if FORMAT in text or not text.strip():
+        document = json.loads(read_bytes(path, limits.REPORT_BYTES), parse_int=integer)
+    except RecursionError:
+        raise FileError(f"{path} {limits.TOO_DEEP}") from None
+    except MemoryError:
+        raise FileError(f"{path} is too large for the memory at hand. {wanted}") from None
+    except UnicodeDecodeError as error:
+        raise not_utf8(path, error) from None
+    except json.JSONDecodeError as error:
+        if FORMAT in error.doc or not error.doc.strip():
             raise FileError(
                 f"{path} is truncated or damaged ({error}). Copy it or run pytest again."
             ) from None
         raise FileError(
             f"{path} is not JSON, so not a report written by pytest --dist-report"
         ) from None
+    if limits.is_too_deep(document):
+        raise FileError(f"{path} {limits.TOO_DEEP}")
+    return document
 
 
 def _report(document: Mapping[str, Any]) -> Report:

@@ -39,11 +39,23 @@ def test_added_keys_and_a_byte_order_mark_change_nothing(tmp_path):
     assert report.load(tmp_path / "r.json") == report.load(V1)
 
 
+@pytest.mark.parametrize("encoding", ["utf-16", "utf-16-le", "utf-16-be"])
+def test_a_report_that_powershell_saved_reads_the_same(tmp_path, encoding):
+    (tmp_path / "r.json").write_bytes(V1_TEXT.encode(encoding))
+    assert report.load(tmp_path / "r.json") == report.load(V1)
+
+
+def test_a_report_in_a_legacy_encoding_is_told_to_be_utf8(tmp_path, capsys):
+    (tmp_path / "r.json").write_bytes(V1_TEXT.encode("cp1252"))
+    assert main(["baseline", "r.json"]) == 2
+    assert "r.json, line 18: not UTF-8 text. Save the file as UTF-8" in capsys.readouterr().err
+
+
 BAD_REPORTS = {
     "truncated": (V1_TEXT[:900], "is truncated"),
     "empty": ("", "is truncated"),
     "xml": ("<testsuites/>", "is not JSON"),
-    "nested": ("[" * 100_000, "is not JSON"),
+    "nested": ("[" * 100_000, "is nested too deeply: the limit is 32 levels"),
     "foreign": ('{"version": 1, "tests": []}', "is not a report"),
     "list": ("[]", "is not a report"),
     "newer": (V1_TEXT.replace('"version": 1', '"version": 2'), "Upgrade pytest-distparallel"),
@@ -116,7 +128,7 @@ def test_baseline_expects_failures_and_skips_hangs(tmp_path):
 
 
 def test_baseline_keeps_odd_text_and_says_what_it_leaves_out(tmp_path, capsys):
-    test_id = 't.py::test[a*b-"\\n"-😀]'
+    test_id = 't.py::test[a*b-"\\n"-😀\xa0]'
     results = [result(test_id, "failed", MARKUP), result("broken.py", "failed")]
     main(["baseline", write_report(tmp_path / "r.json", results), "-o", "known.toml"])
     (entry,) = load_entries(tmp_path / "known.toml")

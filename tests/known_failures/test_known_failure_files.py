@@ -34,12 +34,24 @@ def test_the_bundled_file_loads_and_names_bundled_tests():
     assert [entry.origin for entry in entries if not entry.test.startswith("suites/")] == []
 
 
-@pytest.mark.parametrize("encoding", ["utf-8-sig", "utf-16"])
+@pytest.mark.parametrize("encoding", ["utf-8-sig", "utf-8"])
 @pytest.mark.parametrize("newline", ["\r\n", "\r", " \t\xa0\n"])
 def test_a_file_saved_another_way_reads_the_same(tmp_path, encoding, newline):
     path = tmp_path / "known.toml"
     path.write_bytes(V1.read_text("utf-8").replace("\n", newline).encode(encoding))
     assert [replace(e, origin="") for e in load(path)] == [replace(e, origin="") for e in load(V1)]
+
+
+@pytest.mark.parametrize("encoding", ["utf-16", "utf-16-le", "utf-16-be", "utf-32", "cp1252"])
+@pytest.mark.parametrize("reason", ["why", "naïve"])
+def test_another_encoding_is_told_to_be_utf8(tmp_path, encoding, reason):
+    path = tmp_path / "known.toml"
+    path.write_bytes(ENTRY.replace("why", reason).encode(encoding))
+    if (encoding, reason) == ("cp1252", "why"):
+        assert load(path)[0].reason == reason  # The same bytes as in UTF-8.
+    else:
+        with pytest.raises(FileError, match=r"known\.toml.*Save the file as UTF-8"):
+            load(path)
 
 
 @pytest.mark.parametrize(
@@ -60,6 +72,9 @@ def test_a_file_saved_another_way_reads_the_same(tmp_path, encoding, newline):
         ("t.py::test_a[2\\*3]", "t.py::test_a[2+3]", False),
         ("*[2\\*3]", "t.py::test_a[2*3]", True),
         ("*[2\\*3]", "t.py::test_a[2+3]", False),
+        ("cafe\u0301.py", "caf\xe9.py::test_a", True),
+        ("caf\xe9.py::*", "cafe\u0301.py::test_a", True),
+        pytest.param("*a?" * 1000 + "b", "a" * 5000, False, id="a thousand stars"),
         ("*a" * 40 + "b", "a" * 200, False),
     ],
 )
