@@ -21,17 +21,28 @@ class Job:
     name: str
     device: str
     torch: str
-    # The workflow installs this Python. A local run uses the one at hand.
+    # The workflow installs this Python. A local run uses the one at hand, unless `pytest` is set.
     python: str
     extras: str
     arguments: list[str]
     runner: list[str]
     # The repository variable that must be "true" for the workflow to run this job.
     enabled_by: str | None = None
+    # A job that names a pytest vouches for versions, so it must run on this one and on `python`.
+    pytest: str | None = None
 
     @property
     def enabled(self) -> bool:
         return self.enabled_by is None or os.environ.get(self.enabled_by, "").lower() == "true"
+
+    @property
+    def variables(self) -> dict[str, str]:
+        """What ci/environment.sh is to install."""
+        chosen = {"TORCH_VERSION": self.torch, "EXTRAS": self.extras}
+        chosen["WITH_PYTEST"] = self.pytest or ""
+        if self.pytest:
+            chosen["PYTHON"] = os.environ.get("PYTHON") or f"python{self.python}"
+        return chosen
 
     @property
     def hosting(self) -> str:
@@ -44,27 +55,35 @@ def run(job: Job, reports: Path, pytest_arguments: Sequence[str]) -> int:
     options = ["--dist-strict", f"--dist-device={job.device}", f"--dist-report={report}"]
     status = subprocess.call(
         [str(CI / "suites"), *options, *job.arguments, *pytest_arguments],
-        env={**os.environ, "TORCH_VERSION": job.torch, "EXTRAS": job.extras},
+        env={**os.environ, **job.variables},
     )
-    environment = json.loads(report.read_text())["environment"] if report.exists() else None
+    document = json.loads(report.read_text()) if report.exists() else {}
+    environment = document.get("environment")
     if status and environment is None:
         return status  # pytest or pip has said why.
-    problems = list(shortfalls(job, environment))
+    problems = list(shortfalls(job, environment, document.get("software", {})))
     for problem in problems:
         print(f"{job.name} {problem}", file=sys.stderr)
     return status or int(bool(problems))
 
 
-def shortfalls(job: Job, environment: dict[str, Any] | None) -> Iterator[str]:
+def shortfalls(
+    job: Job, environment: dict[str, Any] | None, software: dict[str, str]
+) -> Iterator[str]:
     """Why a run does not show what the job's name promises, even if every test passed."""
     if environment is None:
         yield "reported no distributed test"
         return
-    if environment["torch_version"].partition("+")[0] != job.torch:
-        yield (
-            f"is for torch {job.torch} but ran on {environment['torch_version']}: "
-            "unset VENV, or name an environment with that release"
-        )
+    versions = [("torch", job.torch, environment["torch_version"])]
+    if job.pytest:
+        versions.append(("Python", job.python, software["python"]))
+        versions.append(("pytest", job.pytest, software["pytest"]))
+    for name, wanted, found in versions:
+        if not f"{found.partition('+')[0]}.".startswith(f"{wanted}."):
+            yield (
+                f"is for {name} {wanted} but ran on {found}: "
+                "set VENV to an environment with that release, or to a new folder"
+            )
     if environment["world_size"] < 2:
         yield (
             "ran at world size 1, which tests no communication: "
@@ -93,7 +112,8 @@ def main() -> int:
         return 0
     for job in jobs.values():
         condition = f", in the workflow if {job.enabled_by} is true" if job.enabled_by else ""
-        print(f"{job.name:16}{job.device}, torch {job.torch}{condition}")
+        pins = f", Python {job.python}, pytest {job.pytest}" if job.pytest else ""
+        print(f"{job.name:16}{job.device}, torch {job.torch}{pins}{condition}")
     return 0
 
 

@@ -1,7 +1,6 @@
 """The job runner, around a stand-in for the script that installs torch and runs pytest."""
 
 import json
-import os
 import re
 import shutil
 import subprocess
@@ -9,6 +8,7 @@ import sys
 
 import pytest
 from report_samples import ROOT
+from shell import kept_variables
 
 JOBS = json.loads((ROOT / "ci/matrix.json").read_text())
 SWITCHES = {job["enabled_by"]: job["name"] for job in JOBS if "enabled_by" in job}
@@ -16,6 +16,7 @@ WORKFLOWS = {
     path.name: re.sub(r"(?m)^ *#.*\n", "", path.read_text())
     for path in (ROOT / ".github/workflows").iterdir()
 }
+OLDEST = {"FOUND": "2.8.0+cpu", "FOUND_PYTHON": "3.10.13", "FOUND_PYTEST": "8.2.0"}
 
 RECORDING_SUITES = f"""#!{sys.executable}
 import json, os, pathlib, sys
@@ -24,7 +25,9 @@ if found := os.environ.get("FOUND"):
     (path,) = [word.partition("=")[2] for word in sys.argv if word.startswith("--dist-report")]
     ranks = int(os.environ.get("RANKS", 4))
     environment = {{"torch_version": found, "world_size": ranks}} if ranks else None
-    pathlib.Path(path).write_text(json.dumps({{"environment": environment}}))
+    software = {{name: os.environ.get("FOUND_" + name.upper()) for name in ("python", "pytest")}}
+    pathlib.Path(path).write_text(json.dumps({{"environment": environment, "software": software}}))
+print(os.environ.get("PYTHON"), os.environ["WITH_PYTEST"], file=sys.stderr)
 sys.exit(int(os.environ.get("STATUS", 0 if found else 4)))
 """
 
@@ -38,7 +41,7 @@ def matrix(tmp_path):
 
     def run(*arguments, **variables):
         command = [sys.executable, tmp_path / "ci/matrix.py", *arguments]
-        environ = os.environ | dict.fromkeys(SWITCHES, "") | variables
+        environ = kept_variables() | dict.fromkeys(SWITCHES, "") | variables
         return subprocess.run(command, env=environ, capture_output=True, text=True)
 
     return run
@@ -62,7 +65,8 @@ def test_no_self_hosted_job_is_the_text_that_the_workflow_looks_for(matrix):
 
 def test_no_variable_adds_a_self_hosted_job_to_the_hosted_ones(matrix):
     hosted = names(matrix("github", "hosted", **dict.fromkeys(SWITCHES, "true")))
-    assert hosted == ["cpu-torch2.8", "cpu-torch2.13", "cpu-torch2.14", "sim", "sim-torch2.14"]
+    on_cpu = ["oldest", "cpu-torch2.8", "cpu-torch2.13", "cpu-torch2.14"]
+    assert hosted == [*on_cpu, "sim", "sim-torch2.14"]
 
 
 def test_only_a_workflow_that_no_fork_can_start_has_self_hosted_jobs():
@@ -86,6 +90,35 @@ def test_a_job_is_strict_and_names_its_device(matrix):
 def test_a_job_fails_on_another_torch(matrix):
     result = matrix("run", "cpu-torch2.8", FOUND="2.13.0+cpu")
     assert result.returncode == 1 and "ran on 2.13.0+cpu" in result.stderr
+
+
+def test_the_oldest_job_is_for_the_oldest_versions_that_the_package_admits():
+    (job,) = [job for job in JOBS if job["name"] == "oldest"]
+    declared = (ROOT / "pyproject.toml").read_text().partition("[project.optional")[0]
+    assert f'requires-python = ">={job["python"]}"' in declared
+    for name in ("pytest", "torch"):
+        assert f'"{name}>={job[name].removesuffix(".0")}"' in declared
+
+
+def test_the_oldest_job_asks_for_its_versions_and_runs_the_projects_tests(matrix):
+    result = matrix("run", "oldest", **OLDEST)
+    assert (result.returncode, result.stderr) == (0, "python3.10 8.2.0\n")
+    assert result.stdout.startswith("2.8.0 tests ") and result.stdout.endswith(" tests\n")
+    assert matrix("run", "oldest", **OLDEST, PYTHON="mine").stderr == "mine 8.2.0\n"
+
+
+@pytest.mark.parametrize(
+    ("variable", "version"),
+    [
+        ("FOUND", "2.9.1"),
+        ("FOUND_PYTHON", "3.11.7"),
+        ("FOUND_PYTHON", "3.100.0"),
+        ("FOUND_PYTEST", "8.2.2"),
+    ],
+)
+def test_the_oldest_job_fails_on_any_other_version(matrix, variable, version):
+    result = matrix("run", "oldest", **OLDEST | {variable: version})
+    assert result.returncode == 1 and f"but ran on {version}" in result.stderr
 
 
 @pytest.mark.parametrize("job", ["cuda", "xpu", "cuda-shared"])

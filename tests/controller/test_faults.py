@@ -7,6 +7,7 @@ import re
 
 import pytest
 from inner_run import PATIENCE, START_METHODS, Project, marked_lines
+from needs import needs_subtests
 
 DEADLOCK = "deadlock: no rank can proceed"
 DISAGREE = "ranks disagree on collective #1 of the default group"
@@ -61,7 +62,6 @@ ON_FOUR_RANKS = {
     "test_system_exit": ["rank 3 failed:...SystemExit"],
     "test_forked_child_cannot_speak_for_its_rank": ["ValueError: the rank itself"],
     "test_failure_with_endless_teardown": ["the real cause...did not get through teardown"],
-    "test_failed_subtest": ["rank 2 failed:...assert (1, 2) != (1, 2)...contains 1 failed subtest"],
     "test_crash_is_not_the_expected_exception": ["died: exit status 3"],
     "test_strict_unexpected_pass": ["[XPASS(strict)] was broken"],
     "test_read_error_is_no_lost_peer": ["rank 1 failed:"],
@@ -139,6 +139,12 @@ def test_a_rank_that_failed_tears_its_fixtures_down(two):
 @pytest.mark.parametrize("test", ON_FOUR_RANKS)
 def test_fault_on_four_ranks(four, test):
     assert_reports(four, "more_faults", test, ON_FOUR_RANKS[test])
+
+
+@needs_subtests
+def test_a_subtest_that_fails_on_one_rank(four):
+    parts = ["rank 2 failed:...assert (1, 2) != (1, 2)...contains 1 failed subtest"]
+    assert_reports(four, "more_faults", "test_failed_subtest", parts)
 
 
 def test_fixtures_exceptions_are_errors_as_in_pytest(four):

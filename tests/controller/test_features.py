@@ -5,6 +5,7 @@ from xml.etree import ElementTree
 import pytest
 import torch
 from inner_run import Project
+from needs import HAS_SUBTESTS
 
 
 @pytest.fixture(scope="module", params=["fork", "spawn"])
@@ -23,6 +24,8 @@ def run(method, tmp_path_factory):
 
 def test_each_test_gets_its_own_result(run):
     expected = {name: "skipped" if "skipped" in name else "passed" for name in run.cases}
+    if not HAS_SUBTESTS:
+        expected["test_subtests"] = "skipped"
     assert run.outcomes == expected
     assert len(expected) == 36
     assert run.status == 0

@@ -2,6 +2,7 @@
 
 import pytest
 import torch.distributed as dist
+from needs import needs_sim
 
 from pytest_distparallel.reports import report
 from pytest_distparallel.suites.collectives.sweep import refusal_in
@@ -37,6 +38,7 @@ def test_a_fault(error):
     assert refusal_in(error) is None
 
 
+@needs_sim
 @pytest.mark.parametrize(
     ("size", "others"), [(1, []), (3, ["test_dtypes[rare]", "test_layout[column]"])]
 )

@@ -5,6 +5,7 @@ import signal
 
 import pytest
 from inner_run import Project, wait_for
+from needs import needs_subtests
 
 from pytest_distparallel.cli.commands import main
 from pytest_distparallel.reports import report
@@ -164,6 +165,13 @@ def test_an_entry_is_unmatched_only_where_the_run_looked(project, arguments, rep
     assert run.status == 0
 
 
+def test_an_entry_whose_path_no_file_can_have_is_unmatched(project):
+    project.write(test_a="def test_a(): pass")
+    (project.folder / "k.toml").write_text(entry("long" * 100 + ".py::test_a"))
+    run = project.run("--dist-known-failures=k.toml")
+    assert run.status == 0 and "::test_a): matches no test" in run.output
+
+
 def test_a_skipped_module_does_not_make_its_entries_stale(project):
     project.write(test_a="def test_a(): pass", test_b="import pytest; pytest.importorskip('nil')")
     (project.folder / "k.toml").write_text(entry("test_b.py::test_b") + entry("*::test_b"))
@@ -172,7 +180,7 @@ def test_a_skipped_module_does_not_make_its_entries_stale(project):
     assert outcomes(project.folder / "r.json") == {"test_b.py": "skipped", "test_a": "passed"}
 
 
-def test_reruns_subtests_and_collection_errors_give_one_result_each(project):
+def test_reruns_and_collection_errors_give_one_result_each(project):
     project.write(
         test_broken="import nothing_of_this_name",
         test_it="""
@@ -184,22 +192,37 @@ def test_reruns_subtests_and_collection_errors_give_one_result_each(project):
                 tries.append(1)
                 assert len(tries) == 2
 
-            def test_one_part_fails(subtests):
-                with subtests.test(): assert False
-            def test_one_part_skips(subtests):
+            def test_moves():
                 os.chdir("..")
-                with subtests.test(): pytest.skip()
         """,
     )
     project.run("-p", "rerunfailures", "--continue-on-collection-errors", "--dist-report=r.json")
     assert outcomes(project.folder / "r.json") == {
         "test_broken.py": "failed",
         "test_second_time": "passed",
-        "test_one_part_fails": "failed",
-        "test_one_part_skips": "passed",
+        "test_moves": "passed",
     }
     assert "nothing_of_this_name" in results(project.folder / "r.json")["test_broken.py"].message
     assert json.loads((project.folder / "r.json").read_text())["environment"] is None
+
+
+@needs_subtests
+def test_subtests_give_one_result_for_their_test(project):
+    project.write(
+        test_it="""
+            import pytest
+
+            def test_one_part_fails(subtests):
+                with subtests.test(): assert False
+            def test_one_part_skips(subtests):
+                with subtests.test(): pytest.skip()
+        """
+    )
+    project.run("--dist-report=r.json")
+    assert outcomes(project.folder / "r.json") == {
+        "test_one_part_fails": "failed",
+        "test_one_part_skips": "passed",
+    }
 
 
 @pytest.mark.parametrize(
@@ -207,6 +230,7 @@ def test_reruns_subtests_and_collection_errors_give_one_result_each(project):
     [
         ("--dist-known-failures=k.toml", "k.toml, entry 1 (t): unknown key 'colour'"),
         ("--dist-known-failures=absent.toml", "absent.toml: No such file"),
+        ("--dist-known-failures=/dev/zero", "/dev/zero is too large: the limit is 256 MiB"),
         ("--dist-report=.", "it is a folder"),
         ("--dist-report=k.toml/r.json", "k.toml is not a writable folder"),
     ],

@@ -143,6 +143,7 @@ def test_mesh(world):
     assert world.mesh(dp=1, tp=2) is mesh
 
 
+@pytest.mark.skipif(pytest.version_tuple < (9,), reason="subtests came with pytest 9")
 def test_subtests(world, subtests):
     for index in range(2):
         with subtests.test(index=index):

@@ -125,6 +125,7 @@ class TestScopeEndsAtAnOrdinaryTest:
         assert not dist.is_initialized()
 
 
+@pytest.mark.skipif(pytest.version_tuple < (9,), reason="subtests came with pytest 9")
 def test_failed_subtest(world, subtests):
     for index in range(2):
         with subtests.test(index=index):

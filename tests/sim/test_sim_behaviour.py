@@ -6,6 +6,7 @@ from pathlib import Path
 
 import pytest
 from inner_run import Project, each_start_method, marked_lines
+from needs import needs_sim
 
 SIM = "--dist-device=sim"
 DEADLOCK = "deadlock: no rank can proceed"
@@ -75,6 +76,7 @@ def test_the_cpu_notices_none_of_the_mistakes(tmp_path_factory):
     assert outcomes == {f"{n}[{twin}]": "passed" for n in CAUSES for twin in ("faulty", "fixed")}
 
 
+@needs_sim
 @pytest.mark.parametrize("name", CAUSES)
 def test_a_mistake_fails_at_its_line_and_its_twin_passes(mistakes, name):
     places = list(marked_lines("device_mistakes", name))
@@ -82,6 +84,7 @@ def test_a_mistake_fails_at_its_line_and_its_twin_passes(mistakes, name):
     assert mistakes.outcomes[f"{name}[fixed]"] == "passed"
 
 
+@needs_sim
 @pytest.mark.parametrize("block", [*BLOCKING, "full_queue"])
 def test_a_deadlock_is_diagnosed_whatever_line_blocks(deadlocks, block):
     source = Path(__file__).parents[1] / "scenarios/device_deadlocks.py"
@@ -95,17 +98,20 @@ def test_a_deadlock_is_diagnosed_whatever_line_blocks(deadlocks, block):
     assert_fails(deadlocks.cases[f"test_omitted[{block}]"], pattern, places)
 
 
+@needs_sim
 @pytest.mark.parametrize("name", STUCK)
 def test_a_deadlock_is_diagnosed_whoever_made_the_call(deadlocks, name):
     places = list(marked_lines("device_deadlocks", name))
     assert_fails(deadlocks.cases[name], f"^{DEADLOCK}.*{STUCK[name]}", places)
 
 
+@needs_sim
 @pytest.mark.parametrize("occupation", ["sleeps", "computes", "polls"])
 def test_a_busy_host_is_no_deadlock(deadlocks, occupation):
     assert deadlocks.outcomes[f"test_right_although_work_is_queued[{occupation}]"] == "passed"
 
 
+@needs_sim
 @each_start_method
 def test_no_test_sees_what_another_left_on_the_device(tmp_path_factory, method):
     options = (SIM, "--dist-world-size=4", f"--dist-start-method={method}")
@@ -116,6 +122,7 @@ def test_no_test_sees_what_another_left_on_the_device(tmp_path_factory, method):
     assert list(outcomes.values()) == ["passed"] * 10
 
 
+@needs_sim
 def test_what_the_device_models(tmp_path_factory):
     outcomes = run_scenario(tmp_path_factory, "sim_features", SIM, "--dist-world-size=2").outcomes
     assert outcomes.pop("test_an_assert_in_a_queued_kernel_is_raised_later") == "xfailed"
@@ -124,6 +131,7 @@ def test_what_the_device_models(tmp_path_factory):
     assert list(outcomes.values()) == ["passed"] * 31
 
 
+@needs_sim
 def test_ranks_that_disagree_are_told_so(project):
     project.write(
         test_it="""
@@ -142,6 +150,7 @@ def test_ranks_that_disagree_are_told_so(project):
     assert "a transfer of 8 bytes from rank 0" in cases["test_larger_receive"].text
 
 
+@needs_sim
 def test_the_gpt_is_right_when_every_kernel_behind_a_collective_is_queued(project):
     suites = ["tensor_parallel.test_gpt", "tensor_parallel.test_random", "hybrid.test_wrappers"]
     modules = [f"pytest_distparallel.suites.{name}" for name in suites]

@@ -6,6 +6,7 @@ import sys
 
 import pytest
 from inner_run import PATIENCE, wait_for
+from needs import needs_sim
 
 from pytest_distparallel.sim.building import Unavailable, check_torch
 
@@ -32,11 +33,13 @@ def end_a_build(project, cache, how):
     return run.finish(linger=PATIENCE)
 
 
+@needs_sim
 def test_ctrl_c_ends_a_build_without_a_traceback(project, cache):
     run = end_a_build(project, cache, signal.SIGINT)
     assert run.status == pytest.ExitCode.INTERRUPTED and "Traceback" not in run.output
 
 
+@needs_sim
 def test_one_build_serves_runs_that_start_together_after_one_was_killed(project, cache):
     end_a_build(project, cache, signal.SIGKILL)
     assert not list(project.folder.glob("a cache/**/*.so"))
@@ -58,6 +61,7 @@ def test_one_build_serves_runs_that_start_together_after_one_was_killed(project,
     assert_refused(project.run(*SIM, env=cache | {"CXX": "absent"}), "needs a C++20 compiler")
 
 
+@needs_sim
 @pytest.mark.parametrize(
     ("variables", "cause"),
     [

@@ -6,8 +6,11 @@ import sys
 
 import pytest
 from inner_run import PATIENCE
+from needs import needs_sim
 
 from pytest_distparallel.reports import report
+
+pytestmark = needs_sim
 
 SIM, SHARE = "--dist-device=sim", "--dist-share-devices"
 NOTICE = "sim is a simulated device: no result here is from real hardware"

@@ -1,0 +1,16 @@
+"""Marks for tests of what the oldest supported pytest or torch does not have."""
+
+from importlib import metadata
+
+import pytest
+
+from pytest_distparallel.sim.building import TORCH_RELEASES
+
+TORCH_RELEASE = ".".join(metadata.version("torch").split(".")[:2])
+HAS_SUBTESTS = pytest.version_tuple >= (9,)
+
+needs_subtests = pytest.mark.skipif(not HAS_SUBTESTS, reason="subtests came with pytest 9")
+needs_sim = pytest.mark.skipif(
+    TORCH_RELEASE not in TORCH_RELEASES,
+    reason=f"sim needs torch {' or '.join(TORCH_RELEASES)}, and this is {TORCH_RELEASE}",
+)
