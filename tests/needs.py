@@ -3,6 +3,7 @@
 from importlib import metadata
 
 import pytest
+from packaging.version import Version
 
 from pytest_distparallel.sim.building import TORCH_RELEASES
 
@@ -10,6 +11,10 @@ TORCH_RELEASE = ".".join(metadata.version("torch").split(".")[:2])
 HAS_SUBTESTS = pytest.version_tuple >= (9,)
 
 needs_subtests = pytest.mark.skipif(not HAS_SUBTESTS, reason="subtests came with pytest 9")
+needs_visible_reduction = pytest.mark.skipif(
+    Version(TORCH_RELEASE) < Version("2.10"),
+    reason="before 2.10, torch's dispatcher does not show Python which reduction a call asks for",
+)
 needs_sim = pytest.mark.skipif(
     TORCH_RELEASE not in TORCH_RELEASES,
     reason=f"sim needs torch {' or '.join(TORCH_RELEASES)}, and this is {TORCH_RELEASE}",

@@ -47,6 +47,7 @@ def test_the_command_line_wins_over_the_ini_file(pytester):
     )
 
 
+@pytest.mark.skipif(pytest.version_tuple < (9,), reason="[tool.pytest] came with pytest 9")
 def test_native_toml_numbers(pytester):
     pytester.makepyprojecttoml("[tool.pytest]\ndist_world_size = 2\ndist_timeout = 1.5")
     assert Settings.read(pytester.parseconfig()) == Settings(world_size=2, timeout=1.5)

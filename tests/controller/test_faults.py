@@ -7,7 +7,7 @@ import re
 
 import pytest
 from inner_run import PATIENCE, START_METHODS, Project, marked_lines
-from needs import needs_subtests
+from needs import needs_subtests, needs_visible_reduction
 
 DEADLOCK = "deadlock: no rank can proceed"
 DISAGREE = "ranks disagree on collective #1 of the default group"
@@ -55,7 +55,6 @@ ON_FOUR_RANKS = {
     "test_lost_peer_is_wrapped": ["rank 3 died: exit status 1...lost a peer in barrier #1"],
     "test_ddp": [DEADLOCK, "ranks 1-3  wait in all_reduce"],
     "test_receive_from_nobody": [DEADLOCK, "waits in recv #1 from any rank"],
-    "test_different_reductions": [DISAGREE, "ranks 1-3...MAX"],
     "test_transfer_too_large": ["ranks disagree on a transfer...float32[64]...float32[2]"],
     "test_failure_while_others_sleep": ["rank 2 failed:...ranks 0, 1, 3  are still running"],
     "test_values_differ": ["rank 0 failed:...rank 3 failed at the same line: assert 3 == -1"],
@@ -139,6 +138,11 @@ def test_a_rank_that_failed_tears_its_fixtures_down(two):
 @pytest.mark.parametrize("test", ON_FOUR_RANKS)
 def test_fault_on_four_ranks(four, test):
     assert_reports(four, "more_faults", test, ON_FOUR_RANKS[test])
+
+
+@needs_visible_reduction
+def test_ranks_that_ask_for_different_reductions(four):
+    assert_reports(four, "more_faults", "test_different_reductions", [DISAGREE, "ranks 1-3...MAX"])
 
 
 @needs_subtests

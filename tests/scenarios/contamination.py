@@ -44,7 +44,10 @@ def a_group_number():
 
 
 def a_timeout():
-    dist.group.WORLD.set_timeout(timedelta(milliseconds=1))
+    if hasattr(dist.group.WORLD, "set_timeout"):
+        dist.group.WORLD.set_timeout(timedelta(milliseconds=1))
+    else:  # torch 2.8
+        dist.distributed_c10d._set_pg_timeout(timedelta(milliseconds=1))
 
 
 def a_mesh():

@@ -115,6 +115,7 @@ def test_timed_wait(world):
             dist.irecv(torch.ones(1), 1).wait(timedelta(seconds=PAUSE))
 
 
+@pytest.mark.skipif(torch.__version__ < "2.9", reason="set_timeout came with torch 2.9")
 def test_group_with_a_timeout(world):
     group = dist.new_group()
     if world.rank == 0:
