@@ -22,20 +22,23 @@ def test_every_c10d_operator_is_tracked():
 
 
 def test_every_dtensor_cache_is_found():
-    assert len(list(of_torch.sharding_caches())) == 4
-    assert not of_torch.EmbeddingMasks().any_left_over()
+    assert len(list(of_torch.sharding_caches())) == (2 if torch.__version__ < "2.10" else 4)
+    # An older torch mixes masks up, so there its caches are always cleared.
+    assert of_torch.EmbeddingMasks().any_left_over() == (torch.__version__ < "2.11")
 
 
 def test_every_backend_flag_is_found():
     names = {switch.name for switch in switches.all_switches(torch.device("cpu"))}
-    assert {f"torch.backends.{flag}" for flag in devices.BACKEND_FLAGS} <= names
+    missing = {flag for flag in devices.BACKEND_FLAGS if f"torch.backends.{flag}" not in names}
+    came_in_2_9 = {flag for flag in devices.BACKEND_FLAGS if flag.endswith("fp32_precision")}
+    assert missing == (came_in_2_9 if torch.__version__ < "2.9" else set())
 
 
 def test_names_that_are_looked_up_by_string():
     assert hasattr(torch.autograd.graph, of_torch.BACKWARD_FUNCTION)
     assert all(hasattr(module, "_is_in_bad_fork") for module in (torch.cuda, torch.xpu))
     assert hasattr(torch.distributed.tensor._random, "_rng_tracker")
-    assert hasattr(dist.ProcessGroup, "split_group")
+    assert hasattr(dist.ProcessGroup, "split_group") == (torch.__version__ >= "2.9")
 
 
 @pytest.mark.world(1)
