@@ -2,31 +2,54 @@
 
 from __future__ import annotations
 
-import functools
 import importlib
 import inspect
-import sys
-from collections.abc import Callable, Collection, Iterator
+from collections.abc import Callable, Collection
 from datetime import timedelta
-from types import FrameType
+from types import CodeType
 from typing import Any
 
-import torch
-import torch.distributed as dist
+import torch as real_torch
 from torch._C._dynamo import eval_frame
 from torch.distributed import distributed_c10d
 
+from pytest_distparallel.internals.originals import ctypes, functools, sys
+from pytest_distparallel.internals.torch_originals import dist, torch
+
+# Operator: its public name, and the argument whose dtype and size all members must agree on.
+OPERATORS: dict[str, tuple[str, int | None]] = {
+    "allreduce_": ("all_reduce", 0),
+    "allreduce_coalesced_": ("all_reduce", 0),
+    "broadcast_": ("broadcast", 0),
+    "reduce_": ("reduce", 0),
+    "allgather_": ("all_gather", 0),
+    "_allgather_base_": ("all_gather", 0),
+    "allgather_coalesced_": ("all_gather", 0),
+    "allgather_into_tensor_coalesced_": ("all_gather", 0),
+    "reduce_scatter_": ("reduce_scatter", 1),
+    "_reduce_scatter_base_": ("reduce_scatter", 1),
+    "reduce_scatter_tensor_coalesced_": ("reduce_scatter", 1),
+    "gather_": ("gather", 1),
+    "scatter_": ("scatter", 0),
+    "alltoall_": ("all_to_all", None),
+    "alltoall_base_": ("all_to_all", None),
+    "barrier": ("barrier", None),
+    "monitored_barrier_": ("monitored_barrier", None),
+    "send": ("send", 0),
+    "recv_": ("recv", 0),
+    "recv_any_source_": ("recv", 0),
+}
 # The function in which a thread sits while the autograd engine works for it.
 BACKWARD_FUNCTION = "_engine_run_backward"
 
 
-def is_backward(frame: FrameType) -> bool:
-    return frame.f_code.co_name == BACKWARD_FUNCTION
+def is_backward(code: CodeType) -> bool:
+    return code.co_name == BACKWARD_FUNCTION
 
 
 def is_in_bad_fork(device_type: str) -> bool:
     """In a forked process: whether the parent had initialised this device's driver."""
-    return bool(getattr(getattr(torch, device_type, None), "_is_in_bad_fork", bool)())
+    return bool(getattr(getattr(real_torch, device_type, None), "_is_in_bad_fork", bool)())
 
 
 def hide_from_compiler(function: Callable[..., Any]) -> None:
@@ -41,6 +64,12 @@ def operator_arguments(namespace: str, name: str) -> list[str] | None:
     """An operator's argument names, or None if this torch lacks it."""
     packet = getattr(getattr(torch.ops, namespace), name, None)
     return packet and [argument.name for argument in packet.default._schema.arguments]
+
+
+def look_up_operators() -> dict[str, list[str]]:
+    """The argument names of each c10d operator that this torch has."""
+    found = {operator: operator_arguments("c10d", operator) for operator in OPERATORS}
+    return {operator: names for operator, names in found.items() if names}
 
 
 def intercept_operator(
@@ -59,6 +88,11 @@ def intercept_operator(
 
     hide_from_compiler(kernel)
     library_for(namespace).impl(name, kernel, "BackendSelect", with_keyset=True)
+
+
+def intercept_tensor_wait(observer: Callable[[Callable[[], Any], tuple[Any, ...]], Any]) -> None:
+    """The same for the operator with which functional collectives are waited for."""
+    intercept_operator("_c10d_functional", "wait_tensor", observer)
 
 
 @functools.cache
@@ -85,11 +119,11 @@ def intercept_group_creation(observer: Callable[..., Any]) -> None:
     distributed_c10d._new_process_group_helper = observed
 
 
-def intercept_group_split(observer: Callable[[Callable[[], Any], dist.ProcessGroup], Any]) -> None:
-    """Call `observer(proceed, parent)` for each split, by which a bound world makes its meshes."""
+def intercept_group_split(observer: Callable[..., Any]) -> None:
+    """Call `observer(proceed, parent, ...)` for each split, as a bound world makes for a mesh."""
     # torch 2.8 splits in Python, with no one call to watch.
     if hasattr(dist.ProcessGroup, "split_group"):
-        _intercept_method("split_group", observer)
+        _intercept_method(dist.ProcessGroup, "split_group", observer)
 
 
 def splitting_backend() -> str | None:
@@ -99,20 +133,49 @@ def splitting_backend() -> str | None:
     return str(source.name()) if source else None
 
 
-def intercept_batch_end(observer: Callable[[Callable[[], Any], dist.ProcessGroup], Any]) -> None:
-    """Call `observer(proceed, group)` when a backend is to launch the calls it has coalesced."""
-    _intercept_method("_end_coalescing", observer)
+def intercept_batch_end(observer: Callable[..., Any]) -> None:
+    """Call `observer(proceed, ...)` when a backend is to launch the calls it has coalesced."""
+    _intercept_method(dist.ProcessGroup, "_end_coalescing", observer)
 
 
-def _intercept_method(name: str, observer: Callable[..., Any]) -> None:
-    method = getattr(dist.ProcessGroup, name)
+def intercept_wait(observer: Callable[..., Any]) -> None:
+    """Call `observer(proceed, work, timeout)` for each wait. The timeout may be left out."""
+    _intercept_method(dist.Work, "wait", observer)
 
-    def observed(group: dist.ProcessGroup, *arguments: Any, **keywords: Any) -> Any:
+
+def intercept_futures(observer: Callable[[Callable[[], Any], dist.Work], Any]) -> None:
+    """Call `observer(proceed, work)` when a work is asked for a future."""
+    for name in ("get_future", "get_future_result"):
+        _intercept_method(dist.Work, name, observer)
+
+
+def _intercept_method(owner: type, name: str, observer: Callable[..., Any]) -> None:
+    method = getattr(owner, name)
+
+    def proceed(self: object, arguments: tuple[Any, ...], keywords: dict[str, Any]) -> Any:
         __tracebackhide__ = True
-        return observer(lambda: method(group, *arguments, **keywords), group)
+        return method(self, *arguments, **keywords)
+
+    # For a subclass written in Python, pybind11 takes our method for an override and calls it
+    # again, unless the calling function has the method's name.
+    proceed.__code__ = proceed.__code__.replace(co_name=name)
+
+    def observed(self: object, *arguments: Any, **keywords: Any) -> Any:
+        __tracebackhide__ = True
+        call = functools.partial(proceed, self, arguments, keywords)
+        return observer(call, self, *arguments, *keywords.values())
 
     hide_from_compiler(observed)
-    setattr(dist.ProcessGroup, name, observed)
+    setattr(owner, name, observed)
+
+
+def address_of(work: dist.Work) -> int:
+    """What tells a work from all others that are alive, without keeping it or its tensors so.
+
+    Each trip from C++ makes a new Python object for it, unless the last one is still alive.
+    pybind11 puts the address of the C++ object right after that object's header.
+    """
+    return ctypes.c_size_t.from_address(id(work) + object.__basicsize__).value
 
 
 def groups_in_a_batch() -> Collection[dist.ProcessGroup]:
@@ -139,11 +202,6 @@ def intercept_rendezvous(store_at: Callable[[int, int], dist.Store | None]) -> N
     module._create_c10d_store = create_or_reuse
 
 
-def load_device_mode() -> None:
-    """Import what `torch.get_default_device` imports on first use."""
-    importlib.import_module("torch.utils._device")
-
-
 def mute_call_log() -> None:
     """torch logs each failed call for nobody; pytest would capture it as noise on every peer."""
     importlib.import_module("torch.distributed.c10d_logger")._c10d_logger.disabled = True
@@ -151,6 +209,15 @@ def mute_call_log() -> None:
 
 def live_groups() -> set[dist.ProcessGroup]:
     return set(distributed_c10d._world.pg_names)
+
+
+def registration_of(group: dist.ProcessGroup) -> tuple[list[int], str, str] | None:
+    """A group's members, its backend, and each device's, if torch has the group on its books."""
+    world = distributed_c10d._world
+    if group not in world.pg_map or group not in world.pg_group_ranks:
+        return None
+    backends = str(world.pg_map[group][0]), str(world.pg_backend_config.get(group))
+    return list(world.pg_group_ranks[group]), *backends
 
 
 def group_name_seeds() -> tuple[int, int]:
@@ -177,8 +244,10 @@ def entered_modes() -> tuple[int, ...]:
     return torch._C._len_torch_function_stack(), torch._C._len_torch_dispatch_stack(), len(meshes)
 
 
-def is_mesh_slice(constructor_keywords: dict[str, Any]) -> bool:
-    return not constructor_keywords.get("_init_backend", True)
+def default_device() -> torch.device | None:
+    """What `torch.set_default_device` was last given. torch's own getter makes a tensor."""
+    context = getattr(torch._GLOBAL_DEVICE_CONTEXT, "device_context", None)
+    return context and context.device
 
 
 def unobserved() -> Any:
@@ -188,22 +257,6 @@ def unobserved() -> Any:
 
 def print_options() -> dict[str, Any]:
     return vars(torch._tensor_str.PRINT_OPTS)
-
-
-def sharding_caches() -> Iterator[Callable[[], None]]:
-    """A function that clears each of DTensor's caches that is keyed by a mesh."""
-    if "torch.distributed.tensor" not in sys.modules:
-        return
-    from torch.distributed.tensor import DTensor, _redistribute
-
-    propagator = DTensor._op_dispatcher.sharding_propagator
-    yield propagator.propagate_op_sharding.cache.cache_clear
-    yield _redistribute._gen_transform_infos.cache_clear
-    # These two came after torch 2.8.
-    if hasattr(torch._C, "_clear_DTensor_sharding_propagator_cache"):
-        yield torch._C._clear_DTensor_sharding_propagator_cache
-    if hasattr(_redistribute, "clear_redistribute_planner_cache"):
-        yield _redistribute.clear_redistribute_planner_cache
 
 
 def run_on_backward_thread(device: torch.device, function: Callable[[], None]) -> None:
@@ -217,47 +270,6 @@ def run_on_backward_thread(device: torch.device, function: Callable[[], None]) -
         leaf = torch.empty(0, dtype=torch.float32, device=device, requires_grad=True)
         leaf.register_hook(lambda _: function())
         leaf.backward(leaf.detach())
-
-
-class EmbeddingMasks:
-    """DTensor's cached shardings hold a sharded embedding's mask until its output is reduced."""
-
-    def __init__(self) -> None:
-        self._used: dict[int, Any] | None = None
-        # There, shardings with different masks are equal, so a cache gives one for the other.
-        self._are_mixed_up = torch.__version__ < "2.11"
-        self.any_left_over()
-
-    def any_left_over(self) -> bool:
-        """Whether the caches may hold a mask that was made since the last call."""
-        if self._are_mixed_up:
-            return True
-        module: Any = sys.modules.get("torch.distributed.tensor._ops._mask_buffer")
-        if module is None or self._used is None:
-            if module is not None:
-                self._watch(module.MaskBuffer)
-            # Not watched so far.
-            return True
-        left_over = any(buffer.refcount for buffer in self._used.values())
-        self._used.clear()
-        return left_over
-
-    def _watch(self, buffer_class: Any) -> None:
-        self._used = used = {}
-        materialize = buffer_class.materialize_mask
-
-        def materialize_mask(buffer: Any, mask: torch.Tensor) -> None:
-            if not torch.compiler.is_compiling():
-                used[id(buffer)] = buffer
-            materialize(buffer, mask)
-
-        buffer_class.materialize_mask = materialize_mask
-
-
-def forget_sharded_rng() -> None:
-    module: Any = sys.modules.get("torch.distributed.tensor._random")
-    if module is not None:
-        module._rng_tracker = None
 
 
 def has_compiled() -> bool:

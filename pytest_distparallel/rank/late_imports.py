@@ -2,9 +2,9 @@
 
 from __future__ import annotations
 
-import sys
 from collections.abc import Callable
 
+from pytest_distparallel.internals import of_python
 from pytest_distparallel.wire.messages import Importing
 
 # Only modules that are known to start no thread and to change no switch when imported.
@@ -22,14 +22,9 @@ _WORTH_PRELOADING = frozenset(
 )
 
 
-class _Announcer:
-    def __init__(self, send: Callable[[Importing], None]) -> None:
-        self._send = send
-
-    def find_spec(self, name: str, path: object = None, target: object = None) -> None:
-        if name in _WORTH_PRELOADING:
-            self._send(Importing(name))
-
-
 def announce_to(send: Callable[[Importing], None]) -> None:
-    sys.meta_path.insert(0, _Announcer(send))
+    def announce(module: str) -> None:
+        if module in _WORTH_PRELOADING:
+            send(Importing(module))
+
+    of_python.watch_imports(announce)

@@ -2,25 +2,19 @@
 
 from __future__ import annotations
 
-import atexit
-import contextlib
-import ctypes
-import faulthandler
 import io
-import os
-import signal
-import sys
-import threading
+from contextlib import suppress
 from dataclasses import astuple, dataclass
 from typing import NoReturn
 
+from pytest_distparallel.internals import of_python
+from pytest_distparallel.internals.originals import ctypes, faulthandler, os, signal, sys
 from pytest_distparallel.wire import lifetime
 from pytest_distparallel.wire.channel import Channel
 from pytest_distparallel.wire.codec import Message
 from pytest_distparallel.wire.messages import Input, NeedInput
 from pytest_distparallel.wire.specs import RankSpec
 
-_exit = os._exit
 _libc = ctypes.CDLL(None)
 
 
@@ -61,11 +55,11 @@ class Link:
         """A child that the test forked, and that has run on into pytest, must not report."""
         if os.getpid() != self._pid:
             status = error.code if isinstance(error, SystemExit) else error
-            _exit(status if isinstance(status, int) else status is not None)
+            of_python.exit_at_once(status if isinstance(status, int) else status is not None)
 
     def flush_output(self) -> None:
         """Push out what went to the original stdout, or to C's, so that its test gets it."""
-        with contextlib.suppress(AttributeError, OSError, ValueError):
+        with suppress(AttributeError, OSError, ValueError):
             sys.__stdout__.flush()  # type: ignore[union-attr]
         _libc.fflush(self._c_stdout)
 
@@ -75,7 +69,7 @@ class Link:
             os.dup2(source, target)
             os.close(source)
         # Unbuffered, so that a crash loses nothing.
-        sys.stdout, sys.stderr = (
+        stdout, stderr = (
             io.TextIOWrapper(
                 io.FileIO(descriptor, "w", closefd=False),
                 encoding="utf-8",
@@ -84,7 +78,7 @@ class Link:
             )
             for descriptor in (1, 2)
         )
-        sys.stdin = _DebuggerInput(self)
+        of_python.replace_streams(_DebuggerInput(self), stdout, stderr)
 
     def catch_crashes(self) -> None:
         """Have every way of dying that allows it leave a Python stack behind."""
@@ -95,23 +89,16 @@ class Link:
             faulthandler.register(signal.SIGTERM, dump, chain=True)
         signal.signal(signal.SIGINT, signal.default_int_handler)
 
-        def exit_with_stack(status: int) -> NoReturn:
+        def dump_stack() -> None:
             if os.getpid() == self._pid:
                 faulthandler.dump_traceback(dump, all_threads=False)
-            _exit(status)
 
-        os._exit = exit_with_stack
+        of_python.intercept_exit(dump_stack)
 
     def exit(self) -> NoReturn:
         """End as Python would, without unwinding into a pytest session that is not ours."""
-        for thread in threading.enumerate():
-            if not thread.daemon and thread is not threading.current_thread():
-                # Executors stop their idle workers here.
-                with contextlib.suppress(AttributeError):
-                    threading._shutdown()  # type: ignore[attr-defined]
-                break
-        atexit._run_exitfuncs()
-        _exit(0)
+        of_python.run_exit_handlers()
+        of_python.exit_at_once(0)
 
 
 def _leave_dump_file_alone() -> None:
@@ -135,7 +122,7 @@ class _DebuggerInput(io.TextIOBase):
         self._link = link
 
     def readline(self, size: int | None = -1) -> str:  # type: ignore[override]
-        if sys._getframe(1).f_globals.get("__name__") not in ("cmd", "pdb", "code"):
+        if of_python.frame_at(1).f_globals.get("__name__") not in ("cmd", "pdb", "code"):
             self.read()
         self._link.send(NeedInput())
         answer = self._link.commands.receive()

@@ -2,20 +2,18 @@
 
 from __future__ import annotations
 
-import ctypes
-import functools
-import os
 import random
 import sys
 from collections.abc import Callable, Iterator
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any
 
 import numpy.random
-import torch
-import torch.distributed as dist
 
 from pytest_distparallel.internals import of_torch
+from pytest_distparallel.internals.originals import copy_of, ctypes, functools, os
+from pytest_distparallel.internals.torch_originals import dist, torch
+from pytest_distparallel.rank.device_calls import aimed_at
 
 SEED = 0
 # 624 words and a position.
@@ -47,6 +45,7 @@ class Switch:
     name: str
     read: Callable[[], Any]
     write: Callable[[Any], object] | None = None
+    is_random_state: bool = False
 
 
 def seed_everything() -> None:
@@ -60,7 +59,7 @@ def seed_everything() -> None:
 
 def all_switches(device: torch.device) -> Iterator[Switch]:
     # First, because a default device or a leftover mode affects the tensors that others make.
-    yield Switch("the default device", torch.get_default_device, _set_default_device)
+    yield Switch("the default device", of_torch.default_device, torch.set_default_device)
     yield Switch("a torch mode or mesh context", of_torch.entered_modes)
     yield Switch("inference mode", torch.is_inference_mode_enabled)
     yield Switch("the default dtype", torch.get_default_dtype, torch.set_default_dtype)
@@ -80,14 +79,10 @@ def all_switches(device: torch.device) -> Iterator[Switch]:
     # Before the random state, which is that of the current device.
     yield from _accelerator_switches(device)
     yield from _backend_switches()
-    yield from _random_switches(device)
+    yield from (replace(switch, is_random_state=True) for switch in _random_switches(device))
     yield Switch("the working directory", os.getcwd, os.chdir)
     # Every init_process_group wraps it once more.
     yield _attribute("the exception hook", sys, "excepthook")
-
-
-def _set_default_device(device: torch.device) -> None:
-    torch.set_default_device(None if device.type == "cpu" else device)
 
 
 def _set_print_options(options: dict[str, Any]) -> None:
@@ -111,7 +106,7 @@ def _accelerator_switches(device: torch.device) -> Iterator[Switch]:
         yield Switch("the current device", module.current_device, module.set_device)
     if hasattr(module, "current_stream"):
         write = getattr(module, "set_stream", torch.accelerator.set_stream)
-        yield Switch("the current stream", module.current_stream, write)
+        yield Switch("the current stream", aimed_at(device, "current_stream"), write)
 
 
 def _backend_switches() -> Iterator[Switch]:
@@ -132,34 +127,35 @@ def _backend_switches() -> Iterator[Switch]:
 
 
 def _random_switches(device: torch.device) -> Iterator[Switch]:
-    def generator(name: str, owner: Any) -> Switch:
+    numpy_random = copy_of(numpy.random, "mtrand")
+
+    def generator(name: str, read: Callable[[], Any], write: Callable[[Any], None]) -> Switch:
         return Switch(
             name,
-            lambda: owner.get_rng_state().numpy().tobytes(),
-            lambda state: owner.set_rng_state(
-                torch.frombuffer(bytearray(state), dtype=torch.uint8)
-            ),
+            lambda: read().numpy().tobytes(),
+            lambda state: write(torch.frombuffer(bytearray(state), dtype=torch.uint8)),
         )
 
     @functools.lru_cache(maxsize=1)
     def numpy_state_for(_memory: bytes) -> tuple[Any, ...]:
-        state: Any = numpy.random.get_state()
+        state: Any = numpy_random.get_state()
         return state[0], state[1].tobytes(), *state[2:]
 
     def read_numpy() -> tuple[Any, ...]:
         # get_state() takes longer than all the other switches together, so look for a change first.
-        source: Any = numpy.random.mtrand.get_bit_generator()
-        is_default = isinstance(source, numpy.random.MT19937)
+        source: Any = numpy_random.mtrand.get_bit_generator()
+        is_default = isinstance(source, numpy_random.MT19937)
         size = _MERSENNE_STATE_BYTES if is_default else 0
         return numpy_state_for(ctypes.string_at(source.ctypes.state_address, size))
 
     def write_numpy(state: tuple[Any, ...]) -> None:
         kind, keys, position, has_gauss, gauss = state
-        keys = numpy.frombuffer(keys, numpy.uint32)
-        numpy.random.set_state((kind, keys, position, has_gauss, gauss))
+        words = numpy.ndarray(len(keys) // 4, numpy.uint32, keys)
+        numpy_random.set_state((kind, words, position, has_gauss, gauss))
 
     yield Switch("Python's random state", random.getstate, random.setstate)
     yield Switch("numpy's random state", read_numpy, write_numpy)
-    yield generator("torch's random state", torch)
+    yield generator("torch's random state", torch.get_rng_state, torch.set_rng_state)
     if hasattr(module := torch.get_device_module(device), "set_rng_state"):
-        yield generator("the device's random state", module)
+        read = aimed_at(device, "get_rng_state")
+        yield generator("the device's random state", read, module.set_rng_state)

@@ -2,89 +2,81 @@
 
 from __future__ import annotations
 
-import contextlib
-import gc
-import operator
-import os
-import sys
-import threading
-from pathlib import Path
-from types import FrameType
+from collections.abc import Sequence
+from dataclasses import dataclass
+from types import CodeType
 
-PROBE_THREAD_NAME = "distparallel-probes"
+from pytest_distparallel.internals.of_python import innermost_frames, is_parked, listed_threads
+from pytest_distparallel.internals.originals import os, threading
+from pytest_distparallel.wire.frames import Frame, stack_of
+
 # How the names of the threads that run backward passes on accelerators begin.
 AUTOGRAD_NAME = "pt_autograd"
-_WAITING_MODULES = (
-    "threading",
-    "selectors",
-    "multiprocessing.connection",
-    "multiprocessing.queues",
-)
-# Their threads wake by the clock, but never communicate or release a rank that waits.
-_HOUSEKEEPERS = ("tqdm._monitor", "torch.utils.data._utils.pin_memory")
 
 
-def innermost_frames() -> dict[int, FrameType]:
-    """Each thread's, by its ident.
+@dataclass(frozen=True)
+class Place:
+    """Where a thread was. Its frame would keep the locals of a function that has returned alive."""
 
-    A caller that stores the result must drop its own thread's entry. That cycle would keep the
-    test's locals alive until a garbage collection.
-    """
-    if not (3, 11) <= sys.version_info < (3, 11, 12):
-        return sys._current_frames()
-    # There, a garbage collection that starts inside the call can deadlock (cpython#106883).
-    # No bytecode runs between the steps, so no other thread sees the collector switched off.
-    steps = gc.disable, sys._current_frames, gc.enable if gc.isenabled() else gc.disable
-    return tuple(map(operator.methodcaller("__call__"), steps))[1]
+    code: CodeType
+    instruction: int
+    parked: bool
+    stack: Sequence[Frame]
 
 
-def is_parked(frame: FrameType) -> bool:
-    """Whether a thread with this innermost frame matters only if another thread wakes it."""
-    module, function = frame.f_globals.get("__name__"), frame.f_code.co_name
-    if (module, function) == ("concurrent.futures.thread", "_worker"):
-        return True
-    if module not in _WAITING_MODULES:
-        return False
-    caller: FrameType | None = frame
-    while caller is not None and caller.f_globals.get("__name__") in _WAITING_MODULES:
-        caller = caller.f_back
-    if caller is not None and caller.f_globals.get("__name__") in _HOUSEKEEPERS:
-        return True
-    untimed = module == "threading" and frame.f_locals.get("timeout", 0) in (None, -1)
-    return untimed and function in ("wait", "join", "_wait_for_tstate_lock")
+def places(with_stack: int | None = None) -> dict[int, Place]:
+    """Those of all threads but the caller, by ident. Only the thread named has its stack taken."""
+    frames = innermost_frames()
+    del frames[threading.get_ident()]
+    return {
+        ident: Place(
+            frame.f_code,
+            frame.f_lasti,
+            is_parked(frame),
+            stack_of(frame) if ident == with_stack else (),
+        )
+        for ident, frame in frames.items()
+    }
 
 
 def active_threads() -> list[threading.Thread]:
     """Threads besides the caller and our own that could still act unprompted."""
-    threads = [
-        thread
-        for thread in threading.enumerate()
-        if thread is not threading.current_thread() and thread.name != PROBE_THREAD_NAME
-    ]
-    frames = innermost_frames() if threads else {}
-    frames.pop(threading.get_ident(), None)
-    return [t for t in threads if t.ident in frames and not is_parked(frames[t.ident])]
+    others = [thread for thread in listed_threads() if thread.ident != threading.get_ident()]
+    found = places() if others else {}
+    return [t for t in others if t.ident in found and not found[t.ident].parked]
 
 
 def is_asleep(ident: int) -> bool:
     """False for a thread that is on a core or queued for one, as on a loaded machine."""
-    task = next((t.native_id for t in threading.enumerate() if t.ident == ident), None)
+    task = next((t.native_id for t in listed_threads() if t.ident == ident), None)
     return state_of(task) in ("S", None)
 
 
 def state_of(task: int | None) -> str | None:
     """The kernel's letter for the thread with this id, if it has one."""
-    try:
-        stat = Path(f"/proc/self/task/{task}/stat").read_bytes()
-    except OSError:
-        return None
-    return stat.rpartition(b")")[2].split()[0].decode()
+    stat = read_proc(f"task/{task}/stat")
+    return stat.rpartition(")")[2].split()[0] if stat else None
 
 
 def names() -> dict[int, str]:
     """The kernel's name for each of this process's threads, by its id."""
-    found = {}
-    for path in Path("/proc/self/task").glob("*/comm"):
-        with contextlib.suppress(OSError):
-            found[int(path.parent.name)] = os.fsdecode(path.read_bytes())
-    return found
+    try:
+        tasks = os.listdir("/proc/self/task")
+    except OSError:
+        return {}
+    return {int(task): name for task in tasks if (name := read_proc(f"task/{task}/comm"))}
+
+
+def read_proc(name: str) -> str:
+    """One of the kernel's files on this process. Empty if there is none."""
+    content = b""
+    try:
+        descriptor = os.open(f"/proc/self/{name}", os.O_RDONLY)
+        try:
+            while part := os.read(descriptor, 1 << 16):
+                content += part
+        finally:
+            os.close(descriptor)
+    except OSError:
+        return ""
+    return content.decode(errors="replace")

@@ -8,12 +8,17 @@ from collections import deque
 
 from pytest_distparallel.wire.codec import Message, decode, encode
 
+_NO_SIGNAL = getattr(socket, "MSG_NOSIGNAL", 0)
+_DO_NOT_WAIT = socket.MSG_DONTWAIT
+
 
 class Channel:
     def __init__(self, connection: socket.socket) -> None:
         # A test may have changed the default timeout for new sockets.
         connection.settimeout(None)
         self.socket = connection
+        # Bound now, since on a rank a test may mock the methods of all sockets.
+        self._send, self._receive = connection.sendall, connection.recv
         self._partial: list[bytes] = []
         self._unread: deque[Message] = deque()
         self._sending = threading.Lock()
@@ -37,7 +42,7 @@ class Channel:
         """A peer that has gone is noticed by reading, so writing to one is no error."""
         try:
             with self._sending:
-                self.socket.sendall(line, getattr(socket, "MSG_NOSIGNAL", 0))
+                self._send(line, _NO_SIGNAL)
         except OSError:
             pass
 
@@ -47,11 +52,11 @@ class Channel:
 
     def read_lines(self, *, block: bool) -> list[bytes]:
         try:
-            data = self.socket.recv(1 << 16, 0 if block else socket.MSG_DONTWAIT)
+            data = self._receive(1 << 16, 0 if block else _DO_NOT_WAIT)
         except BlockingIOError:
             return []
-        except OSError:
-            data = b""
+        except OSError as error:
+            raise EOFError from error
         if not data:
             raise EOFError
         *lines, rest = data.split(b"\n")

@@ -16,6 +16,7 @@ _HARNESS = re.compile(
     r"/(_pytest|pluggy|xdist|execnet|pytest)/|/pytest_distparallel/(?!suites/|parity/)|^<frozen"
 )
 _RUNNER = re.compile(r"/pluggy/|/pytest_distparallel/rank/(serving|collecting)\.py")
+_INSTALLED = re.compile(r"/(site|dist)-packages/|/torch/distributed/")
 _STANDARD_LIBRARY = sysconfig.get_path("stdlib") + os.sep
 _DUMPED_FRAME = re.compile(r'  File "(.*)", line (\d+) in (.*)')
 
@@ -31,9 +32,9 @@ class Frame(Message):
 def is_users(file: str) -> bool:
     if _HARNESS.search(file) or "/pytest_distparallel/parity/" in file:
         return False
-    if re.search(r"/(site|dist)-packages/|/torch/distributed/", file):
+    if _INSTALLED.search(file):
         # Installed tests are the user's too.
-        return os.path.basename(file).startswith("test_") or "pytest_distparallel/suites/" in file
+        return file.rpartition("/")[2].startswith("test_") or "pytest_distparallel/suites/" in file
     return not file.startswith((_STANDARD_LIBRARY, "<"))
 
 

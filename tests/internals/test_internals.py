@@ -9,20 +9,19 @@ import torch
 import torch.distributed as dist
 import torch.distributed.tensor
 
-from pytest_distparallel.internals import of_pytest, of_torch
+from pytest_distparallel.internals import of_dtensor, of_pytest, of_torch
 from pytest_distparallel.rank import switches
-from pytest_distparallel.rank.comms import tracking
 
 
 def test_every_c10d_operator_is_tracked():
     names = torch._C._dispatch_get_all_op_names()
     operators = {name.removeprefix("c10d::") for name in names if name.startswith("c10d::")}
-    assert operators - {"check_for_nan"} == set(tracking.OPERATORS)
+    assert operators - {"check_for_nan"} == set(of_torch.OPERATORS)
 
 
 def test_every_dtensor_cache_is_found():
-    assert len(list(of_torch.sharding_caches())) == 4
-    assert not of_torch.EmbeddingMasks().any_left_over()
+    assert len(list(of_dtensor.sharding_caches())) == 4
+    assert not of_dtensor.EmbeddingMasks().any_left_over()
 
 
 def test_every_backend_flag_is_found():
@@ -40,6 +39,22 @@ def test_names_that_are_looked_up_by_string():
 @pytest.mark.world(1)
 def test_a_groups_timeout_is_readable(world):
     assert of_torch.group_timeout(dist.group.WORLD, world.device.type) == 24 * 3600
+
+
+@pytest.mark.world(1)
+def test_a_work_keeps_its_address_from_one_python_object_to_the_next(world):
+    x = torch.ones(1, device=world.device)
+    boxed = [dist.all_reduce(x.clone(), async_op=True).boxed() for _ in range(2)]
+    # No two of the Python objects are alive together, so they may well have one id.
+    first, second, again = (of_torch.address_of(dist.Work.unbox(boxed[i])) for i in (0, 1, 0))
+    assert first == again != second
+
+
+@pytest.mark.world(1)
+def test_the_default_device_is_readable(world):
+    assert of_torch.default_device() is None
+    torch.set_default_device("meta")
+    assert of_torch.default_device() == torch.device("meta")
 
 
 @pytest.mark.world(1)

@@ -2,17 +2,13 @@
 
 from __future__ import annotations
 
-import sys
 from collections.abc import Sequence
 from dataclasses import dataclass
 from types import FrameType
 from typing import Any
 
-import torch
-import torch.distributed as dist
-
-from pytest_distparallel.internals import of_torch
-from pytest_distparallel.rank import threads
+from pytest_distparallel.internals import of_python, of_torch
+from pytest_distparallel.internals.torch_originals import dist, torch
 from pytest_distparallel.verdict.wording import name_ranks
 from pytest_distparallel.wire import lanes
 from pytest_distparallel.wire.frames import Frame, is_users
@@ -31,10 +27,7 @@ class Group:
 
 def describe_group(group: dist.ProcessGroup) -> Group | None:
     """None for a group whose members we cannot name, or that moves no data."""
-    try:
-        members, backend = dist.get_process_group_ranks(group), str(dist.get_backend(group))
-    except (KeyError, ValueError):
-        members, backend = [], "fake"
+    members, backend, by_device = of_torch.registration_of(group) or ([], "fake", "")
     title = "the default group"
     if group is not dist.group.WORLD:
         title = f"group {group.group_name[:8]} of {name_ranks(members)}"
@@ -42,7 +35,7 @@ def describe_group(group: dist.ProcessGroup) -> Group | None:
             kind = group.group_desc.removeprefix("mesh_")
             title = f"the {kind} group of {name_ranks(members)}"
     lane = lanes.group_lane(group.group_name, members)
-    pairs = dist.get_backend_config(group).split(",") if members else []
+    pairs = by_device.split(",")
     tagged = frozenset(pair.partition(":")[0] for pair in pairs if pair.endswith(":gloo"))
     described = Group(lane, title, members, tagged)
     return None if backend == "fake" else described
@@ -103,7 +96,7 @@ def _reduce_op(boxed: Any) -> str:
 
 def trace_caller() -> tuple[Frame | None, list[object], bool]:
     """The user's line, the instructions in between, and whether C++ made the call."""
-    frame: FrameType | None = sys._getframe(1)
+    frame: FrameType | None = of_python.frame_at(1)
     while frame is not None and "pytest_distparallel." in frame.f_globals.get("__name__", ""):
         if is_users(frame.f_code.co_filename):
             break
@@ -122,7 +115,11 @@ def trace_caller() -> tuple[Frame | None, list[object], bool]:
 
 def _caller_of_backward() -> FrameType | None:
     """On an accelerator, the backward pass runs on a thread that has no line of the user's."""
-    frame = next(filter(of_torch.is_backward, threads.innermost_frames().values()), None)
+    frame = next(filter(_is_in_backward, of_python.innermost_frames().values()), None)
     while frame is not None and not is_users(frame.f_code.co_filename):
         frame = frame.f_back
     return frame
+
+
+def _is_in_backward(frame: FrameType) -> bool:
+    return of_torch.is_backward(frame.f_code)

@@ -6,9 +6,8 @@ from collections.abc import Callable, Sequence
 from datetime import timedelta
 from typing import Any
 
-import torch.distributed as dist
-
 from pytest_distparallel.internals import of_torch
+from pytest_distparallel.internals.torch_originals import dist
 from pytest_distparallel.rank.comms.describing import describe_group, trace_caller
 from pytest_distparallel.rank.comms.ledger import Call, Ledger
 from pytest_distparallel.verdict.wording import name_ranks
@@ -54,7 +53,7 @@ class GroupCreation:
             calls.append(self._issue(kind, lanes.group_lane(name, members), members, timeout))
         return self._meet(calls, proceed)
 
-    def _split(self, proceed: Callable[[], Any], parent: dist.ProcessGroup) -> Any:
+    def _split(self, proceed: Callable[[], Any], parent: dist.ProcessGroup, *_: object) -> Any:
         __tracebackhide__ = True
         calls = [] if self.renumbered else self._issue_split("split_group", parent, None)
         return self._meet(calls, proceed)

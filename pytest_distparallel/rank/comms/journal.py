@@ -3,9 +3,9 @@
 from __future__ import annotations
 
 import contextlib
-import mmap
-import os
+import fcntl
 
+from pytest_distparallel.internals.originals import os
 from pytest_distparallel.wire.calls import Operation
 from pytest_distparallel.wire.codec import decode, encode
 
@@ -14,21 +14,29 @@ _SLOT_SIZE = 4096
 
 
 class Journal:
+    """The file is not mapped: on a full disk, a write to a mapped page ends the process."""
+
     def __init__(self, descriptor: int) -> None:
-        os.ftruncate(descriptor, _SLOTS * _SLOT_SIZE)
-        self._memory = mmap.mmap(descriptor, _SLOTS * _SLOT_SIZE)
+        # On Linux, a file that is open for appending takes no notice of a write's offset.
+        fcntl.fcntl(descriptor, fcntl.F_SETFL, 0)
+        self._descriptor = descriptor
         self._written = 0
 
     def write(self, operation: Operation) -> None:
-        line = encode(operation)[:_SLOT_SIZE]
-        start = self._written % _SLOTS * _SLOT_SIZE
-        self._memory[start : start + len(line)] = line
+        self._fill(self._written % _SLOTS, encode(operation)[:_SLOT_SIZE])
         self._written += 1
 
     def clear(self) -> None:
         for slot in range(min(self._written, _SLOTS)):
-            self._memory[slot * _SLOT_SIZE] = 0
+            self._fill(slot, b"\n")
         self._written = 0
+
+    def _fill(self, slot: int, line: bytes) -> None:
+        try:
+            os.pwrite(self._descriptor, line, slot * _SLOT_SIZE)
+        except OSError:
+            # It only helps to explain a crash, which is no reason to fail a test.
+            return
 
 
 def read_journal(descriptor: int) -> list[Operation]:

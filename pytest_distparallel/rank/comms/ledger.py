@@ -3,13 +3,12 @@
 from __future__ import annotations
 
 import math
-import threading
-import zlib
 from collections import deque
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field
 from typing import Any, TypeVar
 
+from pytest_distparallel.internals.originals import threading, zlib
 from pytest_distparallel.rank.comms.journal import Journal
 from pytest_distparallel.wire.calls import Operation, Tally
 
@@ -54,6 +53,8 @@ class Ledger:
             self.operations: deque[Operation] = deque(maxlen=WINDOW)
             self.unwaited: dict[int, Call] = {}
             self.queued: deque[tuple[Call, int]] = deque(maxlen=WINDOW)
+            # The calls behind each future that is not complete; none if we do not know them.
+            self.futures: dict[object, Sequence[Call]] = {}
             self.broken: int | None = None
             self.comparable = True
             self.refusals = 0
@@ -72,12 +73,13 @@ class Ledger:
         # The two ends of a transfer may differ in size.
         signature = operation["signature"] if operation.get("peer") is None else ""
         with self.lock:
-            self.clock += 1
+            # Another thread's wait may end, and move the clock on, at any time.
+            clock = self.clock = self.clock + 1
             before = self.lanes.get(lane)
             number = self.count(lane, operation["members"], signature)
-            operation.setdefault("batch", self.clock)
-            issued = Operation(issued=self.clock, number=number, **operation)
-            call = self.unwaited[self.clock] = Call(issued, lane_before=before, **details)
+            operation.setdefault("batch", clock)
+            issued = Operation(issued=clock, number=number, **operation)
+            call = self.unwaited[clock] = Call(issued, lane_before=before, **details)
             if len(self.unwaited) > WINDOW:
                 del self.unwaited[next(iter(self.unwaited))]
             self.operations.append(issued)
@@ -124,6 +126,20 @@ class Ledger:
         """Note that one of the device's streams waits for the call."""
         with self.lock:
             self.queued.append((call, self.clock if holds_up_later_calls else 1 << 62))
+
+    def expect_future(self, calls: Sequence[Call]) -> Callable[[object], None]:
+        """Note that callbacks may run once the calls complete. Returns one that says they have."""
+        key = object()
+
+        def complete(_future: object) -> None:
+            with self.lock:
+                self.futures.pop(key, None)
+                # The test's own callbacks are about to run, so any standstill starts afresh.
+                self.clock += 1
+
+        with self.lock:
+            self.futures[key] = calls
+        return complete
 
     def break_off(self, call: Call | None) -> None:
         """A wait raised, after which neither the counts nor the group can be trusted."""

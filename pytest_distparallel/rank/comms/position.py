@@ -2,19 +2,20 @@
 
 from __future__ import annotations
 
-import os
-import signal
-import threading
-from collections.abc import Callable, Iterable, Sequence
-from types import FrameType
+from collections.abc import Iterable, Mapping, Sequence
 
-from pytest_distparallel.internals import of_torch
+import pytest
+
+from pytest_distparallel import devices
+from pytest_distparallel.internals import of_python, of_torch
+from pytest_distparallel.internals.originals import os, signal, threading
 from pytest_distparallel.rank import threads
 from pytest_distparallel.rank.comms.ledger import Call, Ledger
+from pytest_distparallel.rank.comms.spinning import spinning_in
 from pytest_distparallel.rank.link import Link
-from pytest_distparallel.wire import lifetime
-from pytest_distparallel.wire.frames import stack_of
+from pytest_distparallel.rank.threads import Place
 from pytest_distparallel.wire.messages import Position, Probe
+from pytest_distparallel.world import World
 
 FINISHED = "finished"
 
@@ -23,51 +24,73 @@ class Responder:
     def __init__(self, link: Link, ledger: Ledger, asynchronous: bool) -> None:
         self._link, self._ledger, self._asynchronous = link, ledger, asynchronous
         self._main = threading.get_ident()
+        self._device: tuple[pytest.Config, World] | None = None
         self.phase = "start-up"
-        # Given the threads worth asking about, those that wait for the device.
-        self.find_blocked: Callable[[Iterable[int]], Iterable[int]] = lambda _: ()
-        threading.Thread(target=self._serve, name=threads.PROBE_THREAD_NAME, daemon=True).start()
+        # Why this rank's deadlocks may go unseen, in words that fit a reason to replace it.
+        self.failure: str | None = None
+        of_python.start_unlisted_thread(self._serve)
+
+    def watch_device(self, config: pytest.Config, world: World) -> None:
+        """Probes are answered from before the rank has a device, since binding one can hang."""
+        self._device = config, world
 
     def _serve(self) -> None:
         try:
             while True:
                 probe = self._link.probes.receive()
-                self._link.send(self._position(isinstance(probe, Probe) and probe.detailed))
-        except EOFError:
-            # The host has gone. Linux has killed us by now; other systems have not.
-            lifetime.send_signal(-os.getpgrp())
+                self._link.send(self._answer(isinstance(probe, Probe) and probe.detailed))
+        except BaseException as error:
+            # The channel also ends if a test closes it, and then has the cause.
+            cause = error.__cause__ or error
+            if isinstance(cause, EOFError | ConnectionError):
+                # The host has gone. Linux has killed us by now; other systems have not.
+                os.killpg(os.getpgrp(), signal.SIGKILL)
+            self.failure = f"the thread that answers probes died of {cause!r}"
+
+    def _answer(self, detailed: bool) -> Position:
+        try:
+            return self._position(detailed)
+        except BaseException as error:
+            self.failure = f"a probe raised {error!r}"
+            # The controller sends no further probe until each rank has answered.
+            return Position(self._ledger.clock, self.phase, blocked=False)
+        finally:
+            of_python.stay_unlisted()
 
     def _position(self, detailed: bool) -> Position:
         ledger = self._ledger
         with ledger.lock:
             clock, phase = ledger.clock, self.phase
+            places = threads.places(with_stack=self._main if detailed else None)
             # The main thread comes first, so that reports speak of its wait.
-            frames = threads.innermost_frames()
-            frames = dict(sorted(frames.items(), key=lambda f: f[0] != self._main))
-            del frames[threading.get_ident()]
-            on_device = self._waiting_for_device(frames)
-            needs = {i: self._needs(i, frame, i in on_device) for i, frame in frames.items()}
-            waits = [[call.operation.issued for call in calls] for calls in needs.values() if calls]
+            places = {self._main: places[self._main]} | places
+            on_device = self._waiting_for_device(places)
+            needs = {i: self._needs(i, place, i in on_device) for i, place in places.items()}
+            waits = [calls for calls in needs.values() if calls]
             idle = [ident for ident, calls in needs.items() if not calls]
-            blocked = all(self._cannot_act(ident, frames[ident], bool(waits)) for ident in idle)
-            blocked &= not _alarm_is_set()
+            blocked = all(self._cannot_act(ident, places[ident], bool(waits)) for ident in idle)
+            # A future's callbacks are as good as a thread that waits for its calls.
+            futures = list(ledger.futures.values())
+            blocked &= all(map(self._must_complete, futures)) and not _alarm_is_set()
             if not detailed:
                 return Position(clock, phase, blocked)
+            if blocked:
+                waits += futures
             return Position(
                 clock,
                 phase,
                 blocked,
-                waits,
+                [[call.operation.issued for call in calls] for calls in waits],
                 detailed=True,
                 synchronizing=self._main in on_device,
-                frames=stack_of(frames[self._main]),
+                frames=places[self._main].stack,
                 tally=ledger.tally(),
                 operations=list(ledger.operations),
                 queued=[(call.operation.issued, clock) for call, clock in ledger.queued],
                 broken=ledger.broken,
             )
 
-    def _needs(self, ident: int, frame: FrameType, on_device: bool) -> Sequence[Call]:
+    def _needs(self, ident: int, place: Place, on_device: bool) -> Sequence[Call]:
         """The calls that must complete before a thread can go on; none if it might anyway."""
         ledger = self._ledger
         if ident in ledger.waits:
@@ -75,42 +98,56 @@ class Responder:
         elif on_device:
             calls = [call for call, _ in ledger.queued]
             # The device's own synchronize, unlike a stream's or an event's, waits for everything.
-            if _is_synchronize(frame) and "self" not in frame.f_code.co_varnames:
+            if _is_synchronize(place) and "self" not in place.code.co_varnames:
                 calls += [call for call in ledger.unwaited.values() if call.streamed]
         elif self._asynchronous:
             calls = []
         else:
             # C++ code, such as DDP's, waits without our seeing it, before it returns.
-            here = (frame.f_code, frame.f_lasti)
+            here = (place.code, place.instruction)
             calls = [call for call in ledger.unwaited.values() if here in call.origins]
         # Device drivers spin while they wait; on CPU a thread that is waiting sleeps.
-        if not calls or not (self._asynchronous or threads.is_asleep(ident)):
-            return []
-        return [] if any(map(ledger.is_timed, calls)) else calls
+        if self._must_complete(calls) and (self._asynchronous or threads.is_asleep(ident)):
+            return calls
+        return []
 
-    def _cannot_act(self, ident: int, frame: FrameType, others_wait: bool) -> bool:
-        parked = threads.is_parked(frame) and threads.is_asleep(ident)
+    def _must_complete(self, calls: Sequence[Call]) -> bool:
+        """Whether a wait for these calls is known to end in no other way."""
+        return bool(calls) and not any(map(self._ledger.is_timed, calls))
+
+    def _cannot_act(self, ident: int, place: Place, others_wait: bool) -> bool:
+        parked = place.parked and threads.is_asleep(ident)
         if ident != self._main:
             return parked
         # On an accelerator the backward pass runs on another thread, which may be the one waiting.
-        in_backward = self._asynchronous and of_torch.is_backward(frame)
+        in_backward = self._asynchronous and of_torch.is_backward(place.code)
         return self.phase == FINISHED or (others_wait and (parked or in_backward))
 
-    def _waiting_for_device(self, frames: dict[int, FrameType]) -> set[int]:
+    def _waiting_for_device(self, places: Mapping[int, Place]) -> set[int]:
         """The threads that wait for the device, outside any call that we track."""
         ledger = self._ledger
-        if not self._asynchronous or not (ledger.queued or ledger.unwaited):
+        if not (self._asynchronous and self._device and (ledger.queued or ledger.unwaited)):
             return set()
-        found = {ident for ident, frame in frames.items() if _is_synchronize(frame)}
-        blocked = set(self.find_blocked(frames.keys() - found - ledger.waits.keys()))
-        if blocked - frames.keys():
+        found = {ident for ident, place in places.items() if _is_synchronize(place)}
+        blocked = set(_held_by_device(*self._device, places.keys() - found - ledger.waits.keys()))
+        if blocked - places.keys():
             # Autograd's thread has no Python frame, and its wait is that of whoever it works for.
-            found |= {ident for ident, frame in frames.items() if of_torch.is_backward(frame)}
+            found |= {ident for ident, place in places.items() if of_torch.is_backward(place.code)}
         return found | blocked
 
 
-def _is_synchronize(frame: FrameType) -> bool:
-    return frame.f_code.co_name == "synchronize"
+def _held_by_device(
+    config: pytest.Config, world: World, candidates: Iterable[int]
+) -> Iterable[int]:
+    told = config.hook.pytest_distparallel_blocked_threads(world=world)
+    if told is not None:
+        return told
+    libraries = devices.DRIVER_LIBRARIES.get(world.device.type)
+    return spinning_in(libraries, candidates) if libraries else ()
+
+
+def _is_synchronize(place: Place) -> bool:
+    return place.code.co_name == "synchronize"
 
 
 def _alarm_is_set() -> bool:

@@ -2,15 +2,14 @@
 
 from __future__ import annotations
 
-import torch
-import torch.distributed as dist
+from pytest_distparallel.internals.torch_originals import dist, torch
 
 
 def roll_call(device: torch.device, group: dist.ProcessGroup | None = None) -> float | None:
     """Collective. How many ranks answered, or None if the backend ran nothing."""
-    size = dist.get_world_size(group)
     answers = torch.ones(1, dtype=torch.float32, device=device)
     try:
+        size = dist.get_world_size(group)
         dist.all_reduce(answers, group=group)
         count = answers.item()
     except (RuntimeError, ValueError):

@@ -6,14 +6,9 @@ nothing of that, so the C library's profiler is asked where a thread's program c
 
 from __future__ import annotations
 
-import ctypes
-import os
-import signal
-import sys
-import time
 from collections.abc import Iterable, Sequence
-from pathlib import Path
 
+from pytest_distparallel.internals.originals import ctypes, os, signal, sys, time
 from pytest_distparallel.rank import threads
 
 _SAMPLES = 64
@@ -49,9 +44,9 @@ def spinning_in(libraries: Sequence[str], idents: Iterable[int]) -> list[int]:
 
 def _code_of(libraries: tuple[str, ...]) -> list[range]:
     found = []
-    for line in os.fsdecode(Path("/proc/self/maps").read_bytes()).splitlines():
+    for line in threads.read_proc("maps").splitlines():
         addresses, permissions, *_, file = line.split(maxsplit=5)
-        if "x" in permissions and os.path.basename(file).startswith(libraries):
+        if "x" in permissions and file.rpartition("/")[2].startswith(libraries):
             found.append(range(*(int(address, 16) for address in addresses.split("-"))))
     return found
 

@@ -6,16 +6,12 @@ collectives, of pipelining, and of C++ callers such as DDP's reducer.
 
 from __future__ import annotations
 
-import functools
-import threading
-import weakref
 from collections.abc import Callable, Iterator
 from typing import Any
 
-import torch
-import torch.distributed as dist
-
 from pytest_distparallel.internals import of_torch
+from pytest_distparallel.internals.originals import functools, weakref
+from pytest_distparallel.internals.torch_originals import dist, torch
 from pytest_distparallel.rank.comms.describing import (
     Group,
     describe_call,
@@ -24,38 +20,9 @@ from pytest_distparallel.rank.comms.describing import (
 )
 from pytest_distparallel.rank.comms.group_creation import GroupCreation
 from pytest_distparallel.rank.comms.ledger import WINDOW, Call, Ledger
+from pytest_distparallel.rank.device_calls import aimed_at
 from pytest_distparallel.wire import lanes
 from pytest_distparallel.world import World
-
-# Operator: its public name, and the argument whose dtype and size all members must agree on.
-OPERATORS: dict[str, tuple[str, int | None]] = {
-    "allreduce_": ("all_reduce", 0),
-    "allreduce_coalesced_": ("all_reduce", 0),
-    "broadcast_": ("broadcast", 0),
-    "reduce_": ("reduce", 0),
-    "allgather_": ("all_gather", 0),
-    "_allgather_base_": ("all_gather", 0),
-    "allgather_coalesced_": ("all_gather", 0),
-    "allgather_into_tensor_coalesced_": ("all_gather", 0),
-    "reduce_scatter_": ("reduce_scatter", 1),
-    "_reduce_scatter_base_": ("reduce_scatter", 1),
-    "reduce_scatter_tensor_coalesced_": ("reduce_scatter", 1),
-    "gather_": ("gather", 1),
-    "scatter_": ("scatter", 0),
-    "alltoall_": ("all_to_all", None),
-    "alltoall_base_": ("all_to_all", None),
-    "barrier": ("barrier", None),
-    "monitored_barrier_": ("monitored_barrier", None),
-    "send": ("send", 0),
-    "recv_": ("recv", 0),
-    "recv_any_source_": ("recv", 0),
-}
-
-
-def look_up_operators() -> dict[str, list[str]]:
-    """The argument names of each operator that this torch has."""
-    found = {operator: of_torch.operator_arguments("c10d", operator) for operator in OPERATORS}
-    return {operator: names for operator, names in found.items() if names}
 
 
 class Tracker:
@@ -63,70 +30,37 @@ class Tracker:
         self._ledger, self._world = ledger, world
         self._asynchronous, self._in_order = asynchronous, in_order
         self._groups: weakref.WeakKeyDictionary[Any, Group | None] = weakref.WeakKeyDictionary()
-        # Weak, so that a Work that the test drops dies as it would without us.
-        self._works: weakref.WeakKeyDictionary[Any, list[Call]] = weakref.WeakKeyDictionary()
-        self._newest = threading.local()
+        # By address, so that a work that the test drops dies as it would without us.
+        self._by_work: dict[int, list[Call]] = {}
         self._by_storage: dict[int, Call] = {}
         # The transfers of the batch that is being put together.
         self._coalesced: list[Call] = []
         self._creation = GroupCreation(ledger, world)
         self._main_stream = self._current_stream()
+        self._synchronize = aimed_at(world.device, "synchronize") if asynchronous else None
 
     def install(self) -> None:
-        for operator, names in look_up_operators().items():
-            observer = functools.partial(self._launch, *OPERATORS[operator], names)
+        for operator, names in of_torch.look_up_operators().items():
+            observer = functools.partial(self._launch, *of_torch.OPERATORS[operator], names)
             of_torch.intercept_operator("c10d", operator, observer)
-        of_torch.intercept_operator("_c10d_functional", "wait_tensor", self._wait_for_tensor)
+        of_torch.intercept_tensor_wait(self._wait_for_tensor)
         self._creation.install()
         of_torch.intercept_batch_end(self._end_batch)
-        wait = dist.Work.wait
-
-        def observed_wait(work: dist.Work, *arguments: Any, **keywords: Any) -> Any:
-            __tracebackhide__ = True
-            timed = any((*arguments, *keywords.values()))
-            return self._wait(work, timed, lambda: wait(work, *arguments, **keywords))
-
-        of_torch.hide_from_compiler(observed_wait)
-        dist.Work.wait = observed_wait  # type: ignore[method-assign,assignment]
-        if self._asynchronous:
-            self._watch_futures()
-
-    def _watch_futures(self) -> None:
-        """On a device a future is complete at once, and a stream waits for its work unseen."""
-        get_future = dist.Work.get_future
-
-        def observed(work: dist.Work) -> Any:
-            __tracebackhide__ = True
-            for call in self._works.get(work, []):
-                if call.streamed:
-                    self._ledger.queue(call, holds_up_later_calls=False)
-            return get_future(work)
-
-        dist.Work.get_future = observed  # type: ignore[method-assign,assignment]
+        of_torch.intercept_wait(self._wait)
+        of_torch.intercept_futures(self._hand_out_future)
 
     def forget(self) -> None:
-        self._newest.work = None
+        self._by_work.clear()
         self._by_storage.clear()
         self._coalesced.clear()
 
     def drain_device(self) -> None:
         """Wait for the device, so that its errors and hangs are charged to the test at fault."""
         __tracebackhide__ = True
-        if self._asynchronous:
+        if self._synchronize:
             ledger = self._ledger
             pending = [*ledger.unwaited.values(), *(call for call, _ in ledger.queued)]
             ledger.block_on(pending, self._synchronize)
-
-    def _synchronize(self) -> None:
-        __tracebackhide__ = True
-        device = self._world.device
-        module = torch.get_device_module(device)
-        if device.type == "cpu" or not hasattr(module, "device"):
-            module.synchronize()
-            return
-        # The test may have left another device current.
-        with module.device(device.index):
-            module.synchronize()
 
     def _launch(
         self,
@@ -137,7 +71,6 @@ class Tracker:
         values: tuple[Any, ...],
     ) -> Any:
         __tracebackhide__ = True
-        self._newest.work = None
         # Trailing arguments that have their default value are left out.
         arguments = dict(zip(names, values, strict=False))
         with of_torch.unobserved():
@@ -190,13 +123,21 @@ class Tracker:
         is_apart = peer is not None and process_group.bound_device_id is None
         return {"queue": f"{group.lane}/{peer}" if is_apart else group.lane}
 
-    def _end_batch(self, proceed: Callable[[], Any], _group: dist.ProcessGroup) -> Any:
+    def _end_batch(self, proceed: Callable[[], Any], *_: object) -> Any:
         __tracebackhide__ = True
         calls, self._coalesced = self._coalesced, []
         work = self._ledger.block_on(calls or None, proceed)
         if work is not None:
-            self._works[work] = calls
+            self._remember(work, calls)
         return work
+
+    def _remember(self, work: dist.Work, calls: list[Call]) -> None:
+        address = of_torch.address_of(work)
+        # A work that nobody waits for in Python leaves its entry behind, so the oldest go.
+        self._by_work.pop(address, None)
+        self._by_work[address] = calls
+        if len(self._by_work) > WINDOW:
+            self._by_work.pop(next(iter(self._by_work)), None)
 
     def _follow(
         self, call: Call, result: Any, outputs: Any, async_op: bool, from_cpp: bool
@@ -205,9 +146,7 @@ class Tracker:
         boxed = result[-1] if isinstance(result, tuple) else result
         work = None if boxed is None else dist.Work.unbox(boxed)
         if work is not None:
-            # Alive until the caller has it, so that the caller gets this very object.
-            self._newest.work = work
-            self._works[work] = [call]
+            self._remember(work, [call])
         if boxed is None or (work is None and not async_op):
             self._settle(call)
         elif work is None:
@@ -227,18 +166,28 @@ class Tracker:
             self._groups[group] = describe_group(group)
         return self._groups[group]
 
-    def _wait(self, work: dist.Work, timed: bool, proceed: Callable[[], Any]) -> Any:
+    def _wait(self, proceed: Callable[[], Any], work: dist.Work, *timeout: object) -> Any:
         __tracebackhide__ = True
-        calls = self._works.get(work, [])
-        self._newest.work = None
-        result = self._block(calls, timed, proceed)
-        if calls and calls[0].operation.peer == lanes.ANY_SOURCE and self._works.pop(work, []):
+        address = of_torch.address_of(work)
+        calls = self._by_work.get(address, [])
+        result = self._block(calls, any(timeout), proceed)
+        if self._by_work.pop(address, None) and calls[0].operation.peer == lanes.ANY_SOURCE:
             self._learn_source(calls[0], work)
         return result
 
+    def _hand_out_future(self, proceed: Callable[[], Any], work: dist.Work) -> Any:
+        __tracebackhide__ = True
+        calls, future = self._by_work.get(of_torch.address_of(work), []), proceed()
+        if not future.done():
+            future.add_done_callback(self._ledger.expect_future(calls))
+        for call in calls:
+            # On a device a future is complete at once, and a stream waits for its work unseen.
+            if call.streamed:
+                self._ledger.queue(call, holds_up_later_calls=False)
+        return future
+
     def _wait_for_tensor(self, proceed: Callable[[], Any], values: tuple[Any, ...]) -> Any:
         __tracebackhide__ = True
-        self._newest.work = None
         call = self._by_storage.pop(_storage_of(values[0]), None)
         return self._block([call] if call else [], False, proceed)
 
@@ -256,7 +205,7 @@ class Tracker:
 
     def _current_stream(self) -> object:
         if self._asynchronous and self._world.device.type != "cpu":
-            return torch.accelerator.current_stream()
+            return torch.accelerator.current_stream(torch.accelerator.current_device_index())
         return None
 
     def _learn_source(self, call: Call, work: dist.Work) -> None:

@@ -1,0 +1,151 @@
+"""Private names of Python and its standard library, and what a rank patches there."""
+
+from __future__ import annotations
+
+import _thread
+import atexit
+import contextlib
+import importlib
+import io
+import os
+import sys
+import threading
+from collections.abc import Callable
+from types import FrameType
+from typing import Any, NoReturn
+
+from pytest_distparallel.internals import originals
+from pytest_distparallel.internals.originals import gc, operator
+
+_WAITING_MODULES = (
+    "threading",
+    "selectors",
+    "multiprocessing.connection",
+    "multiprocessing.queues",
+)
+# Their threads wake by the clock, but never communicate or release a rank that waits.
+_HOUSEKEEPERS = ("tqdm._monitor", "torch.utils.data._utils.pin_memory")
+
+# The frame so many calls up from the caller's.
+frame_at = originals.sys._getframe
+# Ends the process there and then.
+exit_at_once = originals.os._exit
+
+# The dict behind os.environ: going through its mapping methods is far slower.
+_variables: dict[bytes, bytes] = os.environb._data  # type: ignore[attr-defined]
+_listed: dict[int, threading.Thread] = threading._active  # type: ignore[attr-defined]
+_unlisted: set[int] = set()
+
+
+def innermost_frames() -> dict[int, FrameType]:
+    """Each thread's, by its ident.
+
+    A caller that stores the result must drop its own thread's entry. That cycle would keep the
+    test's locals alive until a garbage collection.
+    """
+    look = originals.sys._current_frames
+    if not (3, 11) <= originals.sys.version_info < (3, 11, 12):
+        return look()
+    # There, a garbage collection that starts inside the call can deadlock (cpython#106883).
+    # No bytecode runs between the steps, so no other thread sees the collector switched off.
+    steps = gc.disable, look, gc.enable if gc.isenabled() else gc.disable
+    return tuple(map(operator.methodcaller("__call__"), steps))[1]
+
+
+def is_parked(frame: FrameType) -> bool:
+    """Whether a thread with this innermost frame matters only if another thread wakes it."""
+    module, function = frame.f_globals.get("__name__"), frame.f_code.co_name
+    if (module, function) == ("concurrent.futures.thread", "_worker"):
+        return True
+    if module not in _WAITING_MODULES:
+        return False
+    caller: FrameType | None = frame
+    while caller is not None and caller.f_globals.get("__name__") in _WAITING_MODULES:
+        caller = caller.f_back
+    if caller is not None and caller.f_globals.get("__name__") in _HOUSEKEEPERS:
+        return True
+    untimed = module == "threading" and frame.f_locals.get("timeout", 0) in (None, -1)
+    return untimed and function in ("wait", "join", "_wait_for_tstate_lock")
+
+
+def start_unlisted_thread(function: Callable[[], None]) -> None:
+    """Start a thread that `threading` does not list, trace or wait for."""
+    _unlisted.add(_thread.start_new_thread(function, ()))
+
+
+def stay_unlisted() -> None:
+    """`threading` lists any thread that asks who it is, as one does by logging."""
+    _listed.pop(originals.threading.get_ident(), None)
+
+
+def listed_threads() -> set[threading.Thread]:
+    return {thread for thread in originals.threading.enumerate() if thread.ident not in _unlisted}
+
+
+def variables() -> dict[bytes, bytes]:
+    return _variables.copy()
+
+
+def set_variable(name: bytes, value: bytes | None) -> None:
+    if value is None:
+        originals.os.unsetenv(name)
+        _variables.pop(name, None)
+    else:
+        originals.os.putenv(name, value)
+        _variables[name] = value
+
+
+def watch_imports(begin: Callable[[str], None], end: Callable[[], None] = lambda: None) -> None:
+    """Call `begin(name)` before each attempt to load a module, and `end()` after it.
+
+    The lock around an import is the one place that adds no frame to the module's stack, where it
+    would misdirect the module's warnings, and no finder to `sys.meta_path`.
+    """
+    machinery: Any = importlib.import_module("importlib._bootstrap")
+    lock_for, modules = machinery._ModuleLockManager, sys.modules
+
+    class WatchedLock:
+        def __init__(self, name: str) -> None:
+            self._name, self._lock = name, lock_for(name)
+
+        def __enter__(self) -> None:
+            self._is_new = self._name not in modules
+            if self._is_new:
+                begin(self._name)
+            self._lock.__enter__()
+
+        def __exit__(self, *error: object) -> None:
+            self._lock.__exit__(*error)
+            if self._is_new:
+                end()
+
+    machinery._ModuleLockManager = WatchedLock
+
+
+def replace_streams(stdin: io.TextIOBase, stdout: io.TextIOBase, stderr: io.TextIOBase) -> None:
+    sys.stdin, sys.stdout, sys.stderr = stdin, stdout, stderr
+
+
+def intercept_exit(last_words: Callable[[], None]) -> None:
+    """Call a function whenever `os._exit` is about to end the process."""
+
+    def _exit(status: int) -> NoReturn:
+        last_words()
+        exit_at_once(status)
+
+    os._exit = _exit
+
+
+def forget_exit_handlers() -> None:
+    """In a forked process: those that it inherited are its parent's to run."""
+    atexit._clear()
+
+
+def run_exit_handlers() -> None:
+    """Wait for threads and call the atexit functions, as Python does when it ends."""
+    me = originals.threading.get_ident()
+    if any(not thread.daemon and thread.ident != me for thread in listed_threads()):
+        # Executors stop their idle workers here.
+        with contextlib.suppress(AttributeError):
+            threading._shutdown()  # type: ignore[attr-defined]
+    atexit._run_exitfuncs()
