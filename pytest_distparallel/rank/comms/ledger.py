@@ -3,13 +3,12 @@
 from __future__ import annotations
 
 import math
-import threading
-import zlib
 from collections import deque
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field
 from typing import Any, TypeVar
 
+from pytest_distparallel.internals.originals import threading, zlib
 from pytest_distparallel.rank.comms.journal import Journal
 from pytest_distparallel.wire.calls import Operation, Tally
 
@@ -65,6 +64,8 @@ class Ledger:
             self.unwaited: dict[int, Call] = {}
             self.queued: deque[tuple[Call, int]] = deque(maxlen=WINDOW)
             self._broken: deque[tuple[object, Sequence[Call]]] = deque(maxlen=_BROKEN_WAITS)
+            # The calls behind each future that is not complete; none if we do not know them.
+            self.futures: dict[object, Sequence[Call]] = {}
             self.comparable = True
             self.refusals = 0
             self._journal.clear()
@@ -82,12 +83,13 @@ class Ledger:
         # The two ends of a transfer may differ in size.
         signature = operation["signature"] if operation.get("peer") is None else ""
         with self.lock:
-            self.clock += 1
+            # Another thread's wait may end, and move the clock on, at any time.
+            clock = self.clock = self.clock + 1
             before = self.lanes.get(lane)
             number = self.count(lane, operation["members"], signature)
-            operation.setdefault("batch", self.clock)
-            issued = Operation(issued=self.clock, number=number, **operation)
-            call = self.unwaited[self.clock] = Call(issued, lane_before=before, **details)
+            operation.setdefault("batch", clock)
+            issued = Operation(issued=clock, number=number, **operation)
+            call = self.unwaited[clock] = Call(issued, lane_before=before, **details)
             if len(self.unwaited) > WINDOW:
                 del self.unwaited[next(iter(self.unwaited))]
             self.operations.append(issued)
@@ -135,6 +137,20 @@ class Ledger:
         with self.lock:
             self.queued.append((call, self.clock if holds_up_later_calls else 1 << 62))
 
+    def expect_future(self, calls: Sequence[Call]) -> Callable[[object], None]:
+        """Note that callbacks may run once the calls complete. Returns one that says they have."""
+        key = object()
+
+        def complete(_future: object) -> None:
+            with self.lock:
+                self.futures.pop(key, None)
+                # The test's own callbacks are about to run, so any standstill starts afresh.
+                self.clock += 1
+
+        with self.lock:
+            self.futures[key] = calls
+        return complete
+
     def break_off(self, calls: Sequence[Call], error: BaseException) -> None:
         """A wait raised, after which neither the counts nor the group can be trusted."""
         self.comparable = False
@@ -160,9 +176,8 @@ class Ledger:
         while entry and entry.tb_next:
             entry = entry.tb_next
         here = entry and (entry.tb_frame.f_code, entry.tb_lasti)
-        return [call for call in list(self.unwaited.values()) if here in call.origins][
-            -_BROKEN_WAITS:
-        ]
+        calls = [call for call in list(self.unwaited.values()) if here in call.origins]
+        return calls[-_BROKEN_WAITS:]
 
     def is_timed(self, call: Call) -> bool:
         timeout = call.timeout()
