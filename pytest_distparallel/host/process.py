@@ -2,6 +2,8 @@
 
 from __future__ import annotations
 
+import contextlib
+import fcntl
 import os
 import signal
 import socket
@@ -26,7 +28,13 @@ _DUMP_PATIENCE = 1.0
 
 
 def _scratch_file() -> int:
-    # It has no name, so nothing is left behind however the run ends.
+    """It has no name, so nothing is left behind however the run ends."""
+    if hasattr(os, "memfd_create"):
+        # In memory, so that a crash can be explained on a full disk too.
+        with contextlib.suppress(OSError):
+            descriptor = os.memfd_create("distparallel")
+            fcntl.fcntl(descriptor, fcntl.F_SETFL, os.O_APPEND)
+            return descriptor
     with tempfile.TemporaryFile("a+b") as file:
         return os.dup(file.fileno())
 

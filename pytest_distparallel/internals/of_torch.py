@@ -41,6 +41,7 @@ OPERATORS: dict[str, tuple[str, int | None]] = {
 }
 # The function in which a thread sits while the autograd engine works for it.
 BACKWARD_FUNCTION = "_engine_run_backward"
+COMPILER_MODULE = "torch._dynamo"
 
 
 def is_backward(code: CodeType) -> bool:

@@ -2,16 +2,14 @@
 
 from __future__ import annotations
 
-import atexit
 from collections.abc import Mapping
 from typing import NoReturn
 
 import pytest
 
 from pytest_distparallel.integrations import coverage
-from pytest_distparallel.internals import of_pytest, of_torch
+from pytest_distparallel.internals import of_pytest, of_python, of_torch
 from pytest_distparallel.rank import late_imports
-from pytest_distparallel.rank.comms import tracking
 from pytest_distparallel.rank.link import Descriptors, Link
 from pytest_distparallel.rank.serving import serve
 from pytest_distparallel.wire.specs import RankSpec
@@ -19,9 +17,8 @@ from pytest_distparallel.wire.specs import RankSpec
 
 def warm_up() -> None:
     """In the host: fill the caches that every new rank would otherwise fill for itself."""
-    tracking.look_up_operators()
+    of_torch.look_up_operators()
     of_torch.library_for("c10d")
-    of_torch.load_device_mode()
 
 
 def run_forked(
@@ -32,7 +29,7 @@ def run_forked(
     host: int,
 ) -> NoReturn:
     link = Link(spec, descriptors, host)
-    atexit._clear()
+    of_python.forget_exit_handlers()
     of_pytest.abandon_capture(session.config)
     if spec.rank == 0:
         late_imports.announce_to(link.send)

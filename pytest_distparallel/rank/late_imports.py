@@ -4,14 +4,14 @@ from __future__ import annotations
 
 from collections.abc import Callable
 
-from pytest_distparallel.internals import of_python
+from pytest_distparallel.internals import of_python, of_torch
 from pytest_distparallel.wire.messages import Importing
 
 # Only modules that are known to start no thread and to change no switch when imported.
 _WORTH_PRELOADING = frozenset(
     {
         "sympy",
-        "torch._dynamo",
+        of_torch.COMPILER_MODULE,
         "torch.distributed.checkpoint",
         "torch.distributed.fsdp",
         "torch.distributed.pipelining",

@@ -3,10 +3,7 @@
 from __future__ import annotations
 
 import contextlib
-import functools
-import gc
 import sys
-import time
 import traceback
 from collections.abc import Callable, Generator, Iterable, Mapping
 from pathlib import Path
@@ -14,11 +11,10 @@ from typing import Any, NoReturn
 
 import pytest
 
-from pytest_distparallel import devices
 from pytest_distparallel.integrations import hypothesis, snapshots
-from pytest_distparallel.internals import of_pytest, of_torch
+from pytest_distparallel.internals import of_pytest, of_python, of_torch
+from pytest_distparallel.internals.originals import functools, gc, time
 from pytest_distparallel.rank import PLUGIN_NAME, joining
-from pytest_distparallel.rank.comms import spinning
 from pytest_distparallel.rank.comms.describing import describe_group
 from pytest_distparallel.rank.comms.journal import Journal
 from pytest_distparallel.rank.comms.ledger import Ledger
@@ -106,11 +102,11 @@ class Rank:
         _leave_reporting_to_controller(config, Path(spec.basetemp))
         of_torch.mute_call_log()
         self.world = joining.bind_device(spec)
-        self.shared_folder = Path()
+        self._shared_folder = ""
         self._has_done_job = self._has_failed = False
         # The last test that this rank began.
         self._item: pytest.Item | None = None
-        self._responder.find_blocked = self._blocked_threads
+        self._responder.watch_device(config, self.world)
         self._store = joining.open_store(spec.rank, link.descriptors.store)
         joining.join(config, spec, self.world, self._store)
         self._tracker = Tracker(self._ledger, self.world, spec)
@@ -127,6 +123,11 @@ class Rank:
                 config.pluginmanager.register(plugin)
         config.pluginmanager.register(self, PLUGIN_NAME)
         self._interruptible = Interruptible()
+
+    @property
+    def shared_folder(self) -> Path:
+        # Made only on demand: pathlib calls functions that a wider fixture may have mocked.
+        return Path(self._shared_folder)
 
     def obey(self) -> None:
         while True:
@@ -163,13 +164,6 @@ class Rank:
                 return "the group runs no more calls"
         return None
 
-    def _blocked_threads(self, candidates: Iterable[int]) -> Iterable[int]:
-        told = self._session.config.hook.pytest_distparallel_blocked_threads(world=self.world)
-        if told is not None:
-            return told
-        libraries = devices.DRIVER_LIBRARIES.get(self.world.device.type)
-        return spinning.spinning_in(libraries, candidates) if libraries else ()
-
     def _begin(self, order: m.Order) -> None:
         is_test = isinstance(order, m.RunTest)
         self._responder.phase = "setup" if is_test else "teardown"
@@ -189,7 +183,7 @@ class Rank:
         # pytest asks the next test only for its ancestors, so one of them can stand in for it.
         stand_in: Any = item.listchain()[order.shared_scopes - 1] if order.shared_scopes else None
         nextitem = self._tests.get(order.next_test or "", stand_in)
-        self.shared_folder = Path(order.shared_folder)
+        self._shared_folder = order.shared_folder
         self._item = item
         try:
             if order.is_job:
@@ -218,7 +212,7 @@ class Rank:
         """Do what pytest does when a session ends, and report what that raises."""
         self._has_failed = True
         self._outside_a_test(functools.partial(self._leave_scopes, 0), gc.collect)
-        self._link.wait_for_threads()
+        of_python.wait_for_threads()
         self._outside_a_test()
         self._finish()
 
@@ -278,7 +272,7 @@ class Rank:
                 list(reporter.warnings),
                 reporter.properties,
                 self._snapshots(),
-                spoiled,
+                spoiled or self._responder.failure,
                 # A backend written in Python refuses unseen, but the suites then say so.
                 refused=self._reset is not None and (ledger.refusals > 0 or reporter.unsupported),
                 groups=_lanes_of_groups() if reporter.failed else None,

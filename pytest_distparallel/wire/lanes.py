@@ -2,8 +2,9 @@
 
 from __future__ import annotations
 
-import zlib
 from collections.abc import Sequence
+
+from pytest_distparallel.internals.originals import zlib
 
 ANY_SOURCE = -1
 

@@ -273,7 +273,8 @@ class Position(Message):
     """The answer to a probe.
 
     `blocked` means that no thread can act until some communication completes; `waits` then lists,
-    for each waiting thread, the operations that it needs. A finished rank is blocked on nothing.
+    for each waiting thread and then each incomplete future, the operations that it needs. A
+    finished rank is blocked on nothing.
     """
 
     clock: int

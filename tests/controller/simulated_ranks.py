@@ -181,7 +181,7 @@ class SimulatedRank:
             self._work, self._phase = None, "finished"
         except Died as death:
             # A large process closes its connections long before its parent can reap it.
-            self._die(death.args[0], self.draw.choice([0, 0, 0.3, 2]))
+            self._die(death.args[0], self.draw.choice([0, 0, 0.3, 3]))
         else:
             if isinstance(wanted, Operation):
                 self._waits_for = wanted

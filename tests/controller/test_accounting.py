@@ -28,11 +28,11 @@ def work(name, plan, late=None):
     return Work(name, plan, RunTest(new_run_id(), name, None, 2, "", DEADLINE), SCOPES, late)
 
 
-def play(case, draw):
+def play(case, draw, stall):
     """Run the case, then a test that passes, then end the session."""
     hosts = SimulatedHosts(case.scripts, draw)
     console = SimpleNamespace(streaming=False, take=dict)
-    limits = Limits(DEADLINE, stall=draw.choice([0.1, 0.1, 1, None]))
+    limits = Limits(DEADLINE, stall)
     pools = Pools(supply_of(hosts), console, Narrator("/"), limits)
     attempt = pools.run(work("case", Plan(Kind(3), case.isolate), expectation(case.late)))
     heard = pools.take_aftermath()
@@ -43,7 +43,8 @@ def play(case, draw):
 
 
 def check(case, draw):
-    hosts, attempt, following, heard_at_once, heard = play(case, draw)
+    stall = draw.choice([0.1, 0.1, 1, None])
+    hosts, attempt, following, heard_at_once, heard = play(case, draw, stall)
     outcome, expected = attempt.verdict.outcome, endings.outcome_of(case)
     ranks = list(next(iter(hosts.pools.values())).values())
     errors = str([error.longrepr for error in heard.errors])
@@ -60,6 +61,10 @@ def check(case, draw):
     for rank in ranks:
         if is_green and rank.was_interrupted_at_work and rank.script.ending != "hang":
             assert all(endings.is_excused(case, other, "fail") for other in endings.RANKS)
+            assert not rank.script.wider
+    # Only a hang waits for the deadline, unless the diagnosis of deadlocks is off.
+    if stall and not any(script.ending == "hang" for script in case.scripts):
+        assert "timeout" not in str(attempt.verdict.longrepr)
 
     # Rule 4, and that nothing else is taken for an error.
     for rank in ranks:

@@ -5,9 +5,8 @@ from __future__ import annotations
 import contextlib
 from datetime import timedelta
 
-import torch
-
 from pytest_distparallel.internals import of_torch
+from pytest_distparallel.internals.torch_originals import torch
 
 _UNUSED_TAG = (1 << 31) - 1
 
