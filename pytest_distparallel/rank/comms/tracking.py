@@ -39,7 +39,7 @@ class Tracker:
         self._coalesced: list[Call] = []
         self._creation = GroupCreation(ledger, world)
         self._main_stream = self._current_stream()
-        self._synchronize = aimed_at(world.device, "synchronize") if asynchronous else None
+        self._synchronize = aimed_at(world.device, "synchronize") if spec.asynchronous else None
 
     def install(self) -> None:
         for operator, names in of_torch.look_up_operators().items():
