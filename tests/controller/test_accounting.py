@@ -90,14 +90,22 @@ def check(case, draw):
 
 
 @pytest.mark.parametrize("part", range(PARTS))
-def test_the_rules_hold_whatever_the_timing(part):
+def test_the_rules_hold(part):
     outcomes = Counter()
     for seed in range(part, CASES, PARTS):
         case = endings.generate(seed)
-        for timing in range(2):
-            try:
-                outcomes[check(case, random.Random(f"{seed} {timing}"))] += 1
-            except AssertionError as error:
-                raise AssertionError(f"seed {seed}, timing {timing}: {case}") from error
+        try:
+            outcomes[check(case, random.Random(-seed))] += 1
+        except AssertionError as error:
+            raise AssertionError(f"seed {seed}: {case}") from error
     print(outcomes)
     assert len(outcomes) == 7
+
+
+def test_a_verdict_does_not_depend_on_timing():
+    for seed in range(CASES // 100):
+        case = endings.generate(seed)
+        attempts = [play(case, random.Random(timing), 0.1)[1] for timing in range(10)]
+        outcomes = {attempt.verdict.outcome for attempt in attempts}
+        # There the backend decides whether the error is the test's or its teardown's.
+        assert len(outcomes) == 1 or endings.outcome_of(case) == "red", f"seed {seed}: {case}"
