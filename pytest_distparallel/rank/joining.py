@@ -15,6 +15,7 @@ import torch
 import torch.distributed as dist
 
 from pytest_distparallel.internals import of_torch
+from pytest_distparallel.rank import master_port
 from pytest_distparallel.wire.specs import RankSpec
 from pytest_distparallel.world import World
 
@@ -38,18 +39,18 @@ def bind_device(spec: RankSpec) -> World:
 
 
 @functools.cache
-def open_store(rank: int, listener: int) -> dist.Store:
+def open_store(rank: int, listener: int, makes_group: bool) -> dist.Store:
     """Connect to the world's store, which rank 0 serves, and have bare initialisations use it."""
-    port = int(os.environ["MASTER_PORT"])
     store = dist.TCPStore(
         os.environ["MASTER_ADDR"],
-        port,
+        int(os.environ["MASTER_PORT"]),
         is_master=rank == 0,
         timeout=_PATIENCE,
         wait_for_workers=False,
         multi_tenant=True,
         master_listen_fd=listener if rank == 0 else None,
     )
+    port = master_port.provide(rank, store, set_aside=not makes_group)
     # Each initialisation names its keys as the last one did, so each needs a prefix of its own.
     counters: dict[int, Iterator[int]] = defaultdict(itertools.count)
 
