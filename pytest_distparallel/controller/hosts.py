@@ -3,19 +3,18 @@
 from __future__ import annotations
 
 import contextlib
-import os
 import selectors
 import socket
 import time
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 
-from pytest_distparallel.host.methods import HostProcess
-from pytest_distparallel.host.relay import LOOPBACK
+from pytest_distparallel.host.detaching import HostProcess
 from pytest_distparallel.wire import lifetime
 from pytest_distparallel.wire import messages as m
 from pytest_distparallel.wire.channel import Channel
 from pytest_distparallel.wire.codec import Message
+from pytest_distparallel.wire.ports import LOOPBACK
 from pytest_distparallel.wire.specs import RankSpec
 
 _HOST_EXIT_PATIENCE = 6.0
@@ -143,7 +142,10 @@ class Hosts:
     def _end(self, host: _Host, patience: float) -> None:
         host.channel.close()
         process, host.process = host.process, None
-        if process is None or _reap(process.pid, patience):
+        if process is None:
+            return
+        process.end(patience)
+        if process.status == 0:
             return
         # The host did not clear up after itself.
         for (_, rank), pid in self._living.items():
@@ -163,16 +165,3 @@ class Hosts:
             with contextlib.suppress(EOFError, ValueError, OSError):
                 host.channel.read(block=False)
             host.channel.close()
-
-
-def _reap(pid: int, patience: float) -> bool:
-    """Whether the process exited by itself. It is gone either way."""
-    deadline = time.monotonic() + patience
-    with contextlib.suppress(ChildProcessError):
-        while not (found := os.waitpid(pid, os.WNOHANG))[0] and time.monotonic() < deadline:
-            time.sleep(0.002)
-        if found[0]:
-            return found[1] == 0
-        lifetime.send_signal(pid)
-        os.waitpid(pid, 0)
-    return False

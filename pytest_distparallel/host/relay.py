@@ -13,21 +13,22 @@ import time
 from collections.abc import Callable
 from dataclasses import replace
 
+from pytest_distparallel.host import full_disk
 from pytest_distparallel.host.output import OutputPipe
 from pytest_distparallel.host.process import RankProcess, RankStarter
 from pytest_distparallel.wire import lifetime
 from pytest_distparallel.wire import messages as m
 from pytest_distparallel.wire.channel import Channel
 from pytest_distparallel.wire.codec import Message, decode, encode, encode_from_rank, type_of
+from pytest_distparallel.wire.ports import listen_on
 from pytest_distparallel.wire.specs import RankSpec
 
-LOOPBACK = "127.0.0.1"
 LOST_CONTROLLER = 70
 
 _ENDING_SIGNALS = (signal.SIGTERM, signal.SIGHUP, signal.SIGINT)
 # What a rank printed before one of these must reach the controller first.
 _AFTER_OUTPUT = (m.Ready, m.StartFailed, m.Finished, m.NeedInput, m.Exited)
-_PARENT_CHECK_INTERVAL = 0.25
+_LIFE_CHECK_INTERVAL = 0.25
 _DUMP_CHECK_INTERVAL = 0.02
 
 
@@ -35,12 +36,12 @@ class Host:
     def __init__(
         self,
         controller: Channel,
-        parent: int,
+        controller_pid: int,
         owner: str,
         starter: RankStarter,
         preload: Callable[[str], None] | None = None,
     ) -> None:
-        self._controller, self._parent, self._owner = controller, parent, owner
+        self._controller, self._controller_pid, self._owner = controller, controller_pid, owner
         self._starter, self._preload = starter, preload
         self._ranks: dict[tuple[int, int], RankProcess] = {}
         # Unlike epoll, poll keeps no kernel state that a forked rank would share.
@@ -66,15 +67,17 @@ class Host:
         self._watch(self._controller.fileno(), self._on_controller)
         try:
             # A child of the controller may hold its socket open, so end-of-file is not enough.
-            while self._serving and os.getppid() == self._parent:
-                self._turn()
+            while self._serving and lifetime.is_running(self._controller_pid):
+                next_check = time.monotonic() + _LIFE_CHECK_INTERVAL
+                while self._serving and (remaining := next_check - time.monotonic()) > 0:
+                    self._turn(remaining)
         finally:
             self._end_everything()
         return self._exit_status
 
-    def _turn(self) -> None:
+    def _turn(self, patience: float) -> None:
         dumping = [process for process in self._ranks.values() if process.owes_stack]
-        interval = _DUMP_CHECK_INTERVAL if dumping else _PARENT_CHECK_INTERVAL
+        interval = _DUMP_CHECK_INTERVAL if dumping else patience
         for key, _ in self._selector.select(interval):
             # An earlier handler of this turn may have closed the descriptor.
             if self._selector.get_map().get(key.fd) is key:
@@ -134,7 +137,9 @@ class Host:
                         store, port = listener.fileno(), listener.getsockname()[1]
                     self._start_rank(order, spec, store, port)
             except OSError as error:
-                failure = m.StartFailed(f"the process could not be created: {error}")
+                failure = m.StartFailed(
+                    f"the process could not be created: {full_disk.explain(error)}"
+                )
                 self._controller.send(m.FromRank(order.pool, spec.rank, failure))
                 return
 
@@ -258,16 +263,6 @@ class Host:
             if not self._ranks and not lifetime.children():
                 return
             time.sleep(0.002)
-
-
-def listen_on(address: str) -> socket.socket:
-    """A socket on a free port that can be reached at `address`."""
-    if address == LOOPBACK:
-        return socket.create_server((address, 0), backlog=1024)
-    # A machine's name often resolves, on the machine itself, to an address that others cannot use.
-    both = socket.has_dualstack_ipv6()
-    family = socket.AF_INET6 if both else socket.AF_INET
-    return socket.create_server(("", 0), family=family, backlog=1024, dualstack_ipv6=both)
 
 
 def _raise_descriptor_limit() -> None:

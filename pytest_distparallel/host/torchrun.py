@@ -11,12 +11,12 @@ from collections.abc import Callable
 from datetime import timedelta
 from typing import Any, NoReturn
 
-from pytest_distparallel.host.methods import HostProcess
-from pytest_distparallel.host.relay import LOOPBACK, LOST_CONTROLLER
-from pytest_distparallel.verdict.wording import describe_exit
+from pytest_distparallel.host.detaching import HostProcess
+from pytest_distparallel.host.relay import LOST_CONTROLLER
 from pytest_distparallel.wire import lifetime
 from pytest_distparallel.wire.channel import Channel
 from pytest_distparallel.wire.messages import Hello
+from pytest_distparallel.wire.ports import LOOPBACK
 from pytest_distparallel.wire.rank_variables import Torchrun
 
 # A machine that has not acknowledged anything for this long is lost.
@@ -80,12 +80,12 @@ def serve_as_host(
     channel.send(Hello(token, torchrun.rank, torchrun.machine, tests, problem))
     host = start_host(channel)
     try:
-        status = os.waitstatus_to_exitcode(os.waitpid(host.pid, 0)[1])
+        host.wait(None)
     except KeyboardInterrupt:
         leave(2, "interrupted")
-    if status < 0:
+    if (status := host.status) is None:
         lifetime.kill_descendants_of(host.owner)
-        leave(1, f"this machine's host died: {describe_exit(status)}")
+        leave(1, "this machine's host died")
     if status == LOST_CONTROLLER:
         leave(1, "lost contact with torchrun's first process")
     leave(status, f"the run ended with status {status}; the first machine has the report")

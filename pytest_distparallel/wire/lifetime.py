@@ -50,6 +50,14 @@ def exists(pid: int) -> bool:
     return True
 
 
+def is_running(pid: int) -> bool:
+    """False also for a process that has ended and that nothing has reaped, where /proc tells."""
+    try:
+        return Path(f"/proc/{pid}/stat").read_bytes().rpartition(b")")[2].split()[0] != b"Z"
+    except (OSError, IndexError):
+        return exists(pid)
+
+
 def signal_main_thread(pid: int, number: int) -> None:
     """Where threads cannot be addressed, any of the process's may get the signal."""
     tgkill = getattr(ctypes.CDLL(None), "tgkill", None)

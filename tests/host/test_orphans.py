@@ -3,6 +3,7 @@
 import os
 import signal
 import subprocess
+import sys
 
 import psutil
 import pytest
@@ -74,3 +75,60 @@ def test_the_host_is_killed(running, project):
     outcomes = running.finish().outcomes
     assert outcomes == {"test_before": "passed", "test_endless": "failed", "test_after": "passed"}
     assert "ranks 0, 1 died: its host was lost" in running.cases["test_endless"].text
+
+
+def test_ordinary_tests_see_no_child(project):
+    project.write(
+        test_it="""
+            import os, psutil, pytest
+
+            def test_before(world):
+                pass
+
+            def test_ordinary():
+                assert not psutil.Process().children(recursive=True)
+                with pytest.raises(ChildProcessError):
+                    os.waitpid(-1, os.WNOHANG)
+        """
+    )
+    run = project.run("--dist-device=cpu", "--dist-world-size=1")
+    assert run.status == 0
+
+
+# Adopts orphans and reaps nothing, as a container's first process may.
+NEGLIGENT_PARENT = """
+import subprocess, sys, time
+from pytest_distparallel.wire import lifetime
+lifetime.adopt_orphans()
+kept = subprocess.Popen([sys.executable, *sys.argv[1:]])
+time.sleep(1000)
+"""
+
+
+@pytest.mark.skipif(sys.platform != "linux", reason="only there can a process adopt orphans")
+def test_pytest_is_killed_and_never_reaped_while_its_child_holds_the_socket(project):
+    project.write(
+        test_it="""
+            import os, pathlib, signal, time
+
+            def test_before(world):
+                pass
+
+            def test_forks_and_dies():
+                if (child := os.fork()) == 0:
+                    time.sleep(1000)
+                pathlib.Path("child.new").write_text(str(child))
+                os.rename("child.new", "child")
+                os.kill(os.getpid(), signal.SIGKILL)
+        """
+    )
+    launcher = (sys.executable, "-c", NEGLIGENT_PARENT)
+    run = project.start("--dist-device=cpu", "--dist-world-size=1", launcher=launcher)
+    try:
+        wait_for((project.folder / "child").exists)
+        expected = {run.process.pid, int((project.folder / "child").read_text())}
+        wait_for(lambda: {process.pid for process in run.survivors()} == expected)
+    finally:
+        for process in run.survivors():
+            process.kill()
+        run.process.wait()
