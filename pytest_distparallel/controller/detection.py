@@ -15,10 +15,13 @@ from typing import Any
 import pytest
 
 from pytest_distparallel import devices
-from pytest_distparallel.controller.import_watch import ImportWatch
+from pytest_distparallel.controller.early_reads import find_early_read
+from pytest_distparallel.controller.import_watch import ImportWatch, Read
+from pytest_distparallel.controller.sharing import shared_by_fork
 from pytest_distparallel.devices import Device, Selection, Survey
 from pytest_distparallel.host.methods import Hazards
 from pytest_distparallel.host.spawn import python_command
+from pytest_distparallel.internals import of_start_up
 from pytest_distparallel.rank import threads
 from pytest_distparallel.settings import Settings
 from pytest_distparallel.verdict.wording import describe_exit
@@ -94,21 +97,36 @@ def find_hazards(config: pytest.Config, settings: Settings, watch: ImportWatch) 
     import torch
     import torch.distributed as dist
 
-    read = None
-    if watch.first_read:
-        name, file, line = watch.first_read
-        read = name, f"{os.path.relpath(file, config.invocation_params.dir)}:{line}"
+    def place(read: Read | None) -> tuple[str, str] | None:
+        return read and (
+            read[0],
+            f"{os.path.relpath(read[1], config.invocation_params.dir)}:{read[2]}",
+        )
+
+    read = place(watch.first_read)
     if sys.platform == "darwin" or settings.all_tests:
         return Hazards(sys.platform, variable_read=read, all_tests=settings.all_tests)
     driver = _initialised_driver()
     # Merely asking for a device counts, as torch's test helpers do. With none, no harm is done.
     if driver and not torch.get_device_module(driver).is_available():
         driver = None
-    started = watch.threads_from_imports()
     # Progress bars work without their monitor.
-    thread = min((t.name for t in started if type(t).__module__ != "tqdm._monitor"), default=None)
-    native = _has_native_threads()
-    return Hazards(sys.platform, driver, native, dist.is_initialized(), read, thread=thread)
+    started = [
+        t.name for t in watch.threads_from_imports() if not of_start_up.is_progress_monitor(t)
+    ]
+    hazards = Hazards(
+        sys.platform,
+        driver,
+        _has_native_threads(),
+        dist.is_initialized(),
+        read,
+        thread=min(started, default=None),
+        shared=next(shared_by_fork(watch.files_from_imports()), None),
+    )
+    # The last search can cost a process, so it is made only when the choice depends on it.
+    if hazards.first() or settings.start_method == "spawn":
+        return hazards
+    return replace(hazards, variable_read=place(find_early_read(config, watch.earlier_modules)))
 
 
 def _initialised_driver() -> str | None:

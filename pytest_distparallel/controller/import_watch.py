@@ -2,13 +2,14 @@
 
 from __future__ import annotations
 
-import os
 import sys
 import threading
 from types import FrameType
-from typing import Any
 
-_NAMES = frozenset(
+from pytest_distparallel.internals import of_start_up
+from pytest_distparallel.rank import open_files
+
+RANK_VARIABLES = frozenset(
     [
         "RANK",
         "LOCAL_RANK",
@@ -19,53 +20,63 @@ _NAMES = frozenset(
         "MASTER_PORT",
     ]
 )
+# They read those variables only when asked to, or never keep the answer.
+TRUSTED_PACKAGES = ("torch", "pytest_distparallel")
+
+# The variable, the file and the line.
+Read = tuple[str, str, int]
 
 
 class ImportWatch:
-    """Forked ranks would all inherit one answer to a read of `RANK`, and would have no threads."""
+    """Forked ranks would inherit one answer to a read of `RANK`, no threads, and shared files."""
 
     def __init__(self) -> None:
-        self.first_read: tuple[str, str, int] | None = None
+        self.first_read: Read | None = None
         self.other_names: set[str] = set()
-        self._other_threads = set(threading.enumerate())
-        self._imported_threads: set[threading.Thread] = set()
-        self._original: Any = type(os.environ)
-        original, note, other_names = self._original, self._note, self.other_names
+        # What they read went unseen.
+        self.earlier_modules = tuple(sys.modules)
+        self._from_conftests: set[object] = set()
+        self.imports_begin()
+        self.stop = of_start_up.watch_variable_reads(self._note)
 
-        def read(environ: Any, name: str) -> Any:
-            if name in _NAMES:
-                note(name, sys._getframe(1))
-            elif name != "PYTEST_CURRENT_TEST":
-                other_names.add(name)
-            return original.__getitem__(environ, name)
-
-        self._watching: Any = type(original.__name__, (original,), {"__getitem__": read})
-        if not isinstance(os.environ, dict):
-            os.environ.__class__ = self._watching
-
-    def threads_from_imports(self) -> set[threading.Thread]:
-        return set(threading.enumerate()) - self._other_threads
+    def imports_begin(self) -> None:
+        """What pytest and its plugins have started or opened so far is not the tests'."""
+        self._from_others = _resources() - self._from_conftests
 
     def conftests_loaded(self) -> None:
-        self._imported_threads = self.threads_from_imports()
+        self._from_conftests = self._from_imports()
 
-    def collection_begins(self) -> None:
-        """Threads that plugins have started since, as servers for instance, are not the tests'."""
-        self._other_threads = set(threading.enumerate()) - self._imported_threads
+    def threads_from_imports(self) -> set[threading.Thread]:
+        return {each for each in self._from_imports() if isinstance(each, threading.Thread)}
 
-    def stop(self) -> None:
-        if type(os.environ) is self._watching:
-            os.environ.__class__ = self._original
+    def files_from_imports(self) -> set[str]:
+        """By their targets, so that a copy of another's descriptor, such as stderr, is not one."""
+        return {each for each in self._from_imports() if isinstance(each, str)}
+
+    def _from_imports(self) -> set[object]:
+        return _resources() - self._from_others
 
     def _note(self, name: str, frame: FrameType | None) -> None:
-        while frame is not None and _package_of(frame) in ("os", "collections", "_collections_abc"):
+        if name not in RANK_VARIABLES:
+            if name != "PYTEST_CURRENT_TEST":
+                self.other_names.add(name)
+            return
+        while frame is not None and _is_environs_own(frame):
             if frame.f_code.co_name in ("copy", "__iter__"):
                 return
             frame = frame.f_back
-        if frame is None or self.first_read is not None:
-            return
-        if _package_of(frame) not in ("torch", "pytest_distparallel"):
+        if frame and self.first_read is None and _package_of(frame) not in TRUSTED_PACKAGES:
             self.first_read = name, frame.f_code.co_filename, frame.f_lineno
+
+
+def _resources() -> set[object]:
+    return {*threading.enumerate(), *open_files.targets().values()}
+
+
+def _is_environs_own(frame: FrameType) -> bool:
+    # The last is another watch, in a run inside a run.
+    names = ("os", "collections.abc", "_collections_abc", of_start_up.__name__)
+    return frame.f_globals.get("__name__") in names or _package_of(frame) == "collections"
 
 
 def _package_of(frame: FrameType) -> str:

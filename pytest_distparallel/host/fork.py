@@ -14,10 +14,12 @@ from collections.abc import Callable, Sequence
 
 import pytest
 
+from pytest_distparallel.host.detaching import detach
 from pytest_distparallel.host.relay import Host
 from pytest_distparallel.integrations import coverage
 from pytest_distparallel.rank.inheriting import run_forked, warm_up
 from pytest_distparallel.rank.link import Descriptors
+from pytest_distparallel.rank.open_files import OpenFile, open_files
 from pytest_distparallel.rank.serving import index_tests
 from pytest_distparallel.wire.channel import Channel
 from pytest_distparallel.wire.specs import RankSpec
@@ -45,30 +47,37 @@ def fork(body: Callable[[], int]) -> int:
 
 
 def fork_host(
-    session: pytest.Session, channel: Channel, owner: str, others: Sequence[Channel], on_cpu: bool
+    session: pytest.Session,
+    channel: Channel,
+    owner: str,
+    others: Sequence[Channel],
+    on_cpu: bool,
+    pipe: int,
 ) -> int:
     """Start a host that serves `channel`. It closes its copies of `others`."""
-    parent = os.getpid()
+    controller = os.getpid()
 
     def serve() -> int:
         for other in others:
             other.close()
         coverage.stop_inherited()
         warm_up()
-        starter = _ForkRankStarter(session)
+        starter = _ForkRankStarter(session, being_read)
         # On an accelerator a late import may initialise the driver, and spoil later forks.
         preload = starter.preload if on_cpu else None
-        return Host(channel, parent, owner, starter, preload).serve()
+        return Host(channel, controller, owner, starter, preload).serve()
 
     # What has been imported lives as long as this process. Collecting it over and over would
     # copy the pages that the ranks share with it, and add half a second to its exit.
     gc.freeze()
-    return fork(serve)
+    # Noted here, since ordinary tests may read on before the host has run at all.
+    being_read = [file for file in open_files() if file.can_be_reopened]
+    return fork(lambda: detach(pipe, serve))
 
 
 class _ForkRankStarter:
-    def __init__(self, session: pytest.Session) -> None:
-        self._session = session
+    def __init__(self, session: pytest.Session, being_read: Sequence[OpenFile]) -> None:
+        self._session, self._being_read = session, being_read
         self._tests = index_tests(session.items)
         self._imports: dict[str, threading.Thread] = {}
         self._importing = threading.Lock()
@@ -82,7 +91,7 @@ class _ForkRankStarter:
 
         def run() -> int:
             disown()
-            run_forked(self._session, self._tests, spec, theirs, host)
+            run_forked(self._session, self._tests, self._being_read, spec, theirs, host)
 
         return fork(run)
 

@@ -2,18 +2,20 @@
 
 from __future__ import annotations
 
-import atexit
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from typing import NoReturn
 
 import pytest
 
 from pytest_distparallel.integrations import coverage
-from pytest_distparallel.internals import of_pytest, of_torch
+from pytest_distparallel.internals import of_pytest, of_start_up, of_torch
 from pytest_distparallel.rank import late_imports
 from pytest_distparallel.rank.comms import tracking
 from pytest_distparallel.rank.link import Descriptors, Link
+from pytest_distparallel.rank.open_files import OpenFile, reopen
+from pytest_distparallel.rank.parameter_order import OrderAnnouncer
 from pytest_distparallel.rank.serving import serve
+from pytest_distparallel.wire.rank_variables import Torchrun
 from pytest_distparallel.wire.specs import RankSpec
 
 
@@ -27,13 +29,19 @@ def warm_up() -> None:
 def run_forked(
     session: pytest.Session,
     tests: Mapping[str, pytest.Item],
+    being_read: Sequence[OpenFile],
     spec: RankSpec,
     descriptors: Descriptors,
     host: int,
 ) -> NoReturn:
+    under_torchrun = Torchrun.detect() is not None
     link = Link(spec, descriptors, host)
-    atexit._clear()
+    reopen(being_read)
+    of_start_up.forget_exit_handlers()
     of_pytest.abandon_capture(session.config)
+    if under_torchrun:
+        # Each of its processes collected for itself.
+        session.config.pluginmanager.register(OrderAnnouncer(session.config, session.items, link))
     if spec.rank == 0:
         late_imports.announce_to(link.send)
     serve(session, tests, spec, link, coverage.start(spec.coverage))
