@@ -7,11 +7,17 @@ import os
 import secrets
 import sys
 from collections.abc import Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
+from functools import partial
 
 import pytest
 
+from pytest_distparallel.host import given_plugins
+from pytest_distparallel.host.detaching import HostProcess
+from pytest_distparallel.internals import of_start_up
+from pytest_distparallel.wire import parameters, pytest_variables, warning_filters
 from pytest_distparallel.wire.channel import Channel
+from pytest_distparallel.wire.rank_variables import Torchrun
 from pytest_distparallel.wire.specs import SpawnRecipe
 
 # What a spawned rank must not do a second time, by the name of the option that asks for it.
@@ -48,6 +54,8 @@ class Hazards:
     all_tests: bool = False
     # The name of a Python thread that collection started.
     thread: str | None = None
+    # An open file, a socket or memory that a rank cannot make its own.
+    shared: str | None = None
 
     def fatal(self) -> str | None:
         if self.all_tests:
@@ -66,6 +74,8 @@ class Hazards:
             return f"collection started a thread ({self.thread}), which a fork would lose"
         if self.native_threads:
             return "collection started a thread pool (such as OpenMP's), which a fork would lose"
+        if self.shared:
+            return f"forked ranks would share {self.shared}"
         return "forking is unsafe on macOS" if self.platform == "darwin" else None
 
 
@@ -91,7 +101,7 @@ def spawn_recipe(session: pytest.Session, distributed: Sequence[pytest.Item]) ->
     config, manager = session.config, session.config.pluginmanager
     # These two act before options can be changed in any other way.
     extra = ["--capture=no"] * manager.has_plugin("capturemanager")
-    extra += ["--no-cov"] * manager.has_plugin("_cov")
+    extra += ["--no-cov"] * of_start_up.is_measuring_coverage(config)
     arguments = [str(argument) for argument in config.invocation_params.args]
     end = arguments.index("--") if "--" in arguments else len(arguments)
     options = {name: value for name, value in _NEUTRAL_OPTIONS.items() if name in config.option}
@@ -100,23 +110,24 @@ def spawn_recipe(session: pytest.Session, distributed: Sequence[pytest.Item]) ->
     # Teardown hooks are told of the next test, so a rank needs that one too.
     chosen = set(distributed)
     followers = [after for before, after in itertools.pairwise(session.items) if before in chosen]
-    hash_seed = os.environ.get("PYTHONHASHSEED", "")
+    environment = pytest_variables.environment_for_ranks(config)
+    if not environment.get("PYTHONHASHSEED", "").isdecimal():
+        # One hash seed, so that sets come out in one order on all ranks.
+        environment["PYTHONHASHSEED"] = "0"
+    plugins, refusal = given_plugins.addresses(config)
     return SpawnRecipe(
         arguments=[*arguments[:end], *extra, *arguments[end:]],
+        plugins=plugins,
+        argv=list(sys.argv),
+        environment=environment,
+        warning_filters=warning_filters.current(),
         directory=str(config.invocation_params.dir),
         import_path=[os.path.abspath(entry) for entry in sys.path],
         files=sorted({str(item.path) for item in (*distributed, *followers)}),
         options=options,
-        hash_seed=hash_seed if hash_seed.isdecimal() else "0",
         worker=getattr(config, "workerinput", None),
+        refusal=refusal,
     )
-
-
-@dataclass(frozen=True)
-class HostProcess:
-    pid: int
-    # What marks the descendants of its ranks.
-    owner: str
 
 
 def start_host(
@@ -133,9 +144,18 @@ def start_host(
         if method == "fork":
             from pytest_distparallel.host.fork import fork_host
 
-            return HostProcess(fork_host(session, channel, owner, not_for_host, on_cpu), owner)
+            return HostProcess(
+                owner, partial(fork_host, session, channel, owner, not_for_host, on_cpu)
+            )
         from pytest_distparallel.host.spawn import spawn_host
 
-        return HostProcess(spawn_host(recipe, channel, owner), owner)
+        if recipe.refusal:
+            raise pytest.UsageError(recipe.refusal)
+        # Under torchrun each host would hold its rank to an order of its own.
+        if Torchrun.detect() is None:
+            files = set(recipe.files)
+            items = (item for item in session.items if str(item.path) in files)
+            recipe = replace(recipe, parameters=parameters.families(session.config, items))
+        return HostProcess(owner, partial(spawn_host, recipe, channel, owner))
     finally:
         channel.close()

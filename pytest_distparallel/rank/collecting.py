@@ -4,20 +4,23 @@ from __future__ import annotations
 
 import io
 import os
-import re
+import sys
 import traceback
-import zlib
+import warnings
 from collections.abc import Callable, Generator
 from pathlib import Path
 
 import pytest
 
+from pytest_distparallel.host import given_plugins
 from pytest_distparallel.integrations import coverage
 from pytest_distparallel.internals import of_pytest
 from pytest_distparallel.rank import SPAWNED_PLUGIN_NAME
 from pytest_distparallel.rank.link import Descriptors, Link
+from pytest_distparallel.rank.parameter_order import ControllersOrder, OrderAnnouncer
+from pytest_distparallel.wire import warning_filters
 from pytest_distparallel.wire.codec import decode
-from pytest_distparallel.wire.messages import Parameters, StartFailed
+from pytest_distparallel.wire.messages import StartFailed
 from pytest_distparallel.wire.specs import RankSpec, SpawnRecipe
 
 
@@ -28,14 +31,19 @@ def main(numbers: tuple[int, ...], host: int) -> None:
     recipe, spec = map(decode, orders.splitlines())
     assert isinstance(recipe, SpawnRecipe) and isinstance(spec, RankSpec)
     link = Link(spec, descriptors, host)
+    sys.argv[:] = recipe.argv
     try:
         # Imported only now, so that a crash or a hang while torch loads leaves a stack.
-        from pytest_distparallel.rank.joining import open_store
+        with warnings.catch_warnings():
+            # The controller has imported it under pytest's filters, which may be milder than -W.
+            warnings.simplefilter("ignore")
+            from pytest_distparallel.rank.joining import open_store
 
         # A conftest.py may make the default group as it loads.
-        open_store(spec.rank, descriptors.store)
+        open_store(spec.rank, descriptors.store, spec.init_process_group)
         collector = _Collector(recipe, spec, link, coverage.start(spec.coverage))
-        status = pytest.main(list(recipe.arguments), plugins=[collector])
+        plugins = [*map(given_plugins.load, recipe.plugins), collector]
+        status = pytest.main(list(recipe.arguments), plugins=plugins)
         link.send(StartFailed(f"pytest ended with status {int(status)} before running a test"))
     except Exception:
         link.send(StartFailed(traceback.format_exc()))
@@ -69,11 +77,12 @@ class _Collector:
         of_pytest.redirect_terminal(session.config, io.StringIO())
 
     @pytest.hookimpl(tryfirst=True)
-    def pytest_collection(self) -> None:
+    def pytest_collection(self, session: pytest.Session) -> None:
         from pytest_distparallel.rank.switches import seed_everything
 
         # Parameters drawn at random must come out the same on every rank.
         seed_everything()
+        session.config.pluginmanager.register(ControllersOrder(self._recipe.parameters))
 
     def pytest_ignore_collect(self, collection_path: Path) -> bool | None:
         return None if collection_path in self._wanted else True
@@ -99,47 +108,8 @@ class _Collector:
         if self._recipe.worker is not None:
             # Only now: other plugins would take this process for a worker while it starts.
             vars(session.config)["workerinput"] = self._recipe.worker
-        announce = _ParameterCheck(self._items, self._link)
-        session.config.pluginmanager.register(announce)
+        warning_filters.adopt(self._recipe.warning_filters)
+        announcer = OrderAnnouncer(session.config, self._items, self._link)
+        session.config.pluginmanager.register(announcer)
         serve(session, index_tests(self._items), self._spec, self._link, self._save_coverage)
         return (yield)
-
-
-class _ParameterCheck:
-    """Lets the controller notice ranks that hold a test's parameters in different orders."""
-
-    def __init__(self, items: list[pytest.Item], link: Link) -> None:
-        self._link = link
-        self._shown = {item: _show_parameters(item) for item in items if hasattr(item, "callspec")}
-        families: dict[object, list[str]] = {}
-        for item, shown in self._shown.items():
-            families.setdefault(_family(item), []).append(shown)
-        self._checksums = {key: _checksum("\n".join(sorted(all))) for key, all in families.items()}
-
-    @pytest.hookimpl(tryfirst=True)
-    def pytest_runtest_setup(self, item: pytest.Item) -> None:
-        if (shown := self._shown.get(item)) is not None:
-            siblings = self._checksums[_family(item)]
-            self._link.send(Parameters(_checksum(shown), siblings, shown[:200]))
-
-
-def _family(item: pytest.Item) -> object:
-    return item.parent, getattr(item, "originalname", item.name)
-
-
-def _checksum(text: str) -> int:
-    return zlib.crc32(text.encode(errors="replace"))
-
-
-def _show_parameters(item: pytest.Item) -> str:
-    parameters = item.callspec.params  # type: ignore[attr-defined]
-    return ", ".join(f"{name}={_show(value)}" for name, value in parameters.items())
-
-
-def _show(value: object) -> str:
-    try:
-        plain = type(value).__repr__ is object.__repr__
-        text = f"{type(value).__name__}({vars(value)})" if plain else repr(value)
-    except Exception:
-        text = type(value).__name__
-    return re.sub(r" at 0x[0-9a-f]+", "", text)

@@ -3,10 +3,22 @@
 from __future__ import annotations
 
 from collections.abc import Mapping, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from typing import Any
 
 from pytest_distparallel.wire.codec import Message
+from pytest_distparallel.wire.parameters import Family
+
+
+@dataclass(frozen=True)
+class PluginAddress(Message):
+    """A module, a class in it, or a new object of that class."""
+
+    module: str
+    # The module's file, if it is the script that started pytest.
+    script: str | None
+    name: str | None
+    is_instance: bool
 
 
 @dataclass(frozen=True)
@@ -14,13 +26,19 @@ class SpawnRecipe(Message):
     """How a fresh interpreter arrives at the tests that the controller collected."""
 
     arguments: Sequence[str]
+    plugins: Sequence[str | PluginAddress]
+    argv: Sequence[str]
+    environment: Mapping[str, str]
+    warning_filters: Sequence[Sequence[Any]]
     directory: str
     import_path: Sequence[str]
     files: Sequence[str]
     options: Mapping[str, Any]
-    hash_seed: str
     # What an xdist worker knows of itself, for the `worker_id` fixture.
     worker: Mapping[str, Any] | None
+    # Why a fresh interpreter would not run the tests as this one does.
+    refusal: str | None
+    parameters: Mapping[str, Family] = field(default_factory=dict)
 
 
 @dataclass(frozen=True)

@@ -1,0 +1,19 @@
+"""The variables that shape a pytest run. Changing them later has no effect on it, nor on ranks."""
+
+from __future__ import annotations
+
+import os
+
+import pytest
+
+_NAMES = ("PYTEST_ADDOPTS", "PYTEST_PLUGINS", "PYTEST_DISABLE_PLUGIN_AUTOLOAD")
+_AT_START = pytest.StashKey[dict[str, str]]()
+
+
+def remember(config: pytest.Config) -> None:
+    config.stash[_AT_START] = {name: os.environ[name] for name in _NAMES if name in os.environ}
+
+
+def environment_for_ranks(config: pytest.Config) -> dict[str, str]:
+    others = {name: value for name, value in os.environ.items() if name not in _NAMES}
+    return others | config.stash[_AT_START]
