@@ -17,7 +17,7 @@ from pytest_distparallel.known_failures import plugin as known_failures
 from pytest_distparallel.reports.summary import Summary
 from pytest_distparallel.settings import MARKER_SIGNATURE, Settings, add_options
 from pytest_distparallel.sim import plugin as sim_plugin
-from pytest_distparallel.wire import keys
+from pytest_distparallel.wire import keys, parameters, pytest_variables
 from pytest_distparallel.wire.rank_variables import Torchrun
 
 if TYPE_CHECKING:
@@ -32,6 +32,11 @@ _LOADED_DEVICE: pytest.StashKey[Device | None] = pytest.StashKey()
 def pytest_addhooks(pluginmanager: pytest.PytestPluginManager) -> None:
     pluginmanager.add_hookspecs(hookspecs)
     pluginmanager.register(sim_plugin, "distparallel-sim")
+    # The earliest moment: the plugins that load after this one may read RANK too.
+    if config := pluginmanager.get_plugin("pytestconfig"):
+        pytest_variables.remember(config)
+        config.stash[_IMPORT_WATCH] = watch = ImportWatch()
+        config.add_cleanup(watch.stop)
 
 
 def pytest_addoption(parser: pytest.Parser) -> None:
@@ -40,12 +45,6 @@ def pytest_addoption(parser: pytest.Parser) -> None:
 
 def _is_spawned_rank(config: pytest.Config) -> bool:
     return config.pluginmanager.has_plugin(rank.SPAWNED_PLUGIN_NAME)
-
-
-def _watch_imports(config: pytest.Config) -> None:
-    if _IMPORT_WATCH not in config.stash:
-        config.stash[_IMPORT_WATCH] = watch = ImportWatch()
-        config.add_cleanup(watch.stop)
 
 
 def _load_device(config: pytest.Config, settings: Settings) -> None:
@@ -58,7 +57,7 @@ def _load_device(config: pytest.Config, settings: Settings) -> None:
 
 @pytest.hookimpl(wrapper=True, trylast=True)
 def pytest_load_initial_conftests(early_config: pytest.Config) -> Generator[None, None, None]:
-    _watch_imports(early_config)
+    early_config.stash[_IMPORT_WATCH].imports_begin()
     settings = Settings.read(early_config)
     _load_device(early_config, settings)
     if settings.all_tests and not _is_spawned_rank(early_config) and Torchrun.detect() is None:
@@ -72,7 +71,6 @@ def pytest_load_initial_conftests(early_config: pytest.Config) -> Generator[None
 def pytest_configure(config: pytest.Config) -> None:
     config.addinivalue_line("markers", f"{MARKER_SIGNATURE}: run the test on every rank of a world")
     config.stash[_SETTINGS] = settings = Settings.read(config)
-    _watch_imports(config)
     _load_device(config, settings)
     if settings.adopt:
         from pytest_distparallel import adapters
@@ -104,11 +102,12 @@ def pytest_configure(config: pytest.Config) -> None:
 
 @pytest.hookimpl(tryfirst=True)
 def pytest_collection(session: pytest.Session) -> None:
-    session.config.stash[_IMPORT_WATCH].collection_begins()
+    session.config.stash[_IMPORT_WATCH].imports_begin()
 
 
 def pytest_generate_tests(metafunc: pytest.Metafunc) -> None:
     marking.expand_sizes(metafunc)
+    parameters.remember(metafunc)
 
 
 def pytest_itemcollected(item: pytest.Item) -> None:

@@ -14,7 +14,15 @@ from statistics import median
 import psutil
 
 from benchmarks.harnesses import workloads
-from benchmarks.harnesses.running import PYTEST, folder_with, measure, ours, torchrun
+from benchmarks.harnesses.running import (
+    MARK,
+    PYTEST,
+    family_of,
+    folder_with,
+    measure,
+    ours,
+    torchrun,
+)
 
 Figures = dict[str, float]
 Entry = tuple[Sequence[str], Mapping[str, str]]
@@ -102,13 +110,13 @@ def faults(_rounds: int) -> Figures:
 
 def _time_to_clear_up() -> float:
     with folder_with(workloads.ENDLESS) as folder:
-        variables = os.environ | {"PYTEST_DISABLE_PLUGIN_AUTOLOAD": "1"}
+        variables = os.environ | {"PYTEST_DISABLE_PLUGIN_AUTOLOAD": "1", MARK: str(folder)}
         process = psutil.Popen(ours(), cwd=folder, env=variables, stdout=subprocess.DEVNULL)
         while not (folder / "running").exists():
             if process.poll() is not None:
                 raise RuntimeError("the endless test did not start")
             time.sleep(0.05)
-        family = process.children(recursive=True)
+        family = family_of(folder)
         started = time.perf_counter()
         process.kill()
         process.wait()

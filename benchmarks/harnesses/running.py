@@ -16,6 +16,8 @@ from pathlib import Path
 import psutil
 
 PYTEST = [sys.executable, "-m", "pytest", "-q", "-p", "no:cacheprovider"]
+# Every process of a run inherits this variable, which names its folder.
+MARK = "BENCHMARK_RUN"
 _PATIENCE = 900
 
 
@@ -52,12 +54,19 @@ def folder_with(files: Mapping[str, str]) -> Iterator[Path]:
         yield Path(name)
 
 
+def family_of(folder: Path) -> list[psutil.Process]:
+    """The processes of the run in a folder. A host and its ranks are not pytest's descendants."""
+    marked = psutil.process_iter(["environ"])
+    return [each for each in marked if (each.info["environ"] or {}).get(MARK) == str(folder)]
+
+
 def measure(
     command: Sequence[str], folder: Path, *, memory: bool = False, status: int = 0
 ) -> Measurement:
     # No other plugin is loaded, for any harness.
     variables = {"PYTEST_DISABLE_PLUGIN_AUTOLOAD": "1", "OMP_NUM_THREADS": "1"}
     variables |= {"GLOO_SOCKET_IFNAME": "lo", "PYTHONDONTWRITEBYTECODE": ""}
+    variables[MARK] = str(folder)
     pss = rss = 0.0
     with tempfile.TemporaryFile("w+") as log:
         started = time.perf_counter()
@@ -71,7 +80,7 @@ def measure(
         )
         while memory and process.poll() is None and time.perf_counter() - started < _PATIENCE:
             with contextlib.suppress(psutil.Error):
-                family = [process, *process.children(recursive=True)]
+                family = family_of(folder)
                 rss = max(rss, process.memory_info().rss)
                 pss = max(pss, sum(member.memory_full_info().pss for member in family))
             time.sleep(0.2)

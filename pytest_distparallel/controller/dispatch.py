@@ -142,8 +142,8 @@ class Dispatcher:
         if refusal := _refusal(item, plan):
             return Attempt(refusal)
         attempt = self._pools.run(self._work(item, nextitem, plan, late, job))
-        if (machine := self._supply.hosts.lost_machine) is not None:
-            item.session.shouldfail = f"lost a host on machine {machine}"
+        if obstacle := self._supply.obstacle:
+            item.session.shouldfail = obstacle
             item.session.testsfailed = item.session.testsfailed or 1
         if request := next(filter(None, (r.exit_request for r in attempt.records)), None):
             if not any(record.ended_badly for record in attempt.records):

@@ -6,10 +6,10 @@ import pytest
 
 from pytest_distparallel import devices
 from pytest_distparallel.controller import detection
-from pytest_distparallel.host.relay import LOOPBACK
 from pytest_distparallel.internals import of_environment, of_torch_fake_world
 from pytest_distparallel.settings import Settings
 from pytest_distparallel.wire import rank_variables
+from pytest_distparallel.wire.ports import LOOPBACK
 
 
 def pose_as_first_rank(config: pytest.Config, settings: Settings) -> None:

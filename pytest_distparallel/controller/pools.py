@@ -149,6 +149,8 @@ class Pools:
         if first := self._cannot_start.get(kind):
             return Verdict.failure(f"ranks could not start; see {first}", "setup")
         supply = self._supply
+        if supply.obstacle:
+            return Verdict.failure(supply.obstacle, "setup")
         if notice := supply.replace_lost_host():
             self._aftermath += Aftermath(notices=(notice,))
         pool = Pool(supply.hosts, self._console, kind.size, limits)

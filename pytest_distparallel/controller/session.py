@@ -26,7 +26,7 @@ from pytest_distparallel.controller.pools import Pools
 from pytest_distparallel.controller.replay import notify, report_at_the_end
 from pytest_distparallel.controller.supply import Supply
 from pytest_distparallel.devices import Selection
-from pytest_distparallel.host import methods
+from pytest_distparallel.host import full_disk, methods
 from pytest_distparallel.host.torchrun import serve_as_host
 from pytest_distparallel.internals import of_pytest
 from pytest_distparallel.outcomes import Environment
@@ -169,7 +169,13 @@ class _Controller:
         placement = Placement(config, settings, selection, basetemp)
         spawn_host = functools.partial(self._start_host, method="spawn")
         supply = Supply(
-            hosts, placement, selection.device, environment, self._own_start_up, spawn_host
+            hosts,
+            placement,
+            selection.device,
+            environment,
+            self._own_start_up,
+            spawn_host,
+            self._recipe.refusal,
         )
         limits = Limits(DEFAULT_TIMEOUT, settings.stall, run_timeout=settings.timeout)
         pools = Pools(supply, console, narrator, limits, lease)
@@ -202,6 +208,10 @@ class _Controller:
             return Plan(Kind(selection.world_size), error=str(error))
 
     def _basetemp(self) -> Path:
-        if factory := of_pytest.temp_path_factory(self._config):
-            return factory.getbasetemp()
-        return Path(self._stack.enter_context(tempfile.TemporaryDirectory()))
+        try:
+            if factory := of_pytest.temp_path_factory(self._config):
+                return factory.getbasetemp()
+            return Path(self._stack.enter_context(tempfile.TemporaryDirectory()))
+        except OSError as error:
+            cause = full_disk.explain(error)
+            raise pytest.UsageError(f"the ranks have no temporary folder: {cause}") from None

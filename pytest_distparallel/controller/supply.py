@@ -28,6 +28,17 @@ class Supply:
     # The processor time that this process took to collect. A spawned rank has as much to do.
     own_start_up: float
     spawn_host: StartHost
+    # Why spawned ranks would not be like this process, if they would not.
+    spawn_refusal: str | None
+
+    @property
+    def obstacle(self) -> str | None:
+        """Why there can be no more ranks in this run."""
+        if self.hosts.lost_machine is not None:
+            return f"lost a host on machine {self.hosts.lost_machine}"
+        if self.hosts.local_host_lost and self.spawn_refusal:
+            return f"the ranks' host died, and {self.spawn_refusal}"
+        return None
 
     @property
     def holds_devices(self) -> bool:

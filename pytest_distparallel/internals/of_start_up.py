@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import atexit
 import dataclasses
 import functools
 import inspect
@@ -49,10 +48,6 @@ def watch_tcp_stores(observer: Callable[[object], None]) -> None:
         construct(store, *arguments, **keywords)
 
     TCPStore.__init__ = observed  # type: ignore[method-assign, assignment]
-
-
-def forget_exit_handlers() -> None:
-    atexit._clear()
 
 
 def interpreter_flags() -> list[str]:

@@ -5,7 +5,6 @@ from __future__ import annotations
 import io
 import os
 import sys
-import traceback
 import warnings
 from collections.abc import Callable, Generator
 from pathlib import Path
@@ -16,6 +15,7 @@ from pytest_distparallel.host import given_plugins
 from pytest_distparallel.integrations import coverage
 from pytest_distparallel.internals import of_pytest
 from pytest_distparallel.rank import SPAWNED_PLUGIN_NAME
+from pytest_distparallel.rank.errors import start_failure
 from pytest_distparallel.rank.link import Descriptors, Link
 from pytest_distparallel.rank.parameter_order import ControllersOrder, OrderAnnouncer
 from pytest_distparallel.wire import warning_filters
@@ -46,7 +46,7 @@ def main(numbers: tuple[int, ...], host: int) -> None:
         status = pytest.main(list(recipe.arguments), plugins=plugins)
         link.send(StartFailed(f"pytest ended with status {int(status)} before running a test"))
     except Exception as error:
-        link.send(StartFailed(traceback.format_exc(), isinstance(error, RuntimeError)))
+        link.send(start_failure(error))
 
 
 class _Collector:

@@ -4,8 +4,10 @@ from __future__ import annotations
 
 import contextlib
 import inspect
+import sys
 import warnings
 from collections.abc import Generator
+from pathlib import Path
 from typing import Any
 
 import pytest
@@ -43,6 +45,28 @@ _STANDARD_FIELDS = frozenset(
         "wasxfail",
     ]
 )
+
+
+_REPORTING_HOOKS = (
+    "pytest_runtest_logstart",
+    "pytest_runtest_logreport",
+    "pytest_runtest_logfinish",
+    "pytest_warning_recorded",
+)
+# The controller reruns whole worlds, and a rank measures its own coverage.
+_CONTROLLER_PLUGINS = ("rerunfailures", *of_pytest.COVERAGE_PLUGINS)
+
+
+def leave_reporting_to_controller(config: pytest.Config, basetemp: Path) -> None:
+    manager = config.pluginmanager
+    for name in _CONTROLLER_PLUGINS:
+        if manager.has_plugin(name):
+            manager.unregister(name=name)
+    of_pytest.remove_hooks(config, lambda hook, _: hook in _REPORTING_HOOKS)
+    of_pytest.redirect_terminal(config, sys.stdout)
+    if factory := of_pytest.temp_path_factory(config):
+        basetemp.parent.mkdir(parents=True, exist_ok=True)
+        of_pytest.move_basetemp(factory, basetemp)
 
 
 class Reporter:

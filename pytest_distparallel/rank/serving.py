@@ -3,8 +3,6 @@
 from __future__ import annotations
 
 import contextlib
-import sys
-import traceback
 from collections.abc import Callable, Generator, Iterable, Mapping
 from pathlib import Path
 from typing import Any, NoReturn
@@ -21,24 +19,16 @@ from pytest_distparallel.rank.comms.ledger import Ledger
 from pytest_distparallel.rank.comms.position import FINISHED, Responder
 from pytest_distparallel.rank.comms.roll_call import roll_call
 from pytest_distparallel.rank.comms.tracking import Tracker
+from pytest_distparallel.rank.errors import format_error, start_failure
 from pytest_distparallel.rank.interrupts import Interruptible
 from pytest_distparallel.rank.jobs import do_job
 from pytest_distparallel.rank.link import Link
-from pytest_distparallel.rank.reporting import Reporter
+from pytest_distparallel.rank.reporting import Reporter, leave_reporting_to_controller
 from pytest_distparallel.rank.reset import Reset
 from pytest_distparallel.rank.switches import seed_everything
 from pytest_distparallel.wire import messages as m
 from pytest_distparallel.wire.keys import key_of
 from pytest_distparallel.wire.specs import RankSpec
-
-_REPORTING_HOOKS = (
-    "pytest_runtest_logstart",
-    "pytest_runtest_logreport",
-    "pytest_runtest_logfinish",
-    "pytest_warning_recorded",
-)
-# The controller reruns whole worlds, and a rank measures its own coverage.
-_CONTROLLER_PLUGINS = ("rerunfailures", *of_pytest.COVERAGE_PLUGINS)
 
 
 def index_tests(items: Iterable[pytest.Item]) -> dict[str, pytest.Item]:
@@ -63,26 +53,6 @@ def serve(
     link.exit()
 
 
-def start_failure(error: BaseException) -> m.StartFailed:
-    frames = [frame for frame, _ in traceback.walk_tb(error.__traceback__)]
-    # A store or a group is made by native code, which these modules call.
-    module = frames[-1].f_globals.get("__name__", "") if frames else ""
-    while_meeting = module.startswith(("torch.distributed.", joining.__name__))
-    return m.StartFailed(_format_error(error), while_meeting and isinstance(error, RuntimeError))
-
-
-def _format_error(error: BaseException) -> str:
-    summary = traceback.TracebackException.from_exception(error)
-    summary.stack[:] = [
-        frame
-        for frame in summary.stack
-        if not any(
-            part in frame.filename for part in ("/pluggy/", "/_pytest/", "distparallel/rank/")
-        )
-    ]
-    return "".join(summary.format())
-
-
 class Rank:
     """Also a pytest plugin, through which the fixtures find the world."""
 
@@ -99,7 +69,7 @@ class Rank:
         self._ledger = Ledger(Journal(link.descriptors.journal))
         self._responder = Responder(link, self._ledger, spec.asynchronous)
         config = session.config
-        _leave_reporting_to_controller(config, Path(spec.basetemp))
+        leave_reporting_to_controller(config, Path(spec.basetemp))
         of_torch.mute_call_log()
         self.world = joining.bind_device(spec)
         self._shared_folder = ""
@@ -107,7 +77,7 @@ class Rank:
         # The last test that this rank began.
         self._item: pytest.Item | None = None
         self._responder.watch_device(config, self.world)
-        self._store = joining.open_store(spec.rank, link.descriptors.store)
+        self._store = joining.open_store(spec.rank, link.descriptors.store, spec.init_process_group)
         joining.join(config, spec, self.world, self._store)
         self._tracker = Tracker(self._ledger, self.world, spec)
         self._tracker.install()
@@ -194,7 +164,7 @@ class Rank:
         except pytest.exit.Exception:
             raise
         except Exception as error:
-            self._fail("call", f"a pytest hook raised:\n{_format_error(error)}")
+            self._fail("call", f"a pytest hook raised:\n{format_error(error)}")
 
     def _give_up(self, request: m.ExitRequested) -> None:
         """The test ends the run, or the controller has interrupted it. Wider fixtures stay."""
@@ -316,15 +286,3 @@ class Rank:
 
 def _lanes_of_groups() -> list[str]:
     return [group.lane for group in map(describe_group, of_torch.live_groups()) if group]
-
-
-def _leave_reporting_to_controller(config: pytest.Config, basetemp: Path) -> None:
-    manager = config.pluginmanager
-    for name in _CONTROLLER_PLUGINS:
-        if manager.has_plugin(name):
-            manager.unregister(name=name)
-    of_pytest.remove_hooks(config, lambda hook, _: hook in _REPORTING_HOOKS)
-    of_pytest.redirect_terminal(config, sys.stdout)
-    if factory := of_pytest.temp_path_factory(config):
-        basetemp.parent.mkdir(parents=True, exist_ok=True)
-        of_pytest.move_basetemp(factory, basetemp)

@@ -14,6 +14,7 @@ from pytest_distparallel import devices
 from pytest_distparallel.internals import of_torch
 from pytest_distparallel.internals.originals import copy_of, ctypes, functools, os
 from pytest_distparallel.internals.torch_originals import dist, torch
+from pytest_distparallel.rank import master_port
 from pytest_distparallel.rank.device_calls import aimed_at
 
 SEED = 0
@@ -64,6 +65,7 @@ def all_switches(device: torch.device) -> Iterator[Switch]:
     yield from _backend_switches()
     yield from (replace(switch, is_random_state=True) for switch in _random_switches(device))
     yield Switch("the working directory", os.getcwd, os.chdir)
+    yield Switch("a store on MASTER_PORT", master_port.is_served)
     # Every init_process_group wraps it once more.
     yield _attribute("the exception hook", sys, "excepthook")
 

@@ -325,6 +325,7 @@ def supply_of(hosts):
     return SimpleNamespace(
         hosts=hosts,
         holds_devices=False,
+        obstacle=None,
         specs=lambda pool, kind, leased: [SimpleNamespace(rank=r) for r in range(kind.size)],
         start_allowance=lambda size: 0,
         replace_lost_host=lambda: None,

@@ -88,11 +88,12 @@ def test_waiting_for_devices_is_not_charged_and_a_dead_worker_loses_them(project
         conftest=TOY_DEVICES.replace("4", "1"),
         test_holder="""
             import os, pathlib, time, psutil
+            WORKER = os.getpid()
 
             def test_holds_then_dies(world):
                 pathlib.Path("holding").touch()
                 time.sleep(4)
-                psutil.Process().parent().parent().kill()
+                psutil.Process(WORKER).kill()
                 time.sleep(1000)
         """,
         test_waiter="""

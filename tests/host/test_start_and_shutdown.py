@@ -74,7 +74,7 @@ def test_parameters_in_different_orders_are_refused(project):
             import os, pytest
             VALUES = [(1,), (2,)][:: -1 if os.environ.get("RANK") == "1" else 1]
 
-            @pytest.mark.parametrize("value", VALUES)
+            @pytest.mark.parametrize("value", VALUES, ids=["own", "other"])
             def test_order(world, value):
                 pass
 
@@ -83,9 +83,9 @@ def test_parameters_in_different_orders_are_refused(project):
                 pass
         """
     )
-    order, unstable = project.run(*TWO, "-k", "not value1").cases.values()
+    order, unstable = project.run(*TWO, "-k", "not other").cases.values()
     assert "parameters in different orders" in order.text
-    assert "rank 1  got value=(2,)" in order.text
+    assert "got value=(2,)" in order.text
     assert "did not collect the test" in unstable.text
 
 
@@ -193,10 +193,11 @@ def test_one_machine_listens_on_loopback_only(project):
     project.write(
         test_it="""
             import psutil, torch.distributed as dist
+            CONTROLLER = psutil.Process()
 
             def test_it(world):
                 dist.barrier(dist.new_group())
-                family = [psutil.Process(), *psutil.Process().parents()[:2]]
+                family = [psutil.Process(), psutil.Process().parent(), CONTROLLER]
                 sockets = [c for process in family for c in process.net_connections()]
                 assert {c.laddr.ip for c in sockets if c.status == "LISTEN"} == {"127.0.0.1"}
         """
