@@ -26,10 +26,11 @@ from pytest_distparallel.controller.import_watch import (
     Read,
 )
 from pytest_distparallel.host.spawn import python_command
+from pytest_distparallel.internals import of_start_up
 from pytest_distparallel.wire import lifetime
 
 _MENTION = re.compile(f"""["']({"|".join(sorted(RANK_VARIABLES))})["']""".encode())
-_SKIPPED = {*sys.stdlib_module_names, *TRUSTED_PACKAGES, "_pytest", "pytest", "pluggy", "__main__"}
+_SKIPPED = {*sys.stdlib_module_names, *TRUSTED_PACKAGES, *of_start_up.PYTESTS_PACKAGES, "__main__"}
 _PATIENCE = 120
 
 
@@ -64,10 +65,18 @@ def _mention_in(module: str) -> Read | None:
     return None
 
 
+class _AnyParser:
+    """Takes any declaration of a group, an option or an ini key."""
+
+    def __getattr__(self, name: str) -> _AnyParser:
+        return self
+
+    def __call__(self, *arguments: object, **keywords: object) -> _AnyParser:
+        return self
+
+
 def main(plugins: Sequence[str], others: Sequence[str], parent: int) -> None:
     """The throwaway process."""
-    from unittest.mock import MagicMock
-
     lifetime.die_with(parent)
     answer = os.dup(1)
     os.dup2(2, 1)
@@ -77,7 +86,7 @@ def main(plugins: Sequence[str], others: Sequence[str], parent: int) -> None:
     for name in others:
         importlib.import_module(name)
     # An option's default may come from a variable.
-    arguments = {"parser": MagicMock(), "pluginmanager": manager}
+    arguments = {"parser": _AnyParser(), "pluginmanager": manager}
     manager.hook.pytest_addoption.call_historic(kwargs=arguments)
     os.write(answer, json.dumps(watch.first_read).encode())
     # A module may have started a thread that never ends.

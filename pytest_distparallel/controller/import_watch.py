@@ -74,8 +74,7 @@ def _resources() -> set[object]:
 
 
 def _is_environs_own(frame: FrameType) -> bool:
-    # The last is another watch, in a run inside a run.
-    names = ("os", "collections.abc", "_collections_abc", of_start_up.__name__)
+    names = of_start_up.ENVIRON_MODULES
     return frame.f_globals.get("__name__") in names or _package_of(frame) == "collections"
 
 

@@ -12,10 +12,9 @@ from functools import partial
 
 import pytest
 
-from pytest_distparallel.host import given_plugins
 from pytest_distparallel.host.detaching import HostProcess
 from pytest_distparallel.internals import of_start_up
-from pytest_distparallel.wire import parameters, pytest_variables, warning_filters
+from pytest_distparallel.wire import given_plugins, parameters, pytest_variables, warning_filters
 from pytest_distparallel.wire.channel import Channel
 from pytest_distparallel.wire.rank_variables import Torchrun
 from pytest_distparallel.wire.specs import SpawnRecipe

@@ -4,16 +4,22 @@ from __future__ import annotations
 
 import dataclasses
 import functools
+import importlib.machinery
+import importlib.util
 import inspect
 import logging
 import os
 import sys
 import threading
 from collections.abc import Callable, Iterator, Sequence
-from types import FrameType
+from types import FrameType, ModuleType
 from typing import Any
 
 import pytest
+
+PYTESTS_PACKAGES = ("_pytest", "pytest", "pluggy")
+# The modules through which a look into `os.environ` passes. The last is a watch of an outer run's.
+ENVIRON_MODULES = ("os", "collections.abc", "_collections_abc", __name__)
 
 
 def watch_variable_reads(observer: Callable[[str, FrameType], None]) -> Callable[[], None]:
@@ -60,6 +66,20 @@ def interpreter_flags() -> list[str]:
     for name, value in sys._xoptions.items():
         flags += ["-X", name if value is True else f"{name}={value}"]
     return flags
+
+
+def set_arguments(argv: Sequence[str]) -> None:
+    sys.argv[:] = argv
+
+
+def import_script(name: str, script: str) -> ModuleType:
+    """Under another name than `__main__`, so that its guarded part does not run."""
+    loader = importlib.machinery.SourceFileLoader(name, script)
+    spec = importlib.util.spec_from_file_location(name, script, loader=loader)
+    assert spec is not None
+    module = sys.modules[name] = importlib.util.module_from_spec(spec)
+    loader.exec_module(module)
+    return module
 
 
 def main_script_line() -> int | None:

@@ -4,21 +4,19 @@ from __future__ import annotations
 
 import io
 import os
-import sys
 import warnings
 from collections.abc import Callable, Generator
 from pathlib import Path
 
 import pytest
 
-from pytest_distparallel.host import given_plugins
 from pytest_distparallel.integrations import coverage
-from pytest_distparallel.internals import of_pytest
+from pytest_distparallel.internals import of_pytest, of_start_up
 from pytest_distparallel.rank import SPAWNED_PLUGIN_NAME
 from pytest_distparallel.rank.errors import start_failure
 from pytest_distparallel.rank.link import Descriptors, Link
 from pytest_distparallel.rank.parameter_order import ControllersOrder, OrderAnnouncer
-from pytest_distparallel.wire import warning_filters
+from pytest_distparallel.wire import given_plugins, warning_filters
 from pytest_distparallel.wire.codec import decode
 from pytest_distparallel.wire.messages import StartFailed
 from pytest_distparallel.wire.specs import RankSpec, SpawnRecipe
@@ -31,7 +29,7 @@ def main(numbers: tuple[int, ...], host: int) -> None:
     recipe, spec = map(decode, orders.splitlines())
     assert isinstance(recipe, SpawnRecipe) and isinstance(spec, RankSpec)
     link = Link(spec, descriptors, host)
-    sys.argv[:] = recipe.argv
+    of_start_up.set_arguments(recipe.argv)
     try:
         # Imported only now, so that a crash or a hang while torch loads leaves a stack.
         with warnings.catch_warnings():

@@ -8,18 +8,14 @@ from __future__ import annotations
 import re
 import zlib
 from collections import Counter, defaultdict, deque
-from collections.abc import Iterable, Mapping, Sequence
+from collections.abc import Iterable, Sequence
 from types import FunctionType
 from typing import Any
 
 import pytest
 
 from pytest_distparallel.internals import of_start_up
-
-# One case of a test function: a checksum for each argument.
-Case = Mapping[str, int]
-# All of a function's cases in order, selected or not, each with its id.
-Family = Sequence[tuple[str, Case]]
+from pytest_distparallel.wire.specs import Case, Family
 
 _METAFUNCS = pytest.StashKey[dict[str, pytest.Metafunc]]()
 

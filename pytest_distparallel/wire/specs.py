@@ -7,7 +7,11 @@ from dataclasses import dataclass, field
 from typing import Any
 
 from pytest_distparallel.wire.codec import Message
-from pytest_distparallel.wire.parameters import Family
+
+# One case of a test function: a checksum for each argument.
+Case = Mapping[str, int]
+# All of a function's cases in order, selected or not, each with its id.
+Family = Sequence[tuple[str, Case]]
 
 
 @dataclass(frozen=True)

@@ -5,7 +5,7 @@ import sys
 import pytest
 from inner_run import Run
 
-from pytest_distparallel.host import given_plugins
+from pytest_distparallel.wire import given_plugins
 from pytest_distparallel.wire.parameters import show, sources
 from pytest_distparallel.wire.specs import PluginAddress
 

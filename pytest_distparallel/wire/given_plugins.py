@@ -5,8 +5,6 @@ from __future__ import annotations
 import ast
 import functools
 import importlib
-import importlib.machinery
-import importlib.util
 import sys
 from pathlib import Path
 from types import ModuleType
@@ -122,9 +120,4 @@ def load(address: str | PluginAddress) -> object:
 
 @functools.cache
 def _import_script(script: str) -> ModuleType:
-    loader = importlib.machinery.SourceFileLoader(_SCRIPT_MODULE, script)
-    spec = importlib.util.spec_from_file_location(_SCRIPT_MODULE, script, loader=loader)
-    assert spec is not None
-    module = sys.modules[_SCRIPT_MODULE] = importlib.util.module_from_spec(spec)
-    loader.exec_module(module)
-    return module
+    return of_start_up.import_script(_SCRIPT_MODULE, script)
