@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import gc
 import io
 import os
 import warnings
@@ -109,5 +110,7 @@ class _Collector:
         warning_filters.adopt(self._recipe.warning_filters)
         announcer = OrderAnnouncer(session.config, self._items, self._link)
         session.config.pluginmanager.register(announcer)
+        # As in a forked rank: the search for garbage as it exits then takes no time.
+        gc.freeze()
         serve(session, index_tests(self._items), self._spec, self._link, self._save_coverage)
         return (yield)
