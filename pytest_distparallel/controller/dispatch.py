@@ -21,6 +21,7 @@ from pytest_distparallel.controller.replay import Replay, amend_teardown, as_tex
 from pytest_distparallel.controller.supply import Supply
 from pytest_distparallel.integrations.reruns import should_rerun
 from pytest_distparallel.internals import of_pytest
+from pytest_distparallel.internals.originals import os
 from pytest_distparallel.outcomes import RunFacts
 from pytest_distparallel.rank.jobs import leave_job
 from pytest_distparallel.settings import Settings
@@ -30,6 +31,9 @@ from pytest_distparallel.verdict.longrepr import message_of
 from pytest_distparallel.verdict.waiting import Limits
 from pytest_distparallel.wire.keys import key_of
 from pytest_distparallel.wire.messages import ExitRequested, Expectation, RunTest
+
+# For an ordinary test. They are not its doing, so a rerun of it must not clear them.
+_ERRORS = pytest.StashKey[list[Verdict]]()
 
 
 class Dispatcher:
@@ -47,7 +51,7 @@ class Dispatcher:
     ) -> None:
         self._strict, self._limits, self._plans = settings.strict, limits, plans
         self._pools, self._supply, self._console = pools, supply, console
-        self._basetemp = basetemp
+        self._basetemp, self._pid = basetemp, os.getpid()
         self._late_marks = LateMarks(plans)
         self._attempts = itertools.count(1)
         self._exit_request: ExitRequested | None = None
@@ -63,6 +67,8 @@ class Dispatcher:
         if plan is None:
             return None
         hook, session = item.ihook, item.session
+        # The test before may have ended in a child process, as under pytest-forked.
+        self._pools.leave_scopes(item.listchain())
         for attempts in itertools.count(1):
             hook.pytest_runtest_logstart(nodeid=item.nodeid, location=item.location)
             marked = self._late_marks.apply(item)
@@ -98,9 +104,13 @@ class Dispatcher:
         try:
             return (yield)
         finally:
-            self._leave_ranks_scopes(nextitem)
-            for stream, text in self._console.take().items():
-                item.add_report_section("teardown", stream, text)
+            if os.getpid() == self._pid:
+                if item.config.pluginmanager.has_plugin("timeout"):
+                    # The ranks have a deadline of their own.
+                    item.config.hook.pytest_timeout_cancel_timer(item=item)
+                self._leave_ranks_scopes(nextitem)
+                for stream, text in self._console.take().items():
+                    item.add_report_section("teardown", stream, text)
 
     @pytest.hookimpl(wrapper=True, tryfirst=True)
     def pytest_runtest_makereport(
@@ -110,8 +120,9 @@ class Dispatcher:
         report = yield
         if report.when == "teardown":
             heard = self._pools.take_aftermath()
-            errors = settle(item.config, item.nodeid, heard, self._strict)
-            amend_teardown(item, report, errors, heard.reasons)
+            if errors := settle(item.config, item.nodeid, heard, self._strict):
+                item.stash.setdefault(_ERRORS, []).extend(errors)
+            amend_teardown(item, report, item.stash.get(_ERRORS, []), heard.reasons)
         return report
 
     def _leave_ranks_scopes(self, nextitem: pytest.Item | None) -> None:

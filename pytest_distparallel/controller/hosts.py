@@ -5,11 +5,11 @@ from __future__ import annotations
 import contextlib
 import selectors
 import socket
-import time
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 
 from pytest_distparallel.host.detaching import HostProcess
+from pytest_distparallel.internals.originals import time
 from pytest_distparallel.wire import lifetime
 from pytest_distparallel.wire import messages as m
 from pytest_distparallel.wire.channel import Channel

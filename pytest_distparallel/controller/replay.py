@@ -118,7 +118,7 @@ class Replay:
         report.context.kwargs.update(extras[of_pytest.SUBTEST_FIELD]["kwargs"])
         return report
 
-    def _build(self, when: str, verdict: Verdict, **fields: Any) -> pytest.TestReport:
+    def _build(self, when: str, verdict: Verdict, /, **fields: Any) -> pytest.TestReport:
         fields |= {"keywords": self._keywords, "user_properties": self._properties}
         return _report(
             self._item, when, verdict, fields | {"stop": fields["start"] + fields["duration"]}
@@ -192,6 +192,7 @@ def report_at_the_end(session: pytest.Session, heard: Aftermath, strict: bool) -
     """For a run that was cut off, and has no report left to carry errors."""
     for error in settle(session.config, "", heard, strict):
         session.testsfailed += 1
+        session.shouldfail = "the ranks did not end cleanly; see the warnings"
         notify(session.config, as_text(session.items[0], error))
 
 

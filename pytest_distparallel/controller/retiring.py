@@ -2,13 +2,14 @@
 
 from __future__ import annotations
 
-from collections.abc import Collection
+from collections.abc import Collection, Sequence
 
 from pytest_distparallel.controller.pool import Pool, new_run_id
 from pytest_distparallel.verdict import aftermath
 from pytest_distparallel.verdict.activities import Narrator
 from pytest_distparallel.verdict.aftermath import Aftermath
 from pytest_distparallel.verdict.fate import FAILED, Fate
+from pytest_distparallel.verdict.records import RankRecord
 from pytest_distparallel.verdict.waiting import Limits
 from pytest_distparallel.wire import messages as m
 
@@ -59,13 +60,13 @@ def _tear_down_alone(pool: Pool, is_red: bool, narrator: Narrator) -> Aftermath:
     pool.begin(m.LeaveScopes(new_run_id(), 0, alone=True), Limits(patience))
     records = pool.watch()[0].evidence
     _kill(pool, [record.rank for record in pool.records if record.is_busy])
-    unfinished.update(r.rank for r in records if r.is_busy or any(f.awaited for f in r.failures))
+    unfinished |= _cut_short(records) | {record.rank for record in records if record.is_busy}
     heard += aftermath.of_lone_teardown(records, narrator)
     return heard if is_red else heard + aftermath.of_unfinished_teardown(unfinished)
 
 
 def _interrupt(pool: Pool, narrator: Narrator) -> tuple[Aftermath, set[int]]:
-    """Bring the ranks that are at work to rest. Also returns those killed as they tore down."""
+    """Bring the ranks that are at work to rest. Also returns those whose teardown broke off."""
 
     def busy() -> list[int]:
         return [record.rank for record in pool.records if record.is_busy]
@@ -75,12 +76,16 @@ def _interrupt(pool: Pool, narrator: Narrator) -> tuple[Aftermath, set[int]]:
     pool.tell(interrupted, m.BreakOff())
     pool.wait_until(lambda: not busy(), _INTERRUPT_PATIENCE)
     # A rank that has not noticed, and has no wider fixture, is not worth the wait.
-    deaf = {r.rank for r in pool.records if r.is_busy and not (r.exit_request or r.holds_fixtures)}
+    deaf = {r.rank for r in pool.records if r.is_busy and not (r.is_unwinding or r.holds_fixtures)}
     _kill(pool, deaf)
     pool.wait_until(lambda: not busy(), _UNWIND_PATIENCE)
     _kill(pool, overdue := set(busy()))
-    heard = aftermath.of_interruption(before, pool.records, deaf | overdue, pool.run.late, narrator)
-    return heard, overdue
+    news = aftermath.news_since_interruption(before, pool.records, deaf | overdue, pool.run.late)
+    return aftermath.of_lone_teardown(news, narrator), overdue | _cut_short(news)
+
+
+def _cut_short(records: Sequence[RankRecord]) -> set[int]:
+    return {r.rank for r in records if any(failure.is_secondary for failure in r.failures)}
 
 
 def _stop(pool: Pool, limits: Limits, patience: float, narrator: Narrator) -> Aftermath:

@@ -181,6 +181,7 @@ class Host:
 
     def _on_rank(self, process: RankProcess) -> bool:
         """False if there was nothing to read."""
+        read_before = process.commands.bytes_read
         try:
             lines = process.commands.read_lines(block=False)
         except EOFError:
@@ -197,7 +198,7 @@ class Host:
                 self._forward(process, line)
             elif self._preload and isinstance(importing := decode(line), m.Importing):
                 self._preload(importing.module)
-        return bool(lines)
+        return process.commands.bytes_read > read_before
 
     def _on_output(self, process: RankProcess, pipe: OutputPipe) -> None:
         if not pipe.read():

@@ -2,9 +2,15 @@
 
 from __future__ import annotations
 
+import contextlib
+from collections.abc import Iterator
 from typing import Any
 
 from pytest_distparallel.internals.originals import signal
+
+
+class CutShort(Exception):
+    """Ends one fixture's teardown. KeyboardInterrupt would make pytest forget all the others."""
 
 
 class Interruptible:
@@ -24,6 +30,26 @@ class Interruptible:
     def shut(self) -> Any:
         # Children would inherit SIG_IGN.
         return signal.signal(signal.SIGINT, _do_nothing)
+
+
+@contextlib.contextmanager
+def tearing_down() -> Iterator[None]:
+    __tracebackhide__ = True
+    _replace(signal.default_int_handler, _cut_short)
+    try:
+        yield
+    finally:
+        _replace(_cut_short, signal.default_int_handler)
+
+
+def _replace(handler: Any, by: Any) -> None:
+    if signal.getsignal(signal.SIGINT) is handler:
+        signal.signal(signal.SIGINT, by)
+
+
+def _cut_short(*_: object) -> None:
+    __tracebackhide__ = True
+    raise CutShort("the controller has stopped waiting for this teardown")
 
 
 def _do_nothing(*_: object) -> None:

@@ -8,13 +8,14 @@ import sys
 import warnings
 from collections.abc import Generator
 from pathlib import Path
-from typing import Any
+from typing import Any, cast
 
 import pytest
 
 from pytest_distparallel.internals import of_pytest
 from pytest_distparallel.outcomes import UNSUPPORTED_PREFIX
 from pytest_distparallel.rank.comms.ledger import Ledger
+from pytest_distparallel.rank.interrupts import CutShort
 from pytest_distparallel.rank.link import Link
 from pytest_distparallel.wire.calls import Operation
 from pytest_distparallel.wire.messages import (
@@ -84,7 +85,7 @@ class Reporter:
         self.failed = self.unsupported = False
         self._raised: list[str] = []
         self._awaited: list[Operation] = []
-        self._has_told_expectation = False
+        self._is_secondary = self._has_told_expectation = False
 
     def tell_expectation(self, item: pytest.Item) -> None:
         """Ahead of a crash or a hang, since a marker's condition may depend on the rank."""
@@ -127,7 +128,13 @@ class Reporter:
     def _note_exception(self, call: pytest.CallInfo[None]) -> None:
         excinfo = call.excinfo
         self._raised = [kind.__name__ for kind in excinfo.type.__mro__] if excinfo else []
-        self._awaited = self._ledger.awaited_in(excinfo.value) if excinfo else []
+        errors = _leaves(excinfo.value) if excinfo else []
+        awaited = [self._ledger.awaited_in(error) for error in errors]
+        self._awaited = [call for calls in awaited for call in calls] if all(awaited) else []
+        self._is_secondary = bool(errors) and all(
+            calls or isinstance(error, CutShort)
+            for error, calls in zip(errors, awaited, strict=True)
+        )
 
     def report_call(self, item: pytest.Item, call: pytest.CallInfo[Any]) -> None:
         """Report a call that was made outside pytest's protocol."""
@@ -189,7 +196,15 @@ class Reporter:
             [(title, _cut(text)) for title, text in report.sections if text],
             self._awaited,
             self._ledger.tally() if outcome in ("failed", "xfailed") else None,
+            self._is_secondary,
         )
+
+
+def _leaves(error: BaseException) -> list[BaseException]:
+    """pytest raises a group when several fixtures fail. Python 3.10 has it from a backport."""
+    if all(kind.__name__ != "BaseExceptionGroup" for kind in type(error).__mro__):
+        return [error]
+    return [leaf for inner in cast(Any, error).exceptions for leaf in _leaves(inner)]
 
 
 def _may_tear_down(fixture: pytest.FixtureDef[Any]) -> bool:

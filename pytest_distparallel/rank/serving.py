@@ -20,7 +20,7 @@ from pytest_distparallel.rank.comms.position import FINISHED, Responder
 from pytest_distparallel.rank.comms.roll_call import roll_call
 from pytest_distparallel.rank.comms.tracking import Tracker
 from pytest_distparallel.rank.errors import format_error, start_failure
-from pytest_distparallel.rank.interrupts import Interruptible
+from pytest_distparallel.rank.interrupts import Interruptible, tearing_down
 from pytest_distparallel.rank.jobs import do_job
 from pytest_distparallel.rank.link import Link
 from pytest_distparallel.rank.reporting import Reporter, leave_reporting_to_controller
@@ -214,7 +214,8 @@ class Rank:
     def _leave_scopes(self, keep: int) -> None:
         __tracebackhide__ = True
         kept = of_pytest.set_up_scopes(self._session)[:keep]
-        of_pytest.leave_scopes(self._session, kept[-1] if kept else None)
+        with tearing_down():
+            of_pytest.leave_scopes(self._session, kept[-1] if kept else None)
         # A device's error is lasting, and has been charged to the test that failed of it.
         if not self._has_failed:
             self._tracker.drain_device()
@@ -268,8 +269,9 @@ class Rank:
     def pytest_runtest_teardown(self) -> Generator[None, None, None]:
         __tracebackhide__ = True
         self._responder.phase = "teardown"
-        yield
-        if not self._reporter.failed:
+        with tearing_down():
+            yield
+        if not (self._reporter.failed or self._ledger.refuses_calls):
             self._tracker.drain_device()
 
     @pytest.hookimpl(optionalhook=True, tryfirst=True)

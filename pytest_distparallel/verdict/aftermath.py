@@ -40,19 +40,18 @@ def of_teardown(records: Sequence[RankRecord], ending: Ending, narrator: Narrato
     return Aftermath(errors, warnings=_warnings(records))
 
 
-def of_interruption(
+def news_since_interruption(
     before: Sequence[RankRecord],
     after: Sequence[RankRecord],
     killed: Collection[int],
     late: Expectation | None,
-    narrator: Narrator,
-) -> Aftermath:
-    """For ranks that were cut short, and then tore down the fixtures of the test at hand."""
+) -> list[RankRecord]:
+    """What ranks that were cut short went on to say of their teardown, and nothing excuses."""
     news = []
     for then, now in zip(before, after, strict=True):
         failures = [f for f in now.failures[len(then.failures) :] if f.when == "teardown"]
         # A rank that died without having noticed the interrupt may have died of it.
-        crashed = then.is_busy and now.exit_request and now.rank not in killed
+        crashed = then.is_busy and now.is_unwinding and now.rank not in killed
         news.append(
             RankRecord(
                 now.rank,
@@ -60,13 +59,15 @@ def of_interruption(
                 exited=now.exited if crashed and blanket_excuse(now, late) is None else None,
             )
         )
-    return of_lone_teardown(news, narrator)
+    return news
 
 
 def of_lone_teardown(records: Sequence[RankRecord], narrator: Narrator) -> Aftermath:
     """For ranks that were out of step, and whose calls were therefore refused."""
     longrepr = LongRepr()
-    errors = [(r.rank, failure) for r in records for failure in r.failures if not failure.awaited]
+    errors = [
+        (r.rank, failure) for r in records for failure in r.failures if not failure.is_secondary
+    ]
     longrepr.tell_failures(errors)
     tell_deaths(longrepr, deaths := {r.rank: r.exited for r in records if r.exited}, narrator)
     if not errors and not deaths:

@@ -97,6 +97,11 @@ class RankRecord:
         return self.exited is not None or bool(self.failures)
 
     @property
+    def is_unwinding(self) -> bool:
+        """For a rank that has been interrupted: whether it is known to be tearing down."""
+        return bool(self.exit_request or (self.position and self.position.phase == "teardown"))
+
+    @property
     def broke_off(self) -> bool:
         """Whether it died, or failed before its teardown."""
         return self.exited is not None or any(f.when != "teardown" for f in self.failures)

@@ -19,6 +19,7 @@ class Channel:
         self.socket = connection
         # Bound now, since on a rank a test may mock the methods of all sockets.
         self._send, self._receive = connection.sendall, connection.recv
+        self.bytes_read = 0
         self._partial: list[bytes] = []
         self._unread: deque[Message] = deque()
         self._sending = threading.Lock()
@@ -59,6 +60,7 @@ class Channel:
             raise EOFError from error
         if not data:
             raise EOFError
+        self.bytes_read += len(data)
         *lines, rest = data.split(b"\n")
         if lines:
             lines[0] = b"".join([*self._partial, lines[0]])

@@ -230,6 +230,8 @@ class PhaseResult(Message):
     # For a failure: the calls in which the exception arose, and all that the rank had issued.
     awaited: Sequence[Operation] = ()
     tally: Tally | None = None
+    # Whether all that was raised came of such calls, or of the controller's interrupt.
+    is_secondary: bool = False
 
 
 @dataclass(frozen=True)

@@ -294,7 +294,7 @@ class SimulatedRank:
                 yield call
         except LostPeer as error:
             self.wider_teardown = "refused"
-            self._report("teardown", "failed", "DistError", awaited=error.args)
+            self._report("teardown", "failed", "DistError", awaited=error.args, is_secondary=True)
             return
         self.wider_teardown = wider
         if wider == "crashes":
@@ -314,7 +314,12 @@ class SimulatedRank:
     def _raise(self, when, ending, awaited=()):
         kind, text = RAISED[ending]
         outcome = "xfailed" if covers(self.script.marker, ending) else "failed"
-        details = {"raised": [kind], "awaited": awaited, "tally": self._tally()}
+        details = {
+            "raised": [kind],
+            "awaited": awaited,
+            "is_secondary": bool(awaited),
+            "tally": self._tally(),
+        }
         self._report(when, outcome, text, xfail_reason="known", **details)
 
     def _report(self, when, outcome, longrepr=None, **details):

@@ -53,7 +53,15 @@ def teardown_error(run, group):
 
 
 @pytest.mark.parametrize(
-    "group", ["RankThatWaits", "RanksThatAllWait", "RankThatIsSlow", "Isolated", "OwnFixtureOfA.*?"]
+    "group",
+    [
+        "RankThatWaits",
+        "RanksThatAllWait",
+        "RankThatIsSlow",
+        "RankThatWaitsInItsTeardown",
+        "Isolated",
+        "OwnFixtureOfA.*?",
+    ],
 )
 def test_retired_ranks_tear_down_and_are_heard(retirements, group):
     assert re.search(
@@ -64,7 +72,7 @@ def test_retired_ranks_tear_down_and_are_heard(retirements, group):
 def test_a_teardown_that_needs_peers_who_are_out_of_step_is_a_warning(retirements):
     assert not teardown_error(retirements, "TestOnlyItsPeersAreMissing")
     assert "ranks 0, 1 could not finish tearing down fixtures" in retirements.output
-    assert "8 passed, 6 xfailed, 1 xpassed, 1 warning, 6 errors" in retirements.output
+    assert "9 passed, 7 xfailed, 1 xpassed, 2 warnings, 7 errors" in retirements.output
 
 
 def test_every_teardown_problem_is_reported(retirements):
@@ -115,7 +123,12 @@ CRASHES = {
 
 
 @pytest.mark.parametrize(
-    ("options", "status"), [([], 0), (["--dist-strict"], 1), (["-Werror", "-p", "xdist", "-n1"], 1)]
+    ("options", "status"),
+    [
+        ([], 0),
+        (["--dist-strict", "-p", "rerunfailures", "--reruns=1"], 1),
+        (["-Werror", "-p", "xdist", "-n1"], 1),
+    ],
 )
 @pytest.mark.parametrize("message", CRASHES)
 def test_a_crash_outside_any_test_fails_a_strict_run(project, message, options, status):
@@ -239,3 +252,67 @@ def test_a_suspended_pytest_is_no_timeout(project):
     (project.folder / "suspended").touch()
     run.process.send_signal(signal.SIGCONT)
     assert run.finish().outcomes == {"test_it": "passed"}
+
+
+def test_an_ordinary_tests_clocks_and_children_leave_the_ranks_alone(project):
+    project.write(
+        conftest="""
+            import os, time, pytest
+            from _pytest.runner import runtestprotocol
+
+            # As pytest-forked does, whose own child fails on pytest 9.2.
+            def pytest_runtest_protocol(item, nextitem):
+                if item.name == "test_in_a_child":
+                    if os.fork() == 0:
+                        reports = runtestprotocol(item, log=False)
+                        os._exit(any(report.failed for report in reports))
+                    assert os.wait()[1] == 0
+                    return True
+
+            @pytest.hookimpl(wrapper=True)
+            def pytest_runtest_makereport():
+                report = yield
+                report.verdict = "a plugin's own field"
+                return report
+
+            @pytest.fixture(scope="session")
+            def slow_to_end():
+                yield
+                time.sleep(2.5)
+        """,
+        test_a="""
+            import time, pytest, torch, torch.distributed as dist
+            from unittest import mock
+
+            @pytest.fixture(scope="module")
+            def stopped_clock():
+                with mock.patch("time.monotonic", return_value=time.monotonic()):
+                    yield
+
+            def test_stops_the_clock(stopped_clock):
+                pass
+
+            @pytest.mark.xfail(strict=True)
+            def test_deadlocks(world):
+                dist.recv(torch.ones(1), 1 - world.rank)
+        """,
+        test_b="""
+            def test_before(world):
+                pass
+
+            def test_in_a_child():
+                pass
+        """,
+        test_c="""
+            import pytest
+
+            def test_after(world, slow_to_end):
+                pass
+
+            @pytest.mark.timeout(2)
+            def test_in_a_hurry():
+                pass
+        """,
+    )
+    run = project.run(*TWO, "-p", "timeout")
+    assert (run.status, len(run.cases)) == (0, 5)

@@ -25,6 +25,12 @@ def followed(cls):
     return pytest.mark.world(cls)
 
 
+@pytest.fixture(scope="class")
+def meets_too():
+    yield
+    dist.barrier()
+
+
 @followed
 class TestRankThatWaits:
     @pytest.mark.xfail
@@ -85,9 +91,27 @@ class TestOnlyItsPeersAreMissing:
         dist.all_reduce(torch.ones(99))
 
     @pytest.mark.xfail
-    def test_it(self, world, meets):
+    def test_it(self, world, meets, meets_too):
         assert world.rank
         dist.all_reduce(torch.ones(2))
+
+
+@followed
+class TestRankThatWaitsInItsTeardown:
+    @pytest.fixture
+    def own(self, world):
+        yield
+        assert world.rank != 1, "leaked"
+
+    @pytest.fixture
+    def meets(self):
+        yield
+        dist.barrier()
+
+    @pytest.mark.xfail(raises=KeyError)
+    def test_it(self, world, own, meets):
+        {0: None}[world.rank]
+        dist.recv(torch.ones(1), 1)
 
 
 class TestSeveralAtOnce:

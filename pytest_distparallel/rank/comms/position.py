@@ -42,6 +42,7 @@ class Responder:
                 if isinstance(probe, Probe):
                     self._link.send(self._answer(probe.detailed))
                 else:
+                    self._ledger.refuses_calls = True
                     break_off_waits()
         except BaseException as error:
             # The channel also ends if a test closes it, and then has the cause.
