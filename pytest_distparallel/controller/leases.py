@@ -13,7 +13,7 @@ from typing import IO
 _RETRY_INTERVAL = 0.05
 
 
-def _try_lock(file: IO[str]) -> bool:
+def _try_lock(file: IO[bytes]) -> bool:
     try:
         fcntl.flock(file, fcntl.LOCK_EX | fcntl.LOCK_NB)
     except BlockingIOError:
@@ -21,15 +21,15 @@ def _try_lock(file: IO[str]) -> bool:
     return True
 
 
-def _unlock(file: IO[str]) -> None:
+def _unlock(file: IO[bytes]) -> None:
     # Closing would not do: a child that a test forked shares the lock.
     fcntl.flock(file, fcntl.LOCK_UN)
 
 
 class Lease:
     def __init__(self, folder: Path, count: int) -> None:
-        self._queue = (folder / "device-queue.lock").open("a")
-        self._files = [(folder / f"device-{index}.lock").open("a") for index in range(count)]
+        self._queue = (folder / "device-queue.lock").open("ab")
+        self._files = [(folder / f"device-{index}.lock").open("ab") for index in range(count)]
         self.devices: list[int] = []
 
     def acquire(self, count: int) -> None:

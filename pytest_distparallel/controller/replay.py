@@ -182,16 +182,20 @@ def settle(config: pytest.Config, nodeid: str, heard: Aftermath, strict: bool) -
         if strict or not _warn_unless_forbidden(config, text):
             errors.append(Verdict.failure(text, "teardown", Fault.CRASHED))
     for text in heard.notices:
-        notify(config, text)
+        notify(config, text, nodeid)
     for warned in heard.warnings:
         record_warning(config.hook, warned, nodeid)
     return errors
 
 
-def report_at_the_end(session: pytest.Session, heard: Aftermath, strict: bool) -> None:
+def report_at_the_end(
+    session: pytest.Session, heard: Aftermath, strict: bool, ended_by: BaseException | None
+) -> None:
     """For a run that was cut off, and has no report left to carry errors."""
     for error in settle(session.config, "", heard, strict):
         session.testsfailed += 1
+        if isinstance(ended_by, pytest.exit.Exception) and ended_by.returncode == 0:
+            ended_by.returncode = pytest.ExitCode.TESTS_FAILED
         session.shouldfail = "the ranks did not end cleanly; see the warnings"
         notify(session.config, as_text(session.items[0], error))
 
@@ -219,9 +223,9 @@ def _warn_unless_forbidden(config: pytest.Config, text: str) -> bool:
     return True
 
 
-def notify(config: pytest.Config, text: str) -> None:
+def notify(config: pytest.Config, text: str, nodeid: str = "") -> None:
     """A warning that no filter makes an error."""
-    record_warning(config.hook, Warned("pytest", "PytestWarning", text, "distparallel", 0), "")
+    record_warning(config.hook, Warned("pytest", "PytestWarning", text, "distparallel", 0), nodeid)
 
 
 def record_warning(hook: Any, warned: Warned, nodeid: str) -> None:

@@ -8,6 +8,7 @@ from pytest_distparallel.controller.pool import Pool, new_run_id
 from pytest_distparallel.verdict import aftermath
 from pytest_distparallel.verdict.activities import Narrator
 from pytest_distparallel.verdict.aftermath import Aftermath
+from pytest_distparallel.verdict.blame import blanket_excuse
 from pytest_distparallel.verdict.fate import FAILED, Fate
 from pytest_distparallel.verdict.records import RankRecord
 from pytest_distparallel.verdict.waiting import Limits
@@ -81,7 +82,13 @@ def _interrupt(pool: Pool, narrator: Narrator) -> tuple[Aftermath, set[int]]:
     pool.wait_until(lambda: not busy(), _UNWIND_PATIENCE)
     _kill(pool, overdue := set(busy()))
     news = aftermath.news_since_interruption(before, pool.records, deaf | overdue, pool.run.late)
-    return aftermath.of_lone_teardown(news, narrator), overdue | _cut_short(news)
+    lost = {
+        r.rank
+        for r in before
+        if r.rank in deaf and r.position and r.position.has_teardown
+        if blanket_excuse(r, pool.run.late) is None
+    }
+    return aftermath.of_lone_teardown(news, narrator), lost | overdue | _cut_short(news)
 
 
 def _cut_short(records: Sequence[RankRecord]) -> set[int]:

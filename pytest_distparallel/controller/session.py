@@ -181,9 +181,9 @@ class _Controller:
         pools = Pools(supply, console, narrator, limits, lease)
 
         @self._stack.push
-        def close(kind: type[BaseException] | None, *_: object) -> None:
+        def close(kind: object, error: BaseException | None, _: object) -> None:
             pools.close(hurry=kind is KeyboardInterrupt)
-            report_at_the_end(self._session, pools.take_aftermath(), settings.strict)
+            report_at_the_end(self._session, pools.take_aftermath(), settings.strict, error)
 
         plans = {item: self._plan(item, selection) for item in self._items}
         borrowers = {i: p.kind.size for i, p in plans.items() if marking.LAUNCHES_RANKS in i.stash}

@@ -9,13 +9,17 @@ from collections.abc import Iterator, Set
 from pathlib import Path
 
 from pytest_distparallel.internals import of_start_up
-from pytest_distparallel.rank.open_files import OpenFile, open_files
+from pytest_distparallel.rank.open_files import OpenFile, open_files, targets
 
 
 def shared_by_fork(from_imports: Set[str]) -> Iterator[str]:
     """Describes each. `from_imports` has the targets of the descriptors that the tests opened."""
     logs = set(of_start_up.log_descriptors())
+    streams = {target for descriptor, target in targets().items() if descriptor <= 2}
     for file in open_files():
+        # pytest keeps copies of the standard streams, and a rank gets its own.
+        if file.target in streams:
+            continue
         if what := _describe(file, file.target in from_imports, file.descriptor in logs):
             yield what
     yield from _shared_memory()

@@ -1,8 +1,11 @@
-"""Exceptions that arise on a rank where pytest makes no report of them."""
+"""Looking into exceptions, and wording those of which pytest makes no report."""
 
 from __future__ import annotations
 
 import traceback
+from typing import Any, cast
+
+import pytest
 
 from pytest_distparallel.wire import messages as m
 
@@ -25,3 +28,23 @@ def format_error(error: BaseException) -> str:
         )
     ]
     return "".join(summary.format())
+
+
+def leaves(error: BaseException) -> list[BaseException]:
+    """pytest raises a group when several fixtures fail. Python 3.10 has it from a backport."""
+    if all(kind.__name__ != "BaseExceptionGroup" for kind in type(error).__mro__):
+        return [error]
+    return [leaf for inner in cast(Any, error).exceptions for leaf in leaves(inner)]
+
+
+def assertion_behind(error: BaseException) -> BaseException | None:
+    """A failure that was on its way out, as through a `finally`, when `error` took its place.
+
+    Any other exception may have been one that the test was handling.
+    """
+    seen = [error]
+    while (earlier := seen[-1].__context__) is not None and earlier not in seen:
+        seen.append(earlier)
+    failures = [each for each in seen[1:] if type(each) in (AssertionError, pytest.fail.Exception)]
+    # One that was raised because a wait broke has that error behind it.
+    return failures[-1] if failures and failures[-1] is seen[-1] else None

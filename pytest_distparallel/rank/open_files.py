@@ -37,11 +37,13 @@ class OpenFile(NamedTuple):
     @property
     def can_be_reopened(self) -> bool:
         mode = self.status.st_mode
+        # Appending needs no offset of one's own, but a lock on the file does need a reopening.
+        appends = self.access == os.O_WRONLY and bool(self.flags & os.O_APPEND)
         return (
-            self.access == os.O_RDONLY
+            (self.access == os.O_RDONLY or appends)
             and self.offset is not None
             and (stat.S_ISREG(mode) or stat.S_ISDIR(mode))
-            and os.access(f"{_FOLDER}/{self.descriptor}", os.R_OK)
+            and os.access(f"{_FOLDER}/{self.descriptor}", os.W_OK if appends else os.R_OK)
         )
 
 

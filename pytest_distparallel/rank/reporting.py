@@ -3,25 +3,24 @@
 from __future__ import annotations
 
 import contextlib
-import inspect
 import sys
 import warnings
 from collections.abc import Generator
 from pathlib import Path
-from typing import Any, cast
+from typing import Any
 
 import pytest
 
 from pytest_distparallel.internals import of_pytest
 from pytest_distparallel.outcomes import UNSUPPORTED_PREFIX
 from pytest_distparallel.rank.comms.ledger import Ledger
+from pytest_distparallel.rank.errors import assertion_behind, leaves
 from pytest_distparallel.rank.interrupts import CutShort
 from pytest_distparallel.rank.link import Link
 from pytest_distparallel.wire.calls import Operation
 from pytest_distparallel.wire.messages import (
     OUTPUT_LIMIT,
     Expectation,
-    Holding,
     PhaseOutcome,
     PhaseResult,
     Raised,
@@ -75,7 +74,6 @@ class Reporter:
 
     def __init__(self, config: pytest.Config, link: Link, ledger: Ledger) -> None:
         self._config, self._link, self._ledger = config, link, ledger
-        self._held: set[object] = set()
         self.begin()
 
     def begin(self) -> None:
@@ -98,22 +96,6 @@ class Reporter:
                 self._has_told_expectation = True
 
     @pytest.hookimpl(wrapper=True)
-    def pytest_fixture_setup(
-        self, fixturedef: pytest.FixtureDef[Any], request: pytest.FixtureRequest
-    ) -> Generator[None, object, object]:
-        __tracebackhide__ = True
-        if request.scope != "function" and _may_tear_down(fixturedef):
-            if not self._held:
-                self._link.send(Holding(True))
-            self._held.add(fixturedef)
-        return (yield)
-
-    def pytest_fixture_post_finalizer(self, fixturedef: pytest.FixtureDef[Any]) -> None:
-        if self._held == {fixturedef}:
-            self._link.send(Holding(False))
-        self._held.discard(fixturedef)
-
-    @pytest.hookimpl(wrapper=True)
     def pytest_runtest_makereport(
         self, call: pytest.CallInfo[None]
     ) -> Generator[None, pytest.TestReport, pytest.TestReport]:
@@ -128,11 +110,11 @@ class Reporter:
     def _note_exception(self, call: pytest.CallInfo[None]) -> None:
         excinfo = call.excinfo
         self._raised = [kind.__name__ for kind in excinfo.type.__mro__] if excinfo else []
-        errors = _leaves(excinfo.value) if excinfo else []
-        awaited = [self._ledger.awaited_in(error) for error in errors]
+        errors = leaves(excinfo.value) if excinfo else []
+        awaited = [[] if assertion_behind(e) else self._ledger.awaited_in(e) for e in errors]
         self._awaited = [call for calls in awaited for call in calls] if all(awaited) else []
         self._is_secondary = bool(errors) and all(
-            calls or isinstance(error, CutShort)
+            calls or (isinstance(error, CutShort) and not assertion_behind(error))
             for error, calls in zip(errors, awaited, strict=True)
         )
 
@@ -198,19 +180,6 @@ class Reporter:
             self._ledger.tally() if outcome in ("failed", "xfailed") else None,
             self._is_secondary,
         )
-
-
-def _leaves(error: BaseException) -> list[BaseException]:
-    """pytest raises a group when several fixtures fail. Python 3.10 has it from a backport."""
-    if all(kind.__name__ != "BaseExceptionGroup" for kind in type(error).__mro__):
-        return [error]
-    return [leaf for inner in cast(Any, error).exceptions for leaf in _leaves(inner)]
-
-
-def _may_tear_down(fixture: pytest.FixtureDef[Any]) -> bool:
-    """By going on after its `yield`, or through `request.addfinalizer`."""
-    can = inspect.isgeneratorfunction(fixture.func) or "request" in fixture.argnames
-    return can and not of_pytest.is_pytests_own(fixture)
 
 
 def _outcome_of(report: pytest.TestReport) -> PhaseOutcome:

@@ -19,13 +19,14 @@ from pytest_distparallel.rank.comms.ledger import Ledger
 from pytest_distparallel.rank.comms.position import FINISHED, Responder
 from pytest_distparallel.rank.comms.roll_call import roll_call
 from pytest_distparallel.rank.comms.tracking import Tracker
-from pytest_distparallel.rank.errors import format_error, start_failure
+from pytest_distparallel.rank.errors import assertion_behind, format_error, start_failure
 from pytest_distparallel.rank.interrupts import Interruptible, tearing_down
 from pytest_distparallel.rank.jobs import do_job
 from pytest_distparallel.rank.link import Link
 from pytest_distparallel.rank.reporting import Reporter, leave_reporting_to_controller
 from pytest_distparallel.rank.reset import Reset
 from pytest_distparallel.rank.switches import seed_everything
+from pytest_distparallel.rank.teardowns import Teardowns
 from pytest_distparallel.wire import messages as m
 from pytest_distparallel.wire.keys import key_of
 from pytest_distparallel.wire.specs import RankSpec
@@ -66,8 +67,9 @@ class Rank:
     ) -> None:
         self._session, self._tests, self._link = session, tests, link
         self._save_coverage = save_coverage
+        teardowns = Teardowns(link)
         self._ledger = Ledger(Journal(link.descriptors.journal))
-        self._responder = Responder(link, self._ledger, spec.asynchronous)
+        self._responder = Responder(link, self._ledger, teardowns, spec.asynchronous)
         config = session.config
         leave_reporting_to_controller(config, Path(spec.basetemp))
         of_torch.mute_call_log()
@@ -88,7 +90,7 @@ class Rank:
             self._reset = Reset(self.world.device)
         self._reporter = Reporter(config, link, self._ledger)
         self._snapshots = snapshots.record_instead_of_writing()
-        for plugin in (self._reset, self._reporter, hypothesis.SameExamples(spec.seed)):
+        for plugin in (self._reset, self._reporter, teardowns, hypothesis.SameExamples(spec.seed)):
             if plugin is not None:
                 config.pluginmanager.register(plugin)
         config.pluginmanager.register(self, PLUGIN_NAME)
@@ -108,17 +110,18 @@ class Rank:
             self._begin(order)
             if isinstance(order, m.Stop):
                 return self._stop()
-            spoiled = request = None
+            spoiled = request = failure = None
             try:
                 with self._interruptible:
                     spoiled = self._do(order)
-            except KeyboardInterrupt:
+            except KeyboardInterrupt as interrupt:
                 request = m.ExitRequested("KeyboardInterrupt", None)
+                failure = assertion_behind(interrupt)
             except pytest.exit.Exception as exit_:
                 request = m.ExitRequested(exit_.msg, exit_.returncode)
             # Outside the handlers, or a fixture's error would seem to follow from a broken wait.
             if request:
-                self._give_up(request)
+                self._give_up(request, failure)
             self._finish(spoiled)
 
     def _do(self, order: m.Order) -> str | None:
@@ -166,15 +169,23 @@ class Rank:
         except Exception as error:
             self._fail("call", f"a pytest hook raised:\n{format_error(error)}")
 
-    def _give_up(self, request: m.ExitRequested) -> None:
+    def _give_up(self, request: m.ExitRequested, failure: BaseException | None) -> None:
         """The test ends the run, or the controller has interrupted it. Wider fixtures stay."""
         self._interruptible.shut()
         self._link.end_if_child(KeyboardInterrupt())
         self._has_failed = self._ledger.refuses_calls = True
         self._link.send(request)
         if (item := self._item) and item in of_pytest.set_up_scopes(self._session):
+
+            def fail_as_it_was_failing() -> None:
+                __tracebackhide__ = True
+                if failure:
+                    raise failure
+
             leave = functools.partial(of_pytest.leave_scopes, self._session, item.parent)
-            if (call := pytest.CallInfo.from_call(leave, "teardown")).excinfo:
+            for step in (fail_as_it_was_failing, leave):
+                # Even if nothing is raised: a unittest case's failure comes out with any report.
+                call = pytest.CallInfo.from_call(step, "teardown")
                 report = item.ihook.pytest_runtest_makereport(item=item, call=call)
                 self._reporter.pytest_runtest_logreport(report)
 

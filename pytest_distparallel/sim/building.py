@@ -47,7 +47,7 @@ def built(announce: Callable[[str], None]) -> Path:
         variables = _tool_variables()
         folder.mkdir(parents=True, exist_ok=True)
         # The kernel ends this lock with its holder. torch's own would outlive a killed build.
-        with (folder / "lock").open("w") as lock:
+        with (folder / "lock").open("wb") as lock:
             try:
                 fcntl.flock(lock, fcntl.LOCK_EX | fcntl.LOCK_NB)
             except BlockingIOError:
@@ -111,7 +111,7 @@ def _build(library: Path, variables: dict[str, str]) -> None:
         tempfile.TemporaryDirectory(
             prefix="scratch-", dir=library.parent, ignore_cleanup_errors=True
         ) as scratch,
-        log.open("w") as output,
+        log.open("wb") as output,
     ):
         # With -m, the user's folder would shadow the standard library.
         command = [sys.executable, __file__, scratch]

@@ -125,6 +125,8 @@ def _hung(
         if record.is_busy
     }
     ended = {rank for rank, record in records.items() if record.ended_badly}
+    for rank, peers in waits_for.items():
+        peers.update(_left_waiting_by(records[rank], records, ended))
 
     def release_those_who_wait() -> None:
         while released := [rank for rank, peers in waits_for.items() if peers & ended]:
@@ -149,6 +151,29 @@ def _awaited(record: RankRecord, ending: Ending) -> Sequence[Operation]:
         return []
     needed = {issued for wait in position.waits for issued in wait}
     return [operation for operation in position.operations if operation.issued in needed]
+
+
+def _left_waiting_by(
+    record: RankRecord, records: Mapping[int, RankRecord], ended: set[int]
+) -> list[int]:
+    """The peers that ended without making a call that this rank has outstanding.
+
+    A wait on a future, one with a timeout and a loop that polls show in no other way.
+    """
+    position = record.position
+    return [
+        peer
+        for operation in (position.operations if position else ())
+        if position and operation.issued in position.outstanding
+        for peer in _peers(record.rank, operation, records)
+        if peer in ended and _abandoned(operation, records[peer])
+        if not _made_before_dying(operation, records[peer])
+    ]
+
+
+def _made_before_dying(operation: Operation, peer: RankRecord) -> bool:
+    last_calls = peer.exited.operations if peer.exited else ()
+    return any(c.lane == operation.lane and c.number >= operation.number for c in last_calls)
 
 
 def _clean_tallies(records: Sequence[RankRecord]) -> dict[int, Tally]:

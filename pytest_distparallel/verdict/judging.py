@@ -53,7 +53,7 @@ def judge(
     if must_call and (silent := [record.rank for record in records if _never_ran(record)]):
         return Verdict.failure(f"{name_ranks(silent)} never reported running the test")
     if ending.kind != "finished" or ending.unpaired or any(r.ended_badly for r in records):
-        verdict = _judge_fault(records, ending, narrator, late)
+        verdict = _judge_fault(records, ending, narrator, late, must_call)
         if verdict.outcome == "failed":
             return verdict
         # An excused teardown does not undo a strict marker's complaint about the call.
@@ -76,13 +76,19 @@ def _never_ran(record: RankRecord) -> bool:
 
 
 def _judge_fault(
-    records: Sequence[RankRecord], ending: Ending, narrator: Narrator, late: Expectation | None
+    records: Sequence[RankRecord],
+    ending: Ending,
+    narrator: Narrator,
+    late: Expectation | None,
+    must_call: bool,
 ) -> Verdict:
     found = blame.assign(records, late, ending)
     is_excused = not found.is_red and found.excuse is not None and ending.kind != "parameters"
     causes = found.expected if is_excused else found.unexpected
     longrepr = explain(records, ending, found, causes, narrator).serialised()
-    when = "call" if found.deaths else _phase_at_fault(records, causes)
+    when = "call" if found.deaths else _phase_at_fault(records, causes, must_call)
+    # pytest makes no report of a call that was not to happen.
+    when = "setup" if when == "call" and not must_call else when
     fault = Fault.CRASHED if found.deaths else _fault_of(causes, ending)
     if is_excused:
         return Verdict("xfailed", when, longrepr, found.excuse or "", fault)
@@ -157,14 +163,18 @@ def _fault_of(causes: Results, ending: Ending) -> Fault:
     return Fault.HUNG if not causes and ending.kind in ("deadlock", "deadline") else Fault.FAILED
 
 
-def _phase_at_fault(records: Sequence[RankRecord], causes: Results) -> str:
+def _phase_at_fault(records: Sequence[RankRecord], causes: Results, must_call: bool) -> str:
     """As in pytest, a fixture's exception is an error of setup or teardown; the rest fail."""
     phases = {result.when for _, result in causes}
     if len(phases) != 1:
         return "call"
     if phases == {"teardown"}:
-        ran = all(any(result.when == "call" for result in r.phases) for r in records)
-        return "teardown" if ran and not any(r.broke_off for r in records) else "call"
+        # The reports before it will say that they passed.
+        before = "call" if must_call else "setup"
+        passed = all(
+            any((p.when, p.outcome) == (before, "passed") for p in r.phases) for r in records
+        )
+        return "teardown" if passed else "call"
     return phases.pop()
 
 

@@ -74,7 +74,7 @@ def _read_for_each_process(name: str) -> Iterator[tuple[int, bytes]]:
 def children() -> list[int]:
     pid = os.getpid()
     try:
-        return [int(word) for word in Path(f"/proc/{pid}/task/{pid}/children").read_text().split()]
+        return [int(word) for word in Path(f"/proc/{pid}/task/{pid}/children").read_bytes().split()]
     except OSError:
         return [
             child

@@ -290,6 +290,10 @@ class Position(Message):
     operations: Sequence[Operation] = ()
     # Operations that later work on the device's stream queues behind: (issued, queued at).
     queued: Sequence[tuple[int, int]] = ()
+    # Operations for which no wait has been seen to end.
+    outstanding: Sequence[int] = ()
+    # Whether a fixture of the test's own has a teardown to run.
+    has_teardown: bool = False
 
 
 @dataclass(frozen=True)

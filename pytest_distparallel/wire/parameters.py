@@ -5,6 +5,7 @@ A set gives its members in another order in each process.
 
 from __future__ import annotations
 
+import inspect
 import re
 import zlib
 from collections import Counter, defaultdict, deque
@@ -103,10 +104,15 @@ def _show(value: Any, depth: int) -> str:
         return f"[{', '.join(each(value))}]"
     if depth and kind is tuple:
         return f"({', '.join(each(value))}{',' * (len(value) == 1)})"
+    if depth and kind is FunctionType and (value.__closure__ or value.__defaults__):
+        held = [cell.cell_contents for cell in value.__closure__ or ()], value.__defaults__
+        return f"{_show(value, 0)} with {_show(held, depth - 1)}"
     if kind is FunctionType and value.__name__ == "<lambda>":
         code = value.__code__
         body = checksum(repr((code.co_code, code.co_names, each(code.co_consts))))
         return f"<lambda {body:x} on line {code.co_firstlineno}>"
     if depth and kind.__repr__ is object.__repr__:
-        return f"{kind.__name__}({_show(getattr(value, '__dict__', {}), depth - 1)})"
+        slots = [name for name, _ in inspect.getmembers(kind, inspect.ismemberdescriptor)]
+        state = getattr(value, "__dict__", {}) | {n: getattr(value, n, None) for n in slots}
+        return f"{kind.__name__}({_show(state, depth - 1)})"
     return repr(value)

@@ -6,6 +6,7 @@ import time
 
 import pytest
 from inner_run import Project, each_start_method, wait_for
+from needs import needs_sim
 
 TWO = ("--dist-device=cpu", "--dist-world-size=2")
 LATE_MARKS = """
@@ -31,7 +32,7 @@ def test_an_xfail_excuses_only_what_it_names(project, method):
     project.write(conftest=LATE_MARKS)
     run = project.run(*TWO, f"--dist-start-method={method}")
     assert run.outcomes == {name: name.split("_")[1] for name in run.cases}
-    assert len(run.cases) == 17
+    assert len(run.cases) == 19
     text = run.cases["test_failed_by_another_error_that_comes_later"].text
     assert "the real one" in text
     assert "rank 0  failed as expected" in text
@@ -58,6 +59,8 @@ def teardown_error(run, group):
         "RankThatWaits",
         "RanksThatAllWait",
         "RankThatIsSlow",
+        "FailureOnItsWayOut",
+        "CaseThatWaitsAfterFailing",
         "RankThatWaitsInItsTeardown",
         "Isolated",
         "OwnFixtureOfA.*?",
@@ -72,7 +75,7 @@ def test_retired_ranks_tear_down_and_are_heard(retirements, group):
 def test_a_teardown_that_needs_peers_who_are_out_of_step_is_a_warning(retirements):
     assert not teardown_error(retirements, "TestOnlyItsPeersAreMissing")
     assert "ranks 0, 1 could not finish tearing down fixtures" in retirements.output
-    assert "9 passed, 7 xfailed, 1 xpassed, 2 warnings, 7 errors" in retirements.output
+    assert "10 passed, 9 xfailed, 1 xpassed, 2 warnings, 9 errors" in retirements.output
 
 
 def test_every_teardown_problem_is_reported(retirements):
@@ -316,3 +319,71 @@ def test_an_ordinary_tests_clocks_and_children_leave_the_ranks_alone(project):
     )
     run = project.run(*TWO, "-p", "timeout")
     assert (run.status, len(run.cases)) == (0, 5)
+
+
+def test_setup_only_reports_what_goes_wrong_in_fixtures(project):
+    project.write(
+        test_it="""
+            import os, pytest, torch, torch.distributed as dist
+
+            @pytest.fixture(params=["crashes", "deadlocks", "fails_to_end", "works"])
+            def fixture(request, world):
+                if request.param == "crashes":
+                    os.abort()
+                if request.param == "deadlocks":
+                    dist.recv(torch.ones(1), 1 - world.rank)
+                yield
+                assert request.param != "fails_to_end"
+
+            def test_it(fixture):
+                pass
+        """
+    )
+    run = project.run(*TWO, "--setup-only", "--dist-stall=0.1")
+    assert list(run.outcomes.values()) == ["error", "error", "error", "passed"]
+
+
+def test_exiting_with_status_0_hides_no_teardown_error(project):
+    project.write(
+        test_it="""
+            import pytest
+
+            @pytest.fixture(scope="session")
+            def leak():
+                yield
+                raise OSError("leaked")
+
+            def test_it(world, leak):
+                pytest.exit("done", returncode=0)
+        """
+    )
+    run = project.run(*TWO)
+    assert "OSError: leaked" in run.output
+    assert run.status == 1
+
+
+@needs_sim
+def test_a_teardown_that_is_lost_on_a_device_is_a_warning(project):
+    project.write(
+        test_it="""
+            import datetime, pytest, torch, torch.distributed as dist
+
+            @pytest.fixture
+            def own():
+                yield
+
+            @pytest.mark.xfail(raises=KeyError)
+            def test_waits(world, own):
+                {1: None}[world.rank]
+                dist.barrier()
+
+            @pytest.mark.xfail(raises=KeyError)
+            def test_times_out(world):
+                group = dist.new_group(timeout=datetime.timedelta(seconds=3))
+                {1: None}[world.rank]
+                dist.barrier(group)
+        """
+    )
+    run = project.run("--dist-device=sim", "--dist-world-size=2")
+    assert set(run.outcomes.values()) == {"xfailed"}
+    assert re.search("::test_waits\n.*rank 1 could not finish tearing down", run.output)

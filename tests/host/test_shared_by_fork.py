@@ -184,3 +184,24 @@ def test_an_earlier_plugin_counts_only_if_it_has_read(pytester, source, line):
     config = pytester.parseconfig("-p", "early_plugin")
     read = find_early_read(config, ["early_helper", "early_plugin"])
     assert read == (line and ("LOCAL_RANK", str(pytester.path / "early_helper.py"), line))
+
+
+def test_a_lock_on_an_appended_file_excludes_other_ranks_and_pytests_output_is_no_hazard(project):
+    project.write(
+        test_it="""
+            import fcntl, pytest, torch.distributed as dist
+            LOG = open("log", "a")
+
+            def test_it(world):
+                if world.rank == 0:
+                    fcntl.flock(LOG, fcntl.LOCK_EX)
+                dist.barrier()
+                if world.rank == 1:
+                    with pytest.raises(BlockingIOError):
+                        fcntl.flock(LOG, fcntl.LOCK_EX | fcntl.LOCK_NB)
+        """
+    )
+    with (project.folder / "output").open("w+") as output:
+        run = project.run(CPU, "--dist-world-size=2", stdout=output)
+    assert run.outcomes == {"test_it": "passed"}
+    assert "start method fork" in (project.folder / "output").read_text()

@@ -198,3 +198,17 @@ def test_each_id_gets_the_controllers_values(project):
     )
     assert list(run.outcomes.values()) == ["passed", "passed", "error"]
     assert "here [a] got value=(1,)" in run.cases["test_named[a]"].text
+
+
+def test_values_that_differ_only_in_slots_or_closures_are_told_apart():
+    class Slotted:
+        __slots__ = ("size",)
+
+        def __init__(self, size):
+            self.size = size
+
+    def scaling(factor):
+        return lambda x: factor * x
+
+    for make in (Slotted, scaling):
+        assert show(make(1)) == show(make(1)) != show(make(2))

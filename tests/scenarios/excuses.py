@@ -81,6 +81,23 @@ def test_xfailed_with_a_rank_that_stops_answering(world):
     raise ValueError
 
 
+@pytest.mark.xfail(raises=KeyError)
+@pytest.mark.world(timeout=4)
+def test_xfailed_with_a_peer_that_waits_on_a_future(world):
+    {1: None}[world.rank]
+    dist.all_reduce(torch.ones(1), async_op=True).get_future().wait()
+
+
+@pytest.fixture
+def fails_to_end():
+    yield
+    raise OSError
+
+
+def test_failed_by_a_teardown_after_a_skip(world, fails_to_end):
+    pytest.skip("not now")
+
+
 def test_skipped_by_a_late_skipif(world):
     raise AssertionError
 

@@ -1,6 +1,7 @@
 """Each class has ranks retired while a fixture of theirs has an error to raise."""
 
 import time
+import unittest
 
 import pytest
 import torch
@@ -112,6 +113,29 @@ class TestRankThatWaitsInItsTeardown:
     def test_it(self, world, own, meets):
         {0: None}[world.rank]
         dist.recv(torch.ones(1), 1)
+
+
+@followed
+class TestFailureOnItsWayOut:
+    def test_it(self, world):
+        if world.rank == 0:
+            pytest.xfail("only here")
+        try:
+            raise AssertionError("leaked")
+        finally:
+            dist.barrier()
+
+
+@pytest.mark.world
+class TestCaseThatWaitsAfterFailing(unittest.TestCase):
+    def tearDown(self):
+        if dist.get_rank():
+            dist.barrier()
+
+    def test_it(self):
+        if dist.get_rank() == 0:
+            pytest.xfail("only here")
+        self.fail("leaked")
 
 
 class TestSeveralAtOnce:

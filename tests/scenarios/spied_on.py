@@ -70,6 +70,7 @@ def spies(world):
                 found.append((owner, name))
     # torch's C++ asks this whenever Python reads a call's reduction.
     found.remove((torch.compiler, "is_exporting"))
+    found += [(torch.Tensor, "numel"), (torch.Tensor, "element_size")]
     with pytest.MonkeyPatch.context() as patch:
         for owner, name in found:
             patch.setattr(

@@ -59,7 +59,7 @@ def describe_call(
         return fields | {
             "lane": lanes.transfer_lane(group.lane, tag, *ends),
             "members": ends,
-            "signature": str(sum(t.numel() * t.element_size() for t in tensors)),
+            "signature": str(sum(torch.numel(t) * t.dtype.itemsize for t in tensors)),
             "data": data,
             "peer": peer,
             "tag": tag,
@@ -69,7 +69,7 @@ def describe_call(
         details += f", {op}"
     if "root_rank" in arguments:
         details += f", root {_member(group, arguments['root_rank'])}"
-    size = f"{tensors[0].dtype} {sum(t.numel() for t in tensors)}" if data else ""
+    size = f"{tensors[0].dtype} {sum(torch.numel(t) for t in tensors)}" if data else ""
     return fields | {"signature": f"{name} {size}{details}", "data": data + details}
 
 
@@ -86,7 +86,9 @@ def _show(tensors: list[torch.Tensor]) -> str:
         return first
     if all(tensor.shape == tensors[0].shape for tensor in tensors):
         return f"{len(tensors)} x {first}"
-    return f"{first} and {len(tensors) - 1} more, {sum(t.numel() for t in tensors)} values in all"
+    return (
+        f"{first} and {len(tensors) - 1} more, {sum(torch.numel(t) for t in tensors)} values in all"
+    )
 
 
 def _reduce_op(boxed: Any) -> str:

@@ -14,6 +14,7 @@ from pytest_distparallel.rank.comms.breaking_off import break_off_waits
 from pytest_distparallel.rank.comms.ledger import Call, Ledger
 from pytest_distparallel.rank.comms.spinning import spinning_in
 from pytest_distparallel.rank.link import Link
+from pytest_distparallel.rank.teardowns import Teardowns
 from pytest_distparallel.rank.threads import Place
 from pytest_distparallel.wire.messages import Position, Probe
 from pytest_distparallel.world import World
@@ -22,7 +23,10 @@ FINISHED = "finished"
 
 
 class Responder:
-    def __init__(self, link: Link, ledger: Ledger, asynchronous: bool) -> None:
+    def __init__(
+        self, link: Link, ledger: Ledger, teardowns: Teardowns, asynchronous: bool
+    ) -> None:
+        self._teardowns = teardowns
         self._link, self._ledger, self._asynchronous = link, ledger, asynchronous
         self._main = threading.get_ident()
         self._device: tuple[pytest.Config, World] | None = None
@@ -92,6 +96,8 @@ class Responder:
                 tally=ledger.tally(),
                 operations=list(ledger.operations),
                 queued=[(call.operation.issued, clock) for call, clock in ledger.queued],
+                outstanding=list(ledger.unwaited),
+                has_teardown=bool(self._teardowns.of_the_test),
             )
 
     def _needs(self, ident: int, place: Place, on_device: bool) -> Sequence[Call]:

@@ -6,11 +6,12 @@ collectives, of pipelining, and of C++ callers such as DDP's reducer.
 
 from __future__ import annotations
 
+import math
 from collections.abc import Callable, Iterator
 from typing import Any
 
 from pytest_distparallel.internals import of_torch
-from pytest_distparallel.internals.originals import functools, weakref
+from pytest_distparallel.internals.originals import functools, time, weakref
 from pytest_distparallel.internals.torch_originals import dist, torch
 from pytest_distparallel.rank.comms.describing import (
     Group,
@@ -79,6 +80,7 @@ class Tracker:
             call, from_cpp = self._record(name, agreed, arguments, values[agreed or 0])
         if call is None:
             return proceed()
+        started = time.monotonic()
         try:
             if self._ledger.refuses_calls:
                 raise dist.DistError(f"{name} is refused, as the ranks are out of step")
@@ -89,8 +91,10 @@ class Tracker:
                 self._ledger.break_off([call], error)
                 raise
             self._ledger.retract(call)
-            # A transfer, or a backend's first call, finds at once that its peer has gone.
-            if isinstance(error, RuntimeError if name in ("send", "recv") else dist.DistError):
+            # A transfer finds at once that its peer has gone; a backend's first call may wait.
+            timed_out = time.monotonic() - started >= (call.timeout() or math.inf)
+            is_transfer = name in ("send", "recv")
+            if isinstance(error, RuntimeError if is_transfer or timed_out else dist.DistError):
                 self._ledger.note_error([call], error)
             raise
         self._follow(call, result, values[0], arguments.get("async_op", True), from_cpp)
