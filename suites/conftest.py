@@ -12,7 +12,8 @@ from pytest_distparallel.devices import FORK_SAFE_VARIABLES
 _HERE = Path(__file__).parent
 
 # Parts of torch ask for a GPU as they are imported, which without this rules out forking.
-os.environ.update({**FORK_SAFE_VARIABLES, **os.environ})
+for _name, _value in FORK_SAFE_VARIABLES.items():
+    os.environ.setdefault(_name, _value)
 
 
 def pytest_collection_modifyitems(items: list[pytest.Item]) -> None:

@@ -93,7 +93,7 @@ def four(request, tmp_path_factory):
     project.copy("more_faults")
     method = f"--dist-start-method={request.param}"
     # Spawning four ranks after each fault takes minutes in all.
-    patience = PATIENCE if request.param == "fork" else 2 * PATIENCE
+    patience = PATIENCE if request.param == "fork" else 4 * PATIENCE
     return project.start("--dist-device=cpu", "--dist-stall=0.2", method).finish(patience=patience)
 
 

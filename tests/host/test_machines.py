@@ -86,6 +86,7 @@ def test_the_gpt_suites_pass_across_machines(machines):
     assert (first.status, second.status) == (0, 0)
     assert set(first.outcomes.values()) == {"passed"}
     assert "world size 4 on 2 machines" in first.output
+    assert "start method fork" in first.output
     assert first.output.count("test session starts") == 1
     assert "test session starts" not in second.output
     assert not second.junit.exists()

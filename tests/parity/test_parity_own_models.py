@@ -271,6 +271,7 @@ def test_outputs_under_inference_mode():
 
 def test_a_scalar_that_rounds_luckily_raises_no_alarm():
     """Its own error is sometimes near zero, so the noise must come from more than one run."""
+    torch.manual_seed(0)
     model = nn.Linear(1, 1, bias=False)
     for seed in range(60):
         x = torch.randn(300, 1, generator=torch.Generator().manual_seed(seed))

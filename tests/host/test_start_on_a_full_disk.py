@@ -29,6 +29,8 @@ def test_no_room_for_a_ranks_files(project):
                     raise OSError(errno.ENOSPC, "no room", "/scratch/file")
                 return make(*arguments, **keywords)
 
+            # As on systems that keep no files in memory.
+            vars(os).pop("memfd_create", None)
             tempfile.TemporaryFile = make_only_in_the_controller
 
             def test_it(world):
