@@ -387,3 +387,23 @@ def test_a_teardown_that_is_lost_on_a_device_is_a_warning(project):
     run = project.run("--dist-device=sim", "--dist-world-size=2")
     assert set(run.outcomes.values()) == {"xfailed"}
     assert re.search("::test_waits\n.*rank 1 could not finish tearing down", run.output)
+
+
+def test_a_thread_whose_wait_we_broke_off_raises_no_alarm(project):
+    project.write(
+        test_it="""
+            import threading, time, pytest, torch.distributed as dist
+
+            @pytest.fixture
+            def time_to_raise():
+                yield
+                time.sleep(0.3)
+
+            @pytest.mark.xfail(raises=KeyError)
+            def test_it(world, time_to_raise):
+                {1: None}[world.rank]
+                (thread := threading.Thread(target=dist.barrier)).start()
+                thread.join()
+        """
+    )
+    assert project.run(*TWO, "-Werror").outcomes == {"test_it": "xfailed"}

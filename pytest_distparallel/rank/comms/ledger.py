@@ -53,6 +53,8 @@ class Ledger:
         self.waits: dict[int, Sequence[Call] | None] = {}
         # Once the ranks are out of step, a new call could only pair with the wrong one.
         self.refuses_calls = False
+        # Kept from run to run, as pytest tells of a thread's exception only later.
+        self._broken: deque[tuple[object, Sequence[Call]]] = deque(maxlen=_BROKEN_WAITS)
         self.begin(math.inf)
 
     def begin(self, deadline: float) -> None:
@@ -63,7 +65,6 @@ class Ledger:
             self.operations: deque[Operation] = deque(maxlen=WINDOW)
             self.unwaited: dict[int, Call] = {}
             self.queued: deque[tuple[Call, int]] = deque(maxlen=WINDOW)
-            self._broken: deque[tuple[object, Sequence[Call]]] = deque(maxlen=_BROKEN_WAITS)
             # The calls behind each future that is not complete; none if we do not know them.
             self.futures: dict[object, Sequence[Call]] = {}
             self.comparable = True
