@@ -17,14 +17,14 @@ from pytest_distparallel.rank.comms.journal import read_journal
 from pytest_distparallel.rank.link import Descriptors
 from pytest_distparallel.wire import lifetime
 from pytest_distparallel.wire.channel import Channel
-from pytest_distparallel.wire.frames import Frame, parse_dump
+from pytest_distparallel.wire.frames import Frame, parse_dump, reaches_runner
 from pytest_distparallel.wire.messages import Exited, Stack
 from pytest_distparallel.wire.specs import RankSpec
 
 # Starts a rank in a session of its own, and returns its process id.
 RankStarter = Callable[[RankSpec, Descriptors, Callable[[], None]], int]
 
-_DUMP_PATIENCE = 1.0
+_DUMP_PATIENCE = 2.0
 
 
 def _scratch_file() -> int:
@@ -97,7 +97,10 @@ class RankProcess:
             return None
         deadline, seen, stopped = self._dump_request
         size = os.fstat(self._dump).st_size
-        if (size == 0 or size != seen) and time.monotonic() < deadline:
+        # The main thread comes last, and a rank on a busy machine can pause on its way there.
+        if (
+            size != seen or not reaches_runner(self._dumped_frames())
+        ) and time.monotonic() < deadline:
             self._dump_request = (deadline, size, stopped)
             return None
         self._dump_request = None

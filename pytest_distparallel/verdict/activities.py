@@ -88,7 +88,7 @@ def frames_of(record: RankRecord) -> Sequence[Frame]:
 def describe(operation: Operation) -> str:
     if operation.lane.startswith("new split "):
         return f"{operation.name}, a split that needs all of {operation.group}"
-    if operation.lane.startswith("new "):
+    if lanes.is_creation(operation.lane):
         return f"{operation.name} for {operation.group}"
     if operation.peer is None:
         text = f"{operation.name} #{operation.number} of {operation.group}"
@@ -129,7 +129,7 @@ def activity_of(record: RankRecord, stuck: Operation | None) -> Activity:
 def _finished(record: RankRecord) -> str:
     tally = record.finished.tally.lanes if record.finished else {}
     transfers = sum(entry[1] for lane, entry in tally.items() if lanes.is_transfer(lane))
-    creations = sum(entry[1] for lane, entry in tally.items() if lane.startswith("new "))
+    creations = sum(entry[1] for lane, entry in tally.items() if lanes.is_creation(lane))
     done = count(sum(entry[1] for entry in tally.values()) - transfers - creations, "collective")
     if transfers:
         done += f" and {count(transfers, 'transfer')}"

@@ -85,6 +85,10 @@ def _causes(records: Mapping[int, RankRecord]) -> Results:
 def _is_knock_on(
     rank: int, failure: PhaseResult, records: Mapping[int, RankRecord], ended: set[int]
 ) -> bool:
+    # Any new group is made through the store, which rank 0 serves.
+    has_lost_store = 0 in records and records[0].exited is not None
+    if has_lost_store and any(lanes.is_creation(call.lane) for call in failure.awaited):
+        return True
     # After its first failure a rank is out of step, and its counts mean nothing.
     is_first = failure is records[rank].failures[0]
     return any(

@@ -64,6 +64,11 @@ def _unescape(path: str) -> str:
     return re.sub(escape, lambda found: chr(int(found[found.lastindex or 0], 16)), path)
 
 
+def reaches_runner(frames: Sequence[Frame]) -> bool:
+    """Whether this is a main thread's stack, out to where pytest handed over."""
+    return any(_RUNNER.search(frame.file) for frame in frames)
+
+
 def without_harness(frames: Sequence[Frame]) -> list[Frame]:
     """The frames from where pytest last handed over to other code."""
     # A forked rank's stack begins with the controller's, which has frames of the user's too.

@@ -18,6 +18,10 @@ def transfer_lane(group: str, tag: int, source: int, destination: int) -> str:
     return f"{group}/{tag}/{destination}<{source}"
 
 
+def is_creation(lane: str) -> bool:
+    return lane.startswith("new ")
+
+
 def is_transfer(lane: str) -> bool:
     return "<" in lane
 

@@ -2,6 +2,7 @@
 
 import re
 import signal
+import sys
 import time
 
 import pytest
@@ -60,7 +61,6 @@ def teardown_error(run, group):
         "RanksThatAllWait",
         "RankThatIsSlow",
         "FailureOnItsWayOut",
-        "CaseThatWaitsAfterFailing",
         "RankThatWaitsInItsTeardown",
         "Isolated",
         "OwnFixtureOfA.*?",
@@ -75,7 +75,7 @@ def test_retired_ranks_tear_down_and_are_heard(retirements, group):
 def test_a_teardown_that_needs_peers_who_are_out_of_step_is_a_warning(retirements):
     assert not teardown_error(retirements, "TestOnlyItsPeersAreMissing")
     assert "ranks 0, 1 could not finish tearing down fixtures" in retirements.output
-    assert "10 passed, 9 xfailed, 1 xpassed, 2 warnings, 9 errors" in retirements.output
+    assert "10 passed, 8 xfailed, 1 xpassed, 2 warnings, 8 errors" in retirements.output
 
 
 def test_every_teardown_problem_is_reported(retirements):
@@ -407,3 +407,26 @@ def test_a_thread_whose_wait_we_broke_off_raises_no_alarm(project):
         """
     )
     assert project.run(*TWO, "-Werror").outcomes == {"test_it": "xfailed"}
+
+
+@pytest.mark.skipif(sys.version_info < (3, 11), reason="unittest holds it until tearDown is over")
+def test_a_unittest_failure_is_heard_though_its_teardown_waits(project):
+    project.write(
+        test_it="""
+            import unittest, pytest, torch.distributed as dist
+
+            @pytest.mark.world
+            class TestCaseThatWaitsAfterFailing(unittest.TestCase):
+                def tearDown(self):
+                    if dist.get_rank():
+                        dist.barrier()
+
+                def test_it(self):
+                    if dist.get_rank() == 0:
+                        pytest.xfail("only here")
+                    self.fail("leaked")
+        """
+    )
+    run = project.run(*TWO)
+    assert "AssertionError: leaked" in run.output
+    assert run.status == 1

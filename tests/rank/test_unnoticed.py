@@ -2,11 +2,12 @@
 
 import pytest
 from inner_run import Project
+from needs import needs_sim
 
 DEADLOCK = "deadlock: no rank can proceed"
 
 
-@pytest.fixture(scope="module", params=["cpu", "sim"])
+@pytest.fixture(scope="module", params=["cpu", pytest.param("sim", marks=needs_sim)])
 def run(request, tmp_path_factory):
     project = Project(tmp_path_factory.mktemp(request.param))
     project.copy("spied_on", "unnoticed")

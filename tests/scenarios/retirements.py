@@ -1,7 +1,6 @@
 """Each class has ranks retired while a fixture of theirs has an error to raise."""
 
 import time
-import unittest
 
 import pytest
 import torch
@@ -124,18 +123,6 @@ class TestFailureOnItsWayOut:
             raise AssertionError("leaked")
         finally:
             dist.barrier()
-
-
-@pytest.mark.world
-class TestCaseThatWaitsAfterFailing(unittest.TestCase):
-    def tearDown(self):
-        if dist.get_rank():
-            dist.barrier()
-
-    def test_it(self):
-        if dist.get_rank() == 0:
-            pytest.xfail("only here")
-        self.fail("leaked")
 
 
 class TestSeveralAtOnce:

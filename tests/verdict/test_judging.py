@@ -69,6 +69,12 @@ OUTCOMES = {
         [LOST, DONE],
         "xfailed",
     ),
+    "an error in making a group, whose store has died": (
+        [ANY, CRASH],
+        [replace(LOST, awaited=[replace(OTHERS, lane="new group")]), DONE],
+        [PASS, DONE],
+        "xfailed",
+    ),
     "an error in a wait for the living": ([PASS, DONE], [LOST, DONE], [XFAIL, DONE], "failed"),
     "unmatched calls beside an xfail": ([XFAIL, DONE], [PASS, UNMATCHED], [PASS, DONE], "failed"),
     "a call that an xfail left unmatched": (
