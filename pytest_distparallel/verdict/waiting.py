@@ -291,7 +291,7 @@ def _answer_patience(run: Run, ending: Ending) -> float:
 def _locate(run: Run, ending: Ending) -> Step:
     """Find out in detail where every rank is, by a signal if it does not answer."""
     waited = run.clock.elapsed - run.ended_at
-    lost = [r for r in run.records if not (r.exited or (r.position and r.position.detailed))]
+    lost = [r for r in run.evidence if not (r.exited or (r.position and r.position.detailed))]
     if run.before_signal is not None:
         if waited < _STACK_PATIENCE and any(r.is_busy and not r.stack for r in lost):
             return _sleep(run, _STACK_PATIENCE - waited)

@@ -83,3 +83,15 @@ def test_a_short_timeout_is_the_tests_alone():
     assert Limits(300, test_timeout=1).around_the_test().deadline() == 300
     assert Limits(300, test_timeout=1, run_timeout=20).around_the_test().deadline() == 20
     assert Limits(300, test_timeout=900).around_the_test().deadline() == 900
+
+
+def test_the_stack_of_a_rank_that_the_signal_woke_is_still_awaited():
+    taken = step(begin(), [m.FromRank(1, 0, RUN, DONE)], 0)
+    while not taken.dump_stacks:
+        answers = [m.FromRank(1, 0, RUN, IDLE)] * (0 in taken.probe)
+        taken = step(taken.run, answers, taken.run.clock.wake_at)
+    now = taken.run.clock.wake_at
+    taken = step(taken.run, [m.FromRank(1, 1, RUN, DONE), m.FromRank(1, 1, RUN, IDLE)], now)
+    assert not taken.is_over
+    taken = step(taken.run, [m.FromRank(1, 1, RUN, m.Stack([], False))], now)
+    assert (taken.is_over, taken.run.ending.kind) == (True, "deadline")
