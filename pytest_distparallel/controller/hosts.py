@@ -10,6 +10,7 @@ from dataclasses import dataclass
 
 from pytest_distparallel.host.detaching import HostProcess
 from pytest_distparallel.internals.originals import time
+from pytest_distparallel.verdict.waiting import Clock
 from pytest_distparallel.wire import lifetime
 from pytest_distparallel.wire import messages as m
 from pytest_distparallel.wire.channel import Channel
@@ -110,16 +111,7 @@ class Hosts:
             if pid and self._host_of(key[1]).process and not lifetime.exists(pid)
         ]
         if gone:
-            self.wait_until(lambda: self._living.keys().isdisjoint(gone), _HOST_EXIT_PATIENCE)
-
-    def wait_until(self, done: Callable[[], bool], seconds: float) -> bool:
-        deadline = time.monotonic() + seconds
-        while not done():
-            remaining = deadline - time.monotonic()
-            self.poll(min(remaining, 3600))
-            if remaining <= 0:
-                break
-        return done()
+            wait_until(self, lambda: self._living.keys().isdisjoint(gone), _HOST_EXIT_PATIENCE)
 
     def _deliver(self, event: m.FromRank) -> None:
         pool, rank, message = event.pool, event.rank, event.message
@@ -169,3 +161,12 @@ class Hosts:
             with contextlib.suppress(EOFError, ValueError, OSError):
                 host.channel.read(block=False)
             host.channel.close()
+
+
+def wait_until(hosts: Hosts, done: Callable[[], object], seconds: float) -> None:
+    """Listen to the hosts until `done()`, or for this long."""
+    clock = Clock(now := hosts.now(), now)
+    while not done() and clock.elapsed < seconds:
+        clock = clock.sleeping(seconds - clock.elapsed)
+        hosts.poll(clock.wake_at - clock.read_at)
+        clock = clock.at(hosts.now())

@@ -7,7 +7,7 @@ from collections.abc import Callable, Iterable, Sequence
 from dataclasses import replace
 
 from pytest_distparallel.controller.console import Console
-from pytest_distparallel.controller.hosts import Hosts
+from pytest_distparallel.controller.hosts import Hosts, wait_until
 from pytest_distparallel.verdict import waiting
 from pytest_distparallel.verdict.records import Ending, RankRecord
 from pytest_distparallel.verdict.waiting import Clock, Limits, Run
@@ -15,9 +15,8 @@ from pytest_distparallel.wire import messages as m
 from pytest_distparallel.wire.codec import Message
 from pytest_distparallel.wire.specs import RankSpec
 
-# For the other ranks to fail to start in the same way, and for a stack.
+# For the other ranks to fail to start in the same way.
 _PEER_PATIENCE = 0.4
-_STACK_PATIENCE = 3.0
 
 _pool_ids = itertools.count(1)
 _run_ids = itertools.count(1)
@@ -98,7 +97,7 @@ class Pool:
             self._dump_stacks(silent)
             self.wait_until(
                 lambda: all(r.stack or r.exited for r in self.records if r.rank in silent),
-                _STACK_PATIENCE,
+                waiting.STACK_PATIENCE,
             )
         return not failed() and not starting()
 
@@ -110,8 +109,9 @@ class Pool:
 
     def forget_the_dead(self) -> None:
         """Their deaths have been accounted for, and later runs are for the others."""
-        living = tuple(record for record in self.records if record.rank in self.living)
-        self._run = replace(self._run, records=living, before_signal=None)
+        living = self.living
+        records = tuple(record for record in self.records if record.rank in living)
+        self._run = replace(self._run, records=records, before_signal=None)
 
     def watch(self) -> tuple[Run, Ending]:
         """Wait for the run that has begun, for as long as `waiting.step` says."""
@@ -129,11 +129,7 @@ class Pool:
             hosts.poll(run.clock.wake_at - hosts.now())
 
     def wait_until(self, done: Callable[[], object], seconds: float) -> None:
-        clock = self._clock()
-        while not done() and clock.elapsed < seconds:
-            clock = clock.sleeping(seconds - clock.elapsed)
-            self._hosts.poll(clock.wake_at - clock.read_at)
-            clock = clock.at(self._hosts.now())
+        wait_until(self._hosts, done, seconds)
 
     def tell(self, ranks: Iterable[int], message: Message) -> None:
         for rank in ranks:

@@ -19,6 +19,7 @@ from pytest_distparallel.outcomes import REPLACED_FIELD, Fault, RunFacts
 from pytest_distparallel.verdict.aftermath import Aftermath
 from pytest_distparallel.verdict.fate import FAILED, ISOLATED
 from pytest_distparallel.verdict.judging import Verdict
+from pytest_distparallel.verdict.records import warnings_of
 from pytest_distparallel.verdict.wording import label_lines
 from pytest_distparallel.wire.messages import PhaseResult, Warned
 
@@ -57,7 +58,7 @@ class Replay:
             if verdict.outcome == "passed" and (proposed := self._snapshots()):
                 setattr(call, snapshots.REPORT_FIELD, proposed)
             self._log(call)
-        for warned in dict.fromkeys(w for record in attempt.records for w in record.warnings):
+        for warned in warnings_of(attempt.records):
             record_warning(self._hook, warned, self._item.nodeid)
 
     def teardown(

@@ -37,7 +37,7 @@ def retire(pool: Pool, fate: Fate, limits: Limits, narrator: Narrator) -> Afterm
             run, ending = pool.watch()
             heard = aftermath.of_teardown(run.evidence, ending, narrator)
             heard += _interrupt(pool, narrator)[0]
-        heard += _stop(pool, limits, _EXIT_PATIENCE, narrator)
+        heard += _stop(pool, limits, narrator)
     pool.close()
     return heard
 
@@ -95,12 +95,12 @@ def _cut_short(records: Sequence[RankRecord]) -> set[int]:
     return {r.rank for r in records if any(failure.is_secondary for failure in r.failures)}
 
 
-def _stop(pool: Pool, limits: Limits, patience: float, narrator: Narrator) -> Aftermath:
+def _stop(pool: Pool, limits: Limits, narrator: Narrator) -> Aftermath:
     pool.forget_the_dead()
     pool.begin(m.Stop(new_run_id()), limits)
-    pool.wait_until(lambda: not pool.living, patience)
+    pool.wait_until(lambda: not pool.living, _EXIT_PATIENCE)
     _kill(pool, overdue := pool.living)
-    return aftermath.of_exit(pool.records, overdue, patience, narrator)
+    return aftermath.of_exit(pool.records, overdue, _EXIT_PATIENCE, narrator)
 
 
 def _kill(pool: Pool, ranks: Collection[int]) -> None:

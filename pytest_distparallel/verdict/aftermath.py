@@ -11,7 +11,7 @@ from pytest_distparallel.verdict.blame import blanket_excuse, excuse_for
 from pytest_distparallel.verdict.diagnosis import tell_deaths
 from pytest_distparallel.verdict.judging import Verdict, judge
 from pytest_distparallel.verdict.longrepr import LongRepr
-from pytest_distparallel.verdict.records import Ending, RankRecord
+from pytest_distparallel.verdict.records import Ending, RankRecord, warnings_of
 from pytest_distparallel.verdict.wording import describe_exit, name_ranks
 from pytest_distparallel.wire.messages import Expectation, Warned
 
@@ -37,7 +37,7 @@ def of_teardown(records: Sequence[RankRecord], ending: Ending, narrator: Narrato
     """For ranks that left scopes together."""
     verdict = judge(records, ending, narrator, must_call=False)
     errors = (replace(verdict, when="teardown"),) if verdict.outcome == "failed" else ()
-    return Aftermath(errors, warnings=_warnings(records))
+    return Aftermath(errors, warnings=warnings_of(records))
 
 
 def news_since_interruption(
@@ -71,10 +71,10 @@ def of_lone_teardown(records: Sequence[RankRecord], narrator: Narrator) -> After
     longrepr.tell_failures(errors)
     tell_deaths(longrepr, deaths := {r.rank: r.exited for r in records if r.exited}, narrator)
     if not errors and not deaths:
-        return Aftermath(warnings=_warnings(records))
+        return Aftermath(warnings=warnings_of(records))
     fault = Fault.CRASHED if deaths else Fault.FAILED
     verdict = Verdict("failed", "teardown", longrepr.serialised(), fault=fault)
-    return Aftermath((verdict,), warnings=_warnings(records))
+    return Aftermath((verdict,), warnings=warnings_of(records))
 
 
 def of_unfinished_teardown(ranks: Collection[int]) -> Aftermath:
@@ -101,14 +101,9 @@ def of_exit(
     # A rank that was merely slow to give its memory back still ends with status 0.
     unclean = [r for r in records if not (r.exited and r.exited.status == 0 and r.finished)]
     crashed = [record for record in unclean if record.rank not in killed]
+    stacks = {r.rank: narrator.stack(r.exited.frames) for r in crashed if r.exited}
     crashes = [
-        f"{name_ranks(ranks)} died while shutting down: {how}"
-        + "".join(
-            f"\n{stack}"
-            for record in crashed
-            if record.rank == ranks[0] and record.exited
-            if (stack := narrator.stack(record.exited.frames))
-        )
+        f"{name_ranks(ranks)} died while shutting down: {how}\n{stacks[ranks[0]]}".rstrip()
         for how, ranks in _deaths(crashed).items()
     ]
     overdue = [record.rank for record in unclean if record.rank in killed]
@@ -122,7 +117,3 @@ def of_exit(
 
 def _deaths(records: Sequence[RankRecord]) -> dict[str, list[int]]:
     return fold({r.rank: describe_exit(r.exited.status) for r in records if r.exited})
-
-
-def _warnings(records: Sequence[RankRecord]) -> tuple[Warned, ...]:
-    return tuple(dict.fromkeys(warned for record in records for warned in record.warnings))

@@ -5,7 +5,7 @@ from __future__ import annotations
 from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass, replace
 
-from pytest_distparallel.verdict.pairing import unpaired_lanes
+from pytest_distparallel.verdict.pairing import calls_made, unpaired_lanes
 from pytest_distparallel.verdict.records import Ending, RankRecord, Results
 from pytest_distparallel.wire import lanes
 from pytest_distparallel.wire.calls import Operation, Tally
@@ -107,8 +107,7 @@ def _abandoned(operation: Operation, peer: RankRecord) -> bool:
     tally = next((failure.tally for failure in peer.failures), None)
     if peer.exited or tally is None:
         return True
-    _, made, _ = tally.lanes.get(operation.lane, ((), 0, 0))
-    return made < operation.number
+    return calls_made({peer.rank: tally}, peer.rank, operation.lane) < operation.number
 
 
 def _peers(rank: int, operation: Operation, everyone: Iterable[int]) -> list[int]:

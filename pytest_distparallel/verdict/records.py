@@ -116,3 +116,7 @@ class Ending:
     stuck: Mapping[int, Operation] = field(default_factory=dict)
     # Whether ranks that finished without a failure left calls unmatched among themselves.
     unpaired: bool = False
+
+
+def warnings_of(records: Sequence[RankRecord]) -> tuple[m.Warned, ...]:
+    return tuple(dict.fromkeys(warned for record in records for warned in record.warnings))

@@ -10,7 +10,7 @@ from pytest_distparallel.verdict import blame, deadlock
 from pytest_distparallel.verdict.records import Ending, RankRecord
 from pytest_distparallel.wire import messages as m
 
-LONGEST_SLEEP = 0.2
+_LONGEST_SLEEP = 0.2
 _SHORTEST_SLEEP = 0.02
 # Just after a failure, when the other ranks are about to stop.
 _FAILURE_PROBE_INTERVAL = 0.04
@@ -20,7 +20,7 @@ _TEARDOWN_GRACE = 5.0
 # How long a rank that was at a prompt keeps the terminal while it runs a command.
 _PROMPT_GRACE = 0.5
 _ANSWER_PATIENCE = 0.75
-_STACK_PATIENCE = 3.0
+STACK_PATIENCE = 3.0
 # True of the process, whichever run it is on.
 _LASTING = (m.Exited, m.Holding, m.Stack)
 
@@ -58,7 +58,7 @@ class Clock:
         return Clock(now, now, self.elapsed + min(now, self.wake_at) - self.read_at)
 
     def sleeping(self, seconds: float) -> Clock:
-        sleep = min(max(seconds, _SHORTEST_SLEEP), LONGEST_SLEEP)
+        sleep = min(max(seconds, _SHORTEST_SLEEP), _LONGEST_SLEEP)
         return Clock(self.read_at, self.read_at + sleep, self.elapsed)
 
 
@@ -232,7 +232,7 @@ def _probe_if_due(run: Run) -> Step:
     now = run.clock.elapsed
     # After a failure a standstill is no surprise, and need not be watched for long.
     stall = run.limits.stall if run.failed_at is None else 0
-    interval = min(LONGEST_SLEEP, (run.limits.stall or math.inf) / 2)
+    interval = min(_LONGEST_SLEEP, (run.limits.stall or math.inf) / 2)
     if run.failed_at is not None and now - run.failed_at < _PEER_GRACE:
         interval = _FAILURE_PROBE_INTERVAL
     if stall is None or run.unanswered:
@@ -293,8 +293,8 @@ def _locate(run: Run, ending: Ending) -> Step:
     waited = run.clock.elapsed - run.ended_at
     lost = [r for r in run.evidence if not (r.exited or (r.position and r.position.detailed))]
     if run.before_signal is not None:
-        if waited < _STACK_PATIENCE and any(r.is_busy and not r.stack for r in lost):
-            return _sleep(run, _STACK_PATIENCE - waited)
+        if waited < STACK_PATIENCE and any(r.is_busy and not r.stack for r in lost):
+            return _sleep(run, STACK_PATIENCE - waited)
     elif lost and waited < (patience := _answer_patience(run, ending)):
         # An answer that was already on its way lacks the details.
         if any(record.rank not in (run.unanswered or ()) for record in lost):
@@ -302,7 +302,7 @@ def _locate(run: Run, ending: Ending) -> Step:
         return _sleep(run, patience - waited)
     elif silent := [record.rank for record in lost if record.is_busy]:
         run = replace(run, before_signal=run.records, ended_at=run.clock.elapsed)
-        return replace(_sleep(run, _STACK_PATIENCE), dump_stacks=silent)
+        return replace(_sleep(run, STACK_PATIENCE), dump_stacks=silent)
     evidence = run.evidence
     if ending.kind in ("settled", "deadline") and not any(r.is_busy for r in evidence):
         ending = Ending("finished")
