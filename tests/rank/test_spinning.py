@@ -2,6 +2,8 @@
 
 import ctypes
 import os
+import subprocess
+import sys
 import threading
 
 import pytest
@@ -39,6 +41,28 @@ def test_a_spinning_thread_is_found_in_its_own_library_only(start):
     ident = start(lambda lock, _: libc.pthread_spin_lock(lock)).ident
     wait_for(lambda: spinning_in(["libc.so"], [ident]) == [ident])
     assert not spinning_in(["libm.so", "libcuda.so"], [ident])
+
+
+def test_a_sample_that_is_counted_late_does_no_harm():
+    # With no pause after the last signal, its handler is often still running when sampling ends.
+    program = """if True:
+        import ctypes, os, sys, threading
+        from pytest_distparallel.rank.comms import spinning
+
+        libc, lock = ctypes.CDLL(None), ctypes.byref(ctypes.c_int())
+        libc.pthread_spin_init(lock, 0)
+        libc.pthread_spin_lock(lock)
+        thread = threading.Thread(target=libc.pthread_spin_lock, args=(lock,))
+        thread.start()
+        spinning._SAMPLES, spinning._SAMPLE_MICROSECONDS = 2, 0
+        sys.setswitchinterval(1e-5)
+        os.sched_setaffinity(thread.native_id, one_core := {min(os.sched_getaffinity(0))})
+        os.sched_setaffinity(0, one_core)
+        (code,) = spinning._code_of(("libc.so",))
+        found = [spinning._is_seen_within(thread.native_id, code) for _ in range(10_000)]
+        os._exit(0 if any(found) else 1)
+    """
+    assert subprocess.run([sys.executable, "-c", program], timeout=120).returncode == 0
 
 
 def test_a_thread_that_has_ended_is_passed_over(start):

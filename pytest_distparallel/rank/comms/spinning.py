@@ -8,12 +8,15 @@ from __future__ import annotations
 
 from collections.abc import Iterable, Sequence
 
-from pytest_distparallel.internals.originals import ctypes, os, signal, sys, time
+from pytest_distparallel.internals.originals import ctypes, functools, os, signal, sys, time
 from pytest_distparallel.rank import threads
 
 _SAMPLES = 64
 _SAMPLE_MICROSECONDS = 100
 _PAGE = 4096
+_MOST_PAGES = 1 << 18
+# More than any C library's `struct sigaction` takes.
+_SIGACTION_BYTES = 512
 # profil() counts a sample in bucket (address - start) / 2 * scale / 65536: one for each page.
 _SCALE = 2 * 65536 // _PAGE
 
@@ -51,18 +54,30 @@ def _code_of(libraries: tuple[str, ...]) -> list[range]:
     return found
 
 
+@functools.cache
+def _buckets() -> ctypes.Array[ctypes.c_ushort]:
+    return (ctypes.c_ushort * _MOST_PAGES)()
+
+
 def _is_seen_within(task: int, code: range) -> bool:
-    buckets = (ctypes.c_ushort * (len(code) // _PAGE))()
+    """A thread can be held up inside the signal's handler, and count its sample at any later time.
+
+    So the buckets are never freed, and profil() is never told to stop, which would drop them.
+    """
+    buckets, pages = _buckets(), min(len(code) // _PAGE, _MOST_PAGES)
+    size = ctypes.c_size_t(pages * ctypes.sizeof(ctypes.c_ushort))
+    ctypes.memset(buckets, 0, size.value)
     if signal.getsignal(signal.SIGPROF) == signal.SIG_DFL:
-        # profil() puts this back when it stops, and by default a late signal ends the process.
+        # By default a late signal ends the process.
         _libc.signal(signal.SIGPROF, ctypes.c_void_p(signal.SIG_IGN))
+    action = ctypes.create_string_buffer(_SIGACTION_BYTES)
+    _libc.sigaction(signal.SIGPROF, None, action)
     # While we keep the GIL, a loop that only polls the driver from Python stands still outside it.
     interval = sys.getswitchinterval()
     sys.setswitchinterval(1)
     try:
         _libc.usleep(round(2e6 * min(interval, 0.01)))
-        size, start = ctypes.c_size_t(ctypes.sizeof(buckets)), ctypes.c_size_t(code.start)
-        if _libc.profil(buckets, size, start, _SCALE) != 0:
+        if _libc.profil(buckets, size, ctypes.c_size_t(code.start), _SCALE) != 0:
             return False
         # Its own timer would sample every thread.
         signal.setitimer(signal.ITIMER_PROF, 0)
@@ -70,6 +85,6 @@ def _is_seen_within(task: int, code: range) -> bool:
             _libc.tgkill(os.getpid(), task, signal.SIGPROF)
             _libc.usleep(_SAMPLE_MICROSECONDS)
     finally:
-        _libc.profil(None, 0, 0, 0)
+        _libc.sigaction(signal.SIGPROF, action, None)
         sys.setswitchinterval(interval)
-    return any(buckets)
+    return any(buckets[:pages])
