@@ -12,7 +12,7 @@ import pytest
 from pytest_distparallel import hookspecs, rank
 from pytest_distparallel.controller import marking
 from pytest_distparallel.controller.guard import Guard, OutsideRank
-from pytest_distparallel.controller.import_watch import ImportWatch
+from pytest_distparallel.host.import_watch import ImportWatch
 from pytest_distparallel.known_failures import plugin as known_failures
 from pytest_distparallel.reports.summary import Summary
 from pytest_distparallel.settings import MARKER_SIGNATURE, Settings, add_options

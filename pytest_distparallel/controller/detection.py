@@ -16,10 +16,10 @@ import pytest
 
 from pytest_distparallel import devices
 from pytest_distparallel.controller.early_reads import find_early_read
-from pytest_distparallel.controller.import_watch import ImportWatch, Read
-from pytest_distparallel.controller.sharing import shared_by_fork
 from pytest_distparallel.devices import Device, Selection, Survey
+from pytest_distparallel.host.import_watch import ImportWatch, Read
 from pytest_distparallel.host.methods import Hazards
+from pytest_distparallel.host.sharing import shared_by_fork
 from pytest_distparallel.host.spawn import python_command
 from pytest_distparallel.internals import of_start_up
 from pytest_distparallel.rank import threads

@@ -19,7 +19,7 @@ from types import ModuleType
 
 import pytest
 
-from pytest_distparallel.controller.import_watch import (
+from pytest_distparallel.host.import_watch import (
     RANK_VARIABLES,
     TRUSTED_PACKAGES,
     ImportWatch,

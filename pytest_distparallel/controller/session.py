@@ -18,7 +18,6 @@ from pytest_distparallel.controller import detection, lending, machines, marking
 from pytest_distparallel.controller.console import Console
 from pytest_distparallel.controller.dispatch import Dispatcher
 from pytest_distparallel.controller.hosts import Hosts
-from pytest_distparallel.controller.import_watch import ImportWatch
 from pytest_distparallel.controller.leases import Lease
 from pytest_distparallel.controller.placement import Placement
 from pytest_distparallel.controller.planning import Kind, Plan, plan_for
@@ -27,6 +26,7 @@ from pytest_distparallel.controller.replay import notify, report_at_the_end
 from pytest_distparallel.controller.supply import Supply
 from pytest_distparallel.devices import Selection
 from pytest_distparallel.host import full_disk, methods
+from pytest_distparallel.host.import_watch import ImportWatch
 from pytest_distparallel.host.torchrun import serve_as_host
 from pytest_distparallel.internals import of_pytest
 from pytest_distparallel.outcomes import Environment

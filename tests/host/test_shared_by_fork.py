@@ -18,8 +18,8 @@ from collections import Counter
 import pytest
 
 from pytest_distparallel.controller.early_reads import find_early_read
-from pytest_distparallel.controller.import_watch import ImportWatch
-from pytest_distparallel.controller.sharing import shared_by_fork
+from pytest_distparallel.host.import_watch import ImportWatch
+from pytest_distparallel.host.sharing import shared_by_fork
 
 pytestmark = pytest.mark.skipif(sys.platform != "linux", reason="elsewhere `auto` never forks")
 CPU = "--dist-device=cpu"
