@@ -49,6 +49,7 @@ class Environment:
     torch_version: str
     machines: int = 1
     fallback: str | None = None
+    # Why ranks are not forked from the pytest process.
     spawn_reason: str | None = None
     simulated: bool = False
     # How many devices a machine has, if that is fewer than its ranks at the run's world size.

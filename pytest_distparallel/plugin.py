@@ -12,7 +12,7 @@ import pytest
 from pytest_distparallel import hookspecs, rank
 from pytest_distparallel.controller import marking
 from pytest_distparallel.controller.guard import Guard, OutsideRank
-from pytest_distparallel.host.import_watch import ImportWatch
+from pytest_distparallel.host.import_watch import IMPORT_WATCH, ImportWatch
 from pytest_distparallel.known_failures import plugin as known_failures
 from pytest_distparallel.reports.summary import Summary
 from pytest_distparallel.settings import MARKER_SIGNATURE, Settings, add_options
@@ -25,7 +25,6 @@ if TYPE_CHECKING:
     from pytest_distparallel.world import World
 
 _SETTINGS = pytest.StashKey[Settings]()
-_IMPORT_WATCH = pytest.StashKey[ImportWatch]()
 _LOADED_DEVICE: pytest.StashKey[Device | None] = pytest.StashKey()
 
 
@@ -35,7 +34,7 @@ def pytest_addhooks(pluginmanager: pytest.PytestPluginManager) -> None:
     # The earliest moment: the plugins that load after this one may read RANK too.
     if config := pluginmanager.get_plugin("pytestconfig"):
         pytest_variables.remember(config)
-        config.stash[_IMPORT_WATCH] = watch = ImportWatch()
+        config.stash[IMPORT_WATCH] = watch = ImportWatch()
         config.add_cleanup(watch.stop)
 
 
@@ -57,7 +56,7 @@ def _load_device(config: pytest.Config, settings: Settings) -> None:
 
 @pytest.hookimpl(wrapper=True, trylast=True)
 def pytest_load_initial_conftests(early_config: pytest.Config) -> Generator[None, None, None]:
-    early_config.stash[_IMPORT_WATCH].imports_begin()
+    early_config.stash[IMPORT_WATCH].imports_begin()
     settings = Settings.read(early_config)
     _load_device(early_config, settings)
     if settings.all_tests and not _is_spawned_rank(early_config) and Torchrun.detect() is None:
@@ -65,7 +64,7 @@ def pytest_load_initial_conftests(early_config: pytest.Config) -> Generator[None
 
         pose_as_first_rank(early_config, settings)
     yield
-    early_config.stash[_IMPORT_WATCH].conftests_loaded()
+    early_config.stash[IMPORT_WATCH].conftests_loaded()
 
 
 def pytest_configure(config: pytest.Config) -> None:
@@ -77,7 +76,7 @@ def pytest_configure(config: pytest.Config) -> None:
 
         adapters.register(config)
     if _is_spawned_rank(config):
-        config.stash[_IMPORT_WATCH].stop()
+        config.stash[IMPORT_WATCH].stop()
         return
     config.pluginmanager.register(Guard(settings), "distparallel-guard")
     loaded = config.stash.get(_LOADED_DEVICE, None)
@@ -102,7 +101,7 @@ def pytest_configure(config: pytest.Config) -> None:
 
 @pytest.hookimpl(tryfirst=True)
 def pytest_collection(session: pytest.Session) -> None:
-    session.config.stash[_IMPORT_WATCH].imports_begin()
+    session.config.stash[IMPORT_WATCH].imports_begin()
 
 
 def pytest_generate_tests(metafunc: pytest.Metafunc) -> None:
@@ -120,7 +119,7 @@ def pytest_itemcollected(item: pytest.Item) -> None:
 @pytest.hookimpl(wrapper=True, trylast=True)
 def pytest_runtestloop(session: pytest.Session) -> Generator[None, object, object]:
     config = session.config
-    settings, watch = config.stash[_SETTINGS], config.stash[_IMPORT_WATCH]
+    settings, watch = config.stash[_SETTINGS], config.stash[IMPORT_WATCH]
     if config.option.collectonly or not marking.needs_ranks(session, settings):
         watch.stop()
         return (yield)

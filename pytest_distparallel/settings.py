@@ -26,7 +26,7 @@ _VALUES = {
     "backend": ("NAME", "the process group backend (default auto: torch's for the device)"),
     "timeout": ("SECONDS", f"the deadline of each test (default {DEFAULT_TIMEOUT:g})"),
     "stall": ("SECONDS", "how long a provable deadlock stands before it fails, or off (default 1)"),
-    "start-method": ("METHOD", "fork or spawn (default auto)"),
+    "start-method": ("METHOD", "fork, forkserver or spawn (default auto)"),
     "report": ("FILE", "write the run as JSON"),
 }
 _FLAGS = {
@@ -179,8 +179,8 @@ def _parse_stall(text: str) -> float | None:
 
 
 def _parse_start_method(text: str) -> str | None:
-    if text.lower() not in ("auto", "fork", "spawn"):
-        raise ValueError("not a start method; give fork, spawn or auto")
+    if text.lower() not in ("auto", "fork", "forkserver", "spawn"):
+        raise ValueError("not a start method; give fork, forkserver, spawn or auto")
     return _parse_name(text)
 
 

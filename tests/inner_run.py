@@ -18,7 +18,10 @@ from shell import kept_variables
 MARK = "INNER_RUN"
 # Generous: it only turns a hang into a failure.
 PATIENCE = 240
-START_METHODS = ["fork", pytest.param("spawn", marks=pytest.mark.slow)]
+START_METHODS = [
+    "fork",
+    *(pytest.param(m, marks=pytest.mark.slow) for m in ("forkserver", "spawn")),
+]
 each_start_method = pytest.mark.parametrize("method", START_METHODS)
 
 

@@ -11,7 +11,8 @@ from pytest_distparallel import devices
 from pytest_distparallel.controller.placement import Placement, apparent_machines
 from pytest_distparallel.controller.planning import Kind
 from pytest_distparallel.devices import Device, DeviceError, Survey, select
-from pytest_distparallel.host.methods import Hazards, choose_start_method
+from pytest_distparallel.host.hazards import Hazards
+from pytest_distparallel.host.methods import choose_start_method
 from pytest_distparallel.settings import Settings
 
 DEFAULTS = {"cpu": "gloo", "cuda": "nccl", "xpu": "xccl", "mps": "gloo", "hpu": "fake"}
@@ -160,7 +161,7 @@ def test_an_intel_gpu_without_float64_says_so(monkeypatch):
 def test_auto_spawns_when_forking_would_be_wrong(hazards, why):
     method = choose_start_method(None, hazards)
     assert method.name == "spawn"
-    assert why in method.spawn_reason
+    assert why in method.reason
 
 
 def test_fork_cannot_be_forced_on_an_initialised_driver():

@@ -12,7 +12,7 @@ from pytest_distparallel.world import World
         *((f"--dist-world-size={n}", "from 1 to 256") for n in (0, -1, "four", 10000, "", 2.5)),
         *((f"--dist-timeout={n}", "seconds above 0") for n in (0, "soon", "nan", "inf")),
         ("--dist-stall=-1", "or off"),
-        ("--dist-start-method=clone", "fork, spawn or auto"),
+        ("--dist-start-method=clone", "fork, forkserver, spawn or auto"),
     ],
 )
 def test_bad_value(pytester, option, remedy):

@@ -219,11 +219,14 @@ def _set_up_rank(instance: Any, world: World) -> None:
     import torch
     import torch.distributed as dist
 
+    from pytest_distparallel.rank import master_port
+
     backend, init_distributed, set_dist_env = _set_up_of(instance)
     # The harness's workers are unseeded, so tests count on each drawing numbers of its own.
     for seed in (random.seed, numpy.random.seed, torch.manual_seed):
         seed(world.rank)
     variables = rank_variables.for_rank(world.rank, world.size, world.rank, world.size, 0)
+    variables |= master_port.variables()
     os.environ.update(variables, LOCAL_SIZE=str(world.size))
     if init_distributed:
         if deepspeed := _imported_by_harness(instance, "deepspeed"):
@@ -232,5 +235,5 @@ def _set_up_rank(instance: Any, world: World) -> None:
             dist.init_process_group(backend or world.backend)
         dist.barrier()
     if not set_dist_env:
-        for name in (*variables, "LOCAL_SIZE", "MASTER_ADDR", "MASTER_PORT"):
+        for name in (*variables, "LOCAL_SIZE"):
             os.environ.pop(name, None)

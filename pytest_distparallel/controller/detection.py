@@ -17,12 +17,11 @@ import pytest
 from pytest_distparallel import devices
 from pytest_distparallel.controller.early_reads import find_early_read
 from pytest_distparallel.devices import Device, Selection, Survey
-from pytest_distparallel.host.import_watch import ImportWatch, Read
-from pytest_distparallel.host.methods import Hazards
-from pytest_distparallel.host.sharing import shared_by_fork
+from pytest_distparallel.host import hazards
+from pytest_distparallel.host.detaching import fork
+from pytest_distparallel.host.hazards import Hazards
+from pytest_distparallel.host.import_watch import ImportWatch
 from pytest_distparallel.host.spawn import python_command
-from pytest_distparallel.internals import of_start_up
-from pytest_distparallel.rank import threads
 from pytest_distparallel.settings import Settings
 from pytest_distparallel.verdict.wording import describe_exit
 from pytest_distparallel.wire import lifetime
@@ -93,61 +92,20 @@ def select_device(
     return selection
 
 
-def find_hazards(config: pytest.Config, settings: Settings, watch: ImportWatch) -> Hazards:
-    import torch
-    import torch.distributed as dist
-
-    def place(read: Read | None) -> tuple[str, str] | None:
-        return read and (
-            read[0],
-            f"{os.path.relpath(read[1], config.invocation_params.dir)}:{read[2]}",
-        )
-
-    read = place(watch.first_read)
-    if sys.platform == "darwin" or settings.all_tests:
-        return Hazards(sys.platform, variable_read=read, all_tests=settings.all_tests)
-    driver = _initialised_driver()
-    # Merely asking for a device counts, as torch's test helpers do. With none, no harm is done.
-    if driver and not torch.get_device_module(driver).is_available():
-        driver = None
-    # Progress bars work without their monitor.
-    started = [
-        t.name for t in watch.threads_from_imports() if not of_start_up.is_progress_monitor(t)
-    ]
-    hazards = Hazards(
-        sys.platform,
-        driver,
-        _has_native_threads(),
-        dist.is_initialized(),
-        read,
-        thread=min(started, default=None),
-        shared=next(shared_by_fork(watch.files_from_imports()), None),
-    )
+def find_hazards(
+    config: pytest.Config, settings: Settings, watch: ImportWatch, only_workers: bool
+) -> Hazards:
+    """`only_workers` if every rank stands in for a worker, which sees this process's variables."""
+    found = hazards.find_hazards(config, watch)
+    if settings.all_tests and Torchrun.detect() is None:
+        return replace(found, posed=True)
+    if only_workers:
+        return replace(found, variable_read=None)
     # The last search can cost a process, so it is made only when the choice depends on it.
-    if hazards.first() or settings.start_method == "spawn":
-        return hazards
-    return replace(hazards, variable_read=place(find_early_read(config, watch.earlier_modules)))
-
-
-def _initialised_driver() -> str | None:
-    """Only a forked child can tell. The fork also has OpenBLAS stop its own, harmless, pool."""
-    from pytest_distparallel.host.fork import fork
-    from pytest_distparallel.internals import of_torch
-
-    accelerator = devices.built_in_accelerator()
-    if accelerator is None and not _has_native_threads():
-        return None
-    child = fork(lambda: int(accelerator is not None and of_torch.is_in_bad_fork(accelerator)))
-    return accelerator if os.waitpid(child, 0)[1] else None
-
-
-def _has_native_threads() -> bool:
-    """Whether there are more of the threads that OpenMP and autograd start than Python has."""
-    names = threads.names()
-    ours = names.get(os.getpid())
-    # Threads that a library has named, such as an allocator's, look after their own forks.
-    suspects = [n for n in names.values() if n == ours or n.startswith(threads.AUTOGRAD_NAME)]
-    return len(suspects) > len(threads.innermost_frames())
+    if found.first() or settings.start_method in ("spawn", "forkserver"):
+        return found
+    read = find_early_read(config, watch.earlier_modules)
+    return replace(found, variable_read=hazards.describe_read(config, read))
 
 
 def _survey(settings: Settings) -> Survey:
@@ -155,12 +113,10 @@ def _survey(settings: Settings) -> Survey:
     if named == "cpu" or (named is None and devices.built_in_accelerator() is None):
         return devices.survey_machine(named)
     with tempfile.TemporaryFile("w+") as answer:
-        if sys.platform == "darwin" or _initialised_driver():
+        if sys.platform == "darwin" or hazards.initialised_driver():
             command = python_command(__name__, sys.path, named, settings.imports, answer.fileno())
             status = subprocess.run(command, pass_fds=[answer.fileno()], check=False).returncode
         else:
-            from pytest_distparallel.host.fork import fork
-
             child = fork(lambda: main(named, (), answer.fileno()))
             status = os.waitstatus_to_exitcode(os.waitpid(child, 0)[1])
         answer.seek(0)

@@ -26,6 +26,7 @@ from pytest_distparallel.outcomes import RunFacts
 from pytest_distparallel.rank.jobs import leave_job
 from pytest_distparallel.settings import Settings
 from pytest_distparallel.verdict.aftermath import Aftermath
+from pytest_distparallel.verdict.fate import FAILED
 from pytest_distparallel.verdict.judging import Verdict
 from pytest_distparallel.verdict.longrepr import message_of
 from pytest_distparallel.verdict.waiting import Limits
@@ -81,6 +82,8 @@ class Dispatcher:
             if self._exit_request or not _wants_rerun(item, attempt, attempts):
                 break
             replay.rerun()
+            # Kept ranks would remember the error of a wider fixture.
+            self._pools.dismiss(FAILED, plan.kind.__eq__)
             hook.pytest_runtest_logfinish(nodeid=item.nodeid, location=item.location)
         heard = self._pools.take_aftermath()
         replay.setup_and_call(heard.reasons)
@@ -140,7 +143,7 @@ class Dispatcher:
         return attempt
 
     def release(self, kept_for: str) -> None:
-        self._pools.dismiss(kept_for=kept_for)
+        self._pools.dismiss(which=lambda kind: kind.kept_for == kept_for)
 
     def _attempt(
         self,

@@ -78,6 +78,9 @@ class Hosts:
             if host.channel.fileno() < 0:
                 self._mourn(host)
 
+    def has_ranks(self, pool: int) -> bool:
+        return any(key[0] == pool for key in self._living)
+
     def share_host(self, rank: int, other: int) -> bool:
         return self._host_of(rank) is self._host_of(other)
 

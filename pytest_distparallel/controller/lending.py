@@ -96,7 +96,9 @@ class Lender:
         plan = plan_for(demand, self._selection, self._settings)
         plan = replace(
             plan,
-            kind=replace(plan.kind, reset_between_tests=False, kept_for=launch.kept_for),
+            kind=replace(
+                plan.kind, reset_between_tests=False, is_worker=True, kept_for=launch.kept_for
+            ),
             isolate=self._settings.isolate or not launch.kept_for,
         )
         capture: Any = item.config.pluginmanager.get_plugin("capturemanager")

@@ -65,6 +65,8 @@ class Placement:
         selection, device = self._selection, self._selection.device
         local_rank, local_size = _local_place(rank, apparent)
         variables = rank_variables.for_rank(rank, kind.size, local_rank, local_size, apparent[rank])
+        if kind.is_worker:
+            variables = {}
         if apparent != machines and selection.host_id_variable:
             variables[selection.host_id_variable] = f"distparallel-rank{rank}"
         index = local_rank % device.count if device.count else 0
@@ -102,4 +104,5 @@ class Placement:
             basetemp=str(self._basetemp / f"world{pool}-rank{rank}"),
             coverage=self._coverage,
             seed=self._seed,
+            is_worker=kind.is_worker,
         )

@@ -6,6 +6,7 @@ from dataclasses import dataclass
 
 from pytest_distparallel.devices import Selection
 from pytest_distparallel.settings import Demand, Settings
+from pytest_distparallel.verdict.fate import Upkeep
 
 
 @dataclass(frozen=True)
@@ -17,6 +18,12 @@ class Kind:
     reset_between_tests: bool = True
     # Sets ranks aside for some tests, such as those of one adopted class.
     kept_for: str = ""
+    # They stand in for another harness's workers.
+    is_worker: bool = False
+
+    @property
+    def upkeep(self) -> Upkeep:
+        return "reset" if self.reset_between_tests else "class" if self.is_worker else "suite"
 
 
 @dataclass(frozen=True)

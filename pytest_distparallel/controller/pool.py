@@ -37,6 +37,8 @@ class Pool:
         # Of each rank whose process was created.
         self._ports: dict[int, int] = {}
         self._exited: set[int] = set()
+        # Why ranks left no fork server behind.
+        self.unforkable: dict[int, str] = {}
         hosts.listen(self.id, self._hear)
 
     def _hear(self, event: m.FromRank) -> None:
@@ -45,6 +47,8 @@ class Pool:
                 self._console.hear(self.id, event.rank, output)
             case m.Started(port=port):
                 self._ports[event.rank] = port
+            case m.Unforkable(reason):
+                self.unforkable[event.rank] = reason
             case message:
                 self._events.append(event)
                 if isinstance(message, m.Exited):

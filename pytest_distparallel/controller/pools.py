@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, field, replace
 
 from pytest_distparallel.controller import retiring
@@ -70,6 +70,7 @@ class Pools:
         self._open: dict[Pool, Kind] = {}
         self._has_started: set[Kind] = set()
         self._cannot_start: dict[Kind, str] = {}
+        self._unforkable: set[str] = set()
         self._aftermath = Aftermath()
 
     def take_aftermath(self) -> Aftermath:
@@ -97,7 +98,7 @@ class Pools:
         records = run.evidence
         verdict = judge(records, ending, self._narrator, work.late, work.must_call)
         dismissal = ISOLATED if plan.isolate else None
-        self._carry_out(started, decide(records, verdict, dismissal), limits)
+        self._carry_out(started, decide(records, verdict, dismissal, plan.kind.upkeep), limits)
         subtests = judge_subtests(records, work.late)
         output = self._console.take()
         return Attempt(verdict, records, subtests, output, start_up, run.clock.elapsed)
@@ -113,7 +114,8 @@ class Pools:
                 run, ending = pool.watch()
                 heard = aftermath.of_teardown(run.evidence, ending, self._narrator)
                 self._aftermath += heard
-                fate = decide(run.evidence, next(iter(heard.errors), None))
+                error = next(iter(heard.errors), None)
+                fate = decide(run.evidence, error, upkeep=self._open[pool].upkeep)
                 self._carry_out(pool, fate, self._limits)
 
     def offer_devices(self) -> None:
@@ -121,12 +123,11 @@ class Pools:
             self.dismiss("another worker needs the devices")
             self._lease.release()
 
-    def dismiss(self, reason: str = "", kept_for: str | None = None) -> None:
-        """Retire all ranks, or those that are set aside under a name."""
+    def dismiss(self, reason: str = "", which: Callable[[Kind], bool] = lambda _: True) -> None:
         self._retire_the_bereaved()
         for pool, kind in list(self._open.items()):
-            if kept_for in (None, kind.kept_for):
-                self._carry_out(pool, decide(pool.records, dismissal=reason), self._limits)
+            if which(kind):
+                self._carry_out(pool, decide(pool.records, None, reason, kind.upkeep), self._limits)
 
     def close(self, hurry: bool) -> None:
         if hurry:
@@ -159,6 +160,9 @@ class Pools:
         patience = limits.around_the_test().deadline() + supply.start_allowance(kind.size)
         if pool.start(specs, patience):
             self._has_started.add(kind)
+            news = {r: why for r, why in pool.unforkable.items() if why not in self._unforkable}
+            self._unforkable.update(news.values())
+            self._aftermath += aftermath.of_unforkable(news)
             return pool
         verdict = judge_start(pool.records, patience, self._narrator)
         self._carry_out(pool, decide(pool.records, verdict), limits)
@@ -179,7 +183,7 @@ class Pools:
     def _carry_out(self, pool: Pool, fate: Fate, limits: Limits) -> None:
         if fate.action == "check":
             pool.begin(m.CheckBackend(new_run_id()), replace(limits, test_timeout=_CHECK_PATIENCE))
-            fate = decide_after_check(pool.watch()[0].evidence)
+            fate = decide_after_check(pool.watch()[0].evidence, self._open[pool].upkeep)
         if fate.action != "keep":
             heard = retiring.retire(pool, fate, limits, self._narrator)
             del self._open[pool]

@@ -3,13 +3,14 @@
 from __future__ import annotations
 
 import contextlib
-import functools
+import gc
 import math
 import signal
 import sys
 import tempfile
 import time
 from collections.abc import Iterator, Sequence
+from dataclasses import replace
 from pathlib import Path
 
 import pytest
@@ -25,7 +26,9 @@ from pytest_distparallel.controller.pools import Pools
 from pytest_distparallel.controller.replay import notify, report_at_the_end
 from pytest_distparallel.controller.supply import Supply
 from pytest_distparallel.devices import Selection
-from pytest_distparallel.host import full_disk, methods
+from pytest_distparallel.host import full_disk, launching, methods
+from pytest_distparallel.host.detaching import HostProcess
+from pytest_distparallel.host.hazards import Hazards
 from pytest_distparallel.host.import_watch import ImportWatch
 from pytest_distparallel.host.torchrun import serve_as_host
 from pytest_distparallel.internals import of_pytest
@@ -68,7 +71,7 @@ class _Controller:
         self._torchrun = Torchrun.detect()
         self._items = [item for item in session.items if marking.is_distributed(item, settings)]
         self._hosts = Hosts()
-        self._method = methods.StartMethod("spawn")
+        self._method, self._hazards = methods.StartMethod("spawn"), Hazards()
         self._on_cpu = True
 
     def start(self) -> None:
@@ -86,7 +89,7 @@ class _Controller:
             selection, problem = None, str(error)
         # A spawned rank has about as much to do as this process has done so far.
         self._own_start_up = time.process_time()
-        self._recipe = methods.spawn_recipe(self._session, self._items)
+        self._recipe = methods.spawn_recipe(self._session, self._items, self._method, self._on_cpu)
         if self._torchrun and self._torchrun.rank > 0:
             serve_as_host(self._torchrun, self._keys(), problem, self._start_host, self._patience())
         self._stack.callback(self._hosts.close_local_host)
@@ -104,9 +107,10 @@ class _Controller:
             detection.import_requirements(config, settings)
         finally:
             self._watch.stop()
-        hazards = detection.find_hazards(config, settings, self._watch)
+        only_workers = all(marking.LAUNCHES_RANKS in item.stash for item in self._items)
+        self._hazards = detection.find_hazards(config, settings, self._watch, only_workers)
         selection = detection.select_device(config, settings, self._torchrun)
-        self._method = methods.choose_start_method(settings.start_method, hazards)
+        self._method = methods.choose_start_method(settings.start_method, self._hazards)
         self._on_cpu = selection.device.tensor_type == "cpu"
         return selection
 
@@ -119,11 +123,38 @@ class _Controller:
             min(self._settings.timeout or DEFAULT_TIMEOUT, _JOIN_PATIENCE) + 10 * self._own_start_up
         )
 
-    def _start_host(
-        self, channel: Channel, ours: Sequence[Channel] = (), method: str | None = None
-    ) -> methods.HostProcess:
-        method = method or self._method.name
-        return methods.start_host(self._session, method, self._recipe, channel, self._on_cpu, ours)
+    def _start_host(self, channel: Channel, ours: Sequence[Channel] = ()) -> HostProcess:
+        session, recipe = self._session, self._recipe
+        if recipe.method != "fork":
+            recipe = methods.with_parameters(recipe, session)
+        if recipe.method == "spawn":
+            return launching.spawn_host(recipe, channel)
+        template = None
+        if recipe.method == "fork" or self._is_fit_for_some_ranks():
+            from pytest_distparallel.host.fork import Template
+
+            template = Template(session, session.items, is_one_of_many=self._torchrun is not None)
+        # Collecting what has been imported over and over would copy the pages that the host shares.
+        if not gc.get_freeze_count():
+            gc.freeze()
+            self._config.add_cleanup(gc.unfreeze)
+        return launching.fork_host(recipe, template, channel, ours)
+
+    def _is_fit_for_some_ranks(self) -> bool:
+        """Under forkserver: for those that have this process's variables."""
+        if self._hazards.fatal():
+            return False
+        if self._torchrun:
+            # Its ranks never have torchrun's own MASTER_PORT.
+            return not self._watch.has_read_master
+        return self._settings.start_method is None and any(
+            marking.LAUNCHES_RANKS in item.stash for item in self._items
+        )
+
+    def _spawn_host(self, channel: Channel, _ours: Sequence[Channel]) -> HostProcess:
+        recipe = methods.with_parameters(self._recipe, self._session)
+        method = "spawn" if recipe.method == "fork" else recipe.method
+        return launching.spawn_host(replace(recipe, method=method), channel)
 
     def _gather(self, torchrun: Torchrun, agree: bool) -> None:
         def dismiss() -> None:
@@ -153,7 +184,7 @@ class _Controller:
             str(torch.__version__),
             hosts.machines,
             selection.fallback,
-            self._method.spawn_reason,
+            self._method.reason,
             selection.device.simulated,
             selection.device.count if selection.shares_devices(int(here)) else None,
         )
@@ -167,14 +198,13 @@ class _Controller:
         if hasattr(config, "workerinput") and selection.exclusive and selection.device.count:
             lease = Lease(basetemp.parent, selection.device.count)
         placement = Placement(config, settings, selection, basetemp)
-        spawn_host = functools.partial(self._start_host, method="spawn")
         supply = Supply(
             hosts,
             placement,
             selection.device,
             environment,
             self._own_start_up,
-            spawn_host,
+            self._spawn_host,
             self._recipe.refusal,
         )
         limits = Limits(DEFAULT_TIMEOUT, settings.stall, run_timeout=settings.timeout)

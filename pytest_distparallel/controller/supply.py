@@ -5,13 +5,14 @@ from __future__ import annotations
 import math
 import os
 from collections.abc import Sequence
-from dataclasses import dataclass, replace
+from dataclasses import dataclass, field, replace
 
 from pytest_distparallel.controller.hosts import Hosts, StartHost
 from pytest_distparallel.controller.placement import Placement
 from pytest_distparallel.controller.planning import Kind
 from pytest_distparallel.devices import Device
 from pytest_distparallel.outcomes import Environment
+from pytest_distparallel.wire.ports import Reservation
 from pytest_distparallel.wire.specs import RankSpec
 
 # On top of the deadline. A driver and its communicators can take long to come up.
@@ -30,6 +31,8 @@ class Supply:
     spawn_host: StartHost
     # Why spawned ranks would not be like this process, if they would not.
     spawn_refusal: str | None
+    # Each with the pool that had it last.
+    _ports: dict[Reservation, int] = field(default_factory=dict)
 
     @property
     def obstacle(self) -> str | None:
@@ -46,10 +49,26 @@ class Supply:
 
     def specs(self, pool: int, kind: Kind, leased: Sequence[int] | None) -> list[RankSpec]:
         machines = [self.hosts.machine_of(rank) for rank in range(kind.size)]
-        return self.placement.specs(pool, kind, machines, leased)
+        port = self._master_port(pool, kind)
+        return [
+            replace(s, master_port=port) for s in self.placement.specs(pool, kind, machines, leased)
+        ]
+
+    def _master_port(self, pool: int, kind: Kind) -> int | None:
+        """Ports are used again, since libraries name files after them and leave those behind."""
+        # A fork server's ranks have the port that it collected with.
+        is_fixed = self.environment.start_method == "forkserver" and not kind.is_worker
+        if kind.init_process_group and not is_fixed:
+            return None
+        free = (
+            port for port, last in self._ports.items() if is_fixed or not self.hosts.has_ranks(last)
+        )
+        reservation = next(free, None) or Reservation(self.hosts.address)
+        self._ports[reservation] = pool
+        return reservation.port
 
     def start_allowance(self, size: int) -> float:
-        each = 4 * self.own_start_up if self.environment.start_method == "spawn" else 0.25
+        each = 0.25 if self.environment.start_method == "fork" else 4 * self.own_start_up
         turns = math.ceil(size / (os.cpu_count() or 1))
         on_cpu = self.device.tensor_type == "cpu"
         return each * turns + (_START_ALLOWANCE if on_cpu else _DRIVER_ALLOWANCE)
@@ -59,6 +78,8 @@ class Supply:
         if not self.hosts.local_host_lost:
             return None
         # Tests have run in this process since it collected, so it is no longer fit to fork.
-        self.environment = replace(self.environment, start_method="spawn")
         self.hosts.start_local_host(self.spawn_host)
+        if self.environment.start_method == "forkserver":
+            return "the ranks' host died; their fork servers start again"
+        self.environment = replace(self.environment, start_method="spawn")
         return "the ranks' host died; ranks are spawned from here on"

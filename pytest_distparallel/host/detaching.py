@@ -1,10 +1,11 @@
-"""Makes a host nobody's child, so that tests which count, await or kill children never meet it."""
+"""Forks. A host is nobody's child, so tests which count, await or kill children never meet it."""
 
 from __future__ import annotations
 
 import contextlib
 import os
 import selectors
+import sys
 import traceback
 import warnings
 from collections.abc import Callable
@@ -58,25 +59,39 @@ class HostProcess:
                 os.waitpid(self._pid, os.WNOHANG)
 
 
-def detach(descriptor: int, serve: Callable[[], int]) -> NoReturn:
-    """End this process, and run `serve` in an orphan that leads a new session."""
-    status = 0
+def fork(body: Callable[[], int]) -> int:
+    """Run `body` in a child that leads a new session and never returns into pytest."""
+    for stream in (sys.stdout, sys.stderr, sys.__stdout__, sys.__stderr__):
+        with contextlib.suppress(AttributeError, OSError, ValueError):
+            stream.flush()  # type: ignore[union-attr]
+    with warnings.catch_warnings():
+        # Python warns of any thread. Those that make a fork unsafe have been looked for.
+        warnings.simplefilter("ignore", DeprecationWarning)
+        pid = os.fork()
+    if pid:
+        return pid
+    status = 1
     try:
-        with warnings.catch_warnings():
-            # Python warns of any thread, such as one that an allocator restarts after a fork.
-            warnings.simplefilter("ignore", DeprecationWarning)
-            pid = os.fork()
-        if pid == 0:
-            os.setsid()
-            os.set_inheritable(descriptor, False)
-            pipe = open(descriptor, "wb", buffering=0)  # noqa: SIM115
-            os.register_at_fork(after_in_child=pipe.close)
-            pipe.write(b"%d\n" % os.getpid())
-            status = serve()
-            with contextlib.suppress(BrokenPipeError):
-                pipe.write(b"%d\n" % status)
+        os.setsid()
+        status = body()
     except BaseException:
-        status = 1
         os.write(2, traceback.format_exc().encode(errors="replace"))
     finally:
         os._exit(status)
+
+
+def detach(descriptor: int, serve: Callable[[], int]) -> NoReturn:
+    """End this process, and run `serve` in an orphan that leads a new session."""
+
+    def orphan() -> int:
+        os.set_inheritable(descriptor, False)
+        pipe = open(descriptor, "wb", buffering=0)  # noqa: SIM115
+        os.register_at_fork(after_in_child=pipe.close)
+        pipe.write(b"%d\n" % os.getpid())
+        status = serve()
+        with contextlib.suppress(BrokenPipeError):
+            pipe.write(b"%d\n" % status)
+        return status
+
+    fork(orphan)
+    os._exit(0)

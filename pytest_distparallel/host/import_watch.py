@@ -6,6 +6,8 @@ import sys
 import threading
 from types import FrameType
 
+import pytest
+
 from pytest_distparallel.internals import of_start_up
 from pytest_distparallel.rank import open_files
 
@@ -33,6 +35,7 @@ class ImportWatch:
     def __init__(self) -> None:
         self.first_read: Read | None = None
         self.other_names: set[str] = set()
+        self.has_read_master = False
         # What they read went unseen.
         self.earlier_modules = tuple(sys.modules)
         self._from_conftests: set[object] = set()
@@ -65,8 +68,12 @@ class ImportWatch:
             if frame.f_code.co_name in ("copy", "__iter__"):
                 return
             frame = frame.f_back
-        if frame and self.first_read is None and _package_of(frame) not in TRUSTED_PACKAGES:
-            self.first_read = name, frame.f_code.co_filename, frame.f_lineno
+        if frame and _package_of(frame) not in TRUSTED_PACKAGES:
+            self.first_read = self.first_read or (name, frame.f_code.co_filename, frame.f_lineno)
+            self.has_read_master |= name.startswith("MASTER_")
+
+
+IMPORT_WATCH = pytest.StashKey[ImportWatch]()
 
 
 def _resources() -> set[object]:

@@ -1,21 +1,19 @@
-"""Choosing a start method, and starting a host with it."""
+"""Choosing a start method, and writing down what ranks that collect for themselves need."""
 
 from __future__ import annotations
 
 import itertools
 import os
-import secrets
 import sys
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
-from functools import partial
 
 import pytest
 
-from pytest_distparallel.host.detaching import HostProcess
+from pytest_distparallel.devices import FORK_SAFE_VARIABLES
+from pytest_distparallel.host.hazards import Hazards
 from pytest_distparallel.internals import of_start_up
 from pytest_distparallel.wire import given_plugins, parameters, pytest_variables, warning_filters
-from pytest_distparallel.wire.channel import Channel
 from pytest_distparallel.wire.rank_variables import Torchrun
 from pytest_distparallel.wire.specs import SpawnRecipe
 
@@ -40,63 +38,34 @@ _NEUTRAL_OPTIONS: dict[str, object] = {
 
 
 @dataclass(frozen=True)
-class Hazards:
-    """What would make forked ranks wrong."""
-
-    platform: str = "linux"
-    # The device type whose driver collection initialised.
-    driver: str | None = None
-    native_threads: bool = False
-    group_made: bool = False
-    # Which variable the user's code read, and where.
-    variable_read: tuple[str, str] | None = None
-    all_tests: bool = False
-    # The name of a Python thread that collection started.
-    thread: str | None = None
-    # An open file, a socket or memory that a rank cannot make its own.
-    shared: str | None = None
-
-    def fatal(self) -> str | None:
-        if self.all_tests:
-            return "--dist-all gives each rank its variables before conftest.py loads"
-        if self.group_made:
-            return "collection made a process group"
-        return self.driver and f"collection initialised the {self.driver} driver"
-
-    def first(self) -> str | None:
-        if fatal := self.fatal():
-            return fatal
-        if self.variable_read:
-            name, place = self.variable_read
-            return f"{place} reads {name} during collection, and each rank needs its own answer"
-        if self.thread:
-            return f"collection started a thread ({self.thread}), which a fork would lose"
-        if self.native_threads:
-            return "collection started a thread pool (such as OpenMP's), which a fork would lose"
-        if self.shared:
-            return f"forked ranks would share {self.shared}"
-        return "forking is unsafe on macOS" if self.platform == "darwin" else None
-
-
-@dataclass(frozen=True)
 class StartMethod:
     name: str
-    spawn_reason: str | None = None
+    # Why `auto` did not choose fork.
+    reason: str | None = None
     warning: str | None = None
 
 
 def choose_start_method(wanted: str | None, hazards: Hazards) -> StartMethod:
-    hazard = hazards.first()
+    remaining = hazards.in_a_server()
     if wanted is None:
-        return StartMethod("spawn", hazard) if hazard else StartMethod("fork")
-    if wanted == "fork" and hazards.fatal():
-        raise pytest.UsageError(f"--dist-start-method=fork: {hazard}; use spawn or auto")
-    if wanted == "fork" and hazard:
-        return StartMethod("fork", warning=f"ranks are forked as asked, although {hazard}")
-    return StartMethod(wanted)
+        if hazard := remaining.first():
+            return StartMethod("spawn", hazard)
+        return StartMethod("forkserver" if hazards.first() else "fork", hazards.first())
+    if wanted == "spawn":
+        return StartMethod(wanted)
+    if wanted == "forkserver":
+        if hazards.platform != "linux":
+            raise pytest.UsageError("--dist-start-method=forkserver needs Linux; use spawn or auto")
+        hazards = remaining
+    if hazard := hazards.fatal():
+        raise pytest.UsageError(f"--dist-start-method={wanted}: {hazard}; use spawn or auto")
+    hazard = hazards.first()
+    return StartMethod(wanted, warning=hazard and f"ranks are forked as asked, although {hazard}")
 
 
-def spawn_recipe(session: pytest.Session, distributed: Sequence[pytest.Item]) -> SpawnRecipe:
+def spawn_recipe(
+    session: pytest.Session, distributed: Sequence[pytest.Item], method: StartMethod, on_cpu: bool
+) -> SpawnRecipe:
     config, manager = session.config, session.config.pluginmanager
     # These two act before options can be changed in any other way.
     extra = ["--capture=no"] * manager.has_plugin("capturemanager")
@@ -113,6 +82,8 @@ def spawn_recipe(session: pytest.Session, distributed: Sequence[pytest.Item]) ->
     if not environment.get("PYTHONHASHSEED", "").isdecimal():
         # One hash seed, so that sets come out in one order on all ranks.
         environment["PYTHONHASHSEED"] = "0"
+    if method.name == "forkserver":
+        environment = FORK_SAFE_VARIABLES | environment
     plugins, refusal = given_plugins.addresses(config)
     return SpawnRecipe(
         arguments=[*arguments[:end], *extra, *arguments[end:]],
@@ -126,35 +97,19 @@ def spawn_recipe(session: pytest.Session, distributed: Sequence[pytest.Item]) ->
         options=options,
         worker=getattr(config, "workerinput", None),
         refusal=refusal,
+        method=method.name,
+        insists=method.reason is None,
+        on_cpu=on_cpu,
     )
 
 
-def start_host(
-    session: pytest.Session,
-    method: str,
-    recipe: SpawnRecipe,
-    channel: Channel,
-    on_cpu: bool,
-    not_for_host: Sequence[Channel] = (),
-) -> HostProcess:
-    """Start a host that takes over `channel`, which is closed in this process."""
-    owner = secrets.token_hex(8)
-    try:
-        if method == "fork":
-            from pytest_distparallel.host.fork import fork_host
-
-            return HostProcess(
-                owner, partial(fork_host, session, channel, owner, not_for_host, on_cpu)
-            )
-        from pytest_distparallel.host.spawn import spawn_host
-
-        if recipe.refusal:
-            raise pytest.UsageError(recipe.refusal)
-        # Under torchrun each host would hold its rank to an order of its own.
-        if Torchrun.detect() is None:
-            files = set(recipe.files)
-            items = (item for item in session.items if str(item.path) in files)
-            recipe = replace(recipe, parameters=parameters.families(session.config, items))
-        return HostProcess(owner, partial(spawn_host, recipe, channel, owner))
-    finally:
-        channel.close()
+def with_parameters(recipe: SpawnRecipe, session: pytest.Session) -> SpawnRecipe:
+    """For ranks that do collect. Raises UsageError if they would not be like this process."""
+    if recipe.refusal:
+        raise pytest.UsageError(recipe.refusal)
+    # Under torchrun each host would hold its rank to an order of its own.
+    if Torchrun.detect() is not None:
+        return recipe
+    files = set(recipe.files)
+    items = (item for item in session.items if str(item.path) in files)
+    return replace(recipe, parameters=parameters.families(session.config, items))

@@ -13,6 +13,7 @@ from collections.abc import Callable
 from typing import Literal
 
 from pytest_distparallel.host.output import OutputPipe
+from pytest_distparallel.host.starter import Starter
 from pytest_distparallel.rank.comms.journal import read_journal
 from pytest_distparallel.rank.link import Descriptors
 from pytest_distparallel.wire import lifetime
@@ -20,9 +21,6 @@ from pytest_distparallel.wire.channel import Channel
 from pytest_distparallel.wire.frames import Frame, parse_dump, reaches_runner
 from pytest_distparallel.wire.messages import Exited, Stack
 from pytest_distparallel.wire.specs import RankSpec
-
-# Starts a rank in a session of its own, and returns its process id.
-RankStarter = Callable[[RankSpec, Descriptors, Callable[[], None]], int]
 
 _DUMP_PATIENCE = 2.0
 
@@ -57,12 +55,12 @@ class RankProcess:
         self._dump_request: tuple[float, int, bool] | None = None
 
     def start(
-        self, starter: RankStarter, spec: RankSpec, store: int, disown: Callable[[], None]
+        self, starter: Starter, spec: RankSpec, store: int, disown: Callable[[], None]
     ) -> None:
         """`disown` closes the host's descriptors in a forked rank."""
         theirs = Descriptors(*self._far_ends, os.dup(self._dump), os.dup(self._journal), store)
         try:
-            self.pid = starter(spec, theirs, disown)
+            self.pid = starter.start(spec, theirs, disown)
         finally:
             for descriptor in (*self._far_ends, theirs.dump, theirs.journal):
                 os.close(descriptor)

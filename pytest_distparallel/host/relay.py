@@ -15,7 +15,8 @@ from dataclasses import replace
 
 from pytest_distparallel.host import full_disk
 from pytest_distparallel.host.output import OutputPipe
-from pytest_distparallel.host.process import RankProcess, RankStarter
+from pytest_distparallel.host.process import RankProcess
+from pytest_distparallel.host.starter import Starter
 from pytest_distparallel.wire import lifetime
 from pytest_distparallel.wire import messages as m
 from pytest_distparallel.wire.channel import Channel
@@ -37,19 +38,17 @@ _ENDING_SIGNALS = (signal.SIGTERM, signal.SIGHUP, signal.SIGINT)
 _AFTER_OUTPUT = (m.Ready, m.StartFailed, m.Finished, m.NeedInput, m.Exited)
 _LIFE_CHECK_INTERVAL = 0.25
 _DUMP_CHECK_INTERVAL = 0.02
+# For the exit handlers that collection registered.
+_SERVER_EXIT_PATIENCE = 1.5
+_KILL_PATIENCE = 4.0
 
 
 class Host:
     def __init__(
-        self,
-        controller: Channel,
-        controller_pid: int,
-        owner: str,
-        starter: RankStarter,
-        preload: Callable[[str], None] | None = None,
+        self, controller: Channel, controller_pid: int, owner: str, starter: Starter
     ) -> None:
         self._controller, self._controller_pid, self._owner = controller, controller_pid, owner
-        self._starter, self._preload = starter, preload
+        self._starter = starter
         self._ranks: dict[tuple[int, int], RankProcess] = {}
         # Unlike epoll, poll keeps no kernel state that a forked rank would share.
         self._selector = selectors.PollSelector()
@@ -134,6 +133,7 @@ class Host:
 
     def _start(self, order: m.StartRanks) -> None:
         port = order.port
+        self._starter.expect(order.specs)
         for spec in order.specs:
             try:
                 with contextlib.ExitStack() as stack:
@@ -151,17 +151,18 @@ class Host:
                 return
 
     def _start_rank(self, order: m.StartRanks, spec: RankSpec, store: int, port: int) -> None:
-        variables = {
-            "MASTER_ADDR": order.address,
-            "MASTER_PORT": str(port),
-            lifetime.OWNER_VARIABLE: self._owner,
-            lifetime.WORLD_VARIABLE: str(order.pool),
-            **spec.variables,
-        }
+        variables = {lifetime.OWNER_VARIABLE: self._owner, lifetime.WORLD_VARIABLE: str(order.pool)}
+        if not spec.is_worker:
+            variables |= {
+                "MASTER_ADDR": order.address,
+                "MASTER_PORT": str(spec.master_port or port),
+            }
+        variables |= spec.variables
+        spec = replace(spec, variables=variables, address=order.address, store_port=port)
         key = (order.pool, spec.rank)
         process = self._ranks[key] = RankProcess(*key, order.stream_output)
         try:
-            process.start(self._starter, replace(spec, variables=variables), store, self._disown)
+            process.start(self._starter, spec, store, self._disown)
         except OSError:
             self._ranks.pop(key).close()
             raise
@@ -174,7 +175,7 @@ class Host:
         signal.set_wakeup_fd(-1)
         for number, handler in self._handlers_before.items():
             signal.signal(number, handler or signal.SIG_DFL)
-        for resource_ in (self._controller, self._wakeup, self._wakeup_writer):
+        for resource_ in (self._controller, self._wakeup, self._wakeup_writer, self._starter):
             resource_.close()
         for process in self._ranks.values():
             process.close()
@@ -196,8 +197,8 @@ class Host:
             process.run = run
             if kind is not m.Importing:
                 self._forward(process, line)
-            elif self._preload and isinstance(importing := decode(line), m.Importing):
-                self._preload(importing.module)
+            elif isinstance(importing := decode(line), m.Importing):
+                self._starter.note_import(importing.module)
         return process.commands.bytes_read > read_before
 
     def _on_output(self, process: RankProcess, pipe: OutputPipe) -> None:
@@ -245,7 +246,8 @@ class Host:
         sessions = {os.getsid(0), *(process.pid for process in self._ranks.values())}
         pools = {process.pool for process in self._ranks.values()}
         found = False
-        for pid in set(lifetime.children()) - sessions:
+        # A server is known before it falls to us, so they are asked for last.
+        for pid in set(lifetime.children()) - sessions - self._starter.servers:
             with contextlib.suppress(ProcessLookupError):
                 if os.getsid(pid) not in sessions and lifetime.world_of(pid) not in pools:
                     lifetime.send_signal(pid)
@@ -267,7 +269,14 @@ class Host:
         self._controller.close()
         for process in self._ranks.values():
             process.kill()
-        deadline = time.monotonic() + 5
+        self._starter.close()
+        self._wait_for_children(_SERVER_EXIT_PATIENCE)
+        for pid in self._starter.servers.intersection(lifetime.children()):
+            lifetime.send_signal(pid)
+        self._wait_for_children(_KILL_PATIENCE)
+
+    def _wait_for_children(self, seconds: float) -> None:
+        deadline = time.monotonic() + seconds
         while time.monotonic() < deadline:
             self._sweeping = True
             self._reap()

@@ -6,7 +6,7 @@ import gc
 import io
 import os
 import warnings
-from collections.abc import Callable, Generator
+from collections.abc import Callable, Generator, Sequence
 from pathlib import Path
 
 import pytest
@@ -22,8 +22,11 @@ from pytest_distparallel.wire.codec import decode
 from pytest_distparallel.wire.messages import StartFailed
 from pytest_distparallel.wire.specs import RankSpec, SpawnRecipe
 
+# What else a rank does once it has collected, and before it joins its world.
+AfterCollection = Callable[[pytest.Session, Sequence[pytest.Item], Link], None]
 
-def main(numbers: tuple[int, ...], host: int) -> None:
+
+def main(numbers: tuple[int, ...], host: int, then: AfterCollection | None = None) -> None:
     descriptors = Descriptors(*numbers)
     orders = os.pread(descriptors.dump, os.fstat(descriptors.dump).st_size, 0)
     os.ftruncate(descriptors.dump, 0)
@@ -36,11 +39,11 @@ def main(numbers: tuple[int, ...], host: int) -> None:
         with warnings.catch_warnings():
             # The controller has imported it under pytest's filters, which may be milder than -W.
             warnings.simplefilter("ignore")
-            from pytest_distparallel.rank.joining import open_store
+            from pytest_distparallel.rank import master_port
 
         # A conftest.py may make the default group as it loads.
-        open_store(spec.rank, descriptors.store, spec.init_process_group)
-        collector = _Collector(recipe, spec, link, coverage.start(spec.coverage))
+        master_port.provide(spec, descriptors.store)
+        collector = _Collector(recipe, spec, link, coverage.start(spec.coverage), then)
         plugins = [*map(given_plugins.load, recipe.plugins), collector]
         status = pytest.main(list(recipe.arguments), plugins=plugins)
         link.send(StartFailed(f"pytest ended with status {int(status)} before running a test"))
@@ -52,10 +55,15 @@ class _Collector:
     __name__ = SPAWNED_PLUGIN_NAME
 
     def __init__(
-        self, recipe: SpawnRecipe, spec: RankSpec, link: Link, save_coverage: Callable[[], None]
+        self,
+        recipe: SpawnRecipe,
+        spec: RankSpec,
+        link: Link,
+        save_coverage: Callable[[], None],
+        then: AfterCollection | None,
     ) -> None:
         self._recipe, self._spec, self._link = recipe, spec, link
-        self._save_coverage = save_coverage
+        self._save_coverage, self._then = save_coverage, then
         self._files = {Path(file) for file in recipe.files}
         self._wanted = self._files | {parent for file in self._files for parent in file.parents}
         self._items: list[pytest.Item] = []
@@ -108,9 +116,10 @@ class _Collector:
             # Only now: other plugins would take this process for a worker while it starts.
             vars(session.config)["workerinput"] = self._recipe.worker
         warning_filters.adopt(self._recipe.warning_filters)
-        announcer = OrderAnnouncer(session.config, self._items, self._link)
-        session.config.pluginmanager.register(announcer)
         # As in a forked rank: the search for garbage as it exits then takes no time.
         gc.freeze()
+        if self._then:
+            self._then(session, self._items, self._link)
+        OrderAnnouncer(session.config, self._items).announce_to(session.config, self._link)
         serve(session, index_tests(self._items), self._spec, self._link, self._save_coverage)
         return (yield)

@@ -2,13 +2,8 @@
 
 from __future__ import annotations
 
-import functools
 import importlib
-import itertools
 import os
-from collections import defaultdict
-from collections.abc import Iterator
-from datetime import timedelta
 
 import pytest
 import torch
@@ -18,9 +13,6 @@ from pytest_distparallel.internals import of_torch
 from pytest_distparallel.rank import master_port
 from pytest_distparallel.wire.specs import RankSpec
 from pytest_distparallel.world import World
-
-# The controller owns every deadline, and a rank at a debugger's prompt keeps its peers waiting.
-_PATIENCE = timedelta(days=1)
 
 
 def bind_device(spec: RankSpec) -> World:
@@ -38,39 +30,13 @@ def bind_device(spec: RankSpec) -> World:
     return World(spec.rank, spec.size, spec.local_rank, device, spec.backend, capabilities)
 
 
-@functools.cache
-def open_store(rank: int, listener: int, makes_group: bool) -> dist.Store:
-    """Connect to the world's store, which rank 0 serves, and have bare initialisations use it."""
-    store = dist.TCPStore(
-        os.environ["MASTER_ADDR"],
-        int(os.environ["MASTER_PORT"]),
-        is_master=rank == 0,
-        timeout=_PATIENCE,
-        wait_for_workers=False,
-        multi_tenant=True,
-        master_listen_fd=listener if rank == 0 else None,
-    )
-    port = master_port.provide(rank, store, set_aside=not makes_group)
-    # Each initialisation names its keys as the last one did, so each needs a prefix of its own.
-    counters: dict[int, Iterator[int]] = defaultdict(itertools.count)
-
-    def store_at(wanted: int, size: int) -> dist.Store | None:
-        # By size, since a smaller world leaves some ranks out.
-        return (
-            dist.PrefixStore(f"init{size}.{next(counters[size])}", store)
-            if wanted == port
-            else None
-        )
-
-    of_torch.intercept_rendezvous(store_at)
-    return store
-
-
-def join(config: pytest.Config, spec: RankSpec, world: World, store: dist.Store) -> None:
+def join(config: pytest.Config, spec: RankSpec, world: World, listener: int) -> None:
+    master_port.provide(spec, listener)
+    store = master_port.world_store()
     config.hook.pytest_distparallel_rank_setup(world=world)
     if not spec.init_process_group:
         return
-    of_torch.set_default_group_timeout(_PATIENCE)
+    of_torch.set_default_group_timeout(master_port.PATIENCE)
     # A conftest written for torchrun may have made the group while this rank collected.
     if not dist.is_initialized():
         dist.init_process_group(
@@ -78,6 +44,6 @@ def join(config: pytest.Config, spec: RankSpec, world: World, store: dist.Store)
             store=dist.PrefixStore("world", store),
             rank=spec.rank,
             world_size=spec.size,
-            timeout=_PATIENCE,
+            timeout=master_port.PATIENCE,
             device_id=world.device if spec.bind_group_to_device else None,
         )

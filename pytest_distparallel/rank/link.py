@@ -96,6 +96,19 @@ class Link:
 
         of_python.intercept_exit(dump_stack)
 
+    def abandon(self) -> None:
+        """In a fork that outlives the rank: let go of all that ties it to the rank's host."""
+        faulthandler.unregister(lifetime.DUMP_SIGNAL)
+        self.commands.close()
+        self.probes.close()
+        for descriptor in (self.descriptors.dump, self.descriptors.journal, self.descriptors.store):
+            if descriptor >= 0:
+                os.close(descriptor)
+        null = os.open(os.devnull, os.O_WRONLY)
+        os.dup2(null, 1)
+        os.dup2(null, 2)
+        os.close(null)
+
     def exit(self) -> NoReturn:
         """End as Python would, without unwinding into a pytest session that is not ours."""
         of_python.run_exit_handlers()

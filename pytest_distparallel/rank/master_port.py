@@ -1,8 +1,9 @@
-"""`MASTER_PORT` as the tests see it.
+"""`MASTER_PORT` as the tests see it, and the world's store, to which groups made there are led.
 
-Where they make their own groups, it is a port that rank 0 has reserved, and on which nothing
-listens. The kernel gives it to nobody by chance, yet a script that a test runs can serve a store
-there, and the next script a fresh one. torchrun's lasting store would hand that one stale keys.
+Where tests make their own groups, and under a fork server, it is a port that the controller has
+reserved, and on which nothing listens. The kernel gives it to nobody by chance, yet a script that a
+test runs can serve a store there, and the next script a fresh one. torchrun's lasting store would
+hand that one stale keys.
 
 A `TCPStore` that a rank itself makes there finds what it would under torchrun: a server that is
 already running, and that outlives it.
@@ -10,56 +11,102 @@ already running, and that outlives it.
 
 from __future__ import annotations
 
+import itertools
 import os
+from collections import defaultdict
+from collections.abc import Iterator
+from datetime import timedelta
 
 import torch.distributed as dist
 
-from pytest_distparallel.internals import of_start_up
+from pytest_distparallel.internals import of_start_up, of_torch
 from pytest_distparallel.wire import ports
+from pytest_distparallel.wire.specs import RankSpec
 
-_reserved: list[ports.Reservation] = []
-_servers: list[dist.Store] = []
-
-
-def provide(rank: int, store: dist.Store, set_aside: bool) -> int:
-    """Returns the port. Unless one is set aside, it is that of the world's own store."""
-    address = os.environ["MASTER_ADDR"]
-    if set_aside:
-        if rank == 0:
-            _reserved.append(ports.Reservation(address))
-            store.set("master_port", str(_reserved[0].port))
-        os.environ["MASTER_PORT"] = store.get("master_port").decode()
-    port = int(os.environ["MASTER_PORT"])
-
-    def before_store(wanted: object) -> None:
-        if wanted == port:
-            # With this, torch takes a store that cannot bind the port for a client.
-            os.environ["TORCHELASTIC_USE_AGENT_STORE"] = "True"
-            if _reserved:
-                _serve(address, port)
-
-    of_start_up.watch_tcp_stores(before_store)
-    return port
+# The controller owns every deadline, and a rank at a debugger's prompt keeps its peers waiting.
+PATIENCE = timedelta(days=1)
 
 
-def _serve(address: str, port: int) -> None:
-    try:
-        listener = ports.listen_on(address, port)
-    except OSError:
-        # It is served already, by this process or by a script.
-        return
-    _servers.append(
-        dist.TCPStore(
-            address,
-            port,
+class _Master:
+    def __init__(self, spec: RankSpec, listener: int) -> None:
+        self.spec, self.listener = spec, listener
+        self.port = spec.master_port or spec.store_port
+        self.server: dist.Store | None = None
+        self._store: dist.Store | None = None
+        self._is_opening = False
+        self._counters: dict[int, Iterator[int]] = defaultdict(itertools.count)
+
+    def store(self) -> dist.Store:
+        """Opened late, since a process that holds one cannot be forked. Rank 0 serves it."""
+        if self._store is None:
+            is_first, self._is_opening = self.spec.rank == 0, True
+            self._store = dist.TCPStore(
+                self.spec.address,
+                self.spec.store_port,
+                is_master=is_first,
+                timeout=PATIENCE,
+                wait_for_workers=False,
+                multi_tenant=True,
+                master_listen_fd=self.listener if is_first else None,
+            )
+            self._is_opening = False
+        return self._store
+
+    def store_at(self, port: int, size: int) -> dist.Store | None:
+        if port != self.port:
+            return None
+        # Each initialisation names its keys as the last one did, so each needs a prefix of its own.
+        # They are counted by size, since a smaller world leaves some ranks out.
+        return dist.PrefixStore(f"init{size}.{next(self._counters[size])}", self.store())
+
+    def before_store(self, port: object) -> None:
+        if port != self.port or self._is_opening:
+            return
+        if port == self.spec.store_port:
+            self.store()
+        # With this, torch takes a store that cannot bind the port for a client.
+        os.environ["TORCHELASTIC_USE_AGENT_STORE"] = "True"
+        if port != self.spec.store_port:
+            self._serve()
+
+    def _serve(self) -> None:
+        try:
+            listener = ports.listen_on(self.spec.address, self.port)
+        except OSError:
+            # It is served already, by a rank or by a script.
+            return
+        self.server = dist.TCPStore(
+            self.spec.address,
+            self.port,
             is_master=True,
             wait_for_workers=False,
             multi_tenant=True,
             master_listen_fd=listener.detach(),
         )
-    )
+
+
+# The last is this rank's. Any other is that of the rank which left its fork server behind.
+_masters: list[_Master] = []
+
+
+def provide(spec: RankSpec, listener: int) -> None:
+    """From now on, bare initialisations use the world's store."""
+    if not _masters:
+        of_torch.intercept_rendezvous(lambda port, size: _masters[-1].store_at(port, size))
+        of_start_up.watch_tcp_stores(lambda port: _masters[-1].before_store(port))
+    if not _masters or _masters[-1].spec is not spec:
+        _masters.append(_Master(spec, listener))
+
+
+def world_store() -> dist.Store:
+    return _masters[-1].store()
+
+
+def variables() -> dict[str, str]:
+    """For a worker whose own harness would set them."""
+    return {"MASTER_ADDR": _masters[-1].spec.address, "MASTER_PORT": str(_masters[-1].port)}
 
 
 def is_served() -> bool:
     """If so, the port is no longer free for a script, and the store holds a test's keys."""
-    return bool(_servers)
+    return any(master.server is not None for master in _masters)

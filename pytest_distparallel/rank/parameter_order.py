@@ -52,8 +52,7 @@ class OrderAnnouncer:
     That is the only check on values which the controller lacks, such as those drawn at random.
     """
 
-    def __init__(self, config: pytest.Config, items: Sequence[pytest.Item], link: Link) -> None:
-        self._link = link
+    def __init__(self, config: pytest.Config, items: Sequence[pytest.Item]) -> None:
         siblings = {
             name: parameters.checksum(repr(sorted(list(case.values()) for _, case in family)))
             for name, family in parameters.families(config, items).items()
@@ -63,6 +62,10 @@ class OrderAnnouncer:
             if (family := siblings.get(parameters.name_of(item))) is not None:
                 shown = _shown(item)
                 self._messages[item] = Parameters(parameters.checksum(shown), family, shown[:200])
+
+    def announce_to(self, config: pytest.Config, link: Link) -> None:
+        self._link = link
+        config.pluginmanager.register(self)
 
     @pytest.hookimpl(tryfirst=True)
     def pytest_runtest_setup(self, item: pytest.Item) -> None:

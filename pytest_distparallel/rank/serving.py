@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import contextlib
 from collections.abc import Callable, Generator, Iterable, Mapping
+from dataclasses import replace
 from pathlib import Path
 from typing import Any, NoReturn
 
@@ -79,8 +80,7 @@ class Rank:
         # The last test that this rank began.
         self._item: pytest.Item | None = None
         self._responder.watch_device(config, self.world)
-        self._store = joining.open_store(spec.rank, link.descriptors.store, spec.init_process_group)
-        joining.join(config, spec, self.world, self._store)
+        joining.join(config, spec, self.world, link.descriptors.store)
         self._tracker = Tracker(self._ledger, self.world, spec)
         self._tracker.install()
         self._asynchronous = spec.asynchronous
@@ -133,9 +133,20 @@ class Rank:
                 self._has_failed |= alone
                 self._ledger.refuses_calls |= alone
                 self._outside_a_test(functools.partial(self._leave_scopes, keep))
-            case m.CheckBackend() if roll_call(self.world.device) != self.world.size:
+            case m.CheckBackend() if not self._backend_works():
                 return "the group runs no more calls"
         return None
+
+    def _backend_works(self) -> bool:
+        if self._reset:
+            return roll_call(self.world.device) == self.world.size
+        # The suite's groups are its own, and there may be none. A device's error is lasting.
+        try:
+            self._tracker.drain_device()
+        except RuntimeError:
+            return False
+        self._has_failed = False
+        return not of_torch.groups_in_a_batch()
 
     def _begin(self, order: m.Order) -> None:
         is_test = isinstance(order, m.RunTest)
@@ -242,15 +253,19 @@ class Rank:
         if self._reset and not (spoiled or self._has_failed):
             spoiled = self._reset.put_back()
         transfers = (call.operation.peer is not None for call in ledger.unwaited.values())
-        if not self._asynchronous and any(transfers):
+        if self._reset and not self._asynchronous and any(transfers):
             spoiled = "a transfer was never waited for"
+        tally = ledger.tally(*of_torch.group_name_seeds())
+        if not self._reset:
+            # Ranks that stay out of a group hold fewer, which only our own groups would mind.
+            tally = replace(tally, step=of_torch.group_name_seeds()[:1])
         self._save_coverage()
         self._link.flush_output()
         self._responder.phase = FINISHED
         self._link.send(
             m.Finished(
                 reporter.passed,
-                ledger.tally(*of_torch.group_name_seeds()),
+                tally,
                 list(reporter.warnings),
                 reporter.properties,
                 self._snapshots(),

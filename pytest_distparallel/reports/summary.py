@@ -27,7 +27,8 @@ def announce(terminal: Any, environment: Environment) -> None:
     if environment.simulated:
         terminal.write_line(f"distparallel: {simulation_notice(environment.device)}", yellow=True)
     if environment.spawn_reason:
-        terminal.write_line(f"distparallel: ranks are spawned because {environment.spawn_reason}")
+        how = "are spawned" if environment.start_method == "spawn" else "come from fork servers"
+        terminal.write_line(f"distparallel: ranks {how} because {environment.spawn_reason}")
     if environment.fallback:
         terminal.write_line(f"distparallel: fell back to CPU: {environment.fallback}", yellow=True)
 

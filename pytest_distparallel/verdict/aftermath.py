@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Collection, Sequence
+from collections.abc import Collection, Mapping, Sequence
 from dataclasses import dataclass, replace
 
 from pytest_distparallel.outcomes import Fault
@@ -83,6 +83,15 @@ def of_unfinished_teardown(ranks: Collection[int]) -> Aftermath:
         "of step: an error there would go unseen"
     )
     return Aftermath(notices=(text,) if ranks else ())
+
+
+def of_unforkable(reasons: Mapping[int, str]) -> Aftermath:
+    return Aftermath(
+        notices=tuple(
+            f"{name_ranks(ranks)} will be spawned each time, not forked: {reason}"
+            for reason, ranks in fold(reasons).items()
+        )
+    )
 
 
 def of_deaths_between_tests(records: Sequence[RankRecord]) -> Aftermath:

@@ -14,13 +14,17 @@ from pytest_distparallel.verdict.wording import name_ranks
 
 FAILED = "the test failed"
 ISOLATED = "the test has ranks of its own"
+OUT_OF_STEP = "the test failed, and left the ranks out of step"
+
+# Who looks after the ranks' state: our reset, an adopted class, or a suite written for torchrun.
+Upkeep = Literal["reset", "class", "suite"]
 
 
 @dataclass(frozen=True)
 class Fate:
     """Ranks that are drained tear down their fixtures and exit; those that are killed have none.
 
-    "check" puts the decision off until the ranks have tried a collective.
+    "check" puts the decision off until the ranks have tried their backend.
     """
 
     action: Literal["keep", "check", "drain", "kill"]
@@ -31,34 +35,48 @@ class Fate:
 
 
 def decide(
-    records: Sequence[RankRecord], verdict: Verdict | None = None, dismissal: str | None = None
+    records: Sequence[RankRecord],
+    verdict: Verdict | None = None,
+    dismissal: str | None = None,
+    upkeep: Upkeep = "reset",
 ) -> Fate:
     """`verdict` is that of the run just ended; `dismissal` a reason that is not the ranks' own."""
     if not all(record.ready for record in records):
         return Fate("kill", "they did not all start", in_step=False)
-    disorder = _disorder(records)
-    if verdict and verdict.fault:
-        reason = "the test failed as expected" if verdict.outcome == "xfailed" else FAILED
-        return Fate("drain", reason, in_step=disorder is None and _failed_in_step(records))
+    failed = bool(verdict and verdict.fault)
+    # After a pass, other harnesses go on whatever their ranks' books say.
+    disorder = _absence(records) or (_drift(records) if failed or upkeep == "reset" else None)
+    if verdict and failed:
+        in_step = disorder is None and _failed_in_step(records)
+        if upkeep != "suite" or dismissal:
+            reason = "the test failed as expected" if verdict.outcome == "xfailed" else FAILED
+            return Fate("drain", reason, in_step)
+        if not in_step:
+            return Fate("drain", OUT_OF_STEP, in_step=False)
     if (objection := disorder or _spoilage(records) or dismissal) is not None:
         return Fate("drain", objection, in_step=disorder is None)
     # NCCL, for one, can refuse a call inside a batch that it then never closes.
     refused = any(record.finished and record.finished.refused for record in records)
-    return Fate("check" if refused else "keep")
+    return Fate("check" if refused or failed else "keep")
 
 
-def decide_after_check(records: Sequence[RankRecord]) -> Fate:
-    if decide(records).action == "keep":
+def decide_after_check(records: Sequence[RankRecord], upkeep: Upkeep = "reset") -> Fate:
+    if decide(records, upkeep=upkeep).action == "keep":
         return Fate("keep")
-    return Fate("drain", "a refusal left the backend unusable", in_step=False)
+    cause = "a refusal" if upkeep == "reset" else "the failure"
+    return Fate("drain", f"{cause} left the backend unusable", in_step=False)
 
 
-def _disorder(records: Sequence[RankRecord]) -> str | None:
-    """Why the ranks cannot go on communicating, if they cannot."""
+def _absence(records: Sequence[RankRecord]) -> str | None:
     if dead := [record.rank for record in records if record.exited]:
         return f"{name_ranks(dead)} died"
     if busy := [record.rank for record in records if record.is_busy or record.exit_request]:
         return f"{name_ranks(busy)} did not finish"
+    return None
+
+
+def _drift(records: Sequence[RankRecord]) -> str | None:
+    """Why ranks that all finished may be unable to go on communicating."""
     tallies = {record.rank: record.finished.tally for record in records if record.finished}
     if broken := [rank for rank, tally in tallies.items() if not tally.comparable]:
         return f"{name_ranks(broken)}: a wait raised, or the ranks were renumbered"

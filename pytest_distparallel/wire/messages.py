@@ -185,6 +185,13 @@ class StartFailed(Message):
 
 
 @dataclass(frozen=True)
+class Unforkable(Message):
+    """The rank was to leave a fork server behind, and could not."""
+
+    reason: str
+
+
+@dataclass(frozen=True)
 class Expectation(Message):
     """An xfail marker that applies. A rank tells of its own before anything can go wrong."""
 
@@ -328,6 +335,6 @@ class ExitRequested(Message):
 
 @dataclass(frozen=True)
 class Importing(Message):
-    """Meant for the host, which imports the module so that later ranks inherit it."""
+    """Meant for the host, which has the module imported so that later ranks inherit it."""
 
     module: str

@@ -18,6 +18,9 @@ def for_rank(
     }
 
 
+PLACE = frozenset(for_rank(0, 1, 0, 1, 0))
+
+
 class Torchrun(NamedTuple):
     """This process's place among those that torchrun started."""
 

@@ -42,6 +42,10 @@ class SpawnRecipe(Message):
     worker: Mapping[str, Any] | None
     # Why a fresh interpreter would not run the tests as this one does.
     refusal: str | None
+    # The start method, and whether the user has named it.
+    method: str
+    insists: bool
+    on_cpu: bool
     parameters: Mapping[str, Family] = field(default_factory=dict)
 
 
@@ -67,3 +71,9 @@ class RankSpec(Message):
     basetemp: str
     coverage: str | None
     seed: int
+    # It stands in for another harness's worker, and so has no launcher's variables.
+    is_worker: bool = False
+    # If this is not the store's port, which the host fills in with its address.
+    master_port: int | None = None
+    address: str = ""
+    store_port: int = 0

@@ -163,7 +163,7 @@ def test_a_plugin_that_reads_rank_as_it_loads(project, order):
     )
     run = project.run(CPU, "--dist-world-size=1", env=order)
     assert run.status == 0
-    assert "spawned because reader.py:2 reads RANK" in run.output
+    assert "fork servers because reader.py:2 reads RANK" in run.output
 
 
 @pytest.mark.parametrize(

@@ -29,7 +29,7 @@ def test_reading_rank_at_import_gives_each_rank_its_own(project):
     )
     run = project.run(*TWO)
     assert run.outcomes == {"test_it": "passed"}
-    assert "spawned because test_it.py:3 reads RANK during collection" in run.output
+    assert "fork servers because test_it.py:3 reads RANK during collection" in run.output
 
 
 def test_an_openmp_pool_from_collection_does_not_hang_ranks(project):
