@@ -5,6 +5,7 @@ from __future__ import annotations
 import importlib
 import inspect
 from collections.abc import Callable, Collection
+from contextlib import AbstractContextManager
 from datetime import timedelta
 from types import CodeType
 from typing import Any
@@ -118,6 +119,22 @@ def intercept_group_creation(observer: Callable[..., Any]) -> None:
         return observer(proceed, *(given[name] for name in wanted), given.get("timeout"))
 
     distributed_c10d._new_process_group_helper = observed
+
+
+def intercept_gloo_start(context: Callable[[], AbstractContextManager[None]]) -> None:
+    """Make every gloo backend, and so its threads, inside `context()`."""
+    backend = getattr(distributed_c10d, "ProcessGroupGloo", None)
+    if backend is None:
+        return
+    construct = backend.__init__
+
+    @functools.wraps(construct)
+    def observed(*arguments: Any, **keywords: Any) -> None:
+        __tracebackhide__ = True
+        with context():
+            construct(*arguments, **keywords)
+
+    backend.__init__ = observed
 
 
 def intercept_group_split(observer: Callable[..., Any]) -> None:

@@ -11,6 +11,7 @@ import torch.distributed as dist
 
 from pytest_distparallel.internals import of_torch
 from pytest_distparallel.rank import master_port
+from pytest_distparallel.rank.scheduling import making_patient_threads
 from pytest_distparallel.wire.specs import RankSpec
 from pytest_distparallel.world import World
 
@@ -33,6 +34,7 @@ def bind_device(spec: RankSpec) -> World:
 def join(config: pytest.Config, spec: RankSpec, world: World, listener: int) -> None:
     master_port.provide(spec, listener)
     store = master_port.world_store()
+    of_torch.intercept_gloo_start(making_patient_threads)
     config.hook.pytest_distparallel_rank_setup(world=world)
     if not spec.init_process_group:
         return
