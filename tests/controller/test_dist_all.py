@@ -1,5 +1,7 @@
 """--dist-all runs a suite that was written for `torchrun -m pytest`, unedited."""
 
+import re
+
 import pytest
 
 SUITE = """
@@ -48,3 +50,83 @@ def test_one_merged_result_for_each_test(project, conftest):
     run = project.run("--dist-all", "--dist-device=cpu", "--dist-world-size=2")
     assert list(run.outcomes.values()) == ["passed", "passed", "passed", "failed", "passed"]
     assert "rank 1 died: SIGABRT" in run.cases["test_crash"].text
+
+
+KEPT = """
+    import os, pathlib, torch, torch.distributed as dist, pytest
+
+    RANK = int(os.environ["RANK"])
+    seen = []
+
+    @pytest.fixture(scope="module", autouse=True)
+    def group():
+        dist.init_process_group("gloo")
+        yield
+        dist.barrier()
+        dist.destroy_process_group()
+
+    @pytest.fixture(autouse=True)
+    def remember(request):
+        seen.append(request.node.name)
+
+    def test_group_for_one_rank():
+        dist.new_group([0])
+
+    def test_group_that_one_rank_makes():
+        if RANK == 0:
+            dist.new_group([0], use_local_synchronization=True)
+
+    def test_levels_the_count():
+        if RANK == 1:
+            dist.new_group([1], use_local_synchronization=True)
+
+    def test_all_fail():
+        dist.barrier()
+        assert RANK < 0
+
+    def test_one_fails_after_its_last_call():
+        dist.barrier()
+        assert RANK == 0
+
+    @pytest.mark.xfail
+    def test_expected():
+        assert RANK < 0
+
+    def test_on_the_same_ranks():
+        total = torch.ones(1)
+        dist.all_reduce(total)
+        assert len(seen) == 7 and total == 2
+
+    def test_one_fails_before_a_call():
+        assert RANK == 0
+        dist.all_reduce(torch.ones(1), async_op=True)
+
+    def test_on_new_ranks():
+        dist.barrier()
+        assert len(seen) == 1
+
+    def test_one_fails_before_a_group():
+        assert RANK == 0
+        dist.new_group([0])
+
+    def test_on_new_ranks_again():
+        dist.barrier(dist.new_group())
+        assert len(seen) == 1
+
+    @pytest.mark.flaky(reruns=1)
+    def test_rerun_on_new_ranks():
+        assert len(seen) == 1
+"""
+
+
+def test_ranks_are_kept_while_they_are_in_step(project):
+    project.write(test_suite=KEPT)
+    run = project.run(
+        "--dist-all", "--dist-device=cpu", "--dist-world-size=2", "-p", "rerunfailures"
+    )
+    assert "start method forkserver" in run.output
+    assert run.outcomes == {
+        name: "failed" if "fail" in name else "xfailed" if "expected" in name else "passed"
+        for name in re.findall(r"def (test_\w+)", KEPT)
+    }
+    assert run.output.count("the test failed, and left the ranks out of step") == 2
