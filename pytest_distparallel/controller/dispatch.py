@@ -14,6 +14,7 @@ import pytest
 
 from pytest_distparallel.controller.console import Console
 from pytest_distparallel.controller.late_marks import LateMarks, skipped
+from pytest_distparallel.controller.lookahead import Lookahead
 from pytest_distparallel.controller.planning import Plan
 from pytest_distparallel.controller.pool import new_run_id
 from pytest_distparallel.controller.pools import Attempt, Pools, Work, shared_depth
@@ -42,6 +43,7 @@ class Dispatcher:
 
     def __init__(
         self,
+        session: pytest.Session,
         settings: Settings,
         limits: Limits,
         plans: Mapping[pytest.Item, Plan],
@@ -54,6 +56,8 @@ class Dispatcher:
         self._pools, self._supply, self._console = pools, supply, console
         self._basetemp, self._pid = basetemp, os.getpid()
         self._late_marks = LateMarks(plans)
+        self._lookahead = Lookahead(session)
+        self._ahead: Work | None = None
         self._attempts = itertools.count(1)
         self._exit_request: ExitRequested | None = None
 
@@ -85,6 +89,8 @@ class Dispatcher:
             # Kept ranks would remember the error of a wider fixture.
             self._pools.dismiss(FAILED, plan.kind.__eq__)
             hook.pytest_runtest_logfinish(nodeid=item.nodeid, location=item.location)
+        if nextitem and attempt.verdict.outcome == "passed" and not self._exit_request:
+            self._send_ahead(item, nextitem, plan)
         heard = self._pools.take_aftermath()
         replay.setup_and_call(heard.reasons)
         if session.shouldfail or session.shouldstop or self._exit_request:
@@ -128,6 +134,15 @@ class Dispatcher:
             amend_teardown(item, report, item.stash.get(_ERRORS, []), heard.reasons)
         return report
 
+    def _send_ahead(self, item: pytest.Item, nextitem: pytest.Item, plan: Plan) -> None:
+        """After a pass, which stops no run: have the same ranks begin the next test at once."""
+        if self._plans.get(nextitem) != plan or _must_leave_own_scopes(item, nextitem):
+            return
+        follower = self._lookahead.follower_of(item, nextitem)
+        if follower and self._late_marks.apply(nextitem) is None:
+            work = self._work(nextitem, follower, plan, None, None)
+            self._ahead = work if self._pools.send_ahead(work, nextitem.listchain()) else None
+
     def _leave_ranks_scopes(self, nextitem: pytest.Item | None) -> None:
         self._pools.leave_scopes(nextitem.listchain() if nextitem else ())
         if nextitem is None:
@@ -155,7 +170,8 @@ class Dispatcher:
     ) -> Attempt:
         if refusal := _refusal(item, plan):
             return Attempt(refusal)
-        attempt = self._pools.run(self._work(item, nextitem, plan, late, job))
+        ahead, self._ahead = self._ahead, None
+        attempt = self._pools.run(ahead or self._work(item, nextitem, plan, late, job))
         if obstacle := self._supply.obstacle:
             item.session.shouldfail = obstacle
             item.session.testsfailed = item.session.testsfailed or 1
@@ -215,12 +231,16 @@ def _wants_rerun(item: pytest.Item, attempt: Attempt, attempts: int) -> bool:
     return should_rerun(item, attempts, errors or [as_text(item, attempt.verdict)], raised)
 
 
+def _must_leave_own_scopes(item: pytest.Item, nextitem: pytest.Item | None) -> bool:
+    scopes = of_pytest.set_up_scopes(item.session)
+    return shared_depth(scopes, nextitem.listchain() if nextitem else ()) < len(scopes)
+
+
 def _leave_own_scopes(
     item: pytest.Item, nextitem: pytest.Item | None
 ) -> tuple[Aftermath, dict[str, str]]:
     """End the fixtures that ordinary tests set up here, if this test is the last in their scope."""
-    scopes = of_pytest.set_up_scopes(item.session)
-    if shared_depth(scopes, nextitem.listchain() if nextitem else ()) == len(scopes):
+    if not _must_leave_own_scopes(item, nextitem):
         return Aftermath(), {}
     capture: Any = item.config.pluginmanager.get_plugin("capturemanager")
     if capture:

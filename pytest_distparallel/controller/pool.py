@@ -62,6 +62,10 @@ class Pool:
         return Clock(now := self._hosts.now(), now)
 
     @property
+    def order(self) -> m.Order:
+        return self._run.order
+
+    @property
     def records(self) -> Sequence[RankRecord]:
         return self.run.records
 

@@ -78,22 +78,34 @@ class Pools:
         taken, self._aftermath = self._aftermath, Aftermath()
         return taken
 
+    def send_ahead(self, work: Work, ancestors: Sequence[object]) -> bool:
+        """Begin the work that `run` will be given next, if nothing is to be done or told first."""
+        self._retire_the_bereaved()
+        pool = self._kept_for(work.plan)
+        if pool is None or self._aftermath != Aftermath() or self._must_leave_scopes(ancestors):
+            return False
+        self._begin(pool, work)
+        return True
+
     def run(self, work: Work) -> Attempt:
         plan, hosts = work.plan, self._supply.hosts
         limits = replace(self._limits, test_timeout=plan.timeout)
-        self._retire_the_bereaved()
-        kept = (pool for pool, kind in self._open.items() if kind == plan.kind)
-        pool = None if plan.isolate else next(kept, None)
-        if pool is None:
-            # This may wait for other xdist workers, so it comes before the test's clocks start.
-            self._reserve_devices(plan.kind)
-        asked = hosts.now()
-        started = pool or self._start(plan.kind, limits, work.name)
-        start_up = hosts.now() - asked
+        started: Pool | Verdict | None = next(
+            (p for p in self._open if p.order is work.order), None
+        )
+        start_up = 0.0
+        if started is None:
+            self._retire_the_bereaved()
+            if (started := self._kept_for(plan)) is None:
+                # This may wait for other xdist workers, so it comes before the test's clocks start.
+                self._reserve_devices(plan.kind)
+                asked = hosts.now()
+                started = self._start(plan.kind, limits, work.name)
+                start_up = hosts.now() - asked
+            if isinstance(started, Pool):
+                self._begin(started, work)
         if isinstance(started, Verdict):
             return Attempt(started, output=self._console.take(), start_up=start_up)
-        started.scopes = work.scopes
-        started.begin(work.order, limits, work.late)
         run, ending = started.watch()
         records = run.evidence
         verdict = judge(records, ending, self._narrator, work.late, work.must_call)
@@ -105,7 +117,7 @@ class Pools:
 
     def leave_scopes(self, staying: Sequence[object]) -> None:
         """Have all ranks tear down what the next test, with these ancestors, does not share."""
-        if any(shared_depth(pool.scopes, staying) < len(pool.scopes) for pool in self._open):
+        if self._must_leave_scopes(staying):
             self._retire_the_bereaved()
         for pool in list(self._open):
             if (keep := shared_depth(pool.scopes, staying)) < len(pool.scopes):
@@ -137,6 +149,17 @@ class Pools:
             self.dismiss()
         if self._lease:
             self._lease.close()
+
+    def _kept_for(self, plan: Plan) -> Pool | None:
+        kept = (pool for pool, kind in self._open.items() if kind == plan.kind)
+        return None if plan.isolate else next(kept, None)
+
+    def _begin(self, pool: Pool, work: Work) -> None:
+        pool.scopes = work.scopes
+        pool.begin(work.order, replace(self._limits, test_timeout=work.plan.timeout), work.late)
+
+    def _must_leave_scopes(self, staying: Sequence[object]) -> bool:
+        return any(shared_depth(pool.scopes, staying) < len(pool.scopes) for pool in self._open)
 
     def _reserve_devices(self, kind: Kind) -> None:
         # Every world starts at the first device, where idle ranks keep a context and their memory.

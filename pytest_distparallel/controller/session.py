@@ -218,7 +218,9 @@ class _Controller:
         plans = {item: self._plan(item, selection) for item in self._items}
         borrowers = {i: p.kind.size for i, p in plans.items() if marking.LAUNCHES_RANKS in i.stash}
         dispatched = {item: plan for item, plan in plans.items() if item not in borrowers}
-        dispatcher = Dispatcher(settings, limits, dispatched, pools, supply, console, basetemp)
+        dispatcher = Dispatcher(
+            self._session, settings, limits, dispatched, pools, supply, console, basetemp
+        )
         config.pluginmanager.register(dispatcher, "distparallel-dispatcher")
         if borrowers:
             lender = lending.Lender(
