@@ -2,41 +2,34 @@
 
 from __future__ import annotations
 
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
+from functools import partial
 from pathlib import Path
 from typing import Any
 
 from matplotlib.figure import Figure
 
-from benchmarks.harnesses.experiments import TEST_COUNTS, Figures
+from benchmarks.harnesses.turns import Figures
 
 _OURS, _PEER = "#1f6fb2", "#9aa3ab"
 
 
-def _bars(axes: Any, figures: Figures, unit: str) -> None:
-    names = sorted(figures, key=lambda name: -figures[name])
+def _bars(title: str, unit: str, axes: Any, figures: Figures) -> None:
+    names = sorted((name for name in figures if name != "floor"), key=lambda name: -figures[name])
     colours = [_OURS if name.startswith("ours") else _PEER for name in names]
     bars = axes.barh(names, [figures[name] for name in names], color=colours)
     digits = 1 if unit == "s" else 0
     axes.bar_label(bars, [f" {figures[name]:,.{digits}f} {unit}" for name in names])
-
-
-def _peers(axes: Any, figures: Figures) -> None:
-    _bars(axes, {name: value for name, value in figures.items() if name != "floor"}, "s")
-    axes.set(title="200 all-reduce tests on 4 ranks", xlabel="seconds (log scale)", xscale="log")
-    axes.set_xlim(1, 6 * max(figures.values()))
-
-
-def _memory(axes: Any, figures: Figures) -> None:
-    _bars(axes, figures, "MB")
-    axes.set(title="Memory of all processes", xlabel="peak PSS, MB")
-    axes.set_xlim(0, 1.25 * max(figures.values()))
+    axes.set(title=title, xlim=(0, 1.3 * max(figures.values())), xticks=[])
+    axes.spines["bottom"].set_visible(False)
 
 
 def _test_count(axes: Any, figures: Figures) -> None:
     for name, colour in (("ours", _OURS), ("torchrun", _PEER)):
-        seconds = [figures[f"{name} ms at {count}"] * count / 1000 for count in TEST_COUNTS]
-        axes.plot(TEST_COUNTS, seconds, "o-", color=colour, label=name)
+        prefix = f"{name} ms at "
+        counts = [int(key.removeprefix(prefix)) for key in figures if key.startswith(prefix)]
+        seconds = [figures[f"{prefix}{count}"] * count / 1000 for count in counts]
+        axes.plot(counts, seconds, "o-", color=colour, label=name)
     axes.legend(frameon=False)
     axes.set(title="Empty tests on 4 ranks", xlabel="tests", ylabel="seconds", xlim=0, ylim=0)
 
@@ -48,7 +41,19 @@ def _world_size(axes: Any, figures: Figures) -> None:
     axes.set(xticks=sizes, ylim=0)
 
 
-_PANELS = {"peers": _peers, "memory": _memory, "test_count": _test_count, "world_size": _world_size}
+_PANELS: dict[str, Callable[[Any, Figures], None]] = {
+    "few_tests": partial(_bars, "200 all-reduce tests", "s"),
+    "many_tests": partial(_bars, "2,000 all-reduce tests", "s"),
+    "dist_all": partial(_bars, "20 tests that read RANK, 5 failing", "s"),
+    "isolate": partial(_bars, "200 tests, each on new ranks", "s"),
+    "spawn": partial(_bars, "20 tests that call mp.spawn", "s"),
+    "dtensor": partial(_bars, "20 DTensorTestBase tests", "s"),
+    "continuous": partial(_bars, "200 tests in 10 classes", "s"),
+    "suites": partial(_bars, "Tests of the bundled suites", "s"),
+    "memory": partial(_bars, "Peak PSS of all processes", "MB"),
+    "test_count": _test_count,
+    "world_size": _world_size,
+}
 
 
 def draw(results: Mapping[str, Figures], path: Path) -> bool:
@@ -56,7 +61,7 @@ def draw(results: Mapping[str, Figures], path: Path) -> bool:
     if not names:
         return False
     rows = (len(names) + 1) // 2
-    figure = Figure(figsize=(11, 3.1 * rows), layout="constrained")
+    figure = Figure(figsize=(11, 2.2 * rows), layout="constrained")
     for index, name in enumerate(names, 1):
         axes = figure.add_subplot(rows, 2, index)
         axes.spines[["top", "right"]].set_visible(False)

@@ -1,13 +1,14 @@
-"""Runs a folder of tests under a harness, and measures it from outside."""
+"""Runs a workload under a harness, measures it from outside, and checks what it reported."""
 
 from __future__ import annotations
 
 import contextlib
+import json
 import os
+import shutil
 import subprocess
 import sys
 import tempfile
-import textwrap
 import time
 from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass
@@ -15,79 +16,117 @@ from pathlib import Path
 
 import psutil
 
-PYTEST = [sys.executable, "-m", "pytest", "-q", "-p", "no:cacheprovider"]
-# Every process of a run inherits this variable, which names its folder.
-MARK = "BENCHMARK_RUN"
-_PATIENCE = 900
+from benchmarks.harnesses.memory import MARK, Peaks, watch
+from benchmarks.harnesses.workloads import Workload
 
 
-def ours(size: int = 4, *options: str) -> list[str]:
-    return [
-        *PYTEST,
-        "-p",
-        "distparallel",
-        "--dist-device=cpu",
-        f"--dist-world-size={size}",
-        *options,
-    ]
-
-
-def torchrun(size: int = 4) -> list[str]:
-    launcher = ["-m", "torch.distributed.run", f"--nproc-per-node={size}"]
-    launcher += ["--rdzv-backend=c10d", "--rdzv-endpoint=127.0.0.1:0", "--local-addr=127.0.0.1"]
-    return [sys.executable, *launcher, *PYTEST[1:]]
+class WrongRun(Exception):
+    """A run did not do what was expected of it, so its figure means nothing."""
 
 
 @dataclass(frozen=True)
-class Measurement:
+class Harness:
+    command: Sequence[str]
+    # How many of its processes report every test.
+    reporters: int = 1
+
+
+def pytest_with(*options: str) -> Harness:
+    quiet = ["-q", "-p", "no:cacheprovider", "-p", "recorder"]
+    return Harness([sys.executable, "-m", "pytest", *quiet, *options])
+
+
+def ours(*options: str, size: int = 4) -> Harness:
+    world = ["--dist-device=cpu", f"--dist-world-size={size}"]
+    return pytest_with("-p", "distparallel", *world, *options)
+
+
+def torchrun(size: int = 4) -> Harness:
+    launcher = ["-m", "torch.distributed.run", f"--nproc-per-node={size}"]
+    launcher += ["--rdzv-backend=c10d", "--rdzv-endpoint=127.0.0.1:0", "--local-addr=127.0.0.1"]
+    return Harness([sys.executable, *launcher, *pytest_with().command[1:]], size)
+
+
+@dataclass(frozen=True)
+class Record:
+    """What recorder.py found in one process."""
+
+    outcomes: Mapping[str, str]
+    durations: Mapping[str, float]
+    # The files of this plugin that it had imported.
+    sources: Sequence[str]
+
+
+@dataclass(frozen=True)
+class Run:
+    folder: Path
     seconds: float
-    # Peaks, in MB; 0 unless memory was sampled, which slows the run.
-    total_pss: float
-    first_process_rss: float
+    status: int
+    output: str
+    records: Sequence[Record]
+    # Zero unless memory was sampled, which slows the run.
+    peaks: Peaks
 
 
 @contextlib.contextmanager
 def folder_with(files: Mapping[str, str]) -> Iterator[Path]:
     with tempfile.TemporaryDirectory() as name:
-        for file, source in files.items():
-            Path(name, file).write_text(textwrap.dedent(source))
-        yield Path(name)
+        folder = Path(name).resolve()
+        shutil.copy(Path(__file__).with_name("recorder.py"), folder)
+        # The empty ini file keeps out the settings and conftest.py of any folder above.
+        for file, source in {"pytest.ini": "", **files}.items():
+            (folder / file).write_text(source)
+        yield folder
 
 
-def family_of(folder: Path) -> list[psutil.Process]:
-    """The processes of the run in a folder. A host and its ranks are not pytest's descendants."""
-    marked = psutil.process_iter(["environ"])
-    return [each for each in marked if (each.info["environ"] or {}).get(MARK) == str(folder)]
+def environment(folder: Path) -> dict[str, str]:
+    """For any harness: no other plugin, one thread for each rank, and cached bytecode."""
+    return os.environ | {
+        "PYTEST_DISABLE_PLUGIN_AUTOLOAD": "1",
+        "PYTEST_ADDOPTS": "",
+        "OMP_NUM_THREADS": "1",
+        "GLOO_SOCKET_IFNAME": "lo0" if sys.platform == "darwin" else "lo",
+        "PYTHONDONTWRITEBYTECODE": "",
+        MARK: str(folder),
+    }
 
 
-def measure(
-    command: Sequence[str], folder: Path, *, memory: bool = False, status: int = 0
-) -> Measurement:
-    # No other plugin is loaded, for any harness.
-    variables = {"PYTEST_DISABLE_PLUGIN_AUTOLOAD": "1", "OMP_NUM_THREADS": "1"}
-    variables |= {"GLOO_SOCKET_IFNAME": "lo", "PYTHONDONTWRITEBYTECODE": ""}
-    variables[MARK] = str(folder)
-    pss = rss = 0.0
-    with tempfile.TemporaryFile("w+") as log:
+def launch(harness: Harness, folder: Path, *, memory: bool = False) -> Run:
+    with tempfile.TemporaryFile("w+", errors="replace") as log:
         started = time.perf_counter()
         process = psutil.Popen(
-            command,
+            harness.command,
             cwd=folder,
-            env=os.environ | variables,
+            env=environment(folder),
             stdin=subprocess.DEVNULL,
             stdout=log,
             stderr=log,
         )
-        while memory and process.poll() is None and time.perf_counter() - started < _PATIENCE:
-            with contextlib.suppress(psutil.Error):
-                family = family_of(folder)
-                rss = max(rss, process.memory_info().rss)
-                pss = max(pss, sum(member.memory_full_info().pss for member in family))
-            time.sleep(0.2)
+        peaks = watch(process, folder) if memory else Peaks()
         # Popen's own wait, as psutil's polls at intervals that would blur short runs.
-        found = process.communicate()[0] or process.returncode
+        process.communicate()
         seconds = time.perf_counter() - started
-        if found != status:
-            log.seek(0)
-            raise RuntimeError(f"{' '.join(command)} ended with {found!r}:\n{log.read()[-4000:]}")
-    return Measurement(seconds, pss / 1e6, rss / 1e6)
+        log.seek(0)
+        output = log.read()
+    records = []
+    for path in folder.glob("record-*.json"):
+        records.append(Record(**json.loads(path.read_text())))
+        path.unlink()
+    return Run(folder, seconds, process.returncode, output, records, peaks)
+
+
+def check(run: Run, harness: Harness, workload: Workload) -> None:
+    problems = []
+    if run.status != ("failed" in workload.unusual.values()):
+        problems.append(f"it ended with status {run.status}")
+    if len(run.records) != harness.reporters:
+        problems.append(f"{len(run.records)} processes reported, not {harness.reporters}")
+    for record in run.records:
+        if len(record.outcomes) != workload.tests:
+            problems.append(f"{len(record.outcomes)} tests ran, not {workload.tests}")
+        for test, found in record.outcomes.items():
+            if found != (expected := workload.unusual.get(test, "passed")):
+                problems.append(f"{test}: {found}, not {expected}")
+    if problems:
+        listed = "\n".join([*dict.fromkeys(problems)][:20])
+        raise WrongRun(f"{' '.join(harness.command)}\n{run.output[-4000:]}\n{listed}")

@@ -1,12 +1,15 @@
-"""The same tests, written for each harness."""
+"""The same tests, written for each harness, with the outcomes that they should have."""
 
 from __future__ import annotations
+
+from collections.abc import Mapping
+from dataclasses import dataclass, field, replace
 
 _IMPORTS = "import os, time, pytest, torch, torch.distributed as dist\n"
 _ALL_REDUCE = "x = torch.ones(3); dist.all_reduce(x); assert x[0] == dist.get_world_size()"
 
 # Gives tests that are written for this plugin what they need under `torchrun -m pytest`.
-TORCHRUN_CONFTEST = """
+_TORCHRUN_CONFTEST = """
 import pytest, torch.distributed as dist
 
 @pytest.fixture(scope="session")
@@ -47,37 +50,142 @@ class Test(MultiProcContinuousTest):
         {body}
 """
 
+_READING_RANK = """
+RANK = int(os.environ["RANK"])
 
-def functions(
-    files: int, each: int, body: str = _ALL_REDUCE, fixture: str = "world"
-) -> dict[str, str]:
-    tests = "".join(f"\ndef test_{index}({fixture}):\n    {body}\n" for index in range(each))
-    return {f"test_{index}.py": _IMPORTS + tests for index in range(files)}
+@pytest.fixture(scope="session", autouse=True)
+def group():
+    dist.init_process_group("gloo")
+    yield
+    dist.destroy_process_group()
+
+def sum_of_ranks():
+    total = torch.tensor([RANK])
+    dist.all_reduce(total)
+    return total.item()
+"""
+
+# The files show that every worker ran to its end.
+_SPAWNING = f"""
+import torch.multiprocessing as mp
+
+def worker(rank, folder):
+    dist.init_process_group("gloo", f"file://{{folder}}/store", rank=rank, world_size=4)
+    {_ALL_REDUCE}
+    dist.destroy_process_group()
+    (folder / f"{{rank}}.done").touch()
+
+def launch(folder):
+    mp.spawn(worker, args=(folder,), nprocs=4)
+    assert len(list(folder.glob("*.done"))) == 4
+"""
+
+_DTENSOR = """
+import unittest
+from torch.distributed.tensor import Replicate, Shard, distribute_tensor
+from torch.testing._internal.common_distributed import skip_if_lt_x_gpu
+from torch.testing._internal.distributed._tensor.common_dtensor import DTensorTestBase, with_comms
+
+class Test(DTensorTestBase):
+    world_size = 4
+    device_type = "cpu"
+    backend = "gloo"
+
+    def check(self, function, placement, error):
+        whole = torch.randn(8, 8)
+        sharded = distribute_tensor(whole, self.build_device_mesh(), [placement])
+        self.assertEqual(function(sharded).full_tensor(), function(whole) + error)
+"""
 
 
-def _classes(template: str, files: int, each: int) -> dict[str, str]:
+@dataclass(frozen=True)
+class Workload:
+    files: Mapping[str, str]
+    tests: int
+    # By id, the outcome of each test that should not pass.
+    unusual: Mapping[str, str] = field(default_factory=dict)
+
+
+def for_torchrun(workload: Workload) -> Workload:
+    return replace(workload, files={**workload.files, "conftest.py": _TORCHRUN_CONFTEST})
+
+
+def with_a_pause(workload: Workload) -> Workload:
+    """Memory peaks at the last test. Without a pause there, samples miss a faster run's peak."""
+    pause = _IMPORTS + "def test_pause(world):\n    dist.barrier(); time.sleep(1)"
+    return Workload({**workload.files, "test_pause.py": pause}, workload.tests + 1)
+
+
+def functions(files: int, each: int, body: str = _ALL_REDUCE) -> Workload:
+    tests = "".join(f"\ndef test_{index}(world):\n    {body}\n" for index in range(each))
+    return Workload({f"test_{index}.py": _IMPORTS + tests for index in range(files)}, files * each)
+
+
+def _classes(template: str, files: int, each: int) -> Workload:
     tests = "".join(
         f"\n    def test_{index}(self):\n        self.body()\n" for index in range(each)
     )
     source = _IMPORTS + template.format(body=_ALL_REDUCE) + tests
-    return {f"test_{index}.py": source for index in range(files)}
+    return Workload({f"test_{index}.py": source for index in range(files)}, files * each)
 
 
-def multi_process_test_case(tests: int) -> dict[str, str]:
+def multi_process_test_case(tests: int) -> Workload:
     return _classes(_PROCESS_PER_TEST, 1, tests)
 
 
-def multi_proc_continuous_test(files: int, each: int) -> dict[str, str]:
+def multi_proc_continuous_test(files: int, each: int) -> Workload:
     return _classes(_PROCESS_PER_CLASS, files, each)
 
 
-def floor(count: int) -> dict[str, str]:
+def written_for_torchrun(count: int) -> Workload:
+    """Every fourth test fails on every rank, after its all-reduce."""
+    failing = range(1, count, 4)
+    tests = "".join(
+        f"\ndef test_{index}():\n    assert sum_of_ranks() == {7 if index in failing else 6}\n"
+        for index in range(count)
+    )
+    unusual = {f"test_rank.py::test_{index}": "failed" for index in failing}
+    return Workload({"test_rank.py": _IMPORTS + _READING_RANK + tests}, count, unusual)
+
+
+def mp_spawn(count: int) -> Workload:
+    tests = "".join(
+        f"\ndef test_{index}(tmp_path):\n    launch(tmp_path)\n" for index in range(count)
+    )
+    return Workload({"test_spawn.py": _IMPORTS + _SPAWNING + tests}, count)
+
+
+def dtensor_test_base(count: int) -> Workload:
+    operations = ("x + x", "x @ x", "x.sum(0)", "x.softmax(1)", "x.t().relu()", "x.view(-1, 8, 1)")
+    placements = ("Shard(0)", "Shard(1)", "Replicate()")
+    # Decorator, error and outcome.
+    special = {
+        6: ("@skip_if_lt_x_gpu(8)", 0, "skipped"),
+        12: ("@unittest.expectedFailure", 1, "xfailed"),
+        18: ("", 1, "failed"),
+    }
+    source, unusual = _IMPORTS + _DTENSOR, {}
+    for number in range(count):
+        decorator, error, outcome = special.get(number, ("", 0, "passed"))
+        turn, index = divmod(number, len(operations))
+        source += f"""
+    {decorator}
+    @with_comms
+    def test_{number:02}(self):
+        self.check(lambda x: {operations[index]}, {placements[turn % len(placements)]}, {error})
+"""
+        if number in special:
+            unusual[f"test_dtensor.py::Test::test_{number:02}"] = outcome
+    return Workload({"test_dtensor.py": source}, count, unusual)
+
+
+def floor(count: int) -> Workload:
     """All the all-reduces in one test: what is left if a test costs nothing."""
     loop = f"for _ in range({count}):\n        {_ALL_REDUCE}"
     return functions(1, 1, loop)
 
 
-def empty(count: int, fixture: str = "world") -> dict[str, str]:
+def empty(count: int, fixture: str = "world") -> Workload:
     """Notes when the first and the last test ran."""
     source = f"""
 @pytest.mark.parametrize("index", range({count}))
@@ -86,10 +194,10 @@ def test_empty(index, {fixture}):
         with open("times", "a") as file:
             print(time.time(), file=file)
 """
-    return {"test_empty.py": _IMPORTS + source}
+    return Workload({"test_empty.py": _IMPORTS + source}, count)
 
 
-def gpt_training(count: int) -> dict[str, str]:
+def gpt_training(count: int) -> Workload:
     """Notes when each test starts."""
     source = f"""
 from torch.distributed.device_mesh import init_device_mesh
@@ -115,7 +223,7 @@ def test_training(mesh, index):
         optimizer.step()
         optimizer.zero_grad()
 """
-    return {"test_gpt.py": _IMPORTS + source}
+    return Workload({"test_gpt.py": _IMPORTS + source}, count)
 
 
 FAULTS = {
@@ -129,7 +237,7 @@ FAULTS = {
 }
 
 
-def faults(bodies: list[str], prelude: str = "pass") -> dict[str, str]:
+def faults(bodies: list[str], prelude: str = "pass") -> Workload:
     """Notes when each fault happens, and when its verdict comes."""
     note = """
 def note(name):
@@ -151,10 +259,12 @@ def pytest_runtest_logreport(report):
     if report.failed:
         note("verdicts")
 """
-    return {
+    files = {
         "conftest.py": _IMPORTS + note + conftest,
         "test_faults.py": f"{_IMPORTS}import ctypes\n{note}{tests}",
     }
+    unusual = {f"test_faults.py::test_{index}": "failed" for index in range(len(bodies))}
+    return Workload(files, len(bodies), unusual)
 
 
 ENDLESS = {
