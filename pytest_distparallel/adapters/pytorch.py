@@ -21,6 +21,7 @@ from pytest_distparallel.adapters.adoption import (
     leave,
     lender_of,
 )
+from pytest_distparallel.adapters.worker_exits import WorkerExits
 from pytest_distparallel.internals import of_environment
 from pytest_distparallel.internals import of_torch_harness as harness
 from pytest_distparallel.world import World
@@ -117,7 +118,9 @@ class _Workers:
 def _run_as_worker(arguments: tuple[str, str, bool], item: Any, world: World, _: Path) -> None:
     __tracebackhide__ = True
     multiprocessing.set_start_method("spawn", force=True)
-    with harness.exit_codes_as_skips():
+    exits = WorkerExits(harness.skip_codes())
+    harness.wrap_test_method(item.cls, arguments[0], exits.run_test)
+    with harness.exit_codes_as_skips(), exits:
         harness.be_worker(item.cls, world.rank, *arguments)
 
 

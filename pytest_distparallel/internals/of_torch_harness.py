@@ -8,6 +8,7 @@ from __future__ import annotations
 
 import contextlib
 import functools
+import inspect
 import multiprocessing
 import sys
 from collections.abc import Callable, Iterator
@@ -44,6 +45,10 @@ def base_of(cls: type | None, names: tuple[str, ...]) -> type | None:
 
 def timeout_of(case: Any) -> float:
     return float(sys.modules[MODULE].get_timeout(case.id()))
+
+
+def skip_codes() -> set[int]:
+    return {skip.exit_code for skip in sys.modules[MODULE].TEST_SKIPS.values()}
 
 
 @contextlib.contextmanager
@@ -91,6 +96,19 @@ def checks_exit_code(case: Any, method: Any) -> bool:
 
 def worker_arguments(case: Any) -> tuple[str, str, bool]:
     return case._current_test_name(), case.file_name, getattr(case, "fake_pg", False)
+
+
+def wrap_test_method(cls: Any, name: str, call: Callable[[Callable[[], object]], object]) -> None:
+    """However a worker reaches the method, it then calls `call(method)`."""
+    found = inspect.getattr_static(cls, name)
+
+    @functools.wraps(getattr(cls, name))
+    def method(self: Any, *arguments: Any, **keywords: Any) -> object:
+        __tracebackhide__ = True
+        bound = found.__get__(self, cls) if hasattr(found, "__get__") else found
+        return call(functools.partial(bound, *arguments, **keywords))
+
+    setattr(cls, name, method)
 
 
 def be_worker(cls: Any, rank: int, name: str, file_name: str, fake_pg: bool) -> None:

@@ -6,7 +6,7 @@ pytest.importorskip("expecttest", reason="PyTorch's harness imports it")
 
 @pytest.fixture(scope="module")
 def run(module_project):
-    add_pytorch(module_project, "compared", "per_test", "per_class")
+    add_pytorch(module_project, "compared", "per_test", "per_class", "exits")
     return module_project.run(*ADOPT, "--dist-world-size=3", "--tb=short")
 
 
@@ -62,6 +62,17 @@ def test_hooks_run_once_in_the_parent_and_each_body_in_new_processes(run, module
         ("class_deadlocks", "failed", "deadlock"),
         ("subclass_has_its_own_size", "passed", ""),
         ("skipped_while_joining", "skipped", "backend is not available"),
+        ("exit_after_the_test", "passed", ""),
+        ("sudden_exit_waits_for_nothing", "passed", ""),
+        ("childs_exit_is_its_own", "passed", ""),
+        ("sudden_exit_with_a_skip_code", "skipped", "odd world size"),
+        ("bad_status_after_the_test", "failed", "SystemExit: 4"),
+        ("exit_in_place_of_the_test", "failed", "rank 1: SystemExit: 0"),
+        ("exit_inside_the_test", "failed", "rank 1: SystemExit: 0"),
+        ("sudden_exit_inside_the_test", "failed", "rank 1 died"),
+        ("exit_hides_no_failure", "failed", "rank 1: AssertionError: the real trouble"),
+        ("sudden_exit_hides_no_failure", "failed", "rank 1: AssertionError: the real trouble"),
+        ("exit_of_a_classes_worker", "failed", "SystemExit: 0"),
     ],
 )
 def test_verdict(run, name, outcome, message):
