@@ -59,6 +59,8 @@ def pytest_load_initial_conftests(early_config: pytest.Config) -> Generator[None
     early_config.stash[IMPORT_WATCH].imports_begin()
     settings = Settings.read(early_config)
     _load_device(early_config, settings)
+    if settings.adopt:
+        early_config.stash[IMPORT_WATCH].keep_history(early_config)
     if settings.all_tests and not _is_spawned_rank(early_config) and Torchrun.detect() is None:
         from pytest_distparallel.controller.impersonation import pose_as_first_rank
 

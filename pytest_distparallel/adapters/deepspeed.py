@@ -9,8 +9,8 @@ import contextlib
 import functools
 import inspect
 import os
-import random
 import sys
+import unittest
 from collections.abc import Callable, Generator, Mapping, Sequence
 from pathlib import Path
 from types import ModuleType
@@ -150,6 +150,7 @@ def _launch(
     """Run a method at each world size in turn. False if it is left to its own harness."""
     __tracebackhide__ = True
     from pytest_distparallel.controller.lending import Launch
+    from pytest_distparallel.rank.jobs import refusal_in
 
     if not sizes:
         pytest.skip("the test's body did not run: it lists no world size")
@@ -164,7 +165,13 @@ def _launch(
         return False
     for launch in launches:
         _skip_for_lack_of_devices(instance, launch.size)
-        lender.run(item, launch, functools.partial(_run_on_rank, instance, method, arguments))
+        try:
+            lender.run(item, launch, functools.partial(_run_on_rank, instance, method, arguments))
+        except unittest.SkipTest as skip:
+            if not (reason := refusal_in(skip)):
+                raise
+            leave(item, reason)
+            return False
     return True
 
 
@@ -215,16 +222,14 @@ def _run_on_rank(
 
 def _set_up_rank(instance: Any, world: World) -> None:
     __tracebackhide__ = True
-    import numpy.random
-    import torch
     import torch.distributed as dist
 
     from pytest_distparallel.rank import master_port
+    from pytest_distparallel.rank.reimport.seeds import seed_the_unseeded
 
     backend, init_distributed, set_dist_env = _set_up_of(instance)
     # The harness's workers are unseeded, so tests count on each drawing numbers of its own.
-    for seed in (random.seed, numpy.random.seed, torch.manual_seed):
-        seed(world.rank)
+    seed_the_unseeded(world.rank)
     variables = rank_variables.for_rank(world.rank, world.size, world.rank, world.size, 0)
     variables |= master_port.variables()
     os.environ.update(variables, LOCAL_SIZE=str(world.size))

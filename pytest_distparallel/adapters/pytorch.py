@@ -6,6 +6,7 @@ import contextlib
 import functools
 import inspect
 import multiprocessing
+import pickle
 import unittest
 from collections.abc import Generator
 from dataclasses import replace
@@ -60,6 +61,26 @@ def _is_ours(item: Any, names: tuple[str, ...]) -> bool:
     return is_adopted(item) and harness.base_of(getattr(item, "cls", None), names) is not None
 
 
+def _try_on_ranks(item: Any, launch: Launch, work: Any, argument: object) -> str | None:
+    """Returns the reason if the ranks give the test back."""
+    __tracebackhide__ = True
+    from pytest_distparallel.rank.jobs import refusal_in
+
+    # As the harness sends it: by name, so that the worker imports its module.
+    cls = item.cls
+    try:
+        pickle.dumps(cls)
+    except (pickle.PicklingError, AttributeError):
+        cls = None
+    try:
+        lender_of(item).run(item, launch, functools.partial(work, cls, argument), RuntimeError)
+    except unittest.SkipTest as skip:
+        if reason := refusal_in(skip):
+            return reason
+        raise
+    return None
+
+
 class PerTest:
     """A pytest plugin for MultiProcessTestCase: new ranks for each test."""
 
@@ -98,14 +119,13 @@ class _Workers:
             harness.join_own_workers(case, method)
         elif launch is None or launch.size < 1:
             raise unittest.SkipTest(_NEVER_RAN)
-        elif reason := self._obstacle(launch, method):
+        elif reason := self._obstacle(launch, method) or _try_on_ranks(
+            item, launch, _run_as_worker, self._arguments
+        ):
             leave(item, reason)
             with of_environment.replaced_by(launch.variables):
                 harness.run_own_workers(case, self._process_class)
             harness.join_own_workers(case, method)
-        else:
-            work = functools.partial(_run_as_worker, self._arguments)
-            lender_of(item).run(item, launch, work, RuntimeError)
 
     def _obstacle(self, launch: Launch, method: Any) -> str | None:
         if harness.checks_exit_code(self._case, method):
@@ -115,13 +135,16 @@ class _Workers:
         return lender_of(self._item).obstacle(launch)
 
 
-def _run_as_worker(arguments: tuple[str, str, bool], item: Any, world: World, _: Path) -> None:
+def _run_as_worker(
+    cls: type | None, arguments: tuple[str, str, bool], item: Any, world: World, _: Path
+) -> None:
     __tracebackhide__ = True
+    cls = cls or item.cls
     multiprocessing.set_start_method("spawn", force=True)
     exits = WorkerExits(harness.skip_codes())
-    harness.wrap_test_method(item.cls, arguments[0], exits.run_test)
+    harness.wrap_test_method(cls, arguments[0], exits.run_test)
     with harness.exit_codes_as_skips(), exits:
-        harness.be_worker(item.cls, world.rank, *arguments)
+        harness.be_worker(cls, world.rank, *arguments)
 
 
 class PerClass:
@@ -172,20 +195,27 @@ class PerClass:
             raise unittest.SkipTest(_NEVER_RAN)
         else:
             launch = replace(launch, timeout=harness.timeout_of(item.instance))
-            work = functools.partial(_run_in_class_group, item.instance.id())
-            lender_of(item).run(item, launch, work, RuntimeError)
+            if reason := _try_on_ranks(item, launch, _run_in_class_group, item.instance.id()):
+                self._started[item.cls] = reason
+                leave(item, reason)
+                with of_environment.replaced_by(launch.variables):
+                    harness.run_own_class_workers(item.instance, launch.size)
+                wait_for_own_workers()
 
 
 # In a rank: the classes whose group it has made.
 _joined: set[type] = set()
 
 
-def _run_in_class_group(test_id: str, item: Any, world: World, folder: Path) -> None:
+def _run_in_class_group(
+    cls: type | None, test_id: str, item: Any, world: World, folder: Path
+) -> None:
     __tracebackhide__ = True
+    cls = cls or item.cls
     with harness.exit_codes_as_skips():
-        if item.cls not in _joined:
+        if cls not in _joined:
             multiprocessing.set_start_method("spawn", force=True)
             harness.seed()
-            harness.join_class_group(item.cls, world.rank, world.size, folder / "rendezvous")
-            _joined.add(item.cls)
-        harness.run_class_test(item.cls, test_id)
+            harness.join_class_group(cls, world.rank, world.size, folder / "rendezvous")
+            _joined.add(cls)
+        harness.run_class_test(cls, test_id)

@@ -5,11 +5,15 @@ from __future__ import annotations
 import sys
 import threading
 from types import FrameType
+from typing import TYPE_CHECKING
 
 import pytest
 
 from pytest_distparallel.internals import of_start_up
 from pytest_distparallel.rank import open_files
+
+if TYPE_CHECKING:
+    from pytest_distparallel.rank.reimport.history import ImportHistory
 
 RANK_VARIABLES = frozenset(
     [
@@ -34,13 +38,30 @@ class ImportWatch:
 
     def __init__(self) -> None:
         self.first_read: Read | None = None
+        # Those whose values stay with what read them, even in an adopted worker.
         self.other_names: set[str] = set()
         self.has_read_master = False
         # What they read went unseen.
         self.earlier_modules = tuple(sys.modules)
         self._from_conftests: set[object] = set()
         self.imports_begin()
-        self.stop = of_start_up.watch_variable_reads(self._note)
+        self._history: ImportHistory | None = None
+        self._stop = of_start_up.watch_variable_reads(self._note)
+
+    def keep_history(self, config: pytest.Config) -> None:
+        """Also note what adopted workers need to import their modules anew."""
+        from pytest_distparallel.rank.reimport.history import PLUGIN_NAME, ImportHistory
+
+        self._history = history = ImportHistory(config)
+        history.when_closed(lambda: self.other_names.update(history.lasting_reads))
+        config.pluginmanager.register(history, PLUGIN_NAME)
+        config.add_cleanup(history.close)
+
+    def stop(self) -> None:
+        if self._history:
+            self._history.when_closed(self._stop)
+        else:
+            self._stop()
 
     def imports_begin(self) -> None:
         """What pytest and its plugins have started or opened so far is not the tests'."""
@@ -60,15 +81,18 @@ class ImportWatch:
         return _resources() - self._from_others
 
     def _note(self, name: str, frame: FrameType | None) -> None:
-        if name not in RANK_VARIABLES:
-            if name != "PYTEST_CURRENT_TEST":
-                self.other_names.add(name)
+        if name == "PYTEST_CURRENT_TEST" or (self._history and self._history.is_looking()):
             return
+        is_copied = False
         while frame is not None and _is_environs_own(frame):
-            if frame.f_code.co_name in ("copy", "__iter__"):
-                return
+            is_copied |= frame.f_code.co_name in ("copy", "__iter__")
             frame = frame.f_back
-        if frame and _package_of(frame) not in TRUSTED_PACKAGES:
+        reader = str(frame and frame.f_globals.get("__name__"))
+        is_repeatable = self._history and self._history.note_read(name, reader)
+        if name not in RANK_VARIABLES:
+            if not is_repeatable:
+                self.other_names.add(name)
+        elif frame and not is_copied and _package_of(frame) not in TRUSTED_PACKAGES:
             self.first_read = self.first_read or (name, frame.f_code.co_filename, frame.f_lineno)
             self.has_read_master |= name.startswith("MASTER_")
 

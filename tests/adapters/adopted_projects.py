@@ -21,6 +21,16 @@ def add_deepspeed(project, *names):
         shutil.copy(source / f"{name}.py", project.folder / f"test_ds_{name}.py")
 
 
+def add_imports(project):
+    """Files whose imports have effects. `another` is collected first, and `zlast` last."""
+    source = PROJECTS / "imports"
+    shutil.copy(source / "hooks.py", project.folder / "conftest.py")
+    for name in ("shared", "late"):
+        shutil.copy(source / f"{name}.py", project.folder)
+    for name in ("another", "own", "plain", "zlast"):
+        shutil.copy(source / f"{name}.py", project.folder / f"test_{name}.py")
+
+
 def left_to_own_harness(run):
     """The reason given for each class."""
     lines = [line for line in run.output.splitlines() if line.startswith("distparallel: left ")]

@@ -87,6 +87,7 @@ def test_fixture_classes_are_adopted_and_xfail_excuses_no_lack_of_ranks(with_fix
         ("ranks_draw_different_numbers", "passed", ""),
         ("plain_test_with_distributed_fixture", "passed", ""),
         ("variable[ADOPTED_OTHER]", "passed", ""),
+        ("variable[ADOPTED_FLAVOUR]", "passed", ""),
         ("fails_at_the_second_size", "failed", "rank 1: assert 1 == 0"),
         ("broken_fixture", "error", "rank 1: AssertionError: cannot save"),
         ("deadlocks", "failed", "deadlock"),
@@ -110,11 +111,11 @@ def test_verdict(run, name, outcome, message):
 def test_what_cannot_be_honoured_is_left_to_its_own_harness(run):
     assert left_to_own_harness(run) == {
         "TestOwnLauncher": "TestOwnLauncher overrides _dist_run",
-        "TestVariables": "ADOPTED_FLAVOUR was changed after collection, "
+        "TestVariables": "ADOPTED_OF_A_LIBRARY was changed after collection, "
         "and is read when a process starts",
     }
     assert run.outcomes["test_own_launcher"] == "passed"
-    assert run.outcomes["test_variable[ADOPTED_FLAVOUR]"] == "passed"
+    assert run.outcomes["test_variable[ADOPTED_OF_A_LIBRARY]"] == "passed"
 
 
 def test_the_report_tells_a_hang_from_a_failure(run, module_project):

@@ -10,6 +10,8 @@ import torch.distributed as dist
 from harness import DistributedFixture, DistributedTest
 
 FLAVOUR = os.environ.get("ADOPTED_FLAVOUR")
+# As far as anyone can tell, the function keeps what it has read.
+os.path.expandvars("$ADOPTED_OF_A_LIBRARY")
 seen = []
 
 
@@ -87,10 +89,13 @@ class TestVariables(DistributedTest):
         monkeypatch.setenv(request.param, "spicy")
         return request.param
 
-    @pytest.mark.parametrize("variable", ["ADOPTED_FLAVOUR", "ADOPTED_OTHER"], indirect=True)
+    @pytest.mark.parametrize(
+        "variable", ["ADOPTED_FLAVOUR", "ADOPTED_OTHER", "ADOPTED_OF_A_LIBRARY"], indirect=True
+    )
     def test_variable(self, variable):
         assert os.environ[variable] == "spicy"
-        assert ("OWN_HARNESS" in os.environ) == (variable == "ADOPTED_FLAVOUR")
+        assert ("OWN_HARNESS" in os.environ) == (variable == "ADOPTED_OF_A_LIBRARY")
+        assert (FLAVOUR == "spicy") == (variable == "ADOPTED_FLAVOUR")
 
 
 class TestPlugins(DistributedTest):
