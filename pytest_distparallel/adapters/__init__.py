@@ -1,4 +1,4 @@
-"""Runs other harnesses' test classes on our ranks.
+"""Runs other harnesses' tests on our ranks.
 
 Each of those harnesses runs a test's set-up in the pytest process, and launches workers for its
 body. An adapter replaces only the launch, so everything else still runs where it did, and once.
@@ -10,8 +10,8 @@ import os
 
 import pytest
 
-from pytest_distparallel.adapters import deepspeed, pytorch
-from pytest_distparallel.adapters.adoption import Leftovers
+from pytest_distparallel.adapters import deepspeed, pytorch, spawn
+from pytest_distparallel.adapters.leftovers import Leftovers
 from pytest_distparallel.devices import FORK_SAFE_VARIABLES
 from pytest_distparallel.internals import of_environment
 
@@ -20,5 +20,7 @@ def register(config: pytest.Config) -> None:
     # Both harnesses ask for a device at import, which without this rules out forking.
     variables = {name: os.environ.get(name, value) for name, value in FORK_SAFE_VARIABLES.items()}
     of_environment.set_for_run(config, variables)
-    for plugin in (pytorch.PerTest(), pytorch.PerClass(), deepspeed.Adapter(), Leftovers()):
+    for plugin in (pytorch.PerTest(), pytorch.PerClass(), deepspeed.Adapter()):
         config.pluginmanager.register(plugin)
+    config.pluginmanager.register(spawn.Adapter(config))
+    config.pluginmanager.register(Leftovers(config), Leftovers.NAME)

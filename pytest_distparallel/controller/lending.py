@@ -15,9 +15,10 @@ from typing import Any, NoReturn
 import pytest
 
 from pytest_distparallel.controller.dispatch import Dispatcher
+from pytest_distparallel.controller.marking import HAS_BORROWED
 from pytest_distparallel.controller.planning import plan_for
 from pytest_distparallel.controller.pools import Attempt
-from pytest_distparallel.controller.replay import longrepr_of
+from pytest_distparallel.controller.replay import as_text, longrepr_of
 from pytest_distparallel.controller.supply import Supply
 from pytest_distparallel.devices import Selection
 from pytest_distparallel.integrations import snapshots
@@ -26,15 +27,20 @@ from pytest_distparallel.rank.jobs import Job, Work
 from pytest_distparallel.settings import MAX_WORLD_SIZE, Demand, Settings
 from pytest_distparallel.verdict.activities import skip_reason
 from pytest_distparallel.verdict.judging import Verdict
+from pytest_distparallel.wire.frames import is_users
 
 PLUGIN_NAME = "distparallel-lender"
 
 # Native code reads these as a process starts, where we cannot watch it.
-_READ_AT_START = re.compile(r"VISIBLE_|^(LD_|OMP_|PYTHON|TORCH_DISTRIBUTED_DEBUG)")
+_READ_AT_START = re.compile(r"VISIBLE_|^(LD_|MKL_|OMP_|PYTHON|TORCH_DISTRIBUTED_DEBUG)")
 
 
 class RanksFailed(Exception):
     """Raised in the pytest process. The report shows the ranks' verdict in its place."""
+
+
+class RanksStuck(pytest.fail.Exception):  # type: ignore[name-defined]
+    """For a fault of which the test's own harness raises nothing. Catching it changes nothing."""
 
 
 @dataclass(frozen=True)
@@ -62,21 +68,26 @@ class Lender:
         supply: Supply,
     ) -> None:
         self._sizes, self._dispatcher, self._supply = dict(sizes), dispatcher, supply
+        # Those that were known to need ranks. Any other test may turn out to.
+        self._foreseen = frozenset(sizes)
         self._selection, self._settings = selection, settings
         self._read_in_collection = read_in_collection
         self._hosts_variables = dict(os.environ)
         self._time_limits: dict[pytest.Item, float] = {}
         self._snapshots: list[tuple[Any, ...]] = []
         self._raised: tuple[BaseException, Verdict] | None = None
+        # Exceptions that are the test's to catch, and a fault that is not.
+        self._offered: list[tuple[BaseException, Verdict]] = []
+        self._stuck: tuple[BaseException, Verdict] | None = None
 
-    def obstacle(self, launch: Launch) -> str | None:
+    def obstacle(self, launch: Launch, may_skip: bool = True) -> str | None:
         """Why our ranks cannot stand in for these workers, if they cannot."""
         if not isinstance(launch.size, int) or launch.size < 1:
             return f"{launch.size!r} is not a world size"
         if self._supply.environment.machines > 1:
             return "its harness assumes one machine"
         # Beyond the user's own cap, the test is skipped. Beyond the devices, its harness decides.
-        most = MAX_WORLD_SIZE if self._settings.world_size else self._selection.cap
+        most = MAX_WORLD_SIZE if self._settings.world_size and may_skip else self._selection.cap
         if launch.size > (most := most or MAX_WORLD_SIZE):
             return f"it needs {launch.size} processes, and only {most} ranks can run here"
         for name in sorted(self._changes(launch)):
@@ -88,6 +99,13 @@ class Lender:
         self, item: pytest.Item, launch: Launch, work: Work, error: type[Exception] = RanksFailed
     ) -> None:
         """Do `work` on every rank. Raises `error` for a failure, or what pytest takes as a skip."""
+        __tracebackhide__ = True
+        attempt = self.attempt(item, launch, work)
+        if attempt.verdict.outcome != "passed":
+            self._raise(item, attempt, error)
+
+    def attempt(self, item: pytest.Item, launch: Launch, work: Work) -> Attempt:
+        """Do `work` on every rank, and leave it to the caller to act on the verdict."""
         __tracebackhide__ = True
         self._sizes[item] = launch.size
         job = pickle.dumps(Job(work, self._changes(launch), launch.directory, sys.path))
@@ -107,10 +125,24 @@ class Lender:
             attempt = self._dispatcher.run_job(item, plan, job)
         for stream, text in attempt.output.items():
             item.add_report_section("call", stream, text)
-        if attempt.verdict.outcome != "passed":
-            self._raise(item, attempt, error)
+        if attempt.records:
+            item.stash[HAS_BORROWED] = True
         finished = (record.finished for record in attempt.records if record.finished)
         self._snapshots += [astuple(snapshot) for each in finished for snapshot in each.snapshots]
+        return attempt
+
+    def raise_for_the_test(self, exception: Exception, verdict: Verdict) -> NoReturn:
+        """The test may expect it. If it does not, its report has the verdict too."""
+        __tracebackhide__ = True
+        self._offered.append((exception, verdict))
+        raise exception
+
+    def fail(self, verdict: Verdict) -> NoReturn:
+        """Fail the test, whatever it goes on to do."""
+        __tracebackhide__ = True
+        exception = RanksStuck(headline(verdict))
+        self._stuck = self._stuck or (exception, verdict)
+        raise exception
 
     def release(self, kept_for: str) -> None:
         self._dispatcher.release(kept_for)
@@ -131,17 +163,16 @@ class Lender:
         elif verdict.outcome == "xfailed":
             exception = pytest.xfail.Exception(verdict.xfail_reason)
         else:
-            message = verdict.longrepr["reprcrash"]["message"]
             kind = _expected_exception(item, attempt) or error
             exception = kind.__new__(kind)
-            exception.args = (message,)
+            exception.args = (headline(verdict),)
         self._raised = exception, verdict
         raise exception
 
     @pytest.hookimpl(optionalhook=True, tryfirst=True)
     def pytest_timeout_set_timer(self, item: pytest.Item, settings: Any) -> bool | None:
         # Its alarm would break the controller.
-        if item not in self._sizes:
+        if item not in self._foreseen:
             return None
         self._time_limits[item] = settings.timeout
         return True
@@ -165,11 +196,55 @@ class Lender:
         elif verdict.outcome == "skipped" and isinstance(report.longrepr, tuple):
             path, line, _ = item.reportinfo()
             report.longrepr = (str(path), (line or 0) + 1, report.longrepr[2])
+        raised = call.excinfo.value if call.excinfo else None
+        if self._stuck:
+            exception, verdict = self._stuck
+            # Only a marker that covers the fault itself excuses it.
+            if raised is not exception or not hasattr(report, "wasxfail"):
+                vars(report).pop("wasxfail", None)
+                report.outcome = "failed"
+            report.longrepr = longrepr_of(item, verdict)
+        elif not report.passed and (offered := self._offered_behind(raised)):
+            exception, verdict = offered
+            _add_verdict(item, call, report, verdict, is_uncaught=raised is exception)
         if report.passed and self._snapshots:
             setattr(report, snapshots.REPORT_FIELD, self._snapshots)
         RunFacts(self._supply.environment, self._sizes[item], verdict.fault).attach_to(report)
-        self._raised, self._snapshots = None, []
+        self._raised, self._offered, self._stuck, self._snapshots = None, [], None, []
         return report
+
+    def _offered_behind(self, error: BaseException | None) -> tuple[BaseException, Verdict] | None:
+        seen = []
+        while error is not None and error not in seen:
+            seen.append(error)
+            error = error.__cause__ or error.__context__
+        return next((each for each in reversed(self._offered) if each[0] in seen), None)
+
+
+def headline(verdict: Verdict) -> str:
+    longrepr = verdict.longrepr
+    return str(longrepr["reprcrash"]["message"] if isinstance(longrepr, dict) else longrepr)
+
+
+def _add_verdict(
+    item: pytest.Item,
+    call: pytest.CallInfo[None],
+    report: pytest.TestReport,
+    verdict: Verdict,
+    is_uncaught: bool,
+) -> None:
+    assert call.excinfo is not None
+    if not is_uncaught:
+        report.sections.append(("The ranks", as_text(item, verdict)))
+        return
+    # The exception's text only repeats a part of the verdict.
+    calls = call.excinfo.traceback.filter(lambda entry: is_users(str(entry.path)))
+    lines = [f"{entry.path}:{entry.lineno + 1}: in {entry.name}" for entry in calls]
+    longrepr = longrepr_of(item, verdict)
+    longrepr.addsection(f"{call.excinfo.typename} in the pytest process", "\n".join(lines))
+    report.longrepr = longrepr
+    if item.config.getoption("usepdb", False):
+        call.excinfo = None  # The failing rank has had its prompt.
 
 
 def _expected_exception(item: pytest.Item, attempt: Attempt) -> type[BaseException] | None:

@@ -3,6 +3,8 @@
 from __future__ import annotations
 
 import contextlib
+import importlib.util
+import sys
 from dataclasses import replace
 
 import pytest
@@ -14,6 +16,8 @@ from pytest_distparallel.wire.rank_variables import Torchrun
 SIZE_PARAMETER = "_world_size"
 # In the stash of a test that stays in the pytest process, and launches ranks from there.
 LAUNCHES_RANKS = pytest.StashKey[bool]()
+# In the stash of a test that has been lent ranks.
+HAS_BORROWED = pytest.StashKey[bool]()
 
 
 def expand_sizes(metafunc: pytest.Metafunc) -> None:
@@ -67,6 +71,17 @@ def is_distributed(item: pytest.Item, settings: Settings) -> bool:
     return settings.all_tests or item.get_closest_marker("world") is not None
 
 
+def may_borrow_ranks(settings: Settings) -> bool:
+    """Whether ordinary tests get ranks when they call torch's `spawn`. Any of them might."""
+    if not settings.adopt or Torchrun.detect() is not None:
+        return False
+    return "torch" in sys.modules or importlib.util.find_spec("torch") is not None
+
+
+def may_use_ranks(item: pytest.Item, settings: Settings) -> bool:
+    return is_distributed(item, settings) or may_borrow_ranks(settings)
+
+
 def stops_after_collection(session: pytest.Session) -> bool:
     config = session.config
     # An xdist worker runs its tests whatever became of the other files.
@@ -78,4 +93,4 @@ def needs_ranks(session: pytest.Session, settings: Settings) -> bool:
     if stops_after_collection(session):
         # Under torchrun the other processes must hear of it, or they would wait for this one.
         return Torchrun.detect() is not None
-    return any(is_distributed(item, settings) for item in session.items)
+    return any(may_use_ranks(item, settings) for item in session.items)

@@ -89,7 +89,8 @@ class _Controller:
             selection, problem = None, str(error)
         # A spawned rank has about as much to do as this process has done so far.
         self._own_start_up = time.process_time()
-        self._recipe = methods.spawn_recipe(self._session, self._items, self._method, self._on_cpu)
+        users = [i for i in self._session.items if marking.may_use_ranks(i, self._settings)]
+        self._recipe = methods.spawn_recipe(self._session, users, self._method, self._on_cpu)
         if self._torchrun and self._torchrun.rank > 0:
             serve_as_host(self._torchrun, self._keys(), problem, self._start_host, self._patience())
         self._stack.callback(self._hosts.close_local_host)
@@ -147,9 +148,7 @@ class _Controller:
         if self._torchrun:
             # Its ranks never have torchrun's own MASTER_PORT.
             return not self._watch.has_read_master
-        return self._settings.start_method is None and any(
-            marking.LAUNCHES_RANKS in item.stash for item in self._items
-        )
+        return self._settings.start_method is None and self._settings.adopt
 
     def _spawn_host(self, channel: Channel, _ours: Sequence[Channel]) -> HostProcess:
         recipe = methods.with_parameters(self._recipe, self._session)
@@ -222,7 +221,7 @@ class _Controller:
             self._session, settings, limits, dispatched, pools, supply, console, basetemp
         )
         config.pluginmanager.register(dispatcher, "distparallel-dispatcher")
-        if borrowers:
+        if borrowers or marking.may_borrow_ranks(settings):
             lender = lending.Lender(
                 borrowers, dispatcher, selection, settings, self._watch.other_names, supply
             )

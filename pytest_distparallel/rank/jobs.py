@@ -3,12 +3,8 @@
 from __future__ import annotations
 
 import functools
-import logging
-import os
 import pickle
-import sys
 import unittest
-import warnings
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
 from pathlib import Path
@@ -16,8 +12,6 @@ from typing import Any
 
 import pytest
 
-from pytest_distparallel.rank.reimport import history, seeds
-from pytest_distparallel.rank.reimport.fresh_start import CannotReimport, start_afresh
 from pytest_distparallel.world import World
 
 # Called on each rank with the rank's copy of the test, and a folder that all ranks share.
@@ -25,6 +19,10 @@ Work = Callable[[pytest.Item, World, Path], None]
 
 _FILE = "job.pickle"
 _REFUSAL = "ranks cannot stand in for these workers: "
+
+
+class CannotReimport(Exception):
+    """A module has the old value of a variable, and fails when it is imported for the new one."""
 
 
 @dataclass(frozen=True)
@@ -61,33 +59,6 @@ def leave_job(pickled: bytes, folder: Path) -> None:
     (folder / _FILE).write_bytes(pickled)
 
 
-def do_job(item: pytest.Item, world: World, folder: Path, is_first: bool) -> None:
-    __tracebackhide__ = True
+def take_job(folder: Path) -> Job:
     job: Job = pickle.loads((folder / _FILE).read_bytes())
-    if is_first:
-        _become_new_child(job)
-        seeds.seed_by_chance()
-        # There is none if conftest.py itself loaded this plugin.
-        imports: Any = item.config.pluginmanager.get_plugin(history.PLUGIN_NAME)
-        if imports:
-            start_afresh(imports, job.variables)
-    try:
-        job.work(item, world, folder)
-    except unittest.SkipTest as skip:
-        pytest.skip(str(skip))
-
-
-def _become_new_child(job: Job) -> None:
-    os.chdir(job.directory)
-    sys.path[:] = job.import_path
-    for name, value in job.variables.items():
-        if value is None:
-            os.environ.pop(name, None)
-        else:
-            os.environ[name] = value
-    # pytest's filters, which may turn warnings into errors, do not reach a child process.
-    warnings.simplefilter("default")
-    # Nor do its log handlers, which would keep records from standard error.
-    for handler in list(logging.root.handlers):
-        if "pytest" in type(handler).__module__:
-            logging.root.removeHandler(handler)
+    return job

@@ -22,12 +22,12 @@ from pytest_distparallel.rank.comms.roll_call import roll_call
 from pytest_distparallel.rank.comms.tracking import Tracker
 from pytest_distparallel.rank.errors import assertion_behind, format_error, start_failure
 from pytest_distparallel.rank.interrupts import Interruptible, tearing_down
-from pytest_distparallel.rank.jobs import do_job
 from pytest_distparallel.rank.link import Link
 from pytest_distparallel.rank.reporting import Reporter, leave_reporting_to_controller
 from pytest_distparallel.rank.reset import Reset
 from pytest_distparallel.rank.switches import seed_everything
 from pytest_distparallel.rank.teardowns import Teardowns
+from pytest_distparallel.rank.worker import do_job
 from pytest_distparallel.wire import messages as m
 from pytest_distparallel.wire.keys import key_of
 from pytest_distparallel.wire.specs import RankSpec

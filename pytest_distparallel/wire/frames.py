@@ -14,6 +14,7 @@ from pytest_distparallel.wire.codec import Message
 
 _HARNESS = re.compile(
     r"/(_pytest|pluggy|xdist|execnet|pytest)/|/pytest_distparallel/(?!suites/|parity/)|^<frozen"
+    r"|/multiprocessing/process\.py"
 )
 _RUNNER = re.compile(r"/pluggy/|/pytest_distparallel/rank/(serving|collecting)\.py")
 _INSTALLED = re.compile(r"/(site|dist)-packages/|/torch/distributed/")

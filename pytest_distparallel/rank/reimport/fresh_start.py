@@ -12,12 +12,9 @@ from importlib.machinery import ModuleSpec
 from types import ModuleType
 
 from pytest_distparallel.internals import of_modules
+from pytest_distparallel.rank.jobs import CannotReimport
 from pytest_distparallel.rank.reimport import import_switches
 from pytest_distparallel.rank.reimport.history import ImportHistory
-
-
-class CannotReimport(Exception):
-    """A module has the old value of a variable, and fails when it is imported for the new one."""
 
 
 def start_afresh(history: ImportHistory, changed_variables: Collection[str]) -> None:

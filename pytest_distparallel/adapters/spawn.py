@@ -1,0 +1,192 @@
+"""torch.multiprocessing.spawn and start_processes, which any ordinary test may turn out to call."""
+
+from __future__ import annotations
+
+import contextlib
+import inspect
+import math
+import os
+import signal
+import tempfile
+from collections.abc import Callable, Generator, Iterator, Mapping
+from dataclasses import replace
+from pathlib import Path
+from typing import TYPE_CHECKING, Any
+
+import pytest
+
+from pytest_distparallel import rank
+from pytest_distparallel.adapters.adoption import leave, lender_of
+from pytest_distparallel.adapters.leftovers import Leftovers
+from pytest_distparallel.adapters.spawn_endings import exit_code, torchs_exception
+from pytest_distparallel.adapters.spawn_worker import STREAMS, Status, Workers
+from pytest_distparallel.internals import of_torch_spawn
+from pytest_distparallel.internals.of_torch_spawn import Unshareable
+from pytest_distparallel.internals.originals import threading, time
+from pytest_distparallel.wire.rank_variables import Torchrun
+
+if TYPE_CHECKING:
+    from pytest_distparallel.controller.pools import Attempt
+
+# torch waits for ever.
+_TIMEOUT = 7 * 24 * 3600.0
+_PARAMETERS = {"fn", "args", "nprocs", "join", "daemon", "start_method"}
+
+
+class Adapter:
+    """A pytest plugin."""
+
+    def __init__(self, config: pytest.Config) -> None:
+        self._config, self._pid, self._thread = config, os.getpid(), threading.get_ident()
+        self._is_under_torchrun = Torchrun.detect() is not None
+        self._item: pytest.Item | None = None
+        self._threads = 1
+        of_torch_spawn.divert_start_processes(config, self._start_processes)
+
+    @pytest.hookimpl(optionalhook=True)
+    def pytest_distparallel_planned(self) -> None:
+        import torch
+
+        # Before any test can have changed it.
+        self._threads = torch.get_num_threads()
+
+    @pytest.hookimpl(wrapper=True, tryfirst=True)
+    def pytest_runtest_setup(self, item: pytest.Item) -> Generator[None, None, None]:
+        __tracebackhide__ = True
+        self._item = item
+        return (yield)
+
+    @pytest.hookimpl(wrapper=True, tryfirst=True)
+    def pytest_runtest_protocol(self) -> Generator[None, object, object]:
+        try:
+            return (yield)
+        finally:
+            self._item = None
+
+    def _start_processes(self, original: Callable[..., Any], /, *given: Any, **named: Any) -> Any:
+        __tracebackhide__ = True
+        try:
+            call = inspect.signature(original).bind(*given, **named)
+        except TypeError:
+            call = None  # torch will word the complaint.
+        if call and (reason := self._take_over(call)):
+            if self._item:
+                leave(self._item, reason)
+            else:
+                Leftovers.of(self._config).say("a call of spawn", reason)
+        elif call:
+            return None
+        return original(*given, **named)
+
+    def _take_over(self, call: inspect.BoundArguments) -> str | None:
+        """Run the workers on ranks, or say why not."""
+        __tracebackhide__ = True
+        from pytest_distparallel.controller.lending import Launch, headline
+
+        if reason := self._obstacle_here() or _obstacle_in(call):
+            return reason
+        item, arguments = self._item, call.arguments
+        assert item is not None
+        lender, launch = lender_of(item), Launch(arguments["nprocs"], _TIMEOUT)
+        # A skip could be caught as the failure that a test expects.
+        if reason := lender.obstacle(launch, may_skip=False):
+            return reason
+        with tempfile.TemporaryDirectory(prefix="distparallel-spawn-") as folder:
+            try:
+                workers = self._workers(arguments, Path(folder))
+            except Unshareable as error:
+                return f"spawn's arguments hold {error}"
+            with _alarm_held() as seconds:
+                attempt = lender.attempt(
+                    item, replace(launch, timeout=seconds or _TIMEOUT), workers
+                )
+                statuses = [Status.read(workers.folder, r.rank) for r in attempt.records]
+                if not any(statuses):
+                    cause = headline(attempt.verdict)
+                    return f"the ranks did not get to the workers' function ({cause})"
+                _pass_on_output(workers.folder)
+                _conclude(item, attempt, statuses)
+        return None
+
+    def _obstacle_here(self) -> str | None:
+        manager = self._config.pluginmanager
+        if manager.has_plugin(rank.PLUGIN_NAME):
+            return "spawn was called on a rank"
+        if self._item is None:
+            return "it was made outside any test, such as during collection"
+        if os.getpid() != self._pid:
+            return "spawn was called in a child of the pytest process"
+        if threading.get_ident() != self._thread:
+            return "spawn was called on another thread than the test's"
+        if self._is_under_torchrun or lender_of(self._item) is None:
+            return "spawn was called in a run that has no ranks to lend, as under torchrun"
+        return None
+
+    def _workers(self, arguments: Mapping[str, Any], folder: Path) -> Workers:
+        return Workers(
+            _pickle((arguments["fn"], arguments["args"])),
+            [of_torch_spawn.new_process(arguments["daemon"]) for _ in range(arguments["nprocs"])],
+            of_torch_spawn.preparation(),
+            None if "OMP_NUM_THREADS" in os.environ else self._threads,
+            folder,
+            of_torch_spawn.descriptors_are_read(self._config),
+        )
+
+
+def _obstacle_in(call: inspect.BoundArguments) -> str | None:
+    # Some versions of torch have further parameters.
+    for name in call.arguments.keys() - _PARAMETERS:
+        return f"spawn was given {name}"
+    call.apply_defaults()
+    if not call.arguments["join"]:
+        return "spawn was given join=False, so the test handles the processes itself"
+    if (method := call.arguments["start_method"]) != "spawn":
+        return f"its processes are started with start_method={method!r}"
+    return None
+
+
+def _pickle(value: object) -> bytes:
+    import torch
+
+    def examine(each: object) -> None:
+        if issubclass(type(each), torch.Tensor | torch.UntypedStorage | torch.TypedStorage):
+            raise Unshareable("a tensor, which torch shares between the processes")
+
+    try:
+        return of_torch_spawn.pickle_for_child(value, examine)
+    except Unshareable:
+        raise
+    except Exception:
+        raise Unshareable("something that cannot be pickled") from None
+
+
+@contextlib.contextmanager
+def _alarm_held() -> Iterator[float]:
+    """An alarm, such as pytest-timeout's, would break the controller. Yields the time left."""
+    seconds, interval = signal.setitimer(signal.ITIMER_REAL, 0)
+    due = time.monotonic() + seconds
+    try:
+        # One that repeats is no deadline.
+        yield 0 if interval else math.ceil(10 * seconds) / 10
+    finally:
+        if seconds:
+            signal.setitimer(signal.ITIMER_REAL, max(due - time.monotonic(), 1e-6), interval)
+
+
+def _pass_on_output(folder: Path) -> None:
+    for descriptor, name in STREAMS.items():
+        with contextlib.suppress(FileNotFoundError), open(descriptor, "wb", closefd=False) as file:
+            file.write((folder / name).read_bytes())
+
+
+def _conclude(item: pytest.Item, attempt: Attempt, statuses: list[Status | None]) -> None:
+    __tracebackhide__ = True
+    lender, records = lender_of(item), attempt.records
+    if attempt.verdict.outcome == "passed":
+        return
+    if exception := torchs_exception(records, statuses):
+        lender.raise_for_the_test(exception, attempt.verdict)
+    # To torch, a process that ends itself with status 0 has succeeded.
+    succeeded = all(code == 0 for code in map(exit_code, records, statuses))
+    if not (succeeded and any(record.exited for record in records)):
+        lender.fail(attempt.verdict)
