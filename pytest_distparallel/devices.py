@@ -80,6 +80,7 @@ class Device:
 
 
 CPU = Device("cpu", backend="gloo", name="CPU")
+CPU_BACKEND_CLASS = "ProcessGroupGloo"
 
 
 @dataclass(frozen=True)

@@ -121,9 +121,9 @@ def intercept_group_creation(observer: Callable[..., Any]) -> None:
     distributed_c10d._new_process_group_helper = observed
 
 
-def intercept_gloo_start(context: Callable[[], AbstractContextManager[None]]) -> None:
-    """Make every gloo backend, and so its threads, inside `context()`."""
-    backend = getattr(distributed_c10d, "ProcessGroupGloo", None)
+def intercept_backend_start(name: str, context: Callable[[], AbstractContextManager[None]]) -> None:
+    """Make every backend of the class with this name, and so its threads, inside `context()`."""
+    backend = getattr(distributed_c10d, name, None)
     if backend is None:
         return
     construct = backend.__init__
@@ -235,7 +235,8 @@ def registration_of(group: dist.ProcessGroup) -> tuple[list[int], str, str] | No
     if group not in world.pg_map or group not in world.pg_group_ranks:
         return None
     backends = str(world.pg_map[group][0]), str(world.pg_backend_config.get(group))
-    return list(world.pg_group_ranks[group]), *backends
+    # torch keeps the members as it was given them, which may be as numpy's integers.
+    return list(map(int, world.pg_group_ranks[group])), *backends
 
 
 def group_name_seeds() -> tuple[int, int]:

@@ -9,6 +9,7 @@ import pytest
 import torch
 import torch.distributed as dist
 
+from pytest_distparallel.devices import CPU_BACKEND_CLASS
 from pytest_distparallel.internals import of_torch
 from pytest_distparallel.rank import master_port
 from pytest_distparallel.rank.scheduling import making_patient_threads
@@ -34,7 +35,7 @@ def bind_device(spec: RankSpec) -> World:
 def join(config: pytest.Config, spec: RankSpec, world: World, listener: int) -> None:
     master_port.provide(spec, listener)
     store = master_port.world_store()
-    of_torch.intercept_gloo_start(making_patient_threads)
+    of_torch.intercept_backend_start(CPU_BACKEND_CLASS, making_patient_threads)
     config.hook.pytest_distparallel_rank_setup(world=world)
     if not spec.init_process_group:
         return

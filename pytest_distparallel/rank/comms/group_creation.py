@@ -36,6 +36,7 @@ class GroupCreation:
         timeout: timedelta | None,
     ) -> Any:
         __tracebackhide__ = True
+        members = list(map(int, members))
         world, is_default = self._world, not members
         if is_default:
             self.renumbered = (rank, size) != (world.rank, world.size)

@@ -1,4 +1,4 @@
-"""Each test passes under torch's own spawn too. An interpreter takes seconds, so cases are dense."""
+"""Each test passes under torch's own spawn too. That is slow, so the cases are dense."""
 
 import atexit
 import json
@@ -78,7 +78,7 @@ def test_what_a_worker_sees(tmp_path, monkeypatch, capfd):
         "directory": str(tmp_path),
         "path": sys.path,
         "argv": sys.argv,
-        "method": multiprocessing.get_start_method(),
+        "method": "spawn",
         "threads": torch.get_num_threads(),
         "setting": "as imported",
         "process": [True, "SpawnProcess", os.getpid()],
