@@ -35,7 +35,7 @@ _FLAGS = {
     "share-devices": "let ranks share accelerators, so that one GPU runs a world of several",
     "isolate": "give every test ranks of its own",
     "all": "run every test on the ranks, for a suite written for `torchrun -m pytest`",
-    "adopt": "run PyTorch's and DeepSpeed's multi-process test classes on these ranks",
+    "adopt": "run the workers of mp.spawn, and of PyTorch's and DeepSpeed's test classes, on ranks",
 }
 _LISTS = {
     "import": ("MODULE", "import a module before ranks start (repeatable)"),

@@ -23,6 +23,7 @@ from pytest_distparallel.adapters.spawn_worker import STREAMS, Status, Workers
 from pytest_distparallel.internals import of_torch_spawn
 from pytest_distparallel.internals.of_torch_spawn import Unshareable
 from pytest_distparallel.internals.originals import threading, time
+from pytest_distparallel.verdict.pairing import has_only_spare_receives
 from pytest_distparallel.wire.rank_variables import Torchrun
 
 if TYPE_CHECKING:
@@ -181,12 +182,19 @@ def _pass_on_output(folder: Path) -> None:
 
 def _conclude(item: pytest.Item, attempt: Attempt, statuses: list[Status | None]) -> None:
     __tracebackhide__ = True
+    from pytest_distparallel.controller.replay import as_text
+
     lender, records = lender_of(item), attempt.records
     if attempt.verdict.outcome == "passed":
         return
     if exception := torchs_exception(records, statuses):
         lender.raise_for_the_test(exception, attempt.verdict)
-    # To torch, a process that ends itself with status 0 has succeeded.
-    succeeded = all(code == 0 for code in map(exit_code, records, statuses))
-    if not (succeeded and any(record.exited for record in records)):
+    if any(code != 0 for code in map(exit_code, records, statuses)):
         lender.fail(attempt.verdict)
+    # To torch, a process that ends itself with status 0 has succeeded.
+    if any(record.exited for record in records):
+        return
+    # A receive that nobody waits for ends with its process, and no data is lost.
+    if not has_only_spare_receives({r.rank: r.finished.tally for r in records if r.finished}):
+        lender.fail(attempt.verdict)
+    item.warn(pytest.PytestWarning(as_text(item, attempt.verdict)))

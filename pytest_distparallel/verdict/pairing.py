@@ -45,6 +45,21 @@ def unpaired_lanes(tallies: Mapping[int, Tally]) -> set[str]:
     return unpaired
 
 
+def has_only_spare_receives(tallies: Mapping[int, Tally]) -> bool:
+    """Whether some calls do not pair up, but only receives: all that was sent has arrived."""
+    members = {name: entry[0] for tally in tallies.values() for name, entry in tally.lanes.items()}
+
+    def is_spare(lane: str) -> bool:
+        if not lanes.is_transfer(lane):
+            return False
+        destination = members[lane][1]
+        open_receives = calls_made(tallies, destination, lanes.with_source(lane, lanes.ANY_SOURCE))
+        return unclaimed_sends(tallies, destination, lane) <= open_receives
+
+    unpaired = unpaired_lanes(tallies)
+    return bool(unpaired) and all(map(is_spare, unpaired))
+
+
 def leftovers(positions: Mapping[int, Position]) -> dict[int, Operation]:
     """Each finished rank's first operation that some peer never issued."""
     tallies = {rank: position.tally for rank, position in positions.items()}

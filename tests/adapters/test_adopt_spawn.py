@@ -46,11 +46,13 @@ def test_only_what_should_fail_does(run):
         "test_deadlock": failed,
         "test_deadlock_is_swallowed": failed,
         "test_deadlock_is_not_the_expected_failure": failed,
+        "test_open_transfer[isend]": failed,
         "test_overruns": failed,
         "test_overruns_after_its_workers": failed,
     }
     assert "start method fork" in run.output
     assert "adopted nothing" not in run.output
+    assert "PytestWarning: unfinished communication" in run.output
 
 
 @pytest.mark.parametrize(
@@ -61,6 +63,7 @@ def test_only_what_should_fail_does(run):
         ("second_worker[returns]", "rank 0: RuntimeError", "finished"),
         ("deadlock", "deadlock", "rank 0  waits in recv #1 from rank 1"),
         ("deadlock_is_swallowed", "deadlock", "test_spawn_adopted.py:26"),
+        ("open_transfer[isend]", "unfinished communication", "unmatched send #1"),
         ("overruns", "timeout", "time.sleep(600)"),
         ("overruns_after_its_workers", "Timeout", "time.sleep(600)"),
     ],

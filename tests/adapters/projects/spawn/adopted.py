@@ -118,6 +118,18 @@ def test_deadlock_is_not_the_expected_failure(tmp_path):
     mp.spawn(deadlock, (tmp_path,), nprocs=2)
 
 
+def leave_open(rank, folder, call):
+    join(rank, folder)
+    if rank == 1:
+        getattr(dist, call)(torch.ones(1), 0)
+    dist.barrier()
+
+
+@pytest.mark.parametrize("call", ["irecv", "isend"])
+def test_open_transfer(tmp_path, call):
+    mp.spawn(leave_open, (tmp_path, call), nprocs=2)
+
+
 def sleep(rank):
     time.sleep(600)
 
