@@ -24,6 +24,11 @@ def run_protocol(item: pytest.Item, nextitem: pytest.Item | None) -> None:
     runner.runtestprotocol(item, nextitem=nextitem)
 
 
+def register_hooks(config: pytest.Config, plugin: object, name: str | None = None) -> None:
+    """Without pytest's search of the plugin for fixtures, a tenth of a forked rank's start."""
+    super(pytest.PytestPluginManager, config.pluginmanager).register(plugin, name)
+
+
 def set_up_scopes(session: pytest.Session) -> list[Any]:
     """The collectors whose fixtures are set up in this process, outermost first."""
     return list(session._setupstate.stack)

@@ -23,6 +23,8 @@ def read_state(switches: Iterable[Switch]) -> State:
 
 
 def changes_between(before: State, after: State) -> State:
+    if before == after:
+        return {}
     names = before.keys() | after.keys()
     return {name: after.get(name) for name in names if before.get(name) != after.get(name)}
 

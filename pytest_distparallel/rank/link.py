@@ -126,7 +126,9 @@ def _set_variables(spec: RankSpec) -> None:
         # Under torchrun these would send the rank's rendezvous to the agent's store.
         if name.startswith("TORCHELASTIC_"):
             del os.environ[name]
-    os.environ.update({**spec.default_variables, **os.environ, **spec.variables})
+    for name, value in spec.default_variables.items():
+        os.environ.setdefault(name, value)
+    os.environ.update(spec.variables)
 
 
 class _DebuggerInput(io.TextIOBase):

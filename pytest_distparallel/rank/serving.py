@@ -92,8 +92,8 @@ class Rank:
         self._snapshots = snapshots.record_instead_of_writing()
         for plugin in (self._reset, self._reporter, teardowns, hypothesis.SameExamples(spec.seed)):
             if plugin is not None:
-                config.pluginmanager.register(plugin)
-        config.pluginmanager.register(self, PLUGIN_NAME)
+                of_pytest.register_hooks(config, plugin)
+        of_pytest.register_hooks(config, self, PLUGIN_NAME)
         self._interruptible = Interruptible()
 
     @property

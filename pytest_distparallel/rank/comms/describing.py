@@ -93,7 +93,8 @@ def _show(tensors: list[torch.Tensor]) -> str:
 
 def _reduce_op(boxed: Any) -> str:
     # Older versions of torch do not let Python see which it is.
-    return _REDUCE_OPS.get(boxed.op(), "SUM") if hasattr(boxed, "op") else "SUM"
+    read = getattr(boxed, "op", None)
+    return _REDUCE_OPS.get(read(), "SUM") if read else "SUM"
 
 
 def trace_caller() -> tuple[Frame | None, list[object], bool]:
