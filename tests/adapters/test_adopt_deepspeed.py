@@ -67,6 +67,12 @@ def test_outcomes_equal_those_of_the_own_harness(run, module_project, with_fixtu
     assert events(module_project, "sizes") == events(with_fixture_classes, "sizes") == [*"1333"]
 
 
+def test_new_ranks_get_the_same_port(run, module_project):
+    """DeepSpeed names shared memory after it, and never removes that."""
+    ports = events(module_project, "ports")
+    assert ports == [ports[0]] * 4
+
+
 def test_fixture_classes_are_adopted_and_xfail_excuses_no_lack_of_ranks(with_fixture_classes):
     with_fixture_classes.write(test_large=TOO_LARGE)
     options = ("--dist-strict", "--dist-world-size=3", "-k", "TestFixtures or TestLarge")

@@ -109,6 +109,11 @@ def test_a_worker_has_the_effects_of_its_own_imports_only(run, name):
     assert run.outcomes[name] == "passed"
 
 
+def test_a_look_at_a_launchers_variable_leaves_workers_forkable(run):
+    assert "start method fork," in run.output
+    assert "fork servers" not in run.output
+
+
 def test_a_library_is_imported_again_unless_another_may_hold_its_old_value(run):
     assert run.outcomes["test_library_reads[OF_LEAF]"] == "passed"
     assert run.outcomes["test_library_reads[OF_BASE]"] == "passed"

@@ -189,6 +189,28 @@ def test_new_ranks_inherit_what_the_last_ones_imported_late(project):
     assert project.run("--dist-device=cpu", "--dist-world-size=1").status == 0
 
 
+def test_what_was_imported_is_finalised_as_pytest_exits(project):
+    """Extension modules, such as triton's, list every object that is not."""
+    project.write(
+        test_it="""
+        import os
+
+        class Cycle:
+            def __del__(self, write=os.write):
+                write(1, b"finalised")
+
+        kept = Cycle()
+        kept.itself = kept
+
+        def test_nothing(world):
+            pass
+        """
+    )
+    run = project.run(*TWO, "--dist-start-method=fork")
+    assert run.outcomes == {"test_nothing": "passed"}
+    assert run.output.count("finalised") == 1
+
+
 def test_one_machine_listens_on_loopback_only(project):
     project.write(
         test_it="""

@@ -177,6 +177,25 @@ def test_fate(name):
     assert bool(fate.reason) == (action == "drain")
 
 
+@pytest.mark.parametrize(
+    ("name", "of_a_class", "of_a_suite"),
+    [
+        ("a pass", "keep", "keep"),
+        ("a failure", "drain", "check"),
+        ("an xfail", "drain", "check"),
+        ("a death", "drain", "drain"),
+        ("a hang", "drain", "drain"),
+        ("one failed setup", "drain", "drain"),
+        ("unmatched calls", "drain", "drain"),
+        ("uneven groups", "keep", "keep"),
+    ],
+)
+def test_fate_of_ranks_that_another_harness_would_look_after(name, of_a_class, of_a_suite):
+    *ranks, _ = FATES[name]
+    fates = [decide(records(*ranks), verdict_on(ranks), upkeep=each) for each in ("class", "suite")]
+    assert [fate.action for fate in fates] == [of_a_class, of_a_suite]
+
+
 def test_sound_ranks_can_be_dismissed_and_those_that_never_started_are_killed():
     assert decide(records([PASS, DONE]), dismissal="no room").reason == "no room"
     assert decide([RankRecord(0)]).action == "kill"

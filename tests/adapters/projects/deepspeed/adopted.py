@@ -21,6 +21,8 @@ class TestIsolated(DistributedTest):
         assert "OWN_HARNESS" not in os.environ
         assert not seen
         seen.append(turn)
+        with open("ports.events", "a") as file:
+            print(os.environ["MASTER_PORT"], file=file)
 
     def test_ranks_draw_different_numbers(self):
         drawn = [torch.zeros(1), torch.zeros(1)]

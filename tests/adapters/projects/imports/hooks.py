@@ -4,6 +4,8 @@ import os
 
 import torch
 
+# The first call sizes a pool of threads, and any more than one would have the ranks spawned.
+torch.set_num_threads(1)
 torch.set_default_dtype(torch.float64)
 torch.manual_seed(11)
 os.environ["SET_BY_CONFTEST"] = "inherited"

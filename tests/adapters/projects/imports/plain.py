@@ -12,6 +12,7 @@ from shared import FLAVOUR
 from torch.testing._internal.common_distributed import MultiProcessTestCase
 
 MADE_AT_IMPORT = torch.ones(1)
+RANK_AT_IMPORT = os.environ.get("LOCAL_RANK")
 
 
 class TestPlain(MultiProcessTestCase):
@@ -49,3 +50,5 @@ class TestPlain(MultiProcessTestCase):
 
         assert os.environ["SET_BY_CONFTEST"] == "inherited"
         assert FLAVOUR == "spicy"
+        assert RANK_AT_IMPORT is None
+        assert not {"RANK", "LOCAL_RANK", "WORLD_SIZE", "MASTER_PORT"} & os.environ.keys()

@@ -14,6 +14,7 @@ seen = []
 class TestFirst(PerClass):
     def test_1_leaves_state(self):
         seen.append(self.pg)
+        dist.new_group([0])
         torch.set_default_dtype(torch.float64)
 
     def test_2_skips(self):
