@@ -32,7 +32,7 @@ from pytest_distparallel.wire.frames import is_users
 PLUGIN_NAME = "distparallel-lender"
 
 # Native code reads these as a process starts, where we cannot watch it.
-_READ_AT_START = re.compile(r"VISIBLE_|^(LD_|MKL_|OMP_|PYTHON|TORCH_DISTRIBUTED_DEBUG)")
+_READ_AT_START = re.compile(r"VISIBLE_|^(ATEN_|LD_|MKL_|OMP_|PYTHON|TORCH_DISTRIBUTED_DEBUG)")
 
 
 class RanksFailed(Exception):

@@ -209,5 +209,7 @@ class Pools:
             fate = decide_after_check(pool.watch()[0].evidence, self._open[pool].upkeep)
         if fate.action != "keep":
             heard = retiring.retire(pool, fate, limits, self._narrator)
-            del self._open[pool]
-            self._aftermath += heard + Aftermath(reasons=(fate.reason,) if fate.reason else ())
+            kind = self._open.pop(pool)
+            # A worker that serves one launch ends as it would under its own harness.
+            is_news = fate.reason and (kind.kept_for or not kind.is_worker)
+            self._aftermath += heard + Aftermath(reasons=(fate.reason,) if is_news else ())

@@ -13,15 +13,17 @@ import socket
 import time
 from collections.abc import Callable, Sequence
 from dataclasses import astuple
+from types import FrameType
 
 import pytest
 
 from pytest_distparallel.host.detaching import fork
-from pytest_distparallel.internals import of_python
+from pytest_distparallel.internals import of_python, of_start_up
 from pytest_distparallel.rank import collecting, late_imports
 from pytest_distparallel.rank.link import Descriptors, Link
 from pytest_distparallel.wire import lifetime
 from pytest_distparallel.wire.codec import decode, encode
+from pytest_distparallel.wire.frames import is_users
 from pytest_distparallel.wire.messages import Importing, Unforkable
 from pytest_distparallel.wire.specs import RankSpec
 
@@ -80,15 +82,25 @@ def main(descriptors: tuple[int, ...], host: int, server: int, insists: bool) ->
     """The first rank. With `insists`, only what no fork survives keeps it from leaving a server."""
     connection = socket.socket(fileno=server)
     connection.set_inheritable(False)
-    collecting.main(descriptors, host, functools.partial(_leave_server, connection, host, insists))
+    exit_handlers: list[str] = []
+
+    def note(caller: FrameType) -> None:
+        if is_users(file := caller.f_code.co_filename):
+            exit_handlers.append(f"{os.path.basename(file)}:{caller.f_lineno}")
+
+    of_start_up.watch_exit_handlers(note)
+    leave = functools.partial(_leave_server, connection, host, insists, exit_handlers)
+    collecting.main(descriptors, host, leave)
 
 
 def _leave_server(
     connection: socket.socket,
     host: int,
     insists: bool,
+    exit_handlers: Sequence[str],
     session: pytest.Session,
     items: Sequence[pytest.Item],
+    first: RankSpec,
     link: Link,
 ) -> None:
     from pytest_distparallel.host.fork import Template
@@ -99,6 +111,8 @@ def _leave_server(
     hazard = hazards.fatal() if insists else hazards.first()
     if not (hazard or insists) and lifetime.children():
         hazard = "collection started a process, which ends with the rank"
+    if not (hazard or insists) and exit_handlers and first.is_like_torchruns:
+        hazard = f"{exit_handlers[0]} registers an exit handler, which must see what the tests did"
     if hazard:
         connection.close()
         link.send(Unforkable(hazard))

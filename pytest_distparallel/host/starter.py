@@ -20,7 +20,7 @@ class Starter:
     def __init__(self, recipe: SpawnRecipe, template: Template | None = None) -> None:
         """`template` is the host's own collection, if it is fit to fork."""
         self._recipe, self._template = recipe, template
-        self._servers: dict[tuple[int, int, bool], ForkServer] = {}
+        self._servers: dict[tuple[int, ...], ForkServer] = {}
         self._imported_late: dict[str, None] = {}
 
     @property
@@ -72,5 +72,5 @@ class Starter:
         return wanted.items() <= os.environ.items()
 
 
-def _place(spec: RankSpec) -> tuple[int, int, bool]:
-    return spec.size, spec.rank, spec.is_worker
+def _place(spec: RankSpec) -> tuple[int, ...]:
+    return spec.size, spec.rank, spec.is_worker, spec.is_like_torchruns

@@ -7,9 +7,11 @@ import atexit
 import contextlib
 import importlib
 import io
+import logging
 import os
 import sys
 import threading
+import warnings
 from collections.abc import Callable
 from types import FrameType
 from typing import Any, NoReturn
@@ -139,6 +141,17 @@ def intercept_exit(last_words: Callable[[], None]) -> None:
 def forget_exit_handlers() -> None:
     """In a forked process: those that it inherited are its parent's to run."""
     atexit._clear()
+    # Or the records that this process leaves in a handler's buffer would be lost.
+    atexit.register(logging.shutdown)
+
+
+def restart_warning_filters() -> None:
+    """Leave those that a new interpreter with the same options has."""
+    warnings.resetwarnings()
+    for kind in (DeprecationWarning, PendingDeprecationWarning, ImportWarning, ResourceWarning):
+        warnings.simplefilter("ignore", kind)
+    warnings.filterwarnings("default", category=DeprecationWarning, module=r"__main__\Z")
+    warnings._processoptions(sys.warnoptions)  # type: ignore[attr-defined]
 
 
 def wait_for_threads() -> None:

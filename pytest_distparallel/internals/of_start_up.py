@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import atexit
 import dataclasses
 import functools
 import importlib.machinery
@@ -39,6 +40,17 @@ def watch_variable_reads(observer: Callable[[str, FrameType], None]) -> Callable
             os.environ.__class__ = original
 
     return stop
+
+
+def watch_exit_handlers(observer: Callable[[FrameType], None]) -> None:
+    """Call `observer(caller)` on each `atexit.register`, which keeps no list that can be read."""
+    original = atexit.register
+
+    def register(*arguments: Any, **keywords: Any) -> Any:
+        observer(sys._getframe(1))
+        return original(*arguments, **keywords)
+
+    atexit.register = register
 
 
 def watch_tcp_stores(observer: Callable[[object], None]) -> None:

@@ -23,7 +23,7 @@ from pytest_distparallel.wire.messages import StartFailed
 from pytest_distparallel.wire.specs import RankSpec, SpawnRecipe
 
 # What else a rank does once it has collected, and before it joins its world.
-AfterCollection = Callable[[pytest.Session, Sequence[pytest.Item], Link], None]
+AfterCollection = Callable[[pytest.Session, Sequence[pytest.Item], RankSpec, Link], None]
 
 
 def main(numbers: tuple[int, ...], host: int, then: AfterCollection | None = None) -> None:
@@ -87,8 +87,10 @@ class _Collector:
     def pytest_collection(self, session: pytest.Session) -> None:
         from pytest_distparallel.rank.switches import seed_everything
 
-        # Parameters drawn at random must come out the same on every rank.
-        seed_everything()
+        # Parameters drawn at random must come out the same on every rank. torchrun's ranks draw
+        # different numbers, which is what shows a missing broadcast.
+        if not self._spec.is_like_torchruns:
+            seed_everything()
         session.config.pluginmanager.register(ControllersOrder(self._recipe.parameters))
 
     def pytest_ignore_collect(self, collection_path: Path) -> bool | None:
@@ -119,7 +121,7 @@ class _Collector:
         # As in a forked rank: the search for garbage as it exits then takes no time.
         gc.freeze()
         if self._then:
-            self._then(session, self._items, self._link)
+            self._then(session, self._items, self._spec, self._link)
         OrderAnnouncer(session.config, self._items).announce_to(session.config, self._link)
         serve(session, index_tests(self._items), self._spec, self._link, self._save_coverage)
         return (yield)

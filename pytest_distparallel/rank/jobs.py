@@ -3,10 +3,12 @@
 from __future__ import annotations
 
 import functools
+import os
 import pickle
+import resource
 import unittest
 from collections.abc import Callable, Mapping, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
 
@@ -25,6 +27,16 @@ class CannotReimport(Exception):
     """A module has the old value of a variable, and fails when it is imported for the new one."""
 
 
+def _umask() -> int:
+    os.umask(mask := os.umask(0o077))
+    return mask
+
+
+def _limits() -> dict[int, tuple[int, int]]:
+    kinds = (kind for name, kind in vars(resource).items() if name.startswith("RLIMIT_"))
+    return {kind: resource.getrlimit(kind) for kind in kinds}
+
+
 @dataclass(frozen=True)
 class Job:
     """Those harnesses pickle their arguments too. It goes by file, so messages stay JSON."""
@@ -34,6 +46,8 @@ class Job:
     variables: Mapping[str, str | None]
     directory: str
     import_path: Sequence[str]
+    umask: int = field(default_factory=_umask)
+    limits: Mapping[int, tuple[int, int]] = field(default_factory=_limits)
 
     def __getstate__(self) -> dict[str, Any]:
         # Unpickling the work imports its modules, which must wait for the worker's variables.

@@ -77,3 +77,8 @@ class RankSpec(Message):
     master_port: int | None = None
     address: str = ""
     store_port: int = 0
+
+    @property
+    def is_like_torchruns(self) -> bool:
+        """Whether it runs a suite that was written for `torchrun -m pytest`."""
+        return not (self.reset_between_tests or self.is_worker)

@@ -92,6 +92,37 @@ def test_each_cause_for_leaving_is_said_once_and_as_it_happens(run):
     assert "left 2 tests of test_spawn_adopted.py to their own harness" in run.output
 
 
+def test_a_worker_starts_afresh_though_no_import_has_touched_a_library(project):
+    project.write(
+        helper="OPERATORS, MODE = {}, 'default'",
+        conftest="""
+        import helper
+
+        def pytest_configure():
+            helper.MODE = "configured"
+        """,
+        test_another="import helper; helper.OPERATORS['abs'] = abs",
+        test_it="""
+        import os, warnings, helper, pytest, torch.multiprocessing as mp
+
+        IMPORTED_BY = os.getpid()
+
+        def look(rank):
+            assert (helper.OPERATORS, helper.MODE, IMPORTED_BY) == ({}, "default", os.getpid())
+            with pytest.raises(UserWarning):
+                warnings.warn("forbidden")
+
+        def test_it():
+            mp.spawn(look)
+        """,
+    )
+    run = project.run(*ADOPT, "-v", env={"PYTHONWARNINGS": "error:forbidden"})
+    assert run.outcomes == {"test_it": "passed"}
+    assert "start method fork," in run.output
+    assert not said_at_once(run)
+    assert "ranks replaced" not in run.output
+
+
 def test_xdist_says_it_before_the_test_ends_and_that_nothing_was_adopted(project):
     project.write(
         test_left="""

@@ -130,3 +130,42 @@ def test_ranks_are_kept_while_they_are_in_step(project):
         for name in re.findall(r"def (test_\w+)", KEPT)
     }
     assert run.output.count("the test failed, and left the ranks out of step") == 2
+
+
+def test_ranks_draw_their_own_numbers_and_lose_nothing_as_they_exit(project):
+    project.write(
+        test_suite="""
+        import atexit, logging.handlers, os, random
+        import numpy, pytest, torch, torch.distributed as dist
+
+        RANK, PARAMETER = os.environ["RANK"], random.random()
+        ran = []
+        if RANK == "1":
+            atexit.register(lambda: print(*ran, file=open("ran", "a"), flush=True))
+        log = logging.getLogger("suite")
+        log.addHandler(logging.handlers.MemoryHandler(9, target=logging.FileHandler(RANK)))
+
+        def of_both(value):
+            dist.all_gather_object(values := [None, None], value)
+            return values
+
+        def test_unseeded():
+            dist.init_process_group("gloo")
+            for value in random.random(), numpy.random.rand(), torch.rand(1, dtype=float).item():
+                assert len(set(of_both(value))) == 2
+            ran.append("test_unseeded")
+            log.warning("buffered")
+        """,
+        test_world="""
+        import test_suite
+
+        def test_parameters_agree(world):
+            assert len(set(test_suite.of_both(test_suite.PARAMETER))) == 1
+        """,
+    )
+    run = project.run("--dist-all", "--dist-device=cpu", "--dist-world-size=2")
+    assert run.outcomes == {"test_unseeded": "passed", "test_parameters_agree": "passed"}
+    assert re.search(r"rank 1 will be spawned .* test_suite.py:\d+ registers an exit", run.output)
+    assert "rank 0 will be spawned" not in run.output
+    assert (project.folder / "ran").read_text().split() == ["test_unseeded"]
+    assert {(project.folder / rank).read_text() for rank in "01"} == {"buffered\n"}

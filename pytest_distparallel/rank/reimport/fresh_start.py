@@ -1,4 +1,4 @@
-"""Takes a rank back to before the suite was imported, if a worker could tell the difference."""
+"""Takes a rank back to before the suite was imported."""
 
 from __future__ import annotations
 
@@ -21,8 +21,6 @@ def start_afresh(history: ImportHistory, changed_variables: Collection[str]) -> 
     """Call it once the worker's variables are in place."""
     stale = {name for name, value in history.suite_variables if os.environ.get(name) != value}
     stale |= (history.library_readers.keys() & changed_variables) - history.lasting_reads
-    if not (stale or history.has_effects):
-        return
     for patch in reversed(history.patches):
         patch.undo()
     # What the rank has set for itself, such as its thread count, stays.

@@ -7,7 +7,6 @@ import os
 import re
 import sys
 import threading
-import warnings
 from collections import defaultdict
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass, field
@@ -51,13 +50,12 @@ class ImportHistory:
         self._earlier_modules = set(sys.modules)
         self._in_libraries: set[str] = set()
         self._namespaces = of_modules.Namespaces()
-        self._filters, self._variables = list(warnings.filters), of_python.variables()
+        self._variables = of_python.variables()
         self.last: dict[str, Any] = {}
         self._when_closed: list[Callable[[], None]] = []
         self.switches: list[Switch] = []
         # The switches as libraries alone would have left them.
         self.untouched: dict[str, Any] = {}
-        self.has_effects = False
         self.effects: dict[str, Effects] = defaultdict(Effects)
         # Oldest first.
         self.patches: list[of_modules.Patch] = []
@@ -173,7 +171,6 @@ class ImportHistory:
         with self._looking():
             changes, patches = self._changed_switches(), self._namespaces.patches()
             self._namespaces.add_new_modules()
-        filters, self._filters = self._filters, list(warnings.filters)
         variables, self._variables = self._variables, of_python.variables()
         step = self._step()
         if step is None:
@@ -185,14 +182,12 @@ class ImportHistory:
         elif step.is_suites:
             self.effects[step.module].switches.update(changes)
             self.effects[step.module].patches += patches
-            self.has_effects |= filters != self._filters
             for name, value in self._variables.items() - variables.items():
                 self.suite_variables.add((os.fsdecode(name), os.fsdecode(value)))
         else:
             self.untouched.update(changes)
             return
         self.patches += patches
-        self.has_effects |= bool(changes or patches)
 
     def _changed_switches(self) -> dict[str, Any]:
         # torch is not imported for this: conftest.py may set variables for it first.

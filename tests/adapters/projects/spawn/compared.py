@@ -6,11 +6,13 @@ import multiprocessing
 import os
 import pickle
 import random
+import resource
 import signal
 import socket
 import sys
 import threading
 import time
+import warnings
 from multiprocessing.shared_memory import SharedMemory
 from pathlib import Path
 
@@ -22,6 +24,7 @@ import torch.multiprocessing as mp
 
 SETTING = "as imported"
 KEPT_OPEN = []
+IMPORTED_BY = os.getpid()
 
 
 def join(rank, folder, size=2):
@@ -39,6 +42,10 @@ def look_around(rank, folder, memory, lock):
         "method": multiprocessing.get_start_method(),
         "threads": torch.get_num_threads(),
         "setting": SETTING,
+        "imported": os.getpid() == IMPORTED_BY,
+        "umask": os.umask(0o027),
+        "files": resource.getrlimit(resource.RLIMIT_NOFILE)[0],
+        "zone": time.tzname[0],
         "process": [process.daemon, process.name[:12], multiprocessing.parent_process().pid],
         "drawn": [random.random(), numpy.random.rand(), torch.rand(1).item()],
     }
@@ -49,6 +56,7 @@ def look_around(rank, folder, memory, lock):
         attached = SharedMemory(memory)
         attached.buf[rank] = int(total)
     print(f"said by {rank}")
+    warnings.warn("hidden by default", DeprecationWarning, stacklevel=1)
     KEPT_OPEN.append(Path(folder, f"{rank}.json").open("w"))  # noqa: SIM115
     KEPT_OPEN[0].write(json.dumps(seen))
     threading.Timer(0.05, Path(folder, f"thread{rank}").touch).start()
@@ -56,7 +64,17 @@ def look_around(rank, folder, memory, lock):
     sys.exit(0)
 
 
-def test_what_a_worker_sees(tmp_path, monkeypatch, capfd):
+@pytest.fixture
+def tightened():
+    mask, limits = os.umask(0o027), resource.getrlimit(resource.RLIMIT_NOFILE)
+    resource.setrlimit(resource.RLIMIT_NOFILE, (500, limits[1]))
+    yield
+    os.umask(mask)
+    resource.setrlimit(resource.RLIMIT_NOFILE, limits)
+
+
+def test_what_a_worker_sees(tmp_path, monkeypatch, capfd, tightened):
+    monkeypatch.setenv("TZ", "ABC3")
     with socket.create_server(("127.0.0.1", 0)) as probe:
         monkeypatch.setenv("MASTER_PORT", str(probe.getsockname()[1]))
     monkeypatch.setenv("MASTER_ADDR", "127.0.0.1")
@@ -81,11 +99,17 @@ def test_what_a_worker_sees(tmp_path, monkeypatch, capfd):
         "method": "spawn",
         "threads": torch.get_num_threads(),
         "setting": "as imported",
+        "imported": True,
+        "umask": 0o027,
+        "files": 500,
+        "zone": "ABC",
         "process": [True, "SpawnProcess", os.getpid()],
     }
     assert Path("thread1").exists()
     assert Path("atexit1").exists()
-    assert {"said by 0", "said by 1"} <= set(capfd.readouterr().out.splitlines())
+    output = capfd.readouterr()
+    assert {"said by 0", "said by 1"} <= set(output.out.splitlines())
+    assert "hidden by default" not in output.err
 
 
 def raise_on_second(rank, folder):
