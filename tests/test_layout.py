@@ -32,6 +32,14 @@ def test_files_and_modules_named_in_strings_exist():
     check(rules.missing_files_named_in_strings)
 
 
+def test_the_wheel_has_every_package():
+    # An editable install finds a package that is not listed.
+    listed = re.findall(r'^    "(pytest_\w+[\w.]*)",$', (ROOT / "pyproject.toml").read_text(), re.M)
+    files = [*ROOT.glob("pytest_distparallel/**/__init__.py"), *ROOT.glob("suites/**/__init__.py")]
+    found = [".".join(path.parent.relative_to(ROOT).parts) for path in files]
+    assert set(listed) == {re.sub("^suites", "pytest_distparallel.suites", name) for name in found}
+
+
 def test_the_page_of_patches_is_in_step_with_internals():
     listed = set(re.findall(r"`(of_\w+\.\w+)`", (ROOT / "docs/patches.md").read_text()))
     defined = {
