@@ -19,7 +19,7 @@ import pytest
 
 from pytest_distparallel.host.detaching import fork
 from pytest_distparallel.internals import of_python, of_start_up
-from pytest_distparallel.rank import collecting, late_imports
+from pytest_distparallel.rank import collecting
 from pytest_distparallel.rank.link import Descriptors, Link
 from pytest_distparallel.wire import lifetime
 from pytest_distparallel.wire.codec import decode, encode
@@ -103,9 +103,11 @@ def _leave_server(
     first: RankSpec,
     link: Link,
 ) -> None:
+    # The controller loads this module before it has found out whether torch is there.
     from pytest_distparallel.host.fork import Template
     from pytest_distparallel.host.hazards import find_hazards
     from pytest_distparallel.host.import_watch import IMPORT_WATCH
+    from pytest_distparallel.rank import late_imports
 
     hazards = find_hazards(session.config, session.config.stash[IMPORT_WATCH])
     hazard = hazards.fatal() if insists else hazards.first()

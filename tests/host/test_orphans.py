@@ -44,8 +44,8 @@ def running(request, project):
     )
     try:
         wait_for((project.folder / "host").exists)
-        # pytest, its host, two ranks and their four children.
-        assert len(run.survivors()) == 8
+        # pytest, its host, two ranks and their four children. Each rank may have a fork server.
+        assert len(run.survivors()) == (10 if request.param == "forkserver" else 8)
         yield run
         assert bystander.poll() is None
         # A pytest that is killed leaves the lock on its own temporary folder.
