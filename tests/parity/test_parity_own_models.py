@@ -271,14 +271,19 @@ def test_outputs_under_inference_mode():
 
 def test_a_scalar_that_rounds_luckily_raises_no_alarm():
     """Its own error is sometimes near zero, so the noise must come from more than one run."""
+
+    def total(model, x):
+        # Not the layer's own matmul: BLAS picks its order of summing by CPU and thread count.
+        return (x * model.weight).sum()
+
     torch.manual_seed(0)
     model = nn.Linear(1, 1, bias=False)
     for seed in range(60):
         x = torch.randn(300, 1, generator=torch.Generator().manual_seed(seed))
         x -= x.mean() - 1e-4
-        reference = Reference(model, x, lambda model, x: model(x).sum())
+        reference = Reference(model, x, total)
         model.zero_grad()
-        loss = sum(backward(model, part, lambda m, x: m(x).sum()) for part in x.flip(0).chunk(3))
+        loss = sum(backward(model, part, total) for part in x.flip(0).chunk(3))
         reference.assert_matches(model, loss)
 
 
