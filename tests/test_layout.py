@@ -9,6 +9,8 @@ import layout_rules as rules
 import pytest
 from package_source import DEFINITIONS, PACKAGE, ROOT, package, parse
 
+from pytest_distparallel.known_failures.toml_file import tomllib
+
 
 def check(*checkers):
     breaches = sorted({line for checker in checkers for line in checker(package())})
@@ -34,7 +36,7 @@ def test_files_and_modules_named_in_strings_exist():
 
 def test_the_wheel_has_every_package():
     # An editable install finds a package that is not listed.
-    listed = re.findall(r'^    "(pytest_\w+[\w.]*)",$', (ROOT / "pyproject.toml").read_text(), re.M)
+    listed = tomllib.loads((ROOT / "pyproject.toml").read_text())["tool"]["setuptools"]["packages"]
     files = [*ROOT.glob("pytest_distparallel/**/__init__.py"), *ROOT.glob("suites/**/__init__.py")]
     found = [".".join(path.parent.relative_to(ROOT).parts) for path in files]
     assert set(listed) == {re.sub("^suites", "pytest_distparallel.suites", name) for name in found}
