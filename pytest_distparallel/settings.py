@@ -11,8 +11,12 @@ from typing import Any, TypeVar
 import pytest
 
 MAX_WORLD_SIZE = 256
+MAX_VARIATIONS = 1000
 DEFAULT_TIMEOUT = 300.0
-MARKER_SIGNATURE = "world(*sizes, min_size=1, init_process_group=True, isolate=False, timeout=None)"
+CHECK_LEVELS = ("default", "all", "off")
+MARKER_SIGNATURE = (
+    "world(*sizes, min_size=1, init_process_group=True, isolate=False, timeout=None, checks=None)"
+)
 
 T = TypeVar("T")
 
@@ -27,6 +31,14 @@ _VALUES = {
     "timeout": ("SECONDS", f"the deadline of each test (default {DEFAULT_TIMEOUT:g})"),
     "stall": ("SECONDS", "how long a provable deadlock stands before it fails, or off (default 1)"),
     "start-method": ("METHOD", "fork, forkserver or spawn (default auto)"),
+    "checks": (
+        "LEVEL",
+        "default: deadlocks, and disagreements that are wrong on every backend; all: also races, "
+        "and what only gloo forgives; off: stock torch (a simulated device defaults to all)",
+    ),
+    "vary": ("N", "run each test N times, on ranks that differ in seeds, hash order and timing"),
+    "seed": ("S", "the seed of the first variation, as a failure prints it (default 0)"),
+    "trace": ("FOLDER", "write a Chrome trace of each test's calls and waits"),
     "report": ("FILE", "write the run as JSON"),
 }
 _FLAGS = {
@@ -82,11 +94,23 @@ class Settings:
     imports: tuple[str, ...] = ()
     known_failures: tuple[Path, ...] = ()
     report: Path | None = None
+    checks: str | None = None
+    # How many variations of each test to run; with 0 the ranks are alike.
+    vary: int = 0
+    seed: int = 0
+    trace: Path | None = None
 
     @classmethod
     def read(cls, config: pytest.Config) -> Settings:
         options = _Options(config)
         report = options.value("report", str, None)
+        trace = options.value("trace", _parse_folder, None)
+        checks = options.value("checks", _parse_level, None)
+        if trace and checks == "off":
+            raise pytest.UsageError(
+                "--dist-trace needs the ranks' calls, which --dist-checks=off leaves unseen"
+            )
+        seed = options.value("seed", _parse_seed, None)
         return cls(
             world_size=options.value("world-size", _parse_world_size, None),
             device=options.value("device", _parse_name, None),
@@ -104,6 +128,10 @@ class Settings:
                 options.path("known-failures", text) for text in options.raw("known-failures")
             ),
             report=options.path("report", report) if report else None,
+            checks=checks,
+            vary=options.value("vary", _parse_variations, int(seed is not None)) or 0,
+            seed=seed or 0,
+            trace=options.path("trace", trace) if trace else None,
         )
 
 
@@ -162,6 +190,32 @@ def _parse_name(text: str) -> str | None:
     return None if text.lower() == "auto" else text.lower()
 
 
+def _parse_folder(text: str) -> str:
+    if not text:
+        raise ValueError("the name is empty; give a folder")
+    return text
+
+
+def _parse_level(text: str) -> str:
+    if text.lower() not in CHECK_LEVELS:
+        raise ValueError("not a level; give default, all or off")
+    return text.lower()
+
+
+def _parse_variations(text: str) -> int | None:
+    if text.lower() == "off":
+        return None
+    if not text.isdecimal() or not 1 <= int(text) <= MAX_VARIATIONS:
+        raise ValueError(f"not a number of runs; give one from 1 to {MAX_VARIATIONS}, or off")
+    return int(text)
+
+
+def _parse_seed(text: str) -> int:
+    if not text.isdecimal():
+        raise ValueError("not a seed; give a whole number, 0 or more")
+    return int(text)
+
+
 def _parse_seconds(text: str, remedy: str = "give a number of seconds above 0") -> float:
     try:
         seconds = float(text)
@@ -197,11 +251,12 @@ class Demand:
     init_process_group: bool = True
     isolate: bool = False
     timeout: float | None = None
+    checks: str | None = None
 
     @classmethod
     def from_marker(cls, marker: pytest.Mark) -> Demand:
         for name in marker.kwargs:
-            if name not in ("min_size", "init_process_group", "isolate", "timeout"):
+            if name not in ("min_size", "init_process_group", "isolate", "timeout", "checks"):
                 raise MarkerError(f"the world marker takes no {name}=: use {MARKER_SIGNATURE}")
         demand = cls(tuple(marker.args), **marker.kwargs)
         for size in (*demand.sizes, demand.min_size):
@@ -226,5 +281,9 @@ class Demand:
         ):
             raise MarkerError(
                 f"the world marker got timeout={timeout!r}: give a number of seconds above 0"
+            )
+        if demand.checks not in (None, *CHECK_LEVELS):
+            raise MarkerError(
+                f'the world marker got checks={demand.checks!r}: give "default", "all" or "off"'
             )
         return demand

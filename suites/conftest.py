@@ -16,6 +16,14 @@ for _name, _value in FORK_SAFE_VARIABLES.items():
     os.environ.setdefault(_name, _value)
 
 
+@pytest.fixture(scope="package", autouse=True)
+def same_seed() -> None:
+    """Each rank builds the same models and batches for itself, also under --dist-vary."""
+    from pytest_distparallel.rank.switches import seed_everything
+
+    seed_everything()
+
+
 def pytest_collection_modifyitems(items: list[pytest.Item]) -> None:
     """Collectives first, simplest first, so that a backend's fault is not taken for a model's."""
     collectives = _HERE / "collectives"

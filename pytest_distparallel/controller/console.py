@@ -22,6 +22,7 @@ class Console:
         self._capture: Any = config.pluginmanager.get_plugin("capturemanager")
         self.streaming = config.getoption("capture", "no") == "no"
         self._held: dict[tuple[int, int, str], str] = {}
+        self._is_worker = hasattr(config, "workerinput")
         self._line_is_open = True
         self._paused = 0.0
 
@@ -51,15 +52,21 @@ class Console:
         self._line_is_open = True
         return taken
 
+    def interject(self, text: str) -> None:
+        """Speak while a test runs. Of an xdist worker's streams only stderr is shown."""
+        self._write("stderr" if self._is_worker else "stdout", f"\ndistparallel: {text}\n")
+
     def _show(self, rank: int, stream: str, text: str) -> None:
         if text:
             # pytest leaves its own line open for the test's result.
             start, self._line_is_open = "\n" * self._line_is_open, False
-            file = getattr(sys, stream)
-            encoding = getattr(file, "encoding", None) or "utf-8"
-            labelled = (start + label_lines(rank, text)).encode(encoding, "backslashreplace")
-            file.write(labelled.decode(encoding))
-            file.flush()
+            self._write(stream, start + label_lines(rank, text))
+
+    def _write(self, stream: str, text: str) -> None:
+        file = getattr(sys, stream)
+        encoding = getattr(file, "encoding", None) or "utf-8"
+        file.write(text.encode(encoding, "backslashreplace").decode(encoding))
+        file.flush()
 
     def ask(self, pool: int, rank: int) -> str:
         """Show what a rank's debugger has written, and read the user's answer."""

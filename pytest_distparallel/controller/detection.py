@@ -96,7 +96,7 @@ def find_hazards(
     config: pytest.Config, settings: Settings, watch: ImportWatch, only_workers: bool
 ) -> Hazards:
     """`only_workers` if every rank stands in for a worker, which sees this process's variables."""
-    found = hazards.find_hazards(config, watch)
+    found = replace(hazards.find_hazards(config, watch), varied=settings.vary > 0)
     if settings.all_tests and Torchrun.detect() is None:
         return replace(found, posed=True)
     if only_workers:

@@ -15,11 +15,12 @@ import pytest
 from pytest_distparallel.controller.console import Console
 from pytest_distparallel.controller.late_marks import LateMarks, skipped
 from pytest_distparallel.controller.lookahead import Lookahead
-from pytest_distparallel.controller.planning import Plan
+from pytest_distparallel.controller.planning import Plan, varied
 from pytest_distparallel.controller.pool import new_run_id
 from pytest_distparallel.controller.pools import Attempt, Pools, Work, shared_depth
 from pytest_distparallel.controller.replay import Replay, amend_teardown, as_text, settle
 from pytest_distparallel.controller.supply import Supply
+from pytest_distparallel.controller.traces import TraceFolder
 from pytest_distparallel.integrations.reruns import should_rerun
 from pytest_distparallel.internals import of_pytest
 from pytest_distparallel.internals.originals import os
@@ -55,6 +56,8 @@ class Dispatcher:
         self._strict, self._limits, self._plans = settings.strict, limits, plans
         self._pools, self._supply, self._console = pools, supply, console
         self._basetemp, self._pid = basetemp, os.getpid()
+        self._settings = settings
+        self._traces = settings.trace and TraceFolder(settings.trace)
         self._late_marks = LateMarks(plans)
         self._lookahead = Lookahead(session)
         self._ahead: Work | None = None
@@ -80,14 +83,14 @@ class Dispatcher:
             if isinstance(marked, Verdict):
                 attempt = Attempt(marked)
             else:
-                attempt = self._attempt(item, nextitem, plan, marked)
+                attempt = self._attempt_variations(item, nextitem, plan, marked)
             facts = RunFacts(self._supply.environment, plan.kind.size)
             replay = Replay(item, attempt, facts, reruns=attempts - 1)
             if self._exit_request or not _wants_rerun(item, attempt, attempts):
                 break
             replay.rerun()
             # Kept ranks would remember the error of a wider fixture.
-            self._pools.dismiss(FAILED, plan.kind.__eq__)
+            self._pools.dismiss(FAILED, lambda kind: replace(kind, variation=None) == plan.kind)
             hook.pytest_runtest_logfinish(nodeid=item.nodeid, location=item.location)
         if nextitem and attempt.verdict.outcome == "passed" and not self._exit_request:
             self._send_ahead(item, nextitem, plan)
@@ -136,7 +139,8 @@ class Dispatcher:
 
     def _send_ahead(self, item: pytest.Item, nextitem: pytest.Item, plan: Plan) -> None:
         """After a pass, which stops no run: have the same ranks begin the next test at once."""
-        if self._plans.get(nextitem) != plan or _must_leave_own_scopes(item, nextitem):
+        is_same = self._plans.get(nextitem) == plan and not self._settings.vary
+        if not is_same or _must_leave_own_scopes(item, nextitem):
             return
         follower = self._lookahead.follower_of(item, nextitem)
         if follower and self._late_marks.apply(nextitem) is None:
@@ -153,12 +157,30 @@ class Dispatcher:
 
     def run_job(self, item: pytest.Item, plan: Plan, job: bytes) -> Attempt:
         """For a test that is running in this process. The ranks set up none of its fixtures."""
-        attempt = self._attempt(item, None, plan, None, job)
+        # What the test does around its workers cannot be repeated, so they get one variation.
+        attempt = self._attempt(item, None, varied(plan, self._settings)[0], None, job)
         self._exit_if_requested()
         return attempt
 
     def release(self, kept_for: str) -> None:
         self._pools.dismiss(which=lambda kind: kind.kept_for == kept_for)
+
+    def _attempt_variations(
+        self, item: pytest.Item, nextitem: pytest.Item | None, plan: Plan, late: Expectation | None
+    ) -> Attempt:
+        """The first that fails, as expected or not. Else one that ran, if any did."""
+        plans, attempts = varied(plan, self._settings), []
+        for number, each in enumerate(plans, 1):
+            attempts.append(attempt := self._attempt(item, nextitem, each, late))
+            verdict, seed = attempt.verdict, each.kind.variation
+            if verdict.fault and attempt.records and seed is not None:
+                remark = (
+                    f"This was variation {number} of {len(plans)}: --dist-seed={seed} repeats it."
+                )
+                return replace(attempt, verdict=verdict.with_remark(remark))
+            if verdict.fault or verdict.when == "setup" or self._exit_request:
+                return attempt
+        return min(reversed(attempts), key=lambda attempt: attempt.verdict.outcome == "skipped")
 
     def _attempt(
         self,
@@ -205,7 +227,8 @@ class Dispatcher:
             is_job=bool(job),
         )
         must_call = not item.config.getoption("setuponly", False)
-        return Work(item.nodeid, plan, order, scopes, late, must_call)
+        trace = self._traces.path_for(key_of(item), bool(job)) if self._traces else None
+        return Work(item.nodeid, plan, order, scopes, late, must_call, trace)
 
     def _exit_if_requested(self) -> None:
         if request := self._exit_request:

@@ -42,6 +42,7 @@ class Placement:
         self._config, self._selection, self._basetemp = config, selection, basetemp
         self._imports = (*selection.rank_imports, *settings.imports)
         self._coverage = coverage.current_settings()
+        self._is_traced = settings.trace is not None
         self._seed = secrets.randbits(32)
 
     def specs(
@@ -105,4 +106,7 @@ class Placement:
             coverage=self._coverage,
             seed=self._seed,
             is_worker=kind.is_worker,
+            checks=kind.checks,
+            variation=kind.variation,
+            is_traced=self._is_traced,
         )

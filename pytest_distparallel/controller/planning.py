@@ -2,11 +2,12 @@
 
 from __future__ import annotations
 
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 from pytest_distparallel.devices import Selection
 from pytest_distparallel.settings import Demand, Settings
 from pytest_distparallel.verdict.fate import Upkeep
+from pytest_distparallel.wire import variations
 
 
 @dataclass(frozen=True)
@@ -20,6 +21,9 @@ class Kind:
     kept_for: str = ""
     # They stand in for another harness's workers.
     is_worker: bool = False
+    checks: str = "default"
+    # The seed of their variation, under --dist-vary.
+    variation: int | None = None
 
     @property
     def upkeep(self) -> Upkeep:
@@ -36,12 +40,30 @@ class Plan:
     error: str | None = None
 
 
+def check_level(marked: str | None, selection: Selection, settings: Settings) -> str:
+    """A run that is to rule the plugin out does so whatever a marker says."""
+    if settings.checks == "off":
+        return "off"
+    return marked or settings.checks or ("all" if selection.device.simulated else "default")
+
+
+def varied(plan: Plan, settings: Settings) -> list[Plan]:
+    """The plan for each run of a test."""
+    # The ranks of a variation that shares its fork servers are cheap to start, and many to keep.
+    kept = variations.HASH_ORDERS if plan.kind.upkeep == "reset" else settings.vary
+    return [
+        replace(plan, kind=replace(plan.kind, variation=seed), isolate=plan.isolate or i >= kept)
+        for i, seed in enumerate(variations.seeds(settings.seed, settings.vary))
+    ] or [plan]
+
+
 def plan_for(demand: Demand | None, selection: Selection, settings: Settings) -> Plan:
     """`demand` is None for a test that only --dist-all makes distributed."""
+    checks = check_level(demand.checks if demand else None, selection, settings)
     if demand is None:
-        return Plan(Kind(selection.world_size, False, False), settings.isolate)
+        return Plan(Kind(selection.world_size, False, False, checks=checks), settings.isolate)
     size = demand.sizes[0] if demand.sizes else max(selection.world_size, demand.min_size)
-    kind = Kind(size, demand.init_process_group)
+    kind = Kind(size, demand.init_process_group, checks=checks)
     if selection.cap is not None and size > selection.cap:
         limit = (
             f"--dist-world-size is {selection.cap}"

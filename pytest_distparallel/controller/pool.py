@@ -10,6 +10,7 @@ from pytest_distparallel.controller.console import Console
 from pytest_distparallel.controller.hosts import Hosts, wait_until
 from pytest_distparallel.verdict import waiting
 from pytest_distparallel.verdict.records import Ending, RankRecord
+from pytest_distparallel.verdict.timeline import Timeline
 from pytest_distparallel.verdict.waiting import Clock, Limits, Run
 from pytest_distparallel.wire import messages as m
 from pytest_distparallel.wire.codec import Message
@@ -39,6 +40,8 @@ class Pool:
         self._exited: set[int] = set()
         # Why ranks left no fork server behind.
         self.unforkable: dict[int, str] = {}
+        # Of the latest run, if it is traced.
+        self.timeline: Timeline | None = None
         hosts.listen(self.id, self._hear)
 
     def _hear(self, event: m.FromRank) -> None:
@@ -47,6 +50,9 @@ class Pool:
                 self._console.hear(self.id, event.rank, output)
             case m.Started(port=port):
                 self._ports[event.rank] = port
+            case m.SpanBegan() | m.SpanEnded() as span:
+                if self.timeline and event.run == self.order.run:
+                    self.timeline.hear(event.rank, span)
             case m.Unforkable(reason):
                 self.unforkable[event.rank] = reason
             case message:
@@ -121,7 +127,9 @@ class Pool:
         records = tuple(record for record in self.records if record.rank in living)
         self._run = replace(self._run, records=records, before_signal=None)
 
-    def watch(self) -> tuple[Run, Ending]:
+    def watch(
+        self, on_standstill: Callable[[Sequence[RankRecord]], None] = lambda _: None
+    ) -> tuple[Run, Ending]:
         """Wait for the run that has begun, for as long as `waiting.step` says."""
         hosts = self._hosts
         while True:
@@ -132,6 +140,8 @@ class Pool:
                 return run, run.ending
             self.tell(step.probe, m.Probe(step.detailed))
             self._dump_stacks(step.dump_stacks)
+            if step.notice:
+                on_standstill(step.notice)
             if step.prompt is not None:
                 self.tell([step.prompt], m.Input(self._console.ask(self.id, step.prompt)))
             hosts.poll(run.clock.wake_at - hosts.now())

@@ -2,8 +2,10 @@
 
 from __future__ import annotations
 
+import time
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, field, replace
+from pathlib import Path
 
 from pytest_distparallel.controller import retiring
 from pytest_distparallel.controller.console import Console
@@ -11,13 +13,15 @@ from pytest_distparallel.controller.leases import Lease
 from pytest_distparallel.controller.planning import Kind, Plan
 from pytest_distparallel.controller.pool import Pool, new_run_id
 from pytest_distparallel.controller.supply import Supply
-from pytest_distparallel.verdict import aftermath
+from pytest_distparallel.controller.traces import write_trace
+from pytest_distparallel.verdict import aftermath, standstill
 from pytest_distparallel.verdict.activities import Narrator
 from pytest_distparallel.verdict.aftermath import Aftermath
 from pytest_distparallel.verdict.fate import ISOLATED, Fate, decide, decide_after_check
 from pytest_distparallel.verdict.judging import Verdict, judge, judge_start, judge_subtests
-from pytest_distparallel.verdict.records import RankRecord
-from pytest_distparallel.verdict.waiting import Limits
+from pytest_distparallel.verdict.records import Ending, RankRecord
+from pytest_distparallel.verdict.timeline import Timeline
+from pytest_distparallel.verdict.waiting import Limits, Run
 from pytest_distparallel.wire import messages as m
 
 # For all ranks together, after Ctrl-C.
@@ -42,6 +46,8 @@ class Work:
     scopes: Sequence[object]
     late: m.Expectation | None = None
     must_call: bool = True
+    # The file for its trace.
+    trace: Path | None = None
 
 
 @dataclass(frozen=True)
@@ -106,14 +112,34 @@ class Pools:
                 self._begin(started, work)
         if isinstance(started, Verdict):
             return Attempt(started, output=self._console.take(), start_up=start_up)
-        run, ending = started.watch()
+        run, ending = self._watch(started, work, limits)
         records = run.evidence
+        self._aftermath += aftermath.of_unchecked_calls(records)
         verdict = judge(records, ending, self._narrator, work.late, work.must_call)
         dismissal = ISOLATED if plan.isolate else None
         self._carry_out(started, decide(records, verdict, dismissal, plan.kind.upkeep), limits)
         subtests = judge_subtests(records, work.late)
         output = self._console.take()
         return Attempt(verdict, records, subtests, output, start_up, run.clock.elapsed)
+
+    def _watch(self, pool: Pool, work: Work, limits: Limits) -> tuple[Run, Ending]:
+        def tell(records: Sequence[RankRecord]) -> None:
+            deadline = min(limits.deadline(record.time_limit) for record in records)
+            text = standstill.notice(records, deadline, self._narrator)
+            # Now, in case pytest is killed before the deadline.
+            self._write_trace(pool, work)
+            self._console.interject(f"{work.name} {text}")
+
+        try:
+            return pool.watch(tell)
+        finally:
+            self._write_trace(pool, work)
+
+    def _write_trace(self, pool: Pool, work: Work) -> None:
+        if work.trace and pool.timeline:
+            trace = pool.timeline.trace(work.name, time.time(), self._narrator)
+            if problem := write_trace(work.trace, trace):
+                self._aftermath += Aftermath(notices=(problem,))
 
     def leave_scopes(self, staying: Sequence[object]) -> None:
         """Have all ranks tear down what the next test, with these ancestors, does not share."""
@@ -156,6 +182,7 @@ class Pools:
 
     def _begin(self, pool: Pool, work: Work) -> None:
         pool.scopes = work.scopes
+        pool.timeline = Timeline(pool.size, time.time()) if work.trace else None
         pool.begin(work.order, replace(self._limits, test_timeout=work.plan.timeout), work.late)
 
     def _must_leave_scopes(self, staying: Sequence[object]) -> bool:

@@ -21,7 +21,7 @@ from pytest_distparallel.controller.dispatch import Dispatcher
 from pytest_distparallel.controller.hosts import Hosts
 from pytest_distparallel.controller.leases import Lease
 from pytest_distparallel.controller.placement import Placement
-from pytest_distparallel.controller.planning import Kind, Plan, plan_for
+from pytest_distparallel.controller.planning import Kind, Plan, check_level, plan_for
 from pytest_distparallel.controller.pools import Pools
 from pytest_distparallel.controller.replay import notify, report_at_the_end
 from pytest_distparallel.controller.supply import Supply
@@ -189,10 +189,16 @@ class _Controller:
         )
         if terminal := config.pluginmanager.get_plugin("terminalreporter"):
             summary.announce(terminal, environment)
+            summary.announce_checks(terminal, check_level(None, selection, settings), settings.vary)
         if self._method.warning:
             notify(config, self._method.warning)
         basetemp, console = self._basetemp(), Console(config)
-        narrator = Narrator(str(config.invocation_params.dir))
+        narrator = Narrator(
+            str(config.invocation_params.dir),
+            config.getoption("tbstyle", "auto"),
+            config.getoption("fulltrace", False),
+            config.get_verbosity() > 0,
+        )
         lease = None
         if hasattr(config, "workerinput") and selection.exclusive and selection.device.count:
             lease = Lease(basetemp.parent, selection.device.count)

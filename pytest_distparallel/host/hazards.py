@@ -31,6 +31,8 @@ class Hazards:
     thread: str | None = None
     # An open file, a socket or memory that a rank cannot make its own.
     shared: str | None = None
+    # Whether each rank needs a hash seed of its own.
+    varied: bool = False
 
     def fatal(self) -> str | None:
         """Why a fork of this process cannot work at all."""
@@ -42,6 +44,8 @@ class Hazards:
             return f"collection initialised the {self.driver} driver"
         if self.posed:
             return "--dist-all gives each rank its variables before conftest.py loads"
+        if self.varied:
+            return "--dist-vary gives each rank its own hash seed"
         return None
 
     def first(self) -> str | None:
@@ -61,7 +65,7 @@ class Hazards:
     def in_a_server(self) -> Hazards:
         """Those that remain if each rank collects, with its variables and the safe device check."""
         driver = None if self.only_asked else self.driver
-        return replace(self, driver=driver, variable_read=None, posed=False)
+        return replace(self, driver=driver, variable_read=None, posed=False, varied=False)
 
 
 def find_hazards(config: pytest.Config, watch: ImportWatch) -> Hazards:

@@ -38,6 +38,7 @@ def spawn_rank(recipe: SpawnRecipe, spec: RankSpec, theirs: Descriptors, server:
     entry: tuple[str, tuple[object, ...]] = "rank.collecting", ()
     if server >= 0:
         entry = "host.forkserver", (server, recipe.insists)
+    hash_seed = {} if spec.hash_seed is None else {"PYTHONHASHSEED": str(spec.hash_seed)}
     rank = subprocess.Popen(
         python_command(
             f"pytest_distparallel.{entry[0]}",
@@ -47,7 +48,7 @@ def spawn_rank(recipe: SpawnRecipe, spec: RankSpec, theirs: Descriptors, server:
             *entry[1],
         ),
         cwd=recipe.directory,
-        env={**spec.default_variables, **recipe.environment},
+        env={**spec.default_variables, **recipe.environment, **hash_seed},
         stdin=subprocess.DEVNULL,
         stdout=theirs.stdout,
         stderr=theirs.stderr,

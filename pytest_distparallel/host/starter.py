@@ -20,7 +20,7 @@ class Starter:
     def __init__(self, recipe: SpawnRecipe, template: Template | None = None) -> None:
         """`template` is the host's own collection, if it is fit to fork."""
         self._recipe, self._template = recipe, template
-        self._servers: dict[tuple[int, ...], ForkServer] = {}
+        self._servers: dict[tuple[object, ...], ForkServer] = {}
         self._imported_late: dict[str, None] = {}
 
     @property
@@ -66,11 +66,15 @@ class Starter:
         """Whether the host collected as this rank would: under torchrun, or for a worker."""
         if self._template is None or self._recipe.method == "fork":
             return self._template is not None
+        if spec.hash_seed is not None:
+            return False
         wanted = {
             name: spec.variables[name] for name in rank_variables.PLACE & spec.variables.keys()
         }
         return wanted.items() <= os.environ.items()
 
 
-def _place(spec: RankSpec) -> tuple[int, ...]:
-    return spec.size, spec.rank, spec.is_worker, spec.is_like_torchruns
+def _place(spec: RankSpec) -> tuple[object, ...]:
+    # A server keeps its first rank's hash seed, and the patches that came before collection.
+    is_stock = spec.checks == "off"
+    return spec.size, spec.rank, spec.is_worker, spec.is_like_torchruns, spec.hash_seed, is_stock

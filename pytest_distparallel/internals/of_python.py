@@ -24,6 +24,7 @@ _WAITING_MODULES = (
     "selectors",
     "multiprocessing.connection",
     "multiprocessing.queues",
+    "pytest_distparallel.internals.of_threading",
 )
 # Their threads wake by the clock, but never communicate or release a rank that waits.
 _HOUSEKEEPERS = ("tqdm._monitor", "torch.utils.data._utils.pin_memory")
@@ -66,8 +67,9 @@ def is_parked(frame: FrameType) -> bool:
         caller = caller.f_back
     if caller is not None and caller.f_globals.get("__name__") in _HOUSEKEEPERS:
         return True
-    untimed = module == "threading" and frame.f_locals.get("timeout", 0) in (None, -1)
-    return untimed and function in ("wait", "join", "_wait_for_tstate_lock")
+    waits = ("wait", "join", "_wait_for_tstate_lock") if module == "threading" else ()
+    is_queue = module == _WAITING_MODULES[-1] and function == "get"
+    return (is_queue or function in waits) and frame.f_locals.get("timeout", 0) in (None, -1)
 
 
 def start_unlisted_thread(function: Callable[[], None]) -> None:
@@ -78,6 +80,12 @@ def start_unlisted_thread(function: Callable[[], None]) -> None:
 def stay_unlisted() -> None:
     """`threading` lists any thread that asks who it is, as one does by logging."""
     _listed.pop(originals.threading.get_ident(), None)
+
+
+def listed_thread(ident: int) -> threading.Thread | None:
+    """None for a thread that Python did not start, even if it has since asked who it is."""
+    thread = _listed.get(ident)
+    return None if isinstance(thread, threading._DummyThread) else thread  # type: ignore[attr-defined]
 
 
 def listed_threads() -> set[threading.Thread]:

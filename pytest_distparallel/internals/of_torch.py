@@ -43,10 +43,19 @@ OPERATORS: dict[str, tuple[str, int | None]] = {
 # The function in which a thread sits while the autograd engine works for it.
 BACKWARD_FUNCTION = "_engine_run_backward"
 COMPILER_MODULE = "torch._dynamo"
+# Where the public functions of torch.distributed are, and all that lies between them and a caller.
+API_MODULE = "torch.distributed.distributed_c10d"
+API_WRAPPERS = (API_MODULE, "torch.distributed.c10d_logger", "contextlib", "typing_extensions")
+OPERATOR_MODULE = "torch._ops"
 
 
 def is_backward(code: CodeType) -> bool:
     return code.co_name == BACKWARD_FUNCTION
+
+
+def is_in_backward_pass() -> bool:
+    """Whether this thread is working for the autograd engine."""
+    return torch._C._current_graph_task_id() != -1
 
 
 def is_in_bad_fork(device_type: str) -> bool:
@@ -54,10 +63,12 @@ def is_in_bad_fork(device_type: str) -> bool:
     return bool(getattr(getattr(real_torch, device_type, None), "_is_in_bad_fork", bool)())
 
 
-def hide_from_compiler(function: Callable[..., Any]) -> None:
+def hide_from_compiler(function: Callable[..., Any], with_callees: bool = True) -> None:
     """Keep torch.compile from tracing a function and its callees, without importing dynamo."""
     skip = eval_frame._FrameAction.SKIP
-    eval_frame.set_code_exec_strategy(function.__code__, eval_frame._FrameExecStrategy(skip, skip))
+    callees = skip if with_callees else eval_frame._FrameAction.DEFAULT
+    strategy = eval_frame._FrameExecStrategy(skip, callees)
+    eval_frame.set_code_exec_strategy(function.__code__, strategy)
     function._torchdynamo_disable = True  # type: ignore[attr-defined]
 
 
@@ -141,7 +152,7 @@ def intercept_group_split(observer: Callable[..., Any]) -> None:
     """Call `observer(proceed, parent, ...)` for each split, as a bound world makes for a mesh."""
     # torch 2.8 splits in Python, with no one call to watch.
     if hasattr(dist.ProcessGroup, "split_group"):
-        _intercept_method(dist.ProcessGroup, "split_group", observer)
+        intercept_method(dist.ProcessGroup, "split_group", observer)
 
 
 def splitting_backend() -> str | None:
@@ -153,21 +164,22 @@ def splitting_backend() -> str | None:
 
 def intercept_batch_end(observer: Callable[..., Any]) -> None:
     """Call `observer(proceed, ...)` when a backend is to launch the calls it has coalesced."""
-    _intercept_method(dist.ProcessGroup, "_end_coalescing", observer)
+    intercept_method(dist.ProcessGroup, "_end_coalescing", observer)
 
 
 def intercept_wait(observer: Callable[..., Any]) -> None:
     """Call `observer(proceed, work, timeout)` for each wait. The timeout may be left out."""
-    _intercept_method(dist.Work, "wait", observer)
+    intercept_method(dist.Work, "wait", observer)
 
 
 def intercept_futures(observer: Callable[[Callable[[], Any], dist.Work], Any]) -> None:
     """Call `observer(proceed, work)` when a work is asked for a future."""
     for name in ("get_future", "get_future_result"):
-        _intercept_method(dist.Work, name, observer)
+        intercept_method(dist.Work, name, observer)
 
 
-def _intercept_method(owner: type, name: str, observer: Callable[..., Any]) -> None:
+def intercept_method(owner: type, name: str, observer: Callable[..., Any]) -> None:
+    """Call `observer(proceed, self, ...)` in place of a method that is written in C++."""
     method = getattr(owner, name)
 
     def proceed(self: object, arguments: tuple[Any, ...], keywords: dict[str, Any]) -> Any:

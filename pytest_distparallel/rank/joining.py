@@ -35,11 +35,15 @@ def bind_device(spec: RankSpec) -> World:
 def join(config: pytest.Config, spec: RankSpec, world: World, listener: int) -> None:
     master_port.provide(spec, listener)
     store = master_port.world_store()
-    of_torch.intercept_backend_start(CPU_BACKEND_CLASS, making_patient_threads)
+    is_stock = spec.checks == "off"
+    if not is_stock:
+        of_torch.mute_call_log()
+        of_torch.intercept_backend_start(CPU_BACKEND_CLASS, making_patient_threads)
     config.hook.pytest_distparallel_rank_setup(world=world)
     if not spec.init_process_group:
         return
-    of_torch.set_default_group_timeout(master_port.PATIENCE)
+    if not is_stock:
+        of_torch.set_default_group_timeout(master_port.PATIENCE)
     # A conftest written for torchrun may have made the group while this rank collected.
     if not dist.is_initialized():
         dist.init_process_group(

@@ -91,7 +91,7 @@ _masters: list[_Master] = []
 
 def provide(spec: RankSpec, listener: int) -> None:
     """From now on, bare initialisations use the world's store."""
-    if not _masters:
+    if not _masters and spec.checks != "off":
         of_torch.intercept_rendezvous(lambda port, size: _masters[-1].store_at(port, size))
         of_start_up.watch_tcp_stores(lambda port: _masters[-1].before_store(port))
     if not _masters or _masters[-1].spec is not spec:

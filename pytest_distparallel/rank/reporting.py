@@ -80,7 +80,7 @@ class Reporter:
         self.passed: list[PhaseResult] = []
         self.warnings: dict[Warned, None] = {}
         self.properties: list[tuple[str, Any]] = []
-        self.failed = self.unsupported = False
+        self.failed = self.skipped = self.unsupported = False
         self._raised: list[str] = []
         self._awaited: list[Operation] = []
         self._is_secondary = self._has_told_expectation = False
@@ -140,6 +140,7 @@ class Reporter:
             self.passed.append(result)
             return
         self.failed |= result.outcome in ("failed", "xfailed") and result.subtest is None
+        self.skipped |= result.outcome == "skipped" and result.subtest is None
         self.unsupported |= result.outcome == "skipped" and UNSUPPORTED_PREFIX in result.longrepr[2]
         # At once, with what came before it: the rank may never get further.
         for earlier in (*self.passed, result):

@@ -21,7 +21,7 @@ _MAX_LEAKED_GROUPS = 32
 class Reset:
     """A pytest plugin, so that it sees what fixtures of a wider scope set up on purpose."""
 
-    def __init__(self, device: torch.device) -> None:
+    def __init__(self, device: torch.device, may_patch: bool) -> None:
         self._switches = list(all_switches(device))
         self._baseline = Baseline(self._switches)
         self._imports = ImportEffects(self._baseline, self._switches)
@@ -31,8 +31,9 @@ class Reset:
         self._group_seeds = of_torch.group_name_seeds()
         self._leaked_groups = 0
         self._made_mesh = False
-        self._masks = of_dtensor.EmbeddingMasks()
-        of_dtensor.watch_new_meshes(self._before_new_mesh)
+        self._masks = of_dtensor.EmbeddingMasks() if may_patch else None
+        if may_patch:
+            of_dtensor.watch_new_meshes(self._before_new_mesh)
 
     @pytest.hookimpl(wrapper=True)
     def pytest_fixture_setup(
@@ -64,7 +65,7 @@ class Reset:
         if set(active_threads()) - self._known_threads - self._imports.threads:
             return "a thread is still running"
         made_group = self._group_seeds != of_torch.group_name_seeds()
-        if self._masks.any_left_over() or self._made_mesh or made_group:
+        if self._masks is None or self._masks.any_left_over() or self._made_mesh or made_group:
             self._made_mesh, self._group_seeds = False, of_torch.group_name_seeds()
             self._clear_sharding_caches()
         of_dtensor.forget_sharded_rng()

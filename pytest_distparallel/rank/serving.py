@@ -10,10 +10,11 @@ from typing import Any, NoReturn
 
 import pytest
 
-from pytest_distparallel.integrations import hypothesis, snapshots
+from pytest_distparallel.integrations import hypothesis, randomly, snapshots
 from pytest_distparallel.internals import of_pytest, of_python, of_torch
 from pytest_distparallel.internals.originals import functools, gc, time
 from pytest_distparallel.rank import PLUGIN_NAME, joining
+from pytest_distparallel.rank.comms.callers import Callers
 from pytest_distparallel.rank.comms.describing import describe_group
 from pytest_distparallel.rank.comms.journal import Journal
 from pytest_distparallel.rank.comms.ledger import Ledger
@@ -29,6 +30,7 @@ from pytest_distparallel.rank.switches import seed_everything
 from pytest_distparallel.rank.teardowns import Teardowns
 from pytest_distparallel.rank.worker import do_job
 from pytest_distparallel.wire import messages as m
+from pytest_distparallel.wire import variations
 from pytest_distparallel.wire.keys import key_of
 from pytest_distparallel.wire.specs import RankSpec
 
@@ -69,11 +71,11 @@ class Rank:
         self._session, self._tests, self._link = session, tests, link
         self._save_coverage = save_coverage
         teardowns = Teardowns(link)
-        self._ledger = Ledger(Journal(link.descriptors.journal))
-        self._responder = Responder(link, self._ledger, teardowns, spec.asynchronous)
+        journal, callers = Journal(link.descriptors.journal), Callers()
+        self._ledger = Ledger(journal, link.send if spec.is_traced else None)
+        self._responder = Responder(link, self._ledger, callers, teardowns, spec)
         config = session.config
         leave_reporting_to_controller(config, Path(spec.basetemp))
-        of_torch.mute_call_log()
         self.world = joining.bind_device(spec)
         self._shared_folder = ""
         self._has_done_job = self._has_failed = False
@@ -81,13 +83,18 @@ class Rank:
         self._item: pytest.Item | None = None
         self._responder.watch_device(config, self.world)
         joining.join(config, spec, self.world, link.descriptors.store)
-        self._tracker = Tracker(self._ledger, self.world, spec)
-        self._tracker.install()
+        self._tracker = Tracker(self._ledger, callers, self.world, spec, link.send)
+        if spec.checks != "off":
+            self._tracker.install()
         self._asynchronous = spec.asynchronous
         self._reset = None
-        if spec.reset_between_tests:
+        if spec.variation is not None:
+            randomly.leave_seeds_alone(config)
+            seed_everything(variations.random_seed(spec.variation, spec.rank))
+        elif spec.reset_between_tests:
             seed_everything()
-            self._reset = Reset(self.world.device)
+        if spec.reset_between_tests:
+            self._reset = Reset(self.world.device, may_patch=spec.checks != "off")
         self._reporter = Reporter(config, link, self._ledger)
         self._snapshots = snapshots.record_instead_of_writing()
         for plugin in (self._reset, self._reporter, teardowns, hypothesis.SameExamples(spec.seed)):
@@ -161,7 +168,7 @@ class Rank:
             self._fail(
                 "setup",
                 "this rank did not collect the test: "
-                "its id must not depend on the rank, on the time or on chance",
+                "its id must not depend on the rank, on the time, on chance or on hash order",
             )
             return
         # pytest asks the next test only for its ancestors, so one of them can stand in for it.
@@ -169,6 +176,7 @@ class Rank:
         nextitem = self._tests.get(order.next_test or "", stand_in)
         self._shared_folder = order.shared_folder
         self._item = item
+        self._tracker.begin_test()
         try:
             if order.is_job:
                 self._do_job(item)
@@ -248,7 +256,7 @@ class Rank:
 
     def _finish(self, spoiled: str | None = None) -> None:
         ledger, reporter = self._ledger, self._reporter
-        self._tracker.forget()
+        self._tracker.finish(not (reporter.failed or reporter.skipped or ledger.refuses_calls))
         self._has_failed |= reporter.failed
         if self._reset and not (spoiled or self._has_failed):
             spoiled = self._reset.put_back()
@@ -273,6 +281,7 @@ class Rank:
                 # A backend written in Python refuses unseen, but the suites then say so.
                 refused=self._reset is not None and (ledger.refusals > 0 or reporter.unsupported),
                 groups=_lanes_of_groups() if reporter.failed else None,
+                history=ledger.history(),
             )
         )
 

@@ -32,13 +32,13 @@ class Switch:
     is_random_state: bool = False
 
 
-def seed_everything() -> None:
-    random.seed(SEED)
-    numpy.random.seed(SEED)
-    torch.default_generator.manual_seed(SEED)
+def seed_everything(seed: int = SEED) -> None:
+    random.seed(seed)
+    numpy.random.seed(seed)
+    torch.default_generator.manual_seed(seed)
     if torch.accelerator.current_accelerator() is not None:
         # This seeds every device too, but formats a stack for each, which takes milliseconds.
-        torch.manual_seed(SEED)
+        torch.manual_seed(seed)
 
 
 def all_switches(device: torch.device) -> Iterator[Switch]:

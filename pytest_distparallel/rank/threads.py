@@ -6,6 +6,7 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 from types import CodeType
 
+from pytest_distparallel.internals.of_idle_threads import is_idle
 from pytest_distparallel.internals.of_python import innermost_frames, is_parked, listed_threads
 from pytest_distparallel.internals.originals import os, threading
 from pytest_distparallel.wire.frames import Frame, stack_of
@@ -21,11 +22,13 @@ class Place:
     code: CodeType
     instruction: int
     parked: bool
+    # Whether it is one of a library's helpers, with nothing to do.
+    is_idle: bool
     stack: Sequence[Frame]
 
 
-def places(with_stack: int | None = None) -> dict[int, Place]:
-    """Those of all threads but the caller, by ident. Only the thread named has its stack taken."""
+def places(with_stacks: bool = False) -> dict[int, Place]:
+    """Those of all threads but the caller, by ident."""
     frames = innermost_frames()
     del frames[threading.get_ident()]
     return {
@@ -33,7 +36,8 @@ def places(with_stack: int | None = None) -> dict[int, Place]:
             frame.f_code,
             frame.f_lasti,
             is_parked(frame),
-            stack_of(frame) if ident == with_stack else (),
+            len(frames) > 1 and is_idle(frame),
+            stack_of(frame) if with_stacks else (),
         )
         for ident, frame in frames.items()
     }
@@ -65,6 +69,17 @@ def names() -> dict[int, str]:
     except OSError:
         return {}
     return {int(task): name for task in tasks if (name := read_proc(f"task/{task}/comm"))}
+
+
+def has_children() -> bool:
+    """Whether any thread has started a process that is still there. True if that cannot be told."""
+    try:
+        os.waitid(os.P_ALL, 0, os.WEXITED | os.WNOHANG | os.WNOWAIT)
+    except ChildProcessError:
+        return False
+    except AttributeError:
+        return True  # macOS has it from Python 3.13.
+    return True
 
 
 def read_proc(name: str) -> str:

@@ -33,6 +33,13 @@ def announce(terminal: Any, environment: Environment) -> None:
         terminal.write_line(f"distparallel: fell back to CPU: {environment.fallback}", yellow=True)
 
 
+def announce_checks(terminal: Any, level: str, variations: int) -> None:
+    facts = [f"checks {level}"] * (level != "default")
+    facts += [f"{count(variations, 'variation')} of each test"] * (variations > 0)
+    if facts:
+        terminal.write_line(f"distparallel: {', '.join(facts)}")
+
+
 class Summary:
     """A pytest plugin for the main process, which under xdist learns only from reports."""
 

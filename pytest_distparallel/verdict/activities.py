@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import linecache
 import os
+import textwrap
 from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass
 from typing import TypeVar
@@ -11,14 +12,16 @@ from typing import TypeVar
 from pytest_distparallel.verdict.records import RankRecord
 from pytest_distparallel.verdict.wording import count, name_ranks
 from pytest_distparallel.wire import lanes
-from pytest_distparallel.wire.calls import Operation
-from pytest_distparallel.wire.frames import Frame, users_line, without_harness
+from pytest_distparallel.wire.calls import CALLBACK, Module, Operation
+from pytest_distparallel.wire.frames import Frame, tells_calls_apart, users_line, without_harness
 from pytest_distparallel.wire.messages import Position
 
 T = TypeVar("T")
 
 _DEEPEST_STACK = 30
-_PLURALS = {"waits": "wait", "is": "are", "does": "do"}
+# What fits a screen: so many groups of ranks, so many frames among them, and lines for each frame.
+_MOST_STACKS, _MOST_FRAMES, _CONTEXT = 4, 10, 4
+_PLURALS = {"waits": "wait", "is": "are", "does": "do", "has": "have"}
 
 
 @dataclass(frozen=True)
@@ -34,6 +37,10 @@ class Narrator:
     """Paths are shown relative to `directory`."""
 
     directory: str
+    # pytest's --tb style, its --full-trace, and whether it was asked to leave nothing out.
+    style: str = "auto"
+    is_full: bool = False
+    is_verbose: bool = False
 
     def place(self, frame: Frame) -> str:
         inside = frame.file.startswith(self.directory + os.sep)
@@ -42,34 +49,75 @@ class Narrator:
 
     def table(self, rows: Mapping[int, Activity]) -> str:
         """One line for each group of ranks that are doing the same thing."""
-        lines = []
-        for row, ranks in fold(rows).items():
-            verb, space, rest = row.doing.partition(" ")
-            doing = _PLURALS.get(verb, verb) + space + rest if len(ranks) > 1 else row.doing
-            lines.append((name_ranks(ranks), doing, self.place(row.site) if row.site else ""))
-        lines.sort(key=lambda line: not line[2])
-        who = max((len(line[0]) for line in lines), default=0)
-        what = max((len(line[1]) for line in lines if line[2]), default=0)
-        return "\n".join(f"  {a:<{who}}  {b:<{what}}   {c}".rstrip() for a, b, c in lines)
+        folded = sorted(fold(rows).items(), key=lambda entry: entry[0].site is None)
+        return self._align([(ranks, (row,)) for row, ranks in folded])
 
-    def stack(self, frames: Sequence[Frame]) -> str:
-        shown = without_harness(frames)
-        lines = [
-            f"  {self.place(frame)} in {frame.function}\n"
-            f"    {linecache.getline(frame.file, frame.line).strip()}".rstrip()
-            for frame in shown
+    def steps(self, rows: Mapping[int, Sequence[Activity]]) -> str:
+        """The same, for ranks that have several lines each."""
+        folded = [
+            (ranks, row) for row, ranks in fold({r: tuple(s) for r, s in rows.items()}).items()
         ]
-        if len(lines) > _DEEPEST_STACK:
-            half = _DEEPEST_STACK // 2
-            lines[half:-half] = [f"  ... {len(lines) - 2 * half} more frames ..."]
-        return "\n".join(lines)
+        shown = folded if self.is_verbose else folded[:_MOST_STACKS]
+        others = [rank for ranks, _ in folded[len(shown) :] for rank in ranks]
+        return self._align(shown) + (f"\n  and more on {name_ranks(others)}" if others else "")
 
-    def stacks(self, records: Iterable[RankRecord]) -> str:
+    def _align(self, rows: Sequence[tuple[Sequence[int], Sequence[Activity]]]) -> str:
+        lines = []
+        for ranks, steps in rows:
+            for index, step in enumerate(steps):
+                verb, space, rest = step.doing.partition(" ")
+                doing = _PLURALS.get(verb, verb) + space + rest if len(ranks) > 1 else step.doing
+                who = "" if index else name_ranks(ranks)
+                lines.append((who, doing, self.place(step.site) if step.site else ""))
+        left = max((len(line[0]) for line in lines), default=0)
+        middle = max((len(line[1]) for line in lines if line[2]), default=0)
+        return "\n".join(f"  {a:<{left}}  {b:<{middle}}   {c}".rstrip() for a, b, c in lines)
+
+    def stack(self, frames: Sequence[Frame], most: int = _DEEPEST_STACK) -> str:
+        entries = [self._entry(frame) for frame in without_harness(frames)]
+        if len(entries) > most + 1 and not (self.is_full or self.is_verbose):
+            entries[most // 2 : most // 2 - most] = [f"  ... {len(entries) - most} more frames ..."]
+        return "\n".join(entries)
+
+    def _entry(self, frame: Frame) -> str:
+        title = f"  {self.place(frame)} in {frame.function}"
+        if self.style == "native":
+            title = f'  File "{frame.file}", line {frame.line}, in {frame.function}'
+        lines = linecache.getlines(frame.file)[: frame.line][-_CONTEXT:]
+        if self.style != "long" or not lines:
+            return f"{title}\n    {linecache.getline(frame.file, frame.line).strip()}".rstrip()
+        starts = [i for i, line in enumerate(lines) if f"def {frame.function}(" in line]
+        *before, last = textwrap.dedent("".join(lines[max(starts, default=0) :])).splitlines() or [
+            ""
+        ]
+        return "\n".join([title, *(f"      {line}".rstrip() for line in before), f"  >   {last}"])
+
+    def stacks(self, records: Iterable[RankRecord], with_torch: bool = True) -> str:
         """The stack of every rank that is still at work, identical ones folded."""
-        texts = {record.rank: self.stack(frames_of(record)) for record in records}
-        return "\n\n".join(
-            f"stack of {name_ranks(ranks)}:\n{text}" for text, ranks in fold(texts).items() if text
+        everything = with_torch or self.is_full
+        stacks = fold(
+            {
+                record.rank: frames
+                for record in records
+                if (
+                    frames := tuple(
+                        frame
+                        for frame in without_harness(frames_of(record))
+                        if everything or tells_calls_apart(frame.file)
+                    )
+                )
+            }
         )
+        shown = list(stacks)[: None if self.is_verbose or self.is_full else _MOST_STACKS]
+        most = _DEEPEST_STACK if with_torch else max(3, _MOST_FRAMES // max(len(shown), 1))
+        texts = [
+            f"stack of {name_ranks(stacks[each])}:\n{self.stack(each, most)}" for each in shown
+        ]
+        if others := [
+            rank for each, ranks in stacks.items() if each not in shown for rank in ranks
+        ]:
+            texts.append(f"-v shows the stacks of {name_ranks(others)} too.")
+        return "\n\n".join(texts)
 
 
 def fold(by_rank: Mapping[int, T]) -> dict[T, list[int]]:
@@ -85,7 +133,26 @@ def frames_of(record: RankRecord) -> Sequence[Frame]:
     return record.position.frames if record.position else ()
 
 
-def describe(operation: Operation) -> str:
+def name_module(module: Module) -> str:
+    path = ".".join(filter(None, (module.within, module.name)))
+    return f"{module.wrapper}({path or 'the root module'})"
+
+
+def describe(operation: Operation, with_thread: bool = True) -> str:
+    text = _describe_call(operation)
+    if operation.module:
+        text += f", for {name_module(operation.module)}"
+    if with_thread and operation.thread:
+        is_callback = operation.thread == CALLBACK
+        text += f", in {CALLBACK}" if is_callback else f', on thread "{operation.thread}"'
+    return text
+
+
+def _describe_call(operation: Operation) -> str:
+    if operation.lane == lanes.STORE:
+        return f"{operation.name} for the key {operation.data!r}"
+    if operation.lane == lanes.FUTURE:
+        return "a future that no call stands behind"
     if operation.lane.startswith("new split "):
         return f"{operation.name}, a split that needs all of {operation.group}"
     if lanes.is_creation(operation.lane):
@@ -97,12 +164,19 @@ def describe(operation: Operation) -> str:
         direction = "to" if operation.name == "send" else "from"
         tag = f" with tag {operation.tag}" if operation.tag else ""
         text = f"{operation.name} #{operation.number} {direction} {peer}{tag} in {operation.group}"
-    return f"{text}, {operation.data}" if operation.data else text
+    return f"{text}, {operation.data.removeprefix(', ')}" if operation.data else text
 
 
 def operation_by_id(position: Position | None, issued: int | None) -> Operation | None:
     operations = position.operations if position else ()
     return next((operation for operation in operations if operation.issued == issued), None)
+
+
+def awaited_by(record: RankRecord) -> Operation | None:
+    position = record.position
+    if position is None:
+        return None
+    return operation_by_id(position, max(position.waits[0]) if position.waits else position.awaited)
 
 
 def activity_of(record: RankRecord, stuck: Operation | None) -> Activity:
@@ -115,8 +189,7 @@ def activity_of(record: RankRecord, stuck: Operation | None) -> Activity:
     if record.stack or position is None:
         return Activity("does not answer, as when native code holds the GIL", site)
     phase = "" if position.phase == "call" else f" (in {position.phase})"
-    if stuck is None and position.waits:
-        stuck = operation_by_id(position, max(position.waits[0]))
+    stuck = stuck or awaited_by(record)
     if stuck is None:
         return Activity(f"is still running{phase}", site)
     if position.synchronizing:

@@ -85,6 +85,15 @@ def of_unfinished_teardown(ranks: Collection[int]) -> Aftermath:
     return Aftermath(notices=(text,) if ranks else ())
 
 
+def of_unchecked_calls(records: Sequence[RankRecord]) -> Aftermath:
+    histories = [record.finished.history for record in records if record.finished]
+    cut = next((history for history in histories if history and history.left_out), None)
+    if cut is None:
+        return Aftermath()
+    text = f"the rules of communication saw only the first {len(cut.operations):,} calls of a rank"
+    return Aftermath(notices=(text,))
+
+
 def of_unforkable(reasons: Mapping[int, str]) -> Aftermath:
     return Aftermath(
         notices=tuple(

@@ -20,7 +20,7 @@ class Blame:
     deaths: Mapping[int, Exited]
     # Ranks that never finished, other than those that wait for a peer that ended.
     hung: frozenset[int]
-    # Ranks whose death, hang or unmatched calls nothing excuses.
+    # Ranks whose death, hang, unmatched calls or breach of a rule nothing excuses.
     unexcused: frozenset[int]
     # The reason of an xfail that excused something.
     excuse: str | None
@@ -37,7 +37,7 @@ def assign(records: Sequence[RankRecord], late: Expectation | None, ending: Endi
     causes = _causes(by_rank)
     excused = [(rank, result, excuse_for(result, late)) for rank, result in causes]
     hung = _hung(by_rank, late, ending) if ending else frozenset()
-    at_fault = {*deaths, *hung}
+    at_fault = {*deaths, *hung, *(ending.in_breach if ending else ())}
     if ending and ending.unpaired:
         at_fault.update(_clean_tallies(records))
     covers = {rank: blanket_excuse(by_rank[rank], late) for rank in sorted(at_fault)}
@@ -199,5 +199,5 @@ def _among(ranks: Iterable[int], tally: Tally) -> Tally:
             kept[lane] = present, calls, checksum
         elif lanes.ANY_SOURCE in members:
             # It may have been meant for a send that was never made.
-            return replace(tally, comparable=False)
+            return replace(tally, comparable=False, broken=None)
     return replace(tally, lanes=kept)

@@ -3,9 +3,9 @@
 from __future__ import annotations
 
 import math
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 
-from pytest_distparallel.verdict.pairing import calls_made, unclaimed_sends
+from pytest_distparallel.verdict.pairing import calls_made, is_comparable, unclaimed_sends
 from pytest_distparallel.wire import lanes
 from pytest_distparallel.wire.calls import Operation
 from pytest_distparallel.wire.messages import Position
@@ -16,6 +16,7 @@ class _Simulation:
 
     def __init__(self, positions: Mapping[int, Position]) -> None:
         self._tallies = {rank: position.tally for rank, position in positions.items()}
+        self._keys = [position.keys for position in positions.values()]
         self.by_id = {
             rank: {operation.issued: operation for operation in position.operations}
             for rank, position in positions.items()
@@ -60,6 +61,10 @@ class _Simulation:
         if operation is None:
             return True
         tallies, lane = self._tallies, operation.lane
+        if lane == lanes.FUTURE:
+            return False
+        if lane == lanes.STORE:
+            return any(keys is None or _has_key(keys, operation.data) for keys in self._keys)
         if operation.peer == lanes.ANY_SOURCE:
             return unclaimed_sends(tallies, rank, lane) > 0
         if operation.name == "send":
@@ -80,12 +85,18 @@ class _Simulation:
         return agrees and theirs.issued <= held_up_from and not self.ahead_of(member, theirs)
 
 
+def _has_key(written: Sequence[str], key: str) -> bool:
+    """In any store, and under any prefix."""
+    return any(f"/{each}".endswith(f"/{key}") or key.endswith(f"/{each}") for each in written)
+
+
 def stuck_operations(positions: Mapping[int, Position]) -> dict[int, Operation]:
     """For each waiting rank, an operation that can never complete. Empty unless that is provable.
 
     `positions` must be the detailed answers of all ranks.
     """
-    if not all(position.blocked and position.tally.comparable for position in positions.values()):
+    tallies = {rank: position.tally for rank, position in positions.items()}
+    if not (all(position.blocked for position in positions.values()) and is_comparable(tallies)):
         return {}
     simulation = _Simulation(positions)
     stuck: dict[int, Operation] = {}

@@ -3,13 +3,15 @@
 from __future__ import annotations
 
 import signal
+import textwrap
 from collections.abc import Mapping, Sequence
 
-from pytest_distparallel.verdict import pairing
+from pytest_distparallel.verdict import pairing, partings, standstill
 from pytest_distparallel.verdict.activities import (
     Activity,
     Narrator,
     activity_of,
+    awaited_by,
     describe,
     fold,
     frames_of,
@@ -17,10 +19,16 @@ from pytest_distparallel.verdict.activities import (
 from pytest_distparallel.verdict.blame import Blame
 from pytest_distparallel.verdict.longrepr import LongRepr, message_of
 from pytest_distparallel.verdict.records import Ending, RankRecord, Results
+from pytest_distparallel.verdict.rules.checking import breaches_in
+from pytest_distparallel.verdict.rules.evidence import Breach
+from pytest_distparallel.verdict.rules.order import BUFFERED, OPPOSITE
 from pytest_distparallel.verdict.wording import describe_exit, name_ranks
 from pytest_distparallel.wire.calls import Operation
 from pytest_distparallel.wire.frames import Frame, users_line
 from pytest_distparallel.wire.messages import Exited
+
+_MOST_BREACHES = 3
+_WIDTH = 100
 
 
 def explain(
@@ -28,16 +36,23 @@ def explain(
 ) -> LongRepr:
     """`causes` are the failures whose tracebacks are to be shown."""
     longrepr, deaths = LongRepr(), blame.deaths
+    is_deadlock = ending.kind == "deadlock" and bool(blame.hung)
+    breaches = breaches_in(records)
+    mismatch = pairing.first_mismatch({record.rank: record.recent_calls for record in records})
+    if not is_deadlock:
+        # Wrong numbers, an error or a crash may well have come of it.
+        _tell_breaches(longrepr, breaches, records, narrator)
+        if mismatch and any(_is_about(breach, mismatch) for breach in breaches):
+            mismatch = {}
     # A death also raises in waits that we cannot see, such as a store's, and should be read first.
     after = [cause for cause in causes if deaths and "RuntimeError" in cause[1].raised]
     longrepr.tell_failures([cause for cause in causes if cause not in after])
     if ending.kind == "parameters":
         _tell_parameters(longrepr, records, narrator)
         return longrepr
-    is_deadlock = ending.kind == "deadlock" and bool(blame.hung)
-    mismatch = pairing.first_mismatch({record.rank: _operations_of(record) for record in records})
     if mismatch and not is_deadlock:
         _tell_mismatch(longrepr, mismatch, deaths, narrator)
+        longrepr.tell(_last_calls(records, mismatch, narrator))
     tell_deaths(longrepr, deaths, narrator)
     longrepr.tell_failures(after)
     at_fault = {rank for rank, _ in causes} | deaths.keys()
@@ -48,10 +63,14 @@ def explain(
             place = users_line(frames_of(record))
             rows[record.rank] = Activity("did not get through teardown", place)
     if is_deadlock:
-        longrepr.headline("deadlock: no rank can proceed", site)
+        # A cycle is the deadlock itself. Any other breach is likely to be its cause.
+        cause = next((b.title for b in breaches if b.title not in (BUFFERED, OPPOSITE)), None)
+        mismatch = {} if cause else mismatch
+        longrepr.headline("deadlock: no rank can proceed" + (f"; {cause}" if cause else ""), site)
         longrepr.tell(f"deadlock: no rank can proceed\n{narrator.table(rows)}")
         _tell_blocked_hosts(longrepr, records, rows, narrator)
         if _holds_up_a_transfer(records, ending):
+            breaches = [breach for breach in breaches if breach.title != BUFFERED]
             longrepr.tell(
                 "A group's calls run in order here, so a transfer holds up those behind it: "
                 "put the sends and receives in one batch_isend_irecv."
@@ -64,14 +83,22 @@ def explain(
             longrepr.tell(
                 "These calls are paired with one another, and the ranks disagree on them."
             )
+        _tell_breaches(longrepr, breaches, (), narrator)
+        for text in standstill.story(records, ending.stuck, narrator):
+            longrepr.tell(text)
+        longrepr.tell(narrator.stacks((r for r in records if r.is_busy), with_torch=False))
     elif ending.kind == "deadline":
         title = f"timeout: the test did not finish within {ending.seconds:g} s"
         longrepr.headline(title, site)
         longrepr.tell(f"{title}\n{narrator.table(rows)}")
+        if any(map(awaited_by, records)):
+            longrepr.tell(standstill.obstacles(records, narrator))
+        for text in standstill.story(records, {}, narrator):
+            longrepr.tell(text)
         longrepr.tell(narrator.stacks(record for record in records if record.is_busy))
-    elif ending.unpaired and not mismatch:
+    elif ending.unpaired and not mismatch and not any(breach.paired for breach in breaches):
         _tell_leftovers(longrepr, records, rows, narrator)
-    elif at_fault or not mismatch:
+    elif at_fault or not (mismatch or breaches) or (breaches and blame.hung):
         longrepr.headline("not every rank finished the test", site)
         longrepr.tell(narrator.table(rows))
     return longrepr
@@ -131,13 +158,36 @@ def _holds_up_a_transfer(records: Sequence[RankRecord], ending: Ending) -> bool:
         and later.batch > stuck.batch
         for record in records
         if (stuck := ending.stuck.get(record.rank)) and stuck.queue
-        for later in _operations_of(record)
+        for later in record.recent_calls
     )
 
 
-def _operations_of(record: RankRecord) -> Sequence[Operation]:
-    source = record.exited or record.position
-    return source.operations if source else ()
+def _tell_breaches(
+    longrepr: LongRepr,
+    breaches: Sequence[Breach],
+    records: Sequence[RankRecord],
+    narrator: Narrator,
+) -> None:
+    for breach in breaches[: None if narrator.is_verbose else _MOST_BREACHES]:
+        steps = breach.steps[min(breach.steps)]
+        longrepr.headline(breach.title, steps[-1].site or steps[0].site)
+        advice = textwrap.fill(breach.advice, _WIDTH)
+        longrepr.tell(f"{breach.title}\n{narrator.steps(breach.steps)}\n{advice}")
+        if any(call.module for call in breach.paired.values()):
+            longrepr.tell(_last_calls(records, breach.paired, narrator))
+
+
+def _is_about(breach: Breach, calls: Mapping[int, Operation]) -> bool:
+    return any(
+        rank in calls and calls[rank].issued == call.issued for rank, call in breach.paired.items()
+    )
+
+
+def _last_calls(
+    records: Sequence[RankRecord], at: Mapping[int, Operation], narrator: Narrator
+) -> str:
+    recent = {record.rank: record.recent_calls for record in records}
+    return partings.last_calls(recent, at[min(at)], narrator)
 
 
 def _activity(record: RankRecord, ending: Ending, blame: Blame) -> Activity:
@@ -191,6 +241,8 @@ def _tell_leftovers(
     title = "unfinished communication: the ranks' calls do not pair up"
     longrepr.headline(title, next((operation.site for operation in left.values()), None))
     longrepr.tell(f"{title}\n{narrator.table(rows)}")
+    if left:
+        longrepr.tell(_last_calls(records, left, narrator))
 
 
 def _tell_parameters(longrepr: LongRepr, records: Sequence[RankRecord], narrator: Narrator) -> None:

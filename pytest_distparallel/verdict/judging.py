@@ -33,6 +33,15 @@ class Verdict:
         longrepr.tell(text)
         return cls("failed", when, longrepr.serialised(), fault=fault)
 
+    def with_remark(self, text: str) -> Verdict:
+        """For a failure: the same, with a last paragraph."""
+        if not isinstance(self.longrepr, dict):
+            return replace(self, longrepr=f"{self.longrepr}\n{text}")
+        longrepr = LongRepr()
+        longrepr.append(self.longrepr)
+        longrepr.tell(text)
+        return replace(self, longrepr=longrepr.serialised())
+
     @classmethod
     def of_teardown(cls, problems: Sequence[Verdict]) -> Verdict:
         """One error that tells of them all, since pytest has one report for a teardown."""
@@ -52,7 +61,8 @@ def judge(
     """`late` is a marker that no rank has. `must_call` is False for work with no call phase."""
     if must_call and (silent := [record.rank for record in records if _never_ran(record)]):
         return Verdict.failure(f"{name_ranks(silent)} never reported running the test")
-    if ending.kind != "finished" or ending.unpaired or any(r.ended_badly for r in records):
+    is_amiss = ending.kind != "finished" or ending.unpaired or ending.in_breach
+    if is_amiss or any(record.ended_badly for record in records):
         verdict = _judge_fault(records, ending, narrator, late, must_call)
         if verdict.outcome == "failed":
             return verdict

@@ -25,10 +25,47 @@ def unclaimed_sends(tallies: Mapping[int, Tally], destination: int, lane: str) -
     return total
 
 
+def spoiled_groups(tallies: Mapping[int, Tally]) -> set[str] | None:
+    """Those in which a wait raised on some members only. None if no group can be trusted."""
+    if any(not tally.comparable and not tally.broken for tally in tallies.values()):
+        return None
+    broken = {rank: {tuple(place) for place in t.broken or ()} for rank, t in tallies.items()}
+    return {
+        lanes.group_of(lane)
+        for tally in tallies.values()
+        for lane, number in tally.broken or ()
+        if lane not in tally.lanes
+        or any((lane, number) not in broken.get(member, ()) for member in tally.lanes[lane][0])
+    }
+
+
+def is_comparable(tallies: Mapping[int, Tally]) -> bool:
+    return spoiled_groups(tallies) == set()
+
+
+def has_unanswered_call(position: Position, tallies: Mapping[int, Tally]) -> bool:
+    return any(
+        calls_made(tallies, member, operation.lane) < operation.number
+        for operation in position.operations
+        if operation.issued in position.outstanding
+        for member in operation.members
+    )
+
+
+def _lanes_at_odds(tallies: Mapping[int, Tally], spoiled: set[str]) -> set[str]:
+    """After an error on some ranks, calls may rightly be missing, but not of different kinds."""
+    checksums: dict[tuple[str, int], set[int]] = {}
+    for tally in tallies.values():
+        for lane, (_, calls, checksum) in tally.lanes.items():
+            if lanes.group_of(lane) not in spoiled:
+                checksums.setdefault((lane, calls), set()).add(checksum)
+    return {lane for (lane, _), found in checksums.items() if len(found) > 1}
+
+
 def unpaired_lanes(tallies: Mapping[int, Tally]) -> set[str]:
     """The lanes in which ranks that have all finished made different calls."""
-    if not all(tally.comparable for tally in tallies.values()):
-        return set()
+    if (spoiled := spoiled_groups(tallies)) != set():
+        return _lanes_at_odds(tallies, spoiled) if spoiled else set()
     unpaired = set()
     for lane, members in {n: e[0] for t in tallies.values() for n, e in t.lanes.items()}.items():
         if lanes.is_transfer(lane):

@@ -7,7 +7,7 @@ from dataclasses import dataclass, field, replace
 from typing import Literal
 
 from pytest_distparallel.wire import messages as m
-from pytest_distparallel.wire.calls import Operation
+from pytest_distparallel.wire.calls import History, Operation, Race, Tally
 from pytest_distparallel.wire.codec import Message
 
 # Each with the rank that reported it.
@@ -25,6 +25,7 @@ class RankRecord:
 
     results: tuple[m.PhaseResult, ...] = ()
     warnings: tuple[m.Warned, ...] = ()
+    races: tuple[Race, ...] = ()
     finished: m.Finished | None = None
     expectation: m.Expectation | None = None
     position: m.Position | None = None
@@ -53,6 +54,8 @@ class RankRecord:
                 )
             case m.PhaseResult():
                 return replace(self, results=(*self.results, message), is_reporting=False)
+            case Race():
+                return replace(self, races=(*self.races, message))
             case m.Raised():
                 return replace(self, is_reporting=True)
             case m.Position():
@@ -82,6 +85,21 @@ class RankRecord:
     @property
     def is_busy(self) -> bool:
         return self.finished is None and self.exited is None
+
+    @property
+    def tally(self) -> Tally | None:
+        source = self.finished or self.position
+        return source and source.tally
+
+    @property
+    def history(self) -> History | None:
+        source = self.finished or self.position
+        return source and source.history
+
+    @property
+    def recent_calls(self) -> Sequence[Operation]:
+        source = self.exited or self.position
+        return source.operations if source else ()
 
     @property
     def phases(self) -> list[m.PhaseResult]:
@@ -116,6 +134,8 @@ class Ending:
     stuck: Mapping[int, Operation] = field(default_factory=dict)
     # Whether ranks that finished without a failure left calls unmatched among themselves.
     unpaired: bool = False
+    # Those of the ranks without a failure that broke a rule.
+    in_breach: frozenset[int] = frozenset()
 
 
 def warnings_of(records: Sequence[RankRecord]) -> tuple[m.Warned, ...]:

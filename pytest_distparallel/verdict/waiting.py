@@ -4,10 +4,11 @@ from __future__ import annotations
 
 import math
 from collections.abc import Iterable, Mapping, Sequence
-from dataclasses import dataclass, replace
+from dataclasses import dataclass, field, replace
 
-from pytest_distparallel.verdict import blame, deadlock
+from pytest_distparallel.verdict import blame, deadlock, standstill
 from pytest_distparallel.verdict.records import Ending, RankRecord
+from pytest_distparallel.verdict.rules.checking import ranks_in_breach
 from pytest_distparallel.wire import messages as m
 
 _LONGEST_SLEEP = 0.2
@@ -21,6 +22,10 @@ _TEARDOWN_GRACE = 5.0
 _PROMPT_GRACE = 0.5
 _ANSWER_PATIENCE = 0.75
 STACK_PATIENCE = 3.0
+# After so long without a sign of progress, the user is told what the ranks are doing.
+QUIET_PATIENCE = 10.0
+# A store's answer, or a future's callback, may be on its way where no probe can see it.
+_LEAST_UNSEEN_STALL = 1.0
 # True of the process, whichever run it is on.
 _LASTING = (m.Exited, m.Holding, m.Stack)
 
@@ -82,6 +87,10 @@ class Run:
     # The ranks' counts of events while all of them have been blocked, and since when.
     standstill: tuple[int, ...] | None = None
     standstill_at: float = 0
+    # Since when each wait, and the ranks' counts of events, have been as they are now.
+    unchanged: Mapping[object, float] = field(default_factory=dict)
+    # When the ranks were asked why that is so long. Infinite once the user has been told.
+    asked_why_at: float | None = None
     prompted: tuple[int, float] = (0, -math.inf)
 
     # Once this is set, what is left is to find out where the ranks are.
@@ -111,6 +120,8 @@ class Step:
     dump_stacks: Sequence[int] = ()
     # The rank whose debugger is to get a line from the terminal.
     prompt: int | None = None
+    # The records from which to tell the user of a standstill.
+    notice: Sequence[RankRecord] = ()
 
 
 def step(run: Run, events: Iterable[m.FromRank], now: float) -> Step:
@@ -155,7 +166,33 @@ def _wait(run: Run) -> Step:
         run, ending = _look_at_positions(replace(run, unanswered=None))
         if ending:
             return _end(run, ending)
-    return _probe_if_due(run)
+    return _watch_quiet(run) or _probe_if_due(run)
+
+
+def _watch_quiet(run: Run) -> Step | None:
+    """Find out why ranks have stood still for long with no proof of a deadlock, and say so."""
+    now = run.clock.elapsed
+    if run.asked_why_at is None:
+        if now - min(run.unchanged.values(), default=now) < QUIET_PATIENCE:
+            return None
+        return _probe(replace(run, asked_why_at=now), True, _LONGEST_SLEEP)
+    if now - run.asked_why_at < _ANSWER_PATIENCE:
+        return None
+    if ranks_in_breach(run.records):
+        return _end(run, Ending("settled"))
+    silent = {r.rank for r in run.records if not (r.position and r.position.detailed)}
+    records = [replace(r, position=None) if r.rank in silent else r for r in run.records]
+    if not standstill.looks_stuck(records):
+        return _sleep(replace(run, asked_why_at=None, unchanged={}), 0)
+    return replace(_sleep(replace(run, asked_why_at=math.inf), 0), notice=records)
+
+
+def _note_progress(run: Run) -> Run:
+    positions = {r.rank: r.position for r in run.records if r.position and not r.exited}
+    signs: list[object] = [(rank, p.awaited) for rank, p in positions.items() if p.awaited]
+    signs.append(str([position.clock for position in positions.values()]))
+    now = run.clock.elapsed
+    return replace(run, unchanged={sign: run.unchanged.get(sign, now) for sign in signs})
 
 
 def _interruption(records: Sequence[RankRecord]) -> Ending | None:
@@ -211,7 +248,12 @@ def _look_at_positions(run: Run) -> tuple[Run, Ending | None]:
         if not all(position.detailed for position in positions.values()):
             return run, None
         if stuck := deadlock.stuck_operations(_trusting_failed_ranks(positions, living)):
-            return run, Ending("deadlock", stuck=stuck)
+            is_seen = all(call.number for call in stuck.values())
+            if is_seen or run.clock.elapsed - run.standstill_at >= _LEAST_UNSEEN_STALL:
+                return run, Ending("deadlock", stuck=stuck)
+            return run, None
+        if ranks_in_breach(living):
+            return run, Ending("settled")
     # A new standstill, or a long transfer. Details are costly, so they are not asked for at once.
     return replace(run, standstill=counts, standstill_at=run.clock.elapsed), None
 
@@ -221,7 +263,7 @@ def _trusting_failed_ranks(
 ) -> dict[int, m.Position]:
     """A wait that raised spoils a rank's counts, but one that is done makes no more calls."""
     return {
-        record.rank: replace(position, tally=replace(position.tally, comparable=True))
+        record.rank: replace(position, tally=replace(position.tally, comparable=True, broken=None))
         if record.finished and record.failures
         else position
         for record, position in zip(records, positions.values(), strict=True)
@@ -240,7 +282,10 @@ def _probe_if_due(run: Run) -> Step:
     if (due_in := max(run.probed_at, run.failed_at or 0) + interval - now) > 0:
         return _sleep(run, due_in)
     has_stood = run.standstill is not None and now - run.standstill_at >= stall
-    return _probe(run, has_stood and run.settled_at is None, interval)
+    is_asking_why = run.asked_why_at not in (None, math.inf)
+    return _probe(
+        _note_progress(run), is_asking_why or (has_stood and run.settled_at is None), interval
+    )
 
 
 def _probe(run: Run, detailed: bool, sleep: float) -> Step:
@@ -268,18 +313,23 @@ def _serve_debugger(run: Run, asking: Sequence[int]) -> Step:
     rank = last if last in asking else asking[0]
     records = tuple(replace(r, needs_input=False) if r.rank == rank else r for r in run.records)
     run = replace(run, records=records, prompted=(rank, now), standstill=None, settled_at=None)
-    return Step(run, prompt=rank)
+    return Step(replace(run, unchanged={}), prompt=rank)
 
 
 def _end(run: Run, ending: Ending) -> Step:
     if ending.kind == "deadlock" or (
         ending.kind == "finished" and not any(record.ended_badly for record in run.records)
     ):
-        ending = replace(ending, unpaired=blame.has_unpaired_calls(run.records))
-        if ending.kind == "deadlock" or not ending.unpaired:
+        ending = _with_findings(ending, run.records)
+        if ending.kind == "deadlock" or not (ending.unpaired or ending.in_breach):
             return Step(replace(run, ending=ending), is_over=True)
     records = tuple(replace(record, position=None) for record in run.records)
     return _locate(replace(run, records=records, ending=ending, ended_at=run.clock.elapsed), ending)
+
+
+def _with_findings(ending: Ending, records: Sequence[RankRecord]) -> Ending:
+    unpaired = blame.has_unpaired_calls(records)
+    return replace(ending, unpaired=unpaired, in_breach=ranks_in_breach(records))
 
 
 def _answer_patience(run: Run, ending: Ending) -> float:
@@ -306,5 +356,4 @@ def _locate(run: Run, ending: Ending) -> Step:
     evidence = run.evidence
     if ending.kind in ("settled", "deadline") and not any(r.is_busy for r in evidence):
         ending = Ending("finished")
-    ending = replace(ending, unpaired=blame.has_unpaired_calls(evidence))
-    return Step(replace(run, ending=ending), is_over=True)
+    return Step(replace(run, ending=_with_findings(ending, evidence)), is_over=True)

@@ -4,9 +4,29 @@ from __future__ import annotations
 
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
+from typing import Literal
 
 from pytest_distparallel.wire.codec import Message
 from pytest_distparallel.wire.frames import Frame
+
+# The thread of a call that a future's callback made, on one of the backend's own threads.
+CALLBACK = "a callback"
+
+# What one rank sends to another, or expects from it: the dtype, the shape and the bytes.
+Parcel = tuple[str, Sequence[int], int]
+# A file, a line and a function. Unlike a Frame it is encoded without a call into Python.
+Line = tuple[str, int, str]
+
+
+@dataclass(frozen=True)
+class Module(Message):
+    """The module for which DDP or FSDP made a call."""
+
+    wrapper: str
+    # For FSDP its path, which is empty for the root.
+    name: str
+    # The class of the model that the path starts from, if that is no FSDP root.
+    within: str = ""
 
 
 @dataclass(frozen=True)
@@ -30,6 +50,49 @@ class Operation(Message):
     # Calls in one queue run in order, but for those of one batch, which run together.
     queue: str | None = None
     batch: int = 0
+    nbytes: int = 0
+    # Whether the function that made it also waits for it.
+    blocks: bool = True
+    # The stack without torch's own frames, innermost first.
+    callers: Sequence[Line] = ()
+    module: Module | None = None
+    # Empty for the main thread.
+    thread: str = ""
+    # A transfer has one parcel, and an all-to-all has one of each kind for each member.
+    sends: Sequence[Parcel] = ()
+    receives: Sequence[Parcel] = ()
+
+    # The rest is recorded only at the level "all".
+    # Whether an accelerator's backend would carry it on a cluster.
+    is_portable: bool = False
+    # The shapes that all members should share, each with its number of elements.
+    shapes: Sequence[tuple[int, str]] = ()
+    # A tensor of the call that is not contiguous, in words.
+    strided: str = ""
+    # For each thread, the last of its calls that is sure to come before this one.
+    follows: Mapping[str, int] | None = None
+
+
+@dataclass(frozen=True)
+class History(Message):
+    """The calls that the rules need to see, from the start of a test."""
+
+    operations: Sequence[Operation] = ()
+    # Each wait that ended: the thread, the rank's count of events then, and the call's id.
+    waits: Sequence[tuple[str, int, int]] = ()
+    # How many later calls there was no room for.
+    left_out: int = 0
+
+
+@dataclass(frozen=True)
+class Race(Message):
+    """What a rank did with an asynchronous call's tensors before it waited, if it ever did."""
+
+    kind: Literal["read", "changed", "changed unseen", "never waited"]
+    operation: Operation
+    # The operator or call that touched the tensor, and its line.
+    action: str = ""
+    site: Frame | None = None
 
 
 @dataclass(frozen=True)
@@ -42,3 +105,5 @@ class Tally(Message):
     comparable: bool = True
     # Must be the same on all ranks for them to stay in step.
     step: Sequence[int] = ()
+    # The lane and number of each call that broke off. None if more than that is amiss.
+    broken: Sequence[tuple[str, int]] | None = None

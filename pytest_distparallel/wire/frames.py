@@ -18,6 +18,7 @@ _HARNESS = re.compile(
 )
 _RUNNER = re.compile(r"/pluggy/|/pytest_distparallel/rank/(serving|collecting)\.py")
 _INSTALLED = re.compile(r"/(site|dist)-packages/|/torch/distributed/")
+_TORCH = re.compile(r"/(site|dist)-packages/(torch/|typing_extensions\.py)|/torch/distributed/")
 _STANDARD_LIBRARY = sysconfig.get_path("stdlib") + os.sep
 _DUMPED_FRAME = re.compile(r'  File "(.*)", line (\d+) in (.*)')
 
@@ -37,6 +38,20 @@ def is_users(file: str) -> bool:
         # Installed tests are the user's too.
         return file.rpartition("/")[2].startswith("test_") or "pytest_distparallel/suites/" in file
     return not file.startswith((_STANDARD_LIBRARY, "<"))
+
+
+@functools.cache
+def tells_calls_apart(file: str) -> bool:
+    """The user's code, and the libraries between that and torch."""
+    if is_users(file) or _HARNESS.search(file) or _TORCH.search(file):
+        return is_users(file)
+    return bool(_INSTALLED.search(file)) and "/pytest_distparallel/" not in file
+
+
+@functools.cache
+def is_runner(file: str) -> bool:
+    """Whether this is where pytest hands over to a test or a fixture."""
+    return bool(_RUNNER.search(file))
 
 
 def stack_of(frame: FrameType | None) -> list[Frame]:
@@ -67,13 +82,13 @@ def _unescape(path: str) -> str:
 
 def reaches_runner(frames: Sequence[Frame]) -> bool:
     """Whether this is a main thread's stack, out to where pytest handed over."""
-    return any(_RUNNER.search(frame.file) for frame in frames)
+    return any(is_runner(frame.file) for frame in frames)
 
 
 def without_harness(frames: Sequence[Frame]) -> list[Frame]:
     """The frames from where pytest last handed over to other code."""
     # A forked rank's stack begins with the controller's, which has frames of the user's too.
-    runners = [index for index, frame in enumerate(frames) if _RUNNER.search(frame.file)]
+    runners = [index for index, frame in enumerate(frames) if is_runner(frame.file)]
     inner = frames[runners[-1] :] if runners else frames
     return [frame for frame in inner if not _HARNESS.search(frame.file)]
 

@@ -6,7 +6,7 @@ from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import Any, Literal
 
-from pytest_distparallel.wire.calls import Operation, Tally
+from pytest_distparallel.wire.calls import History, Operation, Tally
 from pytest_distparallel.wire.codec import Message
 from pytest_distparallel.wire.frames import Frame
 from pytest_distparallel.wire.specs import RankSpec
@@ -275,6 +275,17 @@ class Finished(Message):
     refused: bool = False
     # After a failure: the lanes of the groups that it has not destroyed.
     groups: Sequence[str] | None = None
+    history: History | None = None
+
+
+@dataclass(frozen=True)
+class OtherThread(Message):
+    """One that has communicated, waits for communication, or could still act."""
+
+    name: str
+    frames: Sequence[Frame]
+    awaited: Sequence[int]
+    can_act: bool
 
 
 @dataclass(frozen=True)
@@ -301,6 +312,31 @@ class Position(Message):
     outstanding: Sequence[int] = ()
     # Whether a fixture of the test's own has a teardown to run.
     has_teardown: bool = False
+    # The id of the call that the main thread waits for, with a timeout or without; else 0.
+    awaited: int = 0
+    history: History | None = None
+    threads: Sequence[OtherThread] = ()
+    # Why the main thread, or the rank as a whole, might go on by itself. In the third person.
+    hindrance: str = ""
+    is_asleep: bool = False
+    # The keys that it has written to any store. None if it has children, which could write more.
+    keys: Sequence[str] | None = None
+
+
+@dataclass(frozen=True)
+class SpanBegan(Message):
+    """For a trace: a thread enters a call, or a wait for one. `at` is the time of day."""
+
+    thread: int
+    at: float
+    operation: Operation
+    is_wait: bool
+
+
+@dataclass(frozen=True)
+class SpanEnded(Message):
+    thread: int
+    at: float
 
 
 @dataclass(frozen=True)

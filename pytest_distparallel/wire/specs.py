@@ -6,6 +6,7 @@ from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import Any
 
+from pytest_distparallel.wire import variations
 from pytest_distparallel.wire.codec import Message
 
 # One case of a test function: a checksum for each argument.
@@ -73,10 +74,19 @@ class RankSpec(Message):
     seed: int
     # It stands in for another harness's worker, and so has no launcher's variables.
     is_worker: bool = False
+    checks: str = "default"
+    # The seed of its variation, under --dist-vary.
+    variation: int | None = None
+    is_traced: bool = False
     # If this is not the store's port, which the host fills in with its address.
     master_port: int | None = None
     address: str = ""
     store_port: int = 0
+
+    @property
+    def hash_seed(self) -> int | None:
+        """Its own, if it does not share that of the other ranks."""
+        return None if self.variation is None else variations.hash_seed(self.variation, self.rank)
 
     @property
     def is_like_torchruns(self) -> bool:

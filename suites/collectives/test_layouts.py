@@ -6,6 +6,8 @@ from pytest_distparallel.suites.collectives.forms import COLLECTIVES
 from pytest_distparallel.suites.collectives.sweep import name_of, sweep
 from pytest_distparallel.suites.collectives.trial import Case
 
+# What the backend does with such tensors is the question, so they must not fail a rule.
+pytestmark = pytest.mark.world(checks="default")
 each_form = pytest.mark.parametrize("form", COLLECTIVES, ids=name_of)
 
 

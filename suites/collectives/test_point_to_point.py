@@ -17,6 +17,8 @@ from pytest_distparallel.suites.collectives.sweep import (
 from pytest_distparallel.suites.collectives.trial import Case, Trial
 
 each_form = pytest.mark.parametrize("form", POINT_TO_POINT, ids=name_of)
+# These ask whether the backend has a freedom that NCCL lacks.
+beyond_the_rules = pytest.mark.world(checks="default")
 
 
 @pytest.fixture(autouse=True)
@@ -53,6 +55,7 @@ def test_dtypes(world, dtypes):
     sweep(world, [plain, *(Case(form, (7,), dtype) for dtype in usable for form in POINT_TO_POINT)])
 
 
+@beyond_the_rules
 @pytest.mark.parametrize("layout", ["column", "transposed"])
 def test_layout(world, layout):
     sweep(world, [Case(form, layout=layout) for form in POINT_TO_POINT])
@@ -67,6 +70,7 @@ def test_within_a_subgroup(world):
         sweep(world, [Case(form) for form in POINT_TO_POINT], required=True, group=group)
 
 
+@beyond_the_rules
 def test_receive_from_any_rank(world, trial):
     before, after = (world.rank - 1) % world.size, (world.rank + 1) % world.size
     with optional(world):
@@ -80,6 +84,7 @@ def test_receive_from_any_rank(world, trial):
     check_equal(sender, before)
 
 
+@beyond_the_rules
 def test_tags_match_messages_out_of_order(world, trial):
     messages = {tag: trial.value(0, tag) for tag in (1, 2)}
     works, received = [], []

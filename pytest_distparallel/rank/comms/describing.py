@@ -4,14 +4,13 @@ from __future__ import annotations
 
 from collections.abc import Sequence
 from dataclasses import dataclass
-from types import FrameType
 from typing import Any
 
-from pytest_distparallel.internals import of_python, of_torch
+from pytest_distparallel.internals import of_torch
 from pytest_distparallel.internals.torch_originals import dist, torch
+from pytest_distparallel.rank.comms.buffers import dtype_of
 from pytest_distparallel.verdict.wording import name_ranks
 from pytest_distparallel.wire import lanes
-from pytest_distparallel.wire.frames import Frame, is_users
 
 _REDUCE_OPS = {op.value: name for name, op in dist.ReduceOp.RedOpType.__members__.items()}
 
@@ -54,10 +53,10 @@ def describe_call(
     if name in ("send", "recv"):
         index = arguments.get("dst", arguments.get("src"))
         peer = lanes.ANY_SOURCE if index is None else _member(group, index)
-        tag = arguments["tag"] if tensors and tensors[0].device.type in group.tagged else 0
+        tag, is_tagged = arguments["tag"], tensors and tensors[0].device.type in group.tagged
         ends = (me, peer) if name == "send" else (peer, me)
         return fields | {
-            "lane": lanes.transfer_lane(group.lane, tag, *ends),
+            "lane": lanes.transfer_lane(group.lane, tag if is_tagged else 0, *ends),
             "members": ends,
             "signature": str(sum(torch.numel(t) * t.dtype.itemsize for t in tensors)),
             "data": data,
@@ -81,7 +80,7 @@ def _member(group: Group, index: int) -> int:
 def _show(tensors: list[torch.Tensor]) -> str:
     if not tensors:
         return ""
-    first = f"{str(tensors[0].dtype).removeprefix('torch.')}{list(tensors[0].shape)}"
+    first = f"{dtype_of(tensors[0])}{list(tensors[0].shape)}"
     if len(tensors) == 1:
         return first
     if all(tensor.shape == tensors[0].shape for tensor in tensors):
@@ -95,34 +94,3 @@ def _reduce_op(boxed: Any) -> str:
     # Older versions of torch do not let Python see which it is.
     read = getattr(boxed, "op", None)
     return _REDUCE_OPS.get(read(), "SUM") if read else "SUM"
-
-
-def trace_caller() -> tuple[Frame | None, list[object], bool]:
-    """The user's line, the instructions in between, and whether C++ made the call."""
-    frame: FrameType | None = of_python.frame_at(1)
-    while frame is not None and "pytest_distparallel." in frame.f_globals.get("__name__", ""):
-        if is_users(frame.f_code.co_filename):
-            break
-        frame = frame.f_back
-    caller = frame.f_globals.get("__name__", "") if frame else "torch.autograd"
-    from_cpp = caller.startswith(("torch.autograd", "torch.nn", "torch.distributed.utils"))
-    origins: list[object] = []
-    while frame is not None and not is_users(frame.f_code.co_filename):
-        if frame.f_globals.get("__name__", "").startswith("torch."):
-            origins.append((frame.f_code, frame.f_lasti))
-        frame = frame.f_back
-    frame = frame or _caller_of_backward()
-    site = frame and Frame(frame.f_code.co_filename, frame.f_lineno, frame.f_code.co_name)
-    return site, origins, from_cpp
-
-
-def _caller_of_backward() -> FrameType | None:
-    """On an accelerator, the backward pass runs on a thread that has no line of the user's."""
-    frame = next(filter(_is_in_backward, of_python.innermost_frames().values()), None)
-    while frame is not None and not is_users(frame.f_code.co_filename):
-        frame = frame.f_back
-    return frame
-
-
-def _is_in_backward(frame: FrameType) -> bool:
-    return of_torch.is_backward(frame.f_code)

@@ -8,7 +8,8 @@ from typing import Any
 
 from pytest_distparallel.internals import of_torch
 from pytest_distparallel.internals.torch_originals import dist
-from pytest_distparallel.rank.comms.describing import describe_group, trace_caller
+from pytest_distparallel.rank.comms.callers import Callers
+from pytest_distparallel.rank.comms.describing import describe_group
 from pytest_distparallel.rank.comms.ledger import Call, Ledger
 from pytest_distparallel.verdict.wording import name_ranks
 from pytest_distparallel.wire import lanes
@@ -16,8 +17,8 @@ from pytest_distparallel.world import World
 
 
 class GroupCreation:
-    def __init__(self, ledger: Ledger, world: World) -> None:
-        self._ledger, self._world = ledger, world
+    def __init__(self, ledger: Ledger, callers: Callers, world: World) -> None:
+        self._ledger, self._callers, self._world = ledger, callers, world
         # A test may make a world of its own, in which rank numbers are not ours.
         self.renumbered = False
 
@@ -41,10 +42,13 @@ class GroupCreation:
         if is_default:
             self.renumbered = (rank, size) != (world.rank, world.size)
             members = list(range(size))
-        self._ledger.comparable &= not self.renumbered
+            self._ledger.worlds += 1
         if self.renumbered:
+            self._ledger.broken = None
             return proceed()
         calls, is_member = [], world.rank in members
+        if not is_default and backend != "fake":
+            self._note_members(name, members)
         # torch has those who stay out of a group split whatever its backend is.
         splitter = of_torch.splitting_backend()
         if splitter and (not is_member or splitter in str(backend)):
@@ -53,6 +57,15 @@ class GroupCreation:
             kind = "init_process_group" if is_default else "new_group"
             calls.append(self._issue(kind, lanes.group_lane(name, members), members, timeout))
         return self._meet(calls, proceed)
+
+    def _note_members(self, name: str, members: Sequence[int]) -> None:
+        """Ranks that stay out of a group must name the same members too."""
+        fields = {
+            "name": "new_group",
+            "lane": lanes.roster_lane(self._ledger.worlds, name),
+            "members": members,
+        }
+        self._ledger.remember(fields | {"site": self._callers.trace().site})
 
     def _split(self, proceed: Callable[[], Any], parent: dist.ProcessGroup, *_: object) -> Any:
         __tracebackhide__ = True
@@ -74,7 +87,7 @@ class GroupCreation:
                 "members": list(members),
                 "signature": "",
                 "data": "",
-                "site": trace_caller()[0],
+                **self._callers.trace().fields(),
             },
             timeout=lambda: timeout.total_seconds() if timeout else None,
         )

@@ -10,7 +10,7 @@ from pytest_distparallel.wire.calls import Operation
 from pytest_distparallel.wire.codec import decode, encode
 
 _SLOTS = 16
-_SLOT_SIZE = 4096
+_SLOT_SIZE = 16384
 
 
 class Journal:

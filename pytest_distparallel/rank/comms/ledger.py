@@ -5,17 +5,21 @@ from __future__ import annotations
 import math
 from collections import deque
 from collections.abc import Callable, Sequence
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from typing import Any, TypeVar
 
-from pytest_distparallel.internals.originals import threading, zlib
+from pytest_distparallel.internals.originals import threading, time, zlib
 from pytest_distparallel.rank.comms.journal import Journal
-from pytest_distparallel.wire.calls import Operation, Tally
+from pytest_distparallel.wire.calls import History, Operation, Tally
+from pytest_distparallel.wire.codec import Message
+from pytest_distparallel.wire.messages import SpanBegan, SpanEnded
 
 T = TypeVar("T")
 
 # Older operations are taken to have completed.
 WINDOW = 1024
+# The most calls of one test that the rules get to see.
+HISTORY = 20_000
 _BROKEN_WAITS = 16
 # The shortest of torch's own timeouts. A test cannot be counting on one that long.
 _DEFAULT_GROUP_TIMEOUT = 600
@@ -44,13 +48,20 @@ def _identity(error: BaseException) -> object:
     return id(error), type(error), message.partition("\n")[0]
 
 
+def _mark(number: int, signature: str) -> int:
+    """A call's share of its lane's checksum, which can be taken out again."""
+    return zlib.crc32(f"{number} {signature}".encode()) if signature else 0
+
+
 class Ledger:
-    def __init__(self, journal: Journal) -> None:
-        self._journal = journal
+    def __init__(self, journal: Journal, trace: Callable[[Message], None] | None = None) -> None:
+        self._journal, self._trace = journal, trace
         self.lock = threading.RLock()
         self.clock = 0
         # By thread. None stands for a wait that may end by itself, or that we know nothing of.
         self.waits: dict[int, Sequence[Call] | None] = {}
+        # The same, with the waits that have a timeout.
+        self.awaited: dict[int, Sequence[Call]] = {}
         # Once the ranks are out of step, a new call could only pair with the wrong one.
         self.refuses_calls = False
         # Kept from run to run, as pytest tells of a thread's exception only later.
@@ -67,7 +78,15 @@ class Ledger:
             self.queued: deque[tuple[Call, int]] = deque(maxlen=WINDOW)
             # The calls behind each future that is not complete; none if we do not know them.
             self.futures: dict[object, Sequence[Call]] = {}
-            self.comparable = True
+            # The calls whose waits raised. None if the counts cannot be trusted at all.
+            self.broken: list[tuple[str, int]] | None = []
+            # The keys written to stores, unless they are too many.
+            self.keys: set[str] | None = set()
+            # How many default groups the test has made.
+            self.worlds = 0
+            self._history: list[Operation] = []
+            self._waits: list[tuple[str, int, int]] = []
+            self._left_out = 0
             self.refusals = 0
             self._journal.clear()
 
@@ -75,7 +94,7 @@ class Ledger:
         """Add a call to a lane, and return its number there."""
         with self.lock:
             _, number, checksum = self.lanes.get(lane, (members, 0, 0))
-            self.lanes[lane] = members, number + by, zlib.crc32(signature.encode(), checksum)
+            self.lanes[lane] = members, number + by, checksum ^ _mark(number + by, signature)
             return number + by
 
     def issue(self, operation: dict[str, Any], **details: Any) -> Call:
@@ -95,7 +114,39 @@ class Ledger:
                 del self.unwaited[next(iter(self.unwaited))]
             self.operations.append(issued)
             self._journal.write(issued)
+            if issued.sends or issued.receives or issued.module or issued.follows is not None:
+                self._keep(issued)
         return call
+
+    def aside(self, operation: dict[str, Any], **details: Any) -> Call:
+        """A wait that pairs with no call of a peer's, and so is in no lane."""
+        with self.lock:
+            self.clock += 1
+            blank = {"group": "", "signature": "", "data": "", "number": 0}
+            return Call(Operation(issued=self.clock, **blank | operation), **details)
+
+    def remember(self, operation: dict[str, Any]) -> None:
+        """The same, for something that only the rules need to see."""
+        with self.lock:
+            self._keep(self.aside(operation, timeout=lambda: None).operation)
+
+    def _keep(self, operation: Operation) -> None:
+        if len(self._history) < HISTORY:
+            self._history.append(replace(operation, callers=()))
+        else:
+            self._left_out += 1
+
+    def note_wait(self, call: Call, thread: str) -> None:
+        """For the rule on order: this thread's later calls start only once the call is complete."""
+        with self.lock:
+            if len(self._waits) < HISTORY:
+                self._waits.append((thread, self.clock, call.operation.issued))
+
+    def history(self, most: int = HISTORY) -> History | None:
+        with self.lock:
+            left_out = self._left_out + max(0, len(self._history) - most)
+            kept = History(self._history[:most], self._waits[:most], left_out)
+            return kept if self._history else None
 
     def retract(self, call: Call) -> None:
         """Forget a call that the backend refused outright."""
@@ -106,23 +157,36 @@ class Ledger:
             self.unwaited.pop(operation.issued, None)
             if operation in self.operations:
                 self.operations.remove(operation)
+            if self._history and self._history[-1].issued >= operation.issued:
+                self._history = [kept for kept in self._history if kept.issued != operation.issued]
 
-    def block_on(self, calls: Sequence[Call] | None, proceed: Callable[[], T]) -> T:
-        """Run `proceed`, during which this thread needs `calls` to complete."""
+    def block_on(
+        self,
+        calls: Sequence[Call] | None,
+        proceed: Callable[[], T],
+        is_wait: bool = False,
+        timed: bool = False,
+    ) -> T:
+        """Run `proceed`, during which this thread needs `calls` to complete, or a timeout."""
         __tracebackhide__ = True
         thread = threading.get_ident()
-        self.waits[thread] = calls
+        if self._trace and calls:
+            self._trace(SpanBegan(thread, time.time(), calls[0].operation, is_wait))
+        self.waits[thread], self.awaited[thread] = None if timed else calls, calls or ()
         try:
             return proceed()
         finally:
             self.waits.pop(thread, None)
+            self.awaited.pop(thread, None)
             self.clock += 1
+            if self._trace and calls:
+                self._trace(SpanEnded(thread, time.time()))
 
     def wait_for(self, calls: Sequence[Call], proceed: Callable[[], T], timed: bool = False) -> T:
         """Like `block_on`, for calls that the backend has accepted."""
         __tracebackhide__ = True
         try:
-            return self.block_on(None if timed else calls or None, proceed)
+            return self.block_on(calls or None, proceed, True, timed)
         except BaseException as error:
             self.break_off(calls, error)
             raise
@@ -153,9 +217,23 @@ class Ledger:
         return complete
 
     def break_off(self, calls: Sequence[Call], error: BaseException) -> None:
-        """A wait raised, after which neither the counts nor the group can be trusted."""
-        self.comparable = False
+        """A wait raised. Unless it did so on every member, the group's counts mean no more."""
+        with self.lock:
+            if not calls:
+                self.broken = None
+            for operation in (call.operation for call in calls):
+                place = operation.lane, operation.number
+                if self.broken is not None and place not in self.broken and place[0] in self.lanes:
+                    self.broken.append(place)
+                    self._unmark(operation)
         self.note_error(calls, error)
+
+    def _unmark(self, operation: Operation) -> None:
+        """The backend has told the test of any disagreement, and the test may expect that."""
+        if operation.peer is None:
+            members, number, checksum = self.lanes[operation.lane]
+            mark = _mark(operation.number, operation.signature)
+            self.lanes[operation.lane] = members, number, checksum ^ mark
 
     def note_error(self, calls: Sequence[Call], error: BaseException) -> None:
         self._broken.append((_identity(error), calls))
@@ -186,4 +264,5 @@ class Ledger:
 
     def tally(self, *step: int) -> Tally:
         with self.lock:
-            return Tally(dict(self.lanes), self.comparable, (self.refusals, *step))
+            broken = self.broken and list(self.broken)
+            return Tally(dict(self.lanes), broken == [], (self.refusals, *step), broken or None)

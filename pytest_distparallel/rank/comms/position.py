@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterable, Mapping, Sequence
+from collections.abc import Iterable, Iterator, Mapping, Sequence, Set
 
 import pytest
 
@@ -11,12 +11,16 @@ from pytest_distparallel.internals import of_python, of_torch
 from pytest_distparallel.internals.originals import os, signal, threading
 from pytest_distparallel.rank import threads
 from pytest_distparallel.rank.comms.breaking_off import break_off_waits
-from pytest_distparallel.rank.comms.ledger import Call, Ledger
+from pytest_distparallel.rank.comms.callers import Callers
+from pytest_distparallel.rank.comms.ledger import WINDOW, Call, Ledger
 from pytest_distparallel.rank.comms.spinning import spinning_in
 from pytest_distparallel.rank.link import Link
 from pytest_distparallel.rank.teardowns import Teardowns
 from pytest_distparallel.rank.threads import Place
-from pytest_distparallel.wire.messages import Position, Probe
+from pytest_distparallel.wire import lanes
+from pytest_distparallel.wire.calls import CALLBACK
+from pytest_distparallel.wire.messages import OtherThread, Position, Probe
+from pytest_distparallel.wire.specs import RankSpec
 from pytest_distparallel.world import World
 
 FINISHED = "finished"
@@ -24,10 +28,10 @@ FINISHED = "finished"
 
 class Responder:
     def __init__(
-        self, link: Link, ledger: Ledger, teardowns: Teardowns, asynchronous: bool
+        self, link: Link, ledger: Ledger, callers: Callers, teardowns: Teardowns, spec: RankSpec
     ) -> None:
-        self._teardowns = teardowns
-        self._link, self._ledger, self._asynchronous = link, ledger, asynchronous
+        self._teardowns, self._callers, self._is_blind = teardowns, callers, spec.checks == "off"
+        self._link, self._ledger, self._asynchronous = link, ledger, spec.asynchronous
         self._main = threading.get_ident()
         self._device: tuple[pytest.Config, World] | None = None
         self.phase = "start-up"
@@ -70,21 +74,27 @@ class Responder:
         ledger = self._ledger
         with ledger.lock:
             clock, phase = ledger.clock, self.phase
-            places = threads.places(with_stack=self._main if detailed else None)
+            places = threads.places(with_stacks=detailed)
             # The main thread comes first, so that reports speak of its wait.
             places = {self._main: places[self._main]} | places
             on_device = self._waiting_for_device(places)
             needs = {i: self._needs(i, place, i in on_device) for i, place in places.items()}
             waits = [calls for calls in needs.values() if calls]
             idle = [ident for ident, calls in needs.items() if not calls]
-            blocked = all(self._cannot_act(ident, places[ident], bool(waits)) for ident in idle)
+            able = {i for i in idle if not self._cannot_act(i, places[i], bool(waits))}
             # A future's callbacks are as good as a thread that waits for its calls.
             futures = list(ledger.futures.values())
-            blocked &= all(map(self._must_complete, futures)) and not _alarm_is_set()
+            blocked = not able and all(map(self._must_complete, futures)) and not _alarm_is_set()
+            own = needs[self._main] or self._awaited_by(self._main)
+            awaited = own[-1].operation.issued if own else 0
             if not detailed:
-                return Position(clock, phase, blocked)
-            if blocked:
-                waits += futures
+                return Position(clock, phase, blocked, awaited=awaited)
+            if blocked or (self._is_on_future(self._main) and not waits):
+                waits += filter(None, futures)
+            if not waits and self._is_on_future(self._main):
+                waits.append(own)
+            asides = [c.operation for calls in list(ledger.awaited.values()) for c in calls]
+            keys = None if ledger.keys is None or threads.has_children() else list(ledger.keys)
             return Position(
                 clock,
                 phase,
@@ -94,17 +104,23 @@ class Responder:
                 synchronizing=self._main in on_device,
                 frames=places[self._main].stack,
                 tally=ledger.tally(),
-                operations=list(ledger.operations),
+                operations=[*ledger.operations, *(each for each in asides if not each.number)],
                 queued=[(call.operation.issued, clock) for call, clock in ledger.queued],
                 outstanding=list(ledger.unwaited),
                 has_teardown=bool(self._teardowns.of_the_test),
+                awaited=awaited,
+                history=ledger.history(WINDOW),
+                threads=list(self._other_threads(places, needs, able)),
+                hindrance=self._hindrance(self._main in able),
+                is_asleep=threads.is_asleep(self._main),
+                keys=keys,
             )
 
     def _needs(self, ident: int, place: Place, on_device: bool) -> Sequence[Call]:
         """The calls that must complete before a thread can go on; none if it might anyway."""
         ledger = self._ledger
         if ident in ledger.waits:
-            calls = ledger.waits.get(ident) or []
+            calls = [] if self._is_on_future(ident) else ledger.waits.get(ident) or []
         elif on_device:
             calls = [call for call, _ in ledger.queued]
             # The device's own synchronize, unlike a stream's or an event's, waits for everything.
@@ -121,13 +137,44 @@ class Responder:
             return calls
         return []
 
+    def _is_on_future(self, ident: int) -> bool:
+        """Such a thread is as good as parked: the calls behind the future are counted apart."""
+        return any(call.operation.lane == lanes.FUTURE for call in self._awaited_by(ident))
+
+    def _awaited_by(self, ident: int) -> Sequence[Call]:
+        return self._ledger.awaited.get(ident, ())
+
+    def _hindrance(self, main_can_act: bool) -> str:
+        ledger = self._ledger
+        if self._is_blind:
+            return "has its calls unseen, as the checks are off"
+        if main_can_act and self._awaited_by(self._main):
+            is_timed = not self._must_complete(ledger.waits.get(self._main) or [])
+            return "waits with a timeout, which may end the wait" if is_timed else ""
+        if _alarm_is_set():
+            return "has an alarm set, whose handler could act"
+        if not all(map(self._must_complete, ledger.futures.values())):
+            return "has a future that may complete by itself, and run a callback"
+        return ""
+
+    def _other_threads(
+        self, places: Mapping[int, Place], needs: Mapping[int, Sequence[Call]], able: Set[int]
+    ) -> Iterator[OtherThread]:
+        have_called = {operation.thread for operation in self._ledger.operations}
+        for ident, place in places.items():
+            name = self._callers.name_of(ident) or CALLBACK
+            if ident != self._main and (needs[ident] or ident in able or name in have_called):
+                awaited = [call.operation.issued for call in needs[ident]]
+                yield OtherThread(name, place.stack, awaited, ident in able)
+
     def _must_complete(self, calls: Sequence[Call]) -> bool:
         """Whether a wait for these calls is known to end in no other way."""
         return bool(calls) and not any(map(self._ledger.is_timed, calls))
 
     def _cannot_act(self, ident: int, place: Place, others_wait: bool) -> bool:
-        parked = place.parked and threads.is_asleep(ident)
-        if ident != self._main:
+        is_on_future = self._is_on_future(ident)
+        parked = (place.parked or place.is_idle or is_on_future) and threads.is_asleep(ident)
+        if ident != self._main or (parked and is_on_future):
             return parked
         # On an accelerator the backward pass runs on another thread, which may be the one waiting.
         in_backward = self._asynchronous and of_torch.is_backward(place.code)

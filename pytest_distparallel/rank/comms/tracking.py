@@ -7,38 +7,55 @@ collectives, of pipelining, and of C++ callers such as DDP's reducer.
 from __future__ import annotations
 
 import math
-from collections.abc import Callable, Iterator
+from collections.abc import Callable
 from typing import Any
 
-from pytest_distparallel.internals import of_torch
+from pytest_distparallel.internals import of_torch, of_torch_access
 from pytest_distparallel.internals.originals import functools, time, weakref
 from pytest_distparallel.internals.torch_originals import dist, torch
-from pytest_distparallel.rank.comms.describing import (
-    Group,
-    describe_call,
-    describe_group,
-    trace_caller,
-)
+from pytest_distparallel.rank.comms.buffers import Buffers, buffers_of, layouts, parcels, tensors_in
+from pytest_distparallel.rank.comms.callers import Caller, Callers
+from pytest_distparallel.rank.comms.delays import Delays
+from pytest_distparallel.rank.comms.describing import Group, describe_call, describe_group
+from pytest_distparallel.rank.comms.flights import Flights
+from pytest_distparallel.rank.comms.futures import Futures
 from pytest_distparallel.rank.comms.group_creation import GroupCreation
 from pytest_distparallel.rank.comms.ledger import WINDOW, Call, Ledger
+from pytest_distparallel.rank.comms.stores import Stores
+from pytest_distparallel.rank.comms.thread_order import ThreadOrder
 from pytest_distparallel.rank.device_calls import aimed_at
 from pytest_distparallel.wire import lanes
+from pytest_distparallel.wire.calls import Race
 from pytest_distparallel.wire.specs import RankSpec
 from pytest_distparallel.world import World
 
 
 class Tracker:
-    def __init__(self, ledger: Ledger, world: World, spec: RankSpec) -> None:
-        self._ledger, self._world = ledger, world
+    def __init__(
+        self,
+        ledger: Ledger,
+        callers: Callers,
+        world: World,
+        spec: RankSpec,
+        report: Callable[[Race], None],
+    ) -> None:
+        self._ledger, self._callers, self._world, self._spec = ledger, callers, world, spec
         self._asynchronous, self._in_order = spec.asynchronous, spec.runs_in_order
-        self._backends_with_tags = spec.backends_with_tags
         self._groups: weakref.WeakKeyDictionary[Any, Group | None] = weakref.WeakKeyDictionary()
         # By address, so that a work that the test drops dies as it would without us.
         self._by_work: dict[int, list[Call]] = {}
         self._by_storage: dict[int, Call] = {}
         # The transfers of the batch that is being put together.
         self._coalesced: list[Call] = []
-        self._creation = GroupCreation(ledger, world)
+        # The last `batch_isend_irecv`, and the id of its first transfer.
+        self._batch: tuple[int | None, int] = None, 0
+        self._creation = GroupCreation(ledger, callers, world)
+        self._delays = Delays(spec)
+        # These two serve the level "all".
+        self._flights = Flights(report) if spec.checks == "all" else None
+        self._order = ThreadOrder() if spec.checks == "all" else None
+        on_use = self._flights.end_with if self._flights else lambda _: None
+        self._futures = Futures(ledger, callers, world.rank, on_use)
         self._main_stream = self._current_stream()
         self._synchronize = aimed_at(world.device, "synchronize") if spec.asynchronous else None
 
@@ -51,8 +68,23 @@ class Tracker:
         of_torch.intercept_batch_end(self._end_batch)
         of_torch.intercept_wait(self._wait)
         of_torch.intercept_futures(self._hand_out_future)
+        self._futures.install()
+        # Another harness's workers share their stores with the test that launched them.
+        if not self._spec.is_worker:
+            Stores(self._ledger, self._callers, self._world.size).install()
+        if self._flights and self._order:
+            self._flights.install()
+            self._order.install()
+            of_torch_access.intercept_completion(self._poll, self._order_after)
 
-    def forget(self) -> None:
+    def begin_test(self) -> None:
+        self._delays.restart()
+        self._delays.pause()
+
+    def finish(self, is_clean: bool) -> None:
+        """`is_clean` unless the work failed or was skipped."""
+        if self._flights:
+            self._flights.finish(is_clean and self._ledger.broken == [])
         self._by_work.clear()
         self._by_storage.clear()
         self._coalesced.clear()
@@ -63,7 +95,7 @@ class Tracker:
         if self._synchronize:
             ledger = self._ledger
             pending = [*ledger.unwaited.values(), *(call for call, _ in ledger.queued)]
-            ledger.block_on(pending, self._synchronize)
+            ledger.block_on(pending, self._synchronize, is_wait=True)
 
     def _launch(
         self,
@@ -76,10 +108,14 @@ class Tracker:
         __tracebackhide__ = True
         # Trailing arguments that have their default value are left out.
         arguments = dict(zip(names, values, strict=False))
+        self._delays.pause()
         with of_torch.unobserved():
-            call, from_cpp = self._record(name, agreed, arguments, values[agreed or 0])
-        if call is None:
+            recorded = self._record(name, agreed, arguments, values)
+        if recorded is None:
             return proceed()
+        call, buffers, caller = recorded
+        if self._flights:
+            self._flights.check(call, buffers)
         started = time.monotonic()
         try:
             if self._ledger.refuses_calls:
@@ -97,32 +133,51 @@ class Tracker:
             if isinstance(error, RuntimeError if is_transfer or timed_out else dist.DistError):
                 self._ledger.note_error([call], error)
             raise
-        self._follow(call, result, values[0], arguments.get("async_op", True), from_cpp)
+        if self._flights:
+            self._flights.begin(call, buffers)
+        self._follow(call, result, values[0], arguments.get("async_op", True), caller.from_cpp)
         return result
 
     def _record(
-        self, name: str, agreed: int | None, arguments: dict[str, Any], data: Any
-    ) -> tuple[Call | None, bool]:
-        """The call, unless it moves no real data or cannot be placed, and whether C++ made it."""
+        self, name: str, agreed: int | None, arguments: dict[str, Any], values: tuple[Any, ...]
+    ) -> tuple[Call, Buffers, Caller] | None:
+        """None for a call that moves no real data, or cannot be placed."""
         process_group = dist.ProcessGroup.unbox(arguments["process_group"])
-        tensors = list(_tensors_in(data))
+        tensors = list(tensors_in(values[agreed or 0]))
         group = self._describe_group(process_group)
         if group is None or (tensors and tensors[0].is_meta):
-            return None, False
-        device_type = tensors[0].device.type if tensors else self._world.device.type
-        timeout = arguments.get("timeout", -1)
-        site, origins, from_cpp = trace_caller()
-        operation = describe_call(self._world.rank, name, group, arguments, tensors, agreed)
-        streamed = self._asynchronous and device_type == self._world.device.type
+            return None
+        world, timeout = self._world, arguments.get("timeout", -1)
+        device_type = tensors[0].device.type if tensors else world.device.type
+        buffers = buffers_of(name, values, arguments.get("root_rank") == process_group.rank())
+        caller = self._callers.trace()
+        operation = describe_call(world.rank, name, group, arguments, tensors, agreed)
+        operation |= caller.fields() | parcels(name, arguments, buffers, len(group.members))
+        is_transfer = "peer" in operation
+        operation["nbytes"] = buffers.nbytes
+        operation["blocks"] = caller.blocks if is_transfer else not arguments.get("async_op", True)
+        if caller.batch is not None and caller.batch == self._batch[0]:
+            operation["batch"] = self._batch[1]
+        streamed = self._asynchronous and device_type == world.device.type
         if streamed and self._in_order and device_type not in group.tagged:
             operation |= self._place_in_queue(process_group, group, operation.get("peer"))
+        if self._order:
+            # The host's tensors go through the host's backend on a cluster too.
+            is_portable = device_type == world.device.type and name != "monitored_barrier"
+            operation |= layouts(name, arguments, buffers)
+            operation |= {"follows": self._order.now(), "is_portable": is_portable}
+            operation["site"] = caller.site or self._order.origin()
         call = self._ledger.issue(
-            operation | {"site": site},
+            operation,
             timeout=functools.partial(_timeout, timeout, weakref.ref(process_group), device_type),
             streamed=streamed,
-            origins=origins,
+            origins=caller.origins,
         )
-        return call, from_cpp
+        if caller.batch is not None:
+            self._batch = caller.batch, call.operation.batch
+        if self._order:
+            self._order.note(call.operation)
+        return call, buffers, caller
 
     def _place_in_queue(
         self, process_group: dist.ProcessGroup, group: Group, peer: int | None
@@ -148,7 +203,7 @@ class Tracker:
         self._by_work.pop(address, None)
         self._by_work[address] = calls
         if len(self._by_work) > WINDOW:
-            self._by_work.pop(next(iter(self._by_work)), None)
+            self._end_flights(self._by_work.pop(next(iter(self._by_work)), []))
 
     def _follow(
         self, call: Call, result: Any, outputs: Any, async_op: bool, from_cpp: bool
@@ -167,14 +222,14 @@ class Tracker:
             self._ledger.settle(call, holds_up_later_calls=False)
         if len(self._by_storage) > WINDOW:
             self._by_storage.clear()
-        for tensor in _tensors_in(outputs):
+        for tensor in tensors_in(outputs):
             self._by_storage[_storage_of(tensor)] = call
 
     def _describe_group(self, group: dist.ProcessGroup) -> Group | None:
         if self._creation.renumbered:
             return None
         if group not in self._groups:
-            self._groups[group] = describe_group(group, self._backends_with_tags)
+            self._groups[group] = describe_group(group, self._spec.backends_with_tags)
         return self._groups[group]
 
     def _wait(self, proceed: Callable[[], Any], work: dist.Work, *timeout: object) -> Any:
@@ -189,13 +244,33 @@ class Tracker:
     def _hand_out_future(self, proceed: Callable[[], Any], work: dist.Work) -> Any:
         __tracebackhide__ = True
         calls, future = self._by_work.get(of_torch.address_of(work), []), proceed()
+        self._futures.add(future)
         if not future.done():
             future.add_done_callback(self._ledger.expect_future(calls))
+        if self._flights:
+            self._flights.hand_to(future, calls)
         for call in calls:
             # On a device a future is complete at once, and a stream waits for its work unseen.
             if call.streamed:
                 self._ledger.queue(call, holds_up_later_calls=False)
         return future
+
+    def _poll(self, proceed: Callable[[], Any], handle: Any) -> Any:
+        is_complete = proceed()
+        if is_complete and isinstance(handle, dist.Work):
+            self._end_flights(self._by_work.get(of_torch.address_of(handle), []))
+        elif is_complete and self._flights:
+            self._flights.end_with(handle)
+        return is_complete
+
+    def _order_after(self, proceed: Callable[[], Any], work: dist.Work) -> Any:
+        __tracebackhide__ = True
+        self._end_flights(self._by_work.get(of_torch.address_of(work), []))
+        return proceed()
+
+    def _end_flights(self, calls: list[Call]) -> None:
+        if self._flights:
+            self._flights.end(calls)
 
     def _wait_for_tensor(self, proceed: Callable[[], Any], values: tuple[Any, ...]) -> Any:
         __tracebackhide__ = True
@@ -204,6 +279,7 @@ class Tracker:
 
     def _block(self, calls: list[Call], timed: bool, proceed: Callable[[], Any]) -> Any:
         __tracebackhide__ = True
+        self._end_flights(calls)
         result = self._ledger.wait_for(calls, proceed, timed)
         for call in calls:
             self._settle(call)
@@ -213,6 +289,9 @@ class Tracker:
         # What a side stream waits for does not hold up the main stream's later calls.
         on_main_stream = not call.streamed or self._current_stream() == self._main_stream
         self._ledger.settle(call, holds_up_later_calls=on_main_stream)
+        if call.operation.is_portable and on_main_stream:
+            self._ledger.note_wait(call, self._callers.thread())
+        self._delays.pause()
 
     def _current_stream(self) -> object:
         if self._asynchronous and self._world.device.type != "cpu":
@@ -232,14 +311,6 @@ def _timeout(milliseconds: int, group: Callable[[], Any], device_type: str) -> f
         return milliseconds / 1000
     alive = group()
     return None if alive is None else of_torch.group_timeout(alive, device_type)
-
-
-def _tensors_in(value: Any) -> Iterator[torch.Tensor]:
-    if isinstance(value, list):
-        for element in value:
-            yield from _tensors_in(element)
-    else:
-        yield value
 
 
 def _storage_of(tensor: torch.Tensor) -> int:

@@ -1,0 +1,109 @@
+"""Which tensors a call reads and fills, and what it sends to whom."""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass
+from typing import Any
+
+from pytest_distparallel.internals.torch_originals import torch
+from pytest_distparallel.wire.calls import Parcel
+
+_CHANNELS_LAST = {4: torch.channels_last, 5: torch.channels_last_3d}
+
+
+@dataclass(frozen=True)
+class Buffers:
+    inputs: Sequence[torch.Tensor]
+    outputs: Sequence[torch.Tensor]
+    # Those that NCCL copies to or from a flat buffer, so that their strides do no harm.
+    staged: Sequence[torch.Tensor] = ()
+
+    @property
+    def nbytes(self) -> int:
+        return sum(map(_nbytes, self.inputs or self.outputs))
+
+
+def buffers_of(name: str, values: Sequence[Any], is_root: bool) -> Buffers:
+    """`values` are the operator's arguments."""
+    first = list(tensors_in(values[0]))
+    if name.endswith("barrier"):
+        return Buffers([], [])
+    if name == "send" or (name == "broadcast" and is_root):
+        return Buffers(first, [])
+    if name in ("recv", "broadcast"):
+        return Buffers([], first)
+    if name in ("all_reduce", "reduce"):
+        return Buffers(first, first)
+    second = list(tensors_in(values[1]))
+    if name == "all_gather" and _is_nested(values[0]):
+        return Buffers(second, first, first)
+    return Buffers(second, first, second * (name == "reduce_scatter" and _is_nested(values[1])))
+
+
+def tensors_in(value: Any) -> Iterator[torch.Tensor]:
+    if isinstance(value, list):
+        for element in value:
+            yield from tensors_in(element)
+    else:
+        yield value
+
+
+def _is_nested(value: Any) -> bool:
+    return isinstance(value, list) and bool(value) and isinstance(value[0], list)
+
+
+def _nbytes(tensor: torch.Tensor) -> int:
+    return torch.numel(tensor) * tensor.dtype.itemsize
+
+
+def dtype_of(tensor: torch.Tensor) -> str:
+    return str(tensor.dtype).removeprefix("torch.")
+
+
+def parcels(name: str, arguments: dict[str, Any], buffers: Buffers, size: int) -> dict[str, Any]:
+    """The `sends` and `receives` of an Operation."""
+    if name not in ("send", "recv", "all_to_all"):
+        return {}
+    if "input" in arguments:
+        return {
+            "sends": _split(arguments["input"], arguments["input_split_sizes"], size),
+            "receives": _split(arguments["output"], arguments["output_split_sizes"], size),
+        }
+    return {
+        "sends": [(dtype_of(t), list(t.shape), _nbytes(t)) for t in buffers.inputs],
+        "receives": [(dtype_of(t), list(t.shape), _nbytes(t)) for t in buffers.outputs],
+    }
+
+
+def _split(tensor: torch.Tensor, rows: Sequence[int], size: int) -> list[Parcel]:
+    """Each part is given as flat, since one side often takes in rows what the other sent flat."""
+    row = math.prod(tensor.shape[1:])
+    counts = [n * row for n in rows] if rows else [torch.numel(tensor) // size] * size
+    return [(dtype_of(tensor), [count], count * tensor.dtype.itemsize) for count in counts]
+
+
+def layouts(name: str, arguments: dict[str, Any], buffers: Buffers) -> dict[str, Any]:
+    """The `shapes` and `strided` of an Operation."""
+    shared = buffers.inputs or buffers.outputs
+    if name == "scatter" or (name == "all_gather" and buffers.staged):
+        shared = buffers.outputs
+    elif name == "all_to_all" and "input" not in arguments:
+        shared = []
+    shapes = {(torch.numel(t), f"{list(t.shape)}{_order(t) or ''}"): None for t in shared}
+    exempt = set(map(id, buffers.staged))
+    for tensor in (*buffers.inputs, *buffers.outputs):
+        if _order(tensor) is None and id(tensor) not in exempt:
+            strided = f"shape {list(tensor.shape)} with strides {list(tensor.stride())}"
+            return {"shapes": list(shapes), "strided": strided}
+    return {"shapes": list(shapes)}
+
+
+def _order(tensor: torch.Tensor) -> str | None:
+    """How its elements lie in memory, if in a way that NCCL accepts."""
+    if tensor.layout is not torch.strided or tensor.is_contiguous():
+        return ""
+    memory_format = _CHANNELS_LAST.get(tensor.ndim)
+    is_packed = memory_format and tensor.is_contiguous(memory_format=memory_format)
+    return " with channels last" if is_packed else None

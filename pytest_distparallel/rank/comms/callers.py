@@ -1,0 +1,136 @@
+"""Says who made a call: the stack, the thread, and the module that DDP or FSDP acted for."""
+
+from __future__ import annotations
+
+from collections.abc import Iterator
+from dataclasses import dataclass, field
+from types import FrameType
+from typing import Any
+
+from pytest_distparallel.internals import of_python, of_torch, of_torch_wrappers
+from pytest_distparallel.internals.originals import threading
+from pytest_distparallel.wire.calls import CALLBACK, Line, Module
+from pytest_distparallel.wire.frames import Frame, is_runner, is_users, tells_calls_apart
+
+# Of a deeper stack, the two ends are kept.
+_INNER_CALLERS, _OUTER_CALLERS = 10, 6
+_NOT_BLOCKING = ("isend", "irecv", "batch_isend_irecv")
+_NAME_KEY, _BATCH_KEY = "distparallel name", "distparallel batch"
+
+
+@dataclass
+class Caller:
+    # The user's line.
+    site: Frame | None = None
+    lines: list[Line] = field(default_factory=list)
+    # The instructions inside torch that led from that line to the call.
+    origins: list[object] = field(default_factory=list)
+    from_cpp: bool = False
+    # For a transfer, whether torch's function waits for it; and the batch that it belongs to.
+    blocks: bool = False
+    batch: int | None = None
+    module: Module | None = None
+    thread: str = ""
+
+    def fields(self) -> dict[str, Any]:
+        """What an Operation keeps of it."""
+        kept = {"site": self.site, "callers": self.lines, "module": self.module}
+        return kept | {"thread": self.thread}
+
+
+class Callers:
+    def __init__(self) -> None:
+        self._main = threading.get_ident()
+        self._modules = of_torch_wrappers.WrappedModules()
+        self._names = {CALLBACK: 1}
+        self._batches = 0
+
+    def trace(self) -> Caller:
+        caller, found = Caller(thread=self.thread()), None
+        innermost = ""
+        for frame in _stack():
+            code, module = frame.f_code, frame.f_globals.get("__name__", "")
+            if tells_calls_apart(code.co_filename):
+                caller.lines.append((code.co_filename, frame.f_lineno or 0, code.co_name))
+                if caller.site is None and is_users(code.co_filename):
+                    caller.site = Frame(*caller.lines[-1])
+            elif module.startswith("pytest_distparallel."):
+                continue
+            elif caller.site is None and module.startswith("torch."):
+                caller.origins.append((code, frame.f_lasti))
+                if module == of_torch.API_MODULE:
+                    self._note_function(caller, frame)
+                elif found is None and module in of_torch_wrappers.MODULES:
+                    found = self._modules.of_frame(frame)
+            if not innermost and module != of_torch.OPERATOR_MODULE:
+                innermost = module
+        caller.from_cpp = (innermost or "torch.autograd").startswith(
+            ("torch.autograd", "torch.nn", "torch.distributed.utils")
+        )
+        if found is None and caller.from_cpp:
+            found = self._modules.of_reducer()
+        caller.module = found and Module(*found)
+        del caller.lines[_INNER_CALLERS:-_OUTER_CALLERS]
+        return caller
+
+    def _note_function(self, caller: Caller, frame: FrameType) -> None:
+        caller.blocks = frame.f_code.co_name not in _NOT_BLOCKING
+        if frame.f_code.co_name == "batch_isend_irecv":
+            # On gloo it is a plain loop, and only its frame shows which transfers go together.
+            self._batches += 1
+            caller.batch = frame.f_locals.setdefault(_BATCH_KEY, self._batches)
+
+    def thread(self) -> str:
+        """A name that no other thread has had. Autograd's threads go by that of their master."""
+        ident = acting_for()
+        if ident == self._main:
+            return ""
+        return self.name_of(ident) or CALLBACK
+
+    def name_of(self, ident: int) -> str | None:
+        if (thread := of_python.listed_thread(ident)) is None:
+            return None
+        if _NAME_KEY not in vars(thread):
+            name = thread.name or "unnamed"
+            self._names[name] = twins = self._names.get(name, 0) + 1
+            vars(thread)[_NAME_KEY] = name if twins == 1 else f"{name} ({twins})"
+        return str(vars(thread)[_NAME_KEY])
+
+
+def acting_for() -> int:
+    """The ident of this thread, or of the one whose backward pass it runs."""
+    ident = threading.get_ident()
+    if of_python.listed_thread(ident) is None and of_torch.is_in_backward_pass():
+        frames = of_python.innermost_frames()
+        del frames[ident]
+        return next((i for i, frame in frames.items() if of_torch.is_backward(frame.f_code)), ident)
+    return ident
+
+
+def is_torchs_own_call() -> bool:
+    """Whether torch, rather than a test or a library, called the function of torch.distributed."""
+    for frame in _stack():
+        module = frame.f_globals.get("__name__", "")
+        if tells_calls_apart(frame.f_code.co_filename):
+            return False
+        if module.startswith("torch.") and module not in of_torch.API_WRAPPERS:
+            return True
+    return True
+
+
+def users_line() -> Frame | None:
+    frame = next((frame for frame in _stack() if is_users(frame.f_code.co_filename)), None)
+    return frame and Frame(frame.f_code.co_filename, frame.f_lineno or 0, frame.f_code.co_name)
+
+
+def _stack() -> Iterator[FrameType]:
+    """Out to where pytest handed over. On an accelerator, backward has a thread of its own."""
+    frame: FrameType | None = of_python.frame_at(2)
+    for is_own in (True, False):
+        while frame is not None:
+            if is_runner(frame.f_code.co_filename):
+                return
+            yield frame
+            frame = frame.f_back
+        if is_own and (master := acting_for()) != threading.get_ident():
+            frame = of_python.innermost_frames().get(master)

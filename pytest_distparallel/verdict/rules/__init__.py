@@ -1,0 +1,1 @@
+"""The rules of communication, each a function of the ranks' recorded calls."""

@@ -1,0 +1,132 @@
+"""Disagreements that are wrong on every backend."""
+
+from __future__ import annotations
+
+from collections.abc import Iterator, Mapping
+
+from pytest_distparallel.verdict.activities import Activity
+from pytest_distparallel.verdict.rules.evidence import Breach, Evidence, ends_of
+from pytest_distparallel.verdict.wording import name_ranks
+from pytest_distparallel.wire import lanes
+from pytest_distparallel.wire.calls import Operation, Parcel
+
+_BYTES = {"uint8", "int8"}
+_ONE_DTYPE = "Only bytes travel, and the receiver reads them in its own format: use one dtype."
+
+
+def is_byte_view(sent: Parcel, expected: Parcel) -> bool:
+    return sent[2] == expected[2] and bool(_BYTES & {sent[0], expected[0]})
+
+
+def _differ_in_format(sent: Parcel, expected: Parcel) -> bool:
+    return sent[0] != expected[0] and sent[2] > 0 and not is_byte_view(sent, expected)
+
+
+def transfer_formats(evidence: Evidence) -> Iterator[Breach]:
+    for send, receive in (*evidence.transfers, *_surely_mismatched(evidence)):
+        if any(map(_differ_in_format, send.sends, receive.receives)):
+            title = "ranks disagree on the number format of a transfer"
+            yield Breach.of(title, ends_of(send, receive), _ONE_DTYPE)
+
+
+def _surely_mismatched(evidence: Evidence) -> Iterator[tuple[Operation, Operation]]:
+    """Beside a receive from any source: the calls whose format suits none at the other end."""
+    for lane in {call.lane: None for _, call in evidence.open_receives if evidence.is_complete}:
+        calls = [
+            call
+            for calls in evidence.calls.values()
+            for call in calls
+            if call.peer is not None and lanes.with_source(call.lane, lanes.ANY_SOURCE) == lane
+        ]
+        kinds = {(c.name, c.lane, repr((c.sends, c.receives))): c for c in reversed(calls)}.values()
+        pairs = [
+            (send, receive)
+            for send in kinds
+            for receive in kinds
+            if send.sends and receive.receives and receive.lane in (lane, send.lane)
+        ]
+        fitting = [p for p in pairs if not any(map(_differ_in_format, p[0].sends, p[1].receives))]
+        suited = {id(call) for pair in fitting for call in pair}
+        yield from (pair for pair in pairs if not suited.issuperset(map(id, pair)))
+
+
+def parts_of(calls: Mapping[int, Operation]) -> Iterator[tuple[int, int, Parcel, Parcel]]:
+    """Of an all-to-all: each sender and receiver, with what the one sends and the other expects."""
+    places = {rank: place for place, rank in enumerate(next(iter(calls.values())).members)}
+    whole = {r: c for r, c in calls.items() if len(c.sends) == len(c.receives) == len(places)}
+    for source, sender in whole.items():
+        for destination, receiver in whole.items():
+            sent, expected = sender.sends[places[destination]], receiver.receives[places[source]]
+            yield source, destination, sent, expected
+
+
+def breach_of_part(
+    subject: str, calls: Mapping[int, Operation], part: tuple[int, int, Parcel, Parcel], advice: str
+) -> Breach:
+    source, destination, sent, expected = part
+    sender, receiver = calls[source], calls[destination]
+    steps: dict[int, tuple[Activity, ...]] = {source: (), destination: ()}
+    steps[source] += (Activity(f"sent {_show(sent)} to rank {destination}", sender.site),)
+    steps[destination] += (
+        Activity(f"expected {_show(expected)} from rank {source}", receiver.site),
+    )
+    title = f"ranks disagree on the {subject} of all_to_all #{sender.number} of {sender.group}"
+    return Breach(title, steps, advice, calls)
+
+
+def _show(parcel: Parcel) -> str:
+    return f"{parcel[0]}{list(parcel[1])}"
+
+
+def all_to_all_parts(evidence: Evidence) -> Iterator[Breach]:
+    for calls in evidence.collectives:
+        for part in parts_of(calls):
+            _, _, sent, expected = part
+            if _differ_in_format(sent, expected) and expected[2]:
+                yield breach_of_part("number format", calls, part, _ONE_DTYPE)
+            elif sent[2] != expected[2]:
+                advice = (
+                    "What a rank expects from a peer must be what that peer sends it: "
+                    "exchange the sizes first."
+                )
+                yield breach_of_part("splits", calls, part, advice)
+
+
+def group_members(evidence: Evidence) -> Iterator[Breach]:
+    rosters: dict[str, dict[int, Operation]] = {}
+    for rank, calls in evidence.calls.items():
+        for call in calls:
+            if lanes.is_roster(call.lane):
+                rosters.setdefault(call.lane, {}).setdefault(rank, call)
+    for given in rosters.values():
+        if len({tuple(call.members) for call in given.values()}) > 1:
+            yield Breach(
+                "ranks disagree on the members of a new group",
+                {
+                    rank: (Activity(f"called new_group for {_roster(call)}", call.site),)
+                    for rank, call in given.items()
+                },
+                "Every rank must call new_group for every group, in one order, member or not; "
+                "or pass use_local_synchronization=True.",
+            )
+
+
+def _roster(call: Operation) -> str:
+    members = list(call.members)
+    return name_ranks(members) if members == sorted(members) else f"ranks {members}, in that order"
+
+
+def fsdp_modules(evidence: Evidence) -> Iterator[Breach]:
+    for calls in evidence.collectives:
+        names: dict[str, set[str]] = {}
+        for call in calls.values():
+            if call.module and call.module.wrapper == "FSDP":
+                names.setdefault(call.module.within, set()).add(call.module.name)
+        if any(len(differing) > 1 for differing in names.values()):
+            first = calls[min(calls)]
+            yield Breach.of(
+                f"ranks disagree on the module behind collective #{first.number} of {first.group}",
+                calls,
+                "FSDP pairs calls by their order, so these ranks mix two modules' shards. "
+                "Every rank must run the same modules in one order, even on an empty input.",
+            )

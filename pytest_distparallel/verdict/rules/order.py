@@ -1,0 +1,138 @@
+"""Orders of calls that gloo gets through, and that can hang NCCL."""
+
+from __future__ import annotations
+
+import graphlib
+from collections.abc import Iterator
+
+from pytest_distparallel.verdict.activities import Activity
+from pytest_distparallel.verdict.rules.evidence import Breach, Evidence, called
+from pytest_distparallel.wire import lanes
+from pytest_distparallel.wire.calls import CALLBACK, History, Operation
+
+BUFFERED = "transfers rely on a send being buffered"
+OPPOSITE = "ranks issue the collectives of two groups in opposite orders"
+_MOST_RANKS = 4
+
+# ("end", lane, number): paired calls are complete. ("start", rank, batch): a batch can run.
+# ("reach", rank, id): a thread has got as far as a call.
+Event = tuple[str, object, int]
+
+
+def threads(evidence: Evidence) -> Iterator[Breach]:
+    for rank, calls in evidence.calls.items():
+        last: dict[str, Operation] = {}
+        for call in calls:
+            before, last[call.lane] = last.get(call.lane, call), call
+            if (
+                call.follows is None
+                or len(call.members) < 2
+                or CALLBACK in (before.thread, call.thread)
+            ):
+                continue
+            if before.thread != call.thread and call.follows.get(before.thread, 0) < before.issued:
+                # Which came first is chance, so the report does not say.
+                pair = sorted((before, call), key=lambda each: each.thread)
+                yield Breach(
+                    "two threads use one group, and nothing orders their calls",
+                    {rank: tuple(map(_on_its_thread, pair))},
+                    "Ranks may issue them in different orders, and pair the wrong ones: give the "
+                    "thread a group of its own, or wait for it first. A lock is no order.",
+                )
+
+
+def _on_its_thread(call: Operation) -> Activity:
+    thread = f'thread "{call.thread}"' if call.thread else "the main thread"
+    return Activity(f"called {call.name} in {call.group} on {thread}", call.site)
+
+
+def cycles(evidence: Evidence) -> Iterator[Breach]:
+    """Plays the calls as NCCL may run them, and finds those that would wait for one another."""
+    if evidence.open_receives:
+        return
+    model = _Model()
+    for rank, history in sorted(evidence.histories.items()):
+        model.add(rank, history)
+    try:
+        graphlib.TopologicalSorter(model.needs).prepare()
+    except graphlib.CycleError as error:
+        yield _breach_of(model.steps(error.args[1][:-1]))
+
+
+class _Model:
+    """A batch starts when these are complete: the last batch of its group, the calls that its
+    thread has waited for, and, for a collective, the thread's last collective in any group.
+    """
+
+    def __init__(self) -> None:
+        self.needs: dict[Event, list[Event]] = {}
+        self._calls: dict[tuple[object, Event], Operation] = {}
+
+    def add(self, rank: int, history: History) -> None:
+        calls = {
+            call.issued: call
+            for call in history.operations
+            if call.is_portable and call.thread != CALLBACK and len(call.members) > 1
+        }
+        # A wait that ended at a call's own count came after that call.
+        timeline = [(call.issued, False, call.thread, call.issued) for call in calls.values()]
+        timeline += [(at, True, thread, issued) for thread, at, issued in history.waits]
+        behind: dict[str, list[Event]] = {}
+        batches: dict[tuple[str, str], list[Operation]] = {}
+        collectives: dict[str, Operation] = {}
+        for _, is_wait, thread, issued in sorted(timeline):
+            if (call := calls.get(issued)) is None:
+                continue
+            if is_wait:
+                behind.setdefault(thread, []).append(_end(call))
+                continue
+            start, reach = ("start", rank, call.batch), ("reach", rank, issued)
+            self._calls[rank, _end(call)] = call
+            self.needs.setdefault(_end(call), []).append(start)
+            batch = batches.setdefault((thread, lanes.group_of(call.lane)), [])
+            if start not in self.needs:
+                self.needs[reach], behind[thread] = behind.get(thread, []), [reach]
+                self.needs[start] = [*map(_end, batch), reach]
+                if call.peer is None and thread in collectives:
+                    self.needs[start].append(_end(collectives[thread]))
+                batch.clear()
+            batch.append(call)
+            if call.peer is None:
+                collectives[thread] = call
+
+    def steps(self, cycle: list[Event]) -> list[tuple[int, Operation, Operation]]:
+        """Each rank on a cycle, with a call of its and the later one that this holds up."""
+        found = []
+        for place, (kind, rank, _) in enumerate(cycle):
+            if kind == "start" and isinstance(rank, int):
+                around = cycle[place:] + cycle[:place]
+                first = next(event for event in reversed(around) if event[0] == "end")
+                found.append((rank, self._calls[rank, first], self._calls[rank, around[1]]))
+        return sorted(found, key=lambda step: (step[0], step[1].issued))
+
+
+def _end(call: Operation) -> Event:
+    return "end", call.lane, call.number
+
+
+def _breach_of(steps: list[tuple[int, Operation, Operation]]) -> Breach:
+    by_rank: dict[int, list[Operation]] = {}
+    for rank, first, then in steps:
+        calls = by_rank.setdefault(rank, [])
+        calls += [call for call in (first, then) if call not in calls]
+    shown = {
+        rank: (called(calls[0]), called(calls[-1], "and then"))
+        for rank, calls in list(by_rank.items())[:_MOST_RANKS]
+    }
+    more = f"The ring has {len(by_rank)} ranks. " * (len(by_rank) > _MOST_RANKS)
+    if all(call.peer is None for calls in by_rank.values() for call in calls):
+        advice = (
+            "On a GPU each rank's first kernel can keep its second from starting: "
+            "use one order on every rank."
+        )
+        return Breach(OPPOSITE, shown, more + advice)
+    advice = (
+        "NCCL runs a group's calls in order, and a transfer ends only when both sides run it: "
+        "put the sends and receives in one batch_isend_irecv, or pair them in one order."
+    )
+    return Breach(BUFFERED, shown, more + advice)

@@ -1,0 +1,109 @@
+"""What gloo forgives in a single call or pair of calls, and NCCL does not."""
+
+from __future__ import annotations
+
+from collections.abc import Iterator, Mapping
+
+from pytest_distparallel.verdict.activities import Activity, describe
+from pytest_distparallel.verdict.rules.agreement import breach_of_part, is_byte_view, parts_of
+from pytest_distparallel.verdict.rules.evidence import Breach, Evidence, called, ends_of
+from pytest_distparallel.wire import lanes
+from pytest_distparallel.wire.calls import Operation, Parcel
+
+_ONE_SHAPE = "Elements pair up by their place in memory, whatever the shape: use one shape."
+
+
+def any_source(evidence: Evidence) -> Iterator[Breach]:
+    for rank, call in evidence.open_receives:
+        if call.is_portable:
+            advice = "NCCL has no such receive, and raises: name the source."
+            yield Breach("a receive from any source", {rank: (called(call),)}, advice)
+
+
+def tags(evidence: Evidence) -> Iterator[Breach]:
+    """Pairs transfers as NCCL does: by their order between two ranks."""
+    lines: dict[tuple[object, ...], dict[str, list[Operation]]] = {}
+    unsure = {(lanes.group_of(call.lane), rank) for rank, call in evidence.open_receives}
+    for history in evidence.histories.values():
+        for call in history.operations:
+            group = lanes.group_of(call.lane)
+            if (
+                call.is_portable
+                and call.peer is not None
+                and (group, call.members[1]) not in unsure
+            ):
+                ends = lines.setdefault((group, *call.members), {"send": [], "recv": []})
+                ends[call.name].append(call)
+    for ends in lines.values():
+        for send, receive in zip(ends["send"], ends["recv"], strict=False):
+            if send.tag != receive.tag:
+                yield Breach.of(
+                    "transfers rely on their tags",
+                    ends_of(send, receive),
+                    "NCCL ignores tags, and would pair these two: receive in the order of sending.",
+                )
+
+
+def larger_receives(evidence: Evidence) -> Iterator[Breach]:
+    for send, receive in evidence.transfers:
+        if send.is_portable and receive.is_portable and send.nbytes < receive.nbytes:
+            yield Breach.of(
+                "ranks disagree on the size of a transfer",
+                ends_of(send, receive),
+                "gloo leaves the rest of the buffer as it was, and NCCL needs equal sizes: "
+                "send the size first.",
+            )
+
+
+def shapes(evidence: Evidence) -> Iterator[Breach]:
+    for send, receive in evidence.transfers:
+        is_checked = send.follows is not None
+        if is_checked and any(map(_differ_in_shape, send.sends, receive.receives)):
+            title = "ranks disagree on the shape of a transfer"
+            yield Breach.of(title, ends_of(send, receive), _ONE_SHAPE)
+    for calls in evidence.collectives:
+        first = calls[min(calls)]
+        if shown := _differing_shapes(calls):
+            steps = {
+                rank: (Activity(f"gave shape {shape} to {describe(call)}", call.site),)
+                for rank, shape in shown.items()
+                if (call := calls[rank])
+            }
+            title = f"ranks disagree on the shape in collective #{first.number} of {first.group}"
+            yield Breach(title, steps, _ONE_SHAPE, calls)
+        elif first.follows is not None:
+            for part in parts_of(calls):
+                if _differ_in_shape(*part[2:]):
+                    yield breach_of_part("shapes", calls, part, _ONE_SHAPE)
+
+
+def _differ_in_shape(sent: Parcel, expected: Parcel) -> bool:
+    # Bytes of one shape may hold numbers of another.
+    is_view = sent[0] != expected[0] and is_byte_view(sent, expected)
+    return sent[2] == expected[2] > 0 and list(sent[1]) != list(expected[1]) and not is_view
+
+
+def _differing_shapes(calls: Mapping[int, Operation]) -> dict[int, str]:
+    if len({call.signature for call in calls.values()}) > 1:
+        return {}
+    by_size: dict[int, dict[int, list[str]]] = {}
+    for rank, call in calls.items():
+        for size, shape in call.shapes:
+            by_size.setdefault(size, {}).setdefault(rank, []).append(shape)
+    for size, by_rank in by_size.items():
+        shown = {rank: " and ".join(found) for rank, found in by_rank.items()}
+        if size and len(set(shown.values())) > 1:
+            return shown
+    return {}
+
+
+def strides(evidence: Evidence) -> Iterator[Breach]:
+    for rank, calls in evidence.calls.items():
+        for call in calls:
+            if call.strided:
+                yield Breach(
+                    "a call was given a tensor that is not contiguous",
+                    {rank: (Activity(f"gave {call.strided} to {describe(call)}", call.site),)},
+                    "NCCL refuses it or ignores its strides: pass tensor.contiguous(), and copy "
+                    "the result back.",
+                )

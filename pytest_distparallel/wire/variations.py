@@ -1,0 +1,48 @@
+"""All that a variation's seed decides. The same seed gives the same ranks on every machine."""
+
+from __future__ import annotations
+
+import random
+
+# Each hash order needs an interpreter for every rank, so later variations use them again.
+HASH_ORDERS = 4
+# A variation's seed is the run's, plus this for each variation before it.
+_STRIDE = 1_000_000
+_DELAYS = 0.005, 0.03
+# The slow rank is held up at each of so many places, and the others at a share of them.
+_EARLY_PLACES = 8
+
+
+def seeds(first: int, count: int) -> list[int]:
+    return [first + _STRIDE * index for index in range(count)]
+
+
+def hash_seed(seed: int, rank: int) -> int:
+    index, run = divmod(seed, _STRIDE)
+    return _generator("hash", run, index % HASH_ORDERS).getrandbits(31) + rank + 1
+
+
+def random_seed(seed: int, rank: int) -> int:
+    return _generator("random", seed).getrandbits(31) + rank
+
+
+def delay(seed: int, rank: int, size: int, place: int) -> float:
+    """The seconds for which a rank is held up at one of a test's places, counted from 0.
+
+    Each rank in turn is the slow one. Delays thin out, so a long test gains a second or less.
+    """
+    draw = _generator("delay", seed, rank, place)
+    shortest, longest = _DELAYS
+    if place < _EARLY_PLACES and sum(divmod(seed, _STRIDE)) % size == rank:
+        return longest
+    is_held_up = draw.random() < _EARLY_PLACES / 2 / max(place, _EARLY_PLACES)
+    return is_held_up * draw.uniform(0, shortest if place < _EARLY_PLACES else longest)
+
+
+def _generator(*parts: object) -> random.Random:
+    # A string seeds it through SHA-512, and so whatever the hash seed.
+    return _Random(repr(parts))
+
+
+# Bound now, since on a rank a test may mock the module.
+_Random = random.Random
