@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import math
 from collections.abc import Iterator, Mapping
 
 from pytest_distparallel.verdict.activities import Activity, describe
@@ -80,7 +81,9 @@ def shapes(evidence: Evidence) -> Iterator[Breach]:
 def _differ_in_shape(sent: Parcel, expected: Parcel) -> bool:
     # Bytes of one shape may hold numbers of another.
     is_view = sent[0] != expected[0] and is_byte_view(sent, expected)
-    return sent[2] == expected[2] > 0 and list(sent[1]) != list(expected[1]) and not is_view
+    differs = sent[2] == expected[2] and list(sent[1]) != list(expected[1])
+    # One number has no order to get wrong, and torch's pipelines receive a scalar in shape [1].
+    return differs and math.prod(sent[1]) > 1 and not is_view
 
 
 def _differing_shapes(calls: Mapping[int, Operation]) -> dict[int, str]:
@@ -92,7 +95,7 @@ def _differing_shapes(calls: Mapping[int, Operation]) -> dict[int, str]:
             by_size.setdefault(size, {}).setdefault(rank, []).append(shape)
     for size, by_rank in by_size.items():
         shown = {rank: " and ".join(found) for rank, found in by_rank.items()}
-        if size and len(set(shown.values())) > 1:
+        if size > 1 and len(set(shown.values())) > 1:
             return shown
     return {}
 
