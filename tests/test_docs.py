@@ -13,10 +13,14 @@ def blocks(page, language):
     return re.findall(rf"^```{language}\n(.*?)^```", (ROOT / page).read_text(), re.M | re.S)
 
 
-def test_examples_pass(project):
+@pytest.mark.parametrize(
+    "more", [[], ["--dist-vary=2", "--dist-checks=all"]], ids=["plain", "varied"]
+)
+def test_examples_pass(project, more):
     examples = blocks("README.md", "python") + blocks("docs/writing-tests.md", "python")
     project.write(**{f"test_{index}": source for index, source in enumerate(examples)})
-    run = project.run("--dist-world-size=4", "--dist-device=cpu", "--dist-strict", "-W", "error")
+    options = "--dist-world-size=4", "--dist-device=cpu", "--dist-strict", "-W", "error"
+    run = project.run(*options, *more)
     assert run.status == 0
     assert list(run.outcomes.values()) == ["passed"] * 7
 

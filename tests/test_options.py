@@ -15,6 +15,10 @@ from pytest_distparallel.world import World
         *((f"--dist-world-size={n}", "from 1 to 256") for n in (0, -1, "four", 10000, "", 2.5)),
         *((f"--dist-timeout={n}", "seconds above 0") for n in (0, "soon", "nan", "inf")),
         ("--dist-stall=-1", "or off"),
+        ("--dist-checks=most", "default, all or off"),
+        *((f"--dist-vary={n}", "from 1 to 1000, or off") for n in (0, -1, "many", 1001)),
+        *((f"--dist-seed={n}", "a whole number") for n in (-1, 1.5, "")),
+        ("--dist-trace=", "give a folder"),
         ("--dist-start-method=clone", "fork, forkserver, spawn or auto"),
     ],
 )

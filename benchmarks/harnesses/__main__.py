@@ -38,6 +38,15 @@ _FURTHER = (
     Experiment(comparisons.continuous, 1, [("MultiProcContinuousTest", "ours")]),
     Experiment(comparisons.dtensor, 1, [("DTensorTestBase", "ours, adopted")]),
     Experiment(costs.gpt_training, 3, [("ours", "torchrun")]),
+    Experiment(
+        costs.checks,
+        5,
+        [
+            (f"{name} at {n}", f"off at {n}")
+            for n in (2, 4)
+            for name in ("default", "all", "traced")
+        ],
+    ),
     Experiment(costs.faults),
     Experiment(costs.replacement),
     Experiment(costs.test_count),

@@ -40,14 +40,28 @@ def _median_gap(times: list[float]) -> float:
     return median(later - earlier for earlier, later in itertools.pairwise(times))
 
 
+def _per_warm_test(run: Run) -> float:
+    return 1000 * _median_gap(_take_times(run.folder)[2:])
+
+
 def gpt_training(options: Options) -> Figures:
     """Milliseconds for a test of two tensor-parallel training steps, once caches are warm."""
-
-    def per_test(run: Run) -> float:
-        return 1000 * _median_gap(_take_times(run.folder)[2:])
-
     workload = workloads.gpt_training(max(4, options.scaled(20)))
-    return take_turns(beside_torchrun(workload, per_test), options.rounds)
+    return take_turns(beside_torchrun(workload, _per_warm_test), options.rounds)
+
+
+def checks(options: Options) -> Figures:
+    """The same test's milliseconds at each level of checks, and with a trace."""
+    workload = workloads.gpt_training(max(4, options.scaled(20)))
+    variants = {level: f"--dist-checks={level}" for level in ("off", "default", "all")}
+    variants["traced"] = "--dist-trace=traces"
+    # At two ranks each has a core, so the plugin's scheduling of gloo's threads hides no cost.
+    rivals = {
+        f"{name} at {size}": Rival(ours(option, size=size), workload, _per_warm_test)
+        for size in (2, 4)
+        for name, option in variants.items()
+    }
+    return take_turns(rivals, options.rounds)
 
 
 def faults(_options: Options) -> Figures:

@@ -207,7 +207,7 @@ from pytest_distparallel.suites.gpt.sharding import shard
 
 @pytest.fixture(scope="session")
 def mesh(world):
-    return init_device_mesh("cpu", (4,))
+    return init_device_mesh("cpu", (dist.get_world_size(),))
 
 @pytest.mark.parametrize("index", range({count}))
 def test_training(mesh, index):

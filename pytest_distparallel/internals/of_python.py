@@ -85,7 +85,7 @@ def stay_unlisted() -> None:
 def listed_thread(ident: int) -> threading.Thread | None:
     """None for a thread that Python did not start, even if it has since asked who it is."""
     thread = _listed.get(ident)
-    return None if isinstance(thread, threading._DummyThread) else thread  # type: ignore[attr-defined]
+    return None if isinstance(thread, threading._DummyThread) else thread
 
 
 def listed_threads() -> set[threading.Thread]:

@@ -32,11 +32,15 @@ GROUP_CALLS = (
 # These read a tensor's memory without any operator.
 _READERS = ("tolist", "numpy", "__repr__", "__reduce_ex__")
 # Operators that look at no element, although their schemas do not say so.
-_BLIND = ("new_", "sym_", "is_", "_unsafe_view", "_has_", "record_stream", "wait_tensor")
-_BLIND += ("size", "stride", "dim", "numel", "storage_offset", "result_type", "_wrap_tensor")
+_BLIND = (
+    *("new_", "sym_", "is_", "_has_", "size", "stride", "dim", "numel", "storage_offset"),
+    *("result_type", "_unsafe_view", "record_stream", "wait_tensor", "_wrap_tensor"),
+)
 # Those that pick elements by index.
-_PICKING = ("index", "_index", "_unsafe_index", "gather", "scatter", "take", "put", "masked_")
-_PICKING += ("embedding",)
+_PICKING = (
+    *("index", "_index", "_unsafe_index", "gather", "scatter", "take", "put"),
+    *("masked_", "embedding"),
+)
 _COMPOSITE = real_torch._C.DispatchKey.CompositeImplicitAutograd
 
 
@@ -124,7 +128,8 @@ class AccessWatch(TorchDispatchMode):
     ) -> Any:
         __tracebackhide__ = True
         kwargs = kwargs or {}
-        if not isinstance(func, torch._ops.OpOverload):
+        # Only torch's tracing modes come after this one, and under those no data is touched.
+        if torch._C._len_torch_dispatch_stack() or not isinstance(func, torch._ops.OpOverload):
             return func(*args, **kwargs)
         if any(kind is not torch.Tensor for kind in types):
             # A DTensor, for one, comes back here with its local tensors.

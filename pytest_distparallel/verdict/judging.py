@@ -68,7 +68,8 @@ def judge(
             return verdict
         # An excused teardown does not undo a strict marker's complaint about the call.
         got_through = not any(record.is_busy or record.broke_off for record in records)
-        calls = _judge_calls(records, late) if got_through else verdict
+        # Each rank took its call for a pass, but a breach is a failure that the marker can expect.
+        calls = _judge_calls(records, late) if got_through and not ending.in_breach else verdict
         if calls.outcome in ("failed", "xpassed_strictly"):
             return replace(calls, fault=verdict.fault)
     else:

@@ -89,12 +89,12 @@ class RankRecord:
     @property
     def tally(self) -> Tally | None:
         source = self.finished or self.position
-        return source and source.tally
+        return source.tally if source else None
 
     @property
     def history(self) -> History | None:
         source = self.finished or self.position
-        return source and source.history
+        return source.history if source else None
 
     @property
     def recent_calls(self) -> Sequence[Operation]:

@@ -60,7 +60,11 @@ def no_garbage_collection():
     gc.enable()
 
 
-@pytest.mark.parametrize("call", CALLS)
+# The level "all" does not allow work to be dropped.
+DROPPED = pytest.param("dropped", marks=pytest.mark.world(checks="default"))
+
+
+@pytest.mark.parametrize("call", [DROPPED if name == "dropped" else name for name in CALLS])
 def test_tensor_is_freed(world, no_garbage_collection, call):
     # What torch imports on first use leaves the caller's frames in a cycle.
     CALLS[call](torch.ones(2, device=world.device))

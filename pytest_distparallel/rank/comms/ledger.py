@@ -122,7 +122,7 @@ class Ledger:
         """A wait that pairs with no call of a peer's, and so is in no lane."""
         with self.lock:
             self.clock += 1
-            blank = {"group": "", "signature": "", "data": "", "number": 0}
+            blank: dict[str, Any] = {"group": "", "signature": "", "data": "", "number": 0}
             return Call(Operation(issued=self.clock, **blank | operation), **details)
 
     def remember(self, operation: dict[str, Any]) -> None:

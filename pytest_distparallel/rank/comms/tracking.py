@@ -162,8 +162,11 @@ class Tracker:
         if streamed and self._in_order and device_type not in group.tagged:
             operation |= self._place_in_queue(process_group, group, operation.get("peer"))
         if self._order:
-            # The host's tensors go through the host's backend on a cluster too.
-            is_portable = device_type == world.device.type and name != "monitored_barrier"
+            # A gloo group beside an accelerator's backend is gloo's on a cluster too.
+            is_aside = device_type != world.device.type or (
+                self._in_order and device_type in group.tagged
+            )
+            is_portable = not is_aside and name != "monitored_barrier"
             operation |= layouts(name, arguments, buffers)
             operation |= {"follows": self._order.now(), "is_portable": is_portable}
             operation["site"] = caller.site or self._order.origin()

@@ -7,6 +7,7 @@ from collections.abc import Iterator
 
 from pytest_distparallel.verdict.activities import Activity
 from pytest_distparallel.verdict.rules.evidence import Breach, Evidence, called
+from pytest_distparallel.verdict.rules.portability import tags
 from pytest_distparallel.wire import lanes
 from pytest_distparallel.wire.calls import CALLBACK, History, Operation
 
@@ -48,7 +49,8 @@ def _on_its_thread(call: Operation) -> Activity:
 
 def cycles(evidence: Evidence) -> Iterator[Breach]:
     """Plays the calls as NCCL may run them, and finds those that would wait for one another."""
-    if evidence.open_receives:
+    # With either, NCCL would not pair the calls as they were paired here.
+    if evidence.open_receives or any(tags(evidence)):
         return
     model = _Model()
     for rank, history in sorted(evidence.histories.items()):
@@ -89,7 +91,8 @@ class _Model:
             start, reach = ("start", rank, call.batch), ("reach", rank, issued)
             self._calls[rank, _end(call)] = call
             self.needs.setdefault(_end(call), []).append(start)
-            batch = batches.setdefault((thread, lanes.group_of(call.lane)), [])
+            # On gloo nothing says whether NCCL would give lone transfers a queue of their own.
+            batch = batches.setdefault((thread, call.queue or lanes.group_of(call.lane)), [])
             if start not in self.needs:
                 self.needs[reach], behind[thread] = behind.get(thread, []), [reach]
                 self.needs[start] = [*map(_end, batch), reach]

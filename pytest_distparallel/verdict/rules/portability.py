@@ -5,7 +5,7 @@ from __future__ import annotations
 import math
 from collections.abc import Iterator, Mapping
 
-from pytest_distparallel.verdict.activities import Activity, describe
+from pytest_distparallel.verdict.activities import Activity
 from pytest_distparallel.verdict.rules.agreement import breach_of_part, is_byte_view, parts_of
 from pytest_distparallel.verdict.rules.evidence import Breach, Evidence, called, ends_of
 from pytest_distparallel.wire import lanes
@@ -66,7 +66,7 @@ def shapes(evidence: Evidence) -> Iterator[Breach]:
         first = calls[min(calls)]
         if shown := _differing_shapes(calls):
             steps = {
-                rank: (Activity(f"gave shape {shape} to {describe(call)}", call.site),)
+                rank: (Activity(f"gave shape {shape} to {call.name}", call.site),)
                 for rank, shape in shown.items()
                 if (call := calls[rank])
             }
@@ -106,7 +106,7 @@ def strides(evidence: Evidence) -> Iterator[Breach]:
             if call.strided:
                 yield Breach(
                     "a call was given a tensor that is not contiguous",
-                    {rank: (Activity(f"gave {call.strided} to {describe(call)}", call.site),)},
+                    {rank: (Activity(f"gave {call.strided} to {call.name}", call.site),)},
                     "NCCL refuses it or ignores its strides: pass tensor.contiguous(), and copy "
                     "the result back.",
                 )

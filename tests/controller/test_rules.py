@@ -1,0 +1,201 @@
+"""Each rule of communication fails its mistake on real ranks, and nothing that is right."""
+
+import re
+from pathlib import Path
+
+import pytest
+from inner_run import Project, marked_lines
+from needs import needs_sim
+
+READ, CHANGED = "a result was read before its wait()", "a buffer was changed while"
+BUFFERED, THREADS = "transfers rely on a send being buffered", "two threads use one group"
+BY_DEFAULT = {
+    "test_format": "the number format of a transfer...bfloat16[4]...float16[4]",
+    "test_format_after_many_calls": "the number format of a transfer...send #2...int32[1]",
+    "test_all_to_all_format": "the number format of all_to_all #1...bfloat16...float16",
+    "test_splits": "the splits of all_to_all #1...expected float32[3]...sent float32[2]",
+    "test_members": "the members of a new group...for rank 0...for rank 1",
+    "test_fsdp": "the module behind collective...FSDP(layers.0)...FSDP(layers.1)",
+    "test_fsdp_with_no_root": "FSDP(Layers.layers.0)...FSDP(Layers.layers.1)",
+    "test_after_an_error_on_every_rank": "ranks disagree on collective...float32[2]...int32[2]",
+    "test_after_an_error_on_one_rank": "ranks disagree on collective...float32[2]...int32[2]",
+}
+AT_ALL = {
+    "test_read": f"{READ}...started all_reduce #1...read the result in sum",
+    "test_read_as_a_list": f"{READ}...in tolist",
+    "test_read_through_an_earlier_view": READ,
+    "test_read_through_a_dtensor": READ,
+    "test_read_in_inference_mode": READ,
+    "test_read_before_the_future": READ,
+    "test_read_by_another_call": f"{READ}...in all_gather",
+    "test_read_after_the_backward_pass": READ,
+    "test_changed": f"{CHANGED}...started send #1...in zero_",
+    "test_changed_through_numpy": f"{CHANGED}...by the time of the wait",
+    "test_never_waited": "a call was never waited for...started all_reduce #1",
+    "test_tags": "rely on their tags...with tag 1...with tag 2",
+    "test_any_source": "a receive from any source",
+    "test_larger_receive": "the size of a transfer...float32[2]...float32[4]",
+    "test_ungrouped": f"{BUFFERED}...called send #1...and then recv #1...batch_isend_irecv",
+    "test_two_batches": BUFFERED,
+    "test_send_across_a_collective": f"{BUFFERED}...and then all_reduce...and then recv",
+    "test_opposite_orders": "two groups in opposite orders...the default group...and then",
+    "test_threads": f'{THREADS}...on the main thread...on thread "logger"',
+    "test_threads_with_a_lock": THREADS,
+    "test_async_save": THREADS,
+    "test_shapes": "the shape in collective #1...[2, 4]...[4, 2]",
+    "test_shapes_of_a_transfer": "the shape of a transfer...[2, 4]...[4, 2]",
+    "test_memory_formats": "the shape in collective #1...with channels last",
+    "test_strided": "not contiguous...shape [4, 2] with strides [1, 4]",
+}
+EVERY_RULE = BY_DEFAULT | AT_ALL
+# On gloo these two hang or abort by themselves, now and then.
+ERRATIC = ("test_async_save", "test_read_by_another_call")
+
+
+def run_rules(factory, *options):
+    project = Project(factory.mktemp("rules"))
+    project.copy("rules", "within_the_rules")
+    return project.run("--dist-world-size=2", "--dist-stall=0.2", "--tb=short", *options)
+
+
+@pytest.fixture(scope="module")
+def at_all(tmp_path_factory):
+    return run_rules(tmp_path_factory, "--dist-device=cpu", "--dist-checks=all")
+
+
+@pytest.fixture(scope="module")
+def by_default(tmp_path_factory):
+    steady = " and ".join(f"not {name}" for name in ERRATIC)
+    return run_rules(tmp_path_factory, "--dist-device=cpu", "test_rules.py", "-k", steady)
+
+
+def assert_tells(run, test):
+    case = run.cases[f"{test}[faulty]"]
+    assert case.outcome == "failed"
+    pattern = ".*".join(map(re.escape, EVERY_RULE[test].split("...")))
+    assert re.search(pattern, case.text, re.DOTALL), case.text
+    for place in marked_lines("rules", test):
+        assert place in case.text
+
+
+def not_passed(run):
+    return {name for name, outcome in run.outcomes.items() if outcome != "passed"}
+
+
+def faulty(tests):
+    return {f"{test}[faulty]" for test in tests}
+
+
+@pytest.mark.parametrize("test", EVERY_RULE)
+def test_a_mistake_fails_with_its_lines(at_all, test):
+    assert_tells(at_all, test)
+
+
+def test_nothing_that_is_right_fails(at_all):
+    assert not_passed(at_all) == faulty(EVERY_RULE)
+    assert "distparallel: checks all" in at_all.output
+
+
+@pytest.mark.parametrize("test", BY_DEFAULT)
+def test_what_is_wrong_everywhere_fails_by_default(by_default, test):
+    assert_tells(by_default, test)
+
+
+def test_what_gloo_forgives_passes_by_default(by_default):
+    assert not_passed(by_default) == faulty(BY_DEFAULT)
+
+
+@needs_sim
+def test_the_simulated_device_checks_everything(tmp_path_factory):
+    run = run_rules(tmp_path_factory, "--dist-device=sim")
+    assert not_passed(run) == faulty(EVERY_RULE)
+    for test in ("test_read", "test_read_after_the_backward_pass", "test_tags", "test_shapes"):
+        assert_tells(run, test)
+
+
+def test_the_docs_show_real_output(at_all):
+    def without_numbers(text):
+        return re.sub(r" +", " ", re.sub(r"\.py:\d+|group \d+", "", text))
+
+    page = (Path(__file__).parents[2] / "docs/checks.md").read_text()
+    shown = re.findall(r"^```text\n(.*?)^```", page, re.M | re.S)
+    assert len(shown) >= 15
+    for text in shown:
+        assert without_numbers(text) in without_numbers(at_all.output)
+
+
+def test_markers_and_a_breach(project):
+    project.write(
+        test_it="""
+            import pytest, torch, torch.distributed as dist
+
+            def forget():
+                dist.all_reduce(torch.ones(1), async_op=True)
+                dist.barrier()
+
+            pytestmark = pytest.mark.world(2, checks="all")
+
+            def test_asks_for_all(): forget()
+
+            @pytest.mark.xfail(strict=True)
+            def test_expected(): forget()
+
+            @pytest.mark.xfail(raises=KeyError)
+            def test_something_else_expected(): forget()
+
+            def test_skipped():
+                forget()
+                pytest.skip()
+
+            @pytest.mark.world(2, checks="most")
+            def test_bad_level(): pass
+        """
+    )
+    run = project.run("--dist-device=cpu")
+    assert list(run.outcomes.values()) == ["failed", "xfailed", "failed", "skipped", "error"]
+    assert 'give "default", "all" or "off"' in run.cases["test_bad_level"].text
+
+
+STOCK = """
+    import time, pytest, torch, torch.distributed as dist
+    import torch.distributed.tensor
+    from torch.distributed import device_mesh, distributed_c10d, rendezvous
+
+    def patched():
+        owners = [dist.Work, dist.Store, dist.TCPStore, dist.ProcessGroup, dist.ProcessGroupGloo]
+        owners += [torch._C.Future, torch._C, torch.Tensor, torch.autograd, device_mesh.DeviceMesh]
+        owners += [distributed_c10d, __import__("sys").modules[rendezvous.__module__]]
+        values = [value for owner in owners for value in vars(owner).values()]
+        codes = [value.__code__ for value in values if type(value) is type(patched)]
+        found = [code.co_name for code in codes if "pytest_distparallel" in code.co_filename]
+        has_kernel = torch._C._dispatch_has_kernel_for_dispatch_key
+        return found + ["kernel"] * has_kernel("c10d::allreduce_", "BackendSelect")
+
+    @pytest.mark.world(2)
+    def test_unmarked(): assert not patched()
+
+    @pytest.mark.world(2, checks="all")
+    def test_marked_all(): assert not patched()
+
+    @pytest.mark.world(2, checks="off", init_process_group=False)
+    def test_marked_off(world):
+        dist.init_process_group(world.backend)
+        dist.all_reduce(torch.ones(1, dtype=torch.int32 if world.rank else torch.float32))
+        assert not patched()
+
+    @pytest.mark.world(2, checks="off", timeout=2)
+    def test_hang(world):
+        dist.recv(torch.ones(1), 1 - world.rank)
+"""
+
+
+@pytest.mark.parametrize(
+    ("options", "others"),
+    [(["--dist-checks=off"], "passed"), (["--dist-start-method=forkserver"], "failed")],
+)
+def test_off_is_stock_torch(project, options, others):
+    project.write(test_it=STOCK)
+    run = project.run("--dist-device=cpu", "--dist-stall=0.1", *options)
+    assert list(run.outcomes.values()) == [others, others, "passed", "failed"]
+    assert run.cases["test_hang"].text.startswith("timeout")
+    assert "dist.recv(" in run.cases["test_hang"].text

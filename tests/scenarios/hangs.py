@@ -1,0 +1,154 @@
+"""Hangs with a story to tell, and waits that only look like them. For two ranks."""
+
+import concurrent.futures
+import logging.handlers
+import multiprocessing
+import queue
+import subprocess
+import sys
+import threading
+import time
+from datetime import timedelta
+
+import pytest
+import torch
+import torch.distributed as dist
+from torch import nn
+from torch.nn.parallel import DistributedDataParallel
+
+PAUSE = 2
+
+
+def all_reduce(x):
+    dist.all_reduce(x)
+
+
+def forward():
+    all_reduce(torch.ones(1))
+
+
+def backward():
+    all_reduce(torch.ones(1))
+
+
+def log_metrics():
+    all_reduce(torch.ones(1))
+
+
+def test_extra_call(world):
+    if world.rank == 0:
+        dist.broadcast(torch.ones(1), 0)
+    else:
+        dist.broadcast(torch.empty(1), 0)
+    for step in range(4):
+        forward()
+        backward()
+        if world.rank == 0 and step == 1:
+            log_metrics()
+
+
+def test_ddp(world):
+    models = [DistributedDataParallel(kind(2, 2)) for kind in (nn.Linear, nn.Embedding)]
+    loss = models[0](torch.ones(2)).sum()
+    if world.rank == 0:
+        loss.backward()
+
+
+def test_thread(world):
+    group = dist.new_group()
+    if world.rank == 0:
+        threading.Thread(target=lambda: dist.barrier(group), name="saver", daemon=True).start()
+    dist.recv(torch.ones(1), 1 - world.rank)
+
+
+def test_deep(world, depth=40):
+    if depth:
+        test_deep(world, depth - 1)
+    elif world.rank == 0:
+        dist.barrier()
+
+
+class Consumer(threading.Thread):
+    def run(self):
+        self.inbox = queue.SimpleQueue()
+        self.inbox.get()
+
+
+def used(pool, use):
+    use(pool)
+    return pool
+
+
+IDLE = {
+    "listener": lambda: logging.handlers.QueueListener(queue.SimpleQueue()).start(),
+    "mp_listener": lambda: logging.handlers.QueueListener(multiprocessing.Queue()).start(),
+    "consumer": lambda: Consumer(daemon=True).start(),
+    "executor": lambda: used(
+        concurrent.futures.ProcessPoolExecutor(1), lambda pool: pool.submit(int).result()
+    ),
+    "pool": lambda: used(multiprocessing.Pool(1), lambda pool: pool.apply(int)),
+}
+
+
+@pytest.mark.parametrize("helper", IDLE)
+def test_idle(world, helper):
+    kept = IDLE[helper]()
+    if world.rank:
+        dist.barrier()
+    test_idle.kept = kept
+
+
+@pytest.fixture
+def store(world, dist_tmp_path):
+    return dist.PrefixStore("job", dist.FileStore(str(dist_tmp_path / "store"), world.size))
+
+
+def test_store(world, store):
+    if world.rank == 0:
+        store.set("redy", "1")
+        dist.barrier()
+    else:
+        store.wait(["ready"])
+
+
+def test_future(world):
+    if world.rank == 0:
+        dist.all_reduce(torch.ones(1), async_op=True).get_future().then(id).wait()
+
+
+def test_bare_future(world):
+    torch.futures.Future().wait() if world.rank else dist.barrier()
+
+
+def test_after_an_error_on_every_rank(world):
+    with pytest.raises(RuntimeError):
+        dist.all_reduce(torch.ones(2), dist.ReduceOp.BAND)
+    if world.rank == 0:
+        dist.barrier()
+
+
+def test_right_with_a_busy_pool(world):
+    with concurrent.futures.ProcessPoolExecutor(1) as pool:
+        task = pool.submit(time.sleep, PAUSE)
+        task.add_done_callback(lambda _: dist.send(torch.ones(1), 1 - world.rank))
+        dist.recv(torch.ones(1), 1 - world.rank)
+
+
+def test_right_with_a_key_from_a_child(world, store, dist_tmp_path):
+    code = f"""import time, torch.distributed as dist; time.sleep({PAUSE})
+dist.FileStore({str(dist_tmp_path / "store")!r}).set("job/ready", "1")"""
+    child = world.rank or subprocess.Popen([sys.executable, "-c", code])
+    store.get("ready")
+    world.rank or child.wait()
+    dist.barrier()
+
+
+def test_right_with_a_store_that_times_out(world, store):
+    with pytest.raises(RuntimeError):
+        store.wait(["never"], timedelta(seconds=PAUSE))
+
+
+def test_right_with_a_future_that_a_timer_completes(world):
+    future = torch.futures.Future()
+    threading.Timer(PAUSE, future.set_result, [1]).start()
+    assert future.wait() == 1

@@ -1,0 +1,295 @@
+"""Each test breaks one rule of communication, and has a twin that keeps it. For two ranks."""
+
+import concurrent.futures
+import contextlib
+import threading
+import time
+from datetime import timedelta
+
+import pytest
+import torch
+import torch.distributed as dist
+import torch.distributed.checkpoint as dcp
+from torch import nn
+from torch.distributed.fsdp import fully_shard
+from torch.distributed.tensor import DTensor, Replicate
+
+pytestmark = pytest.mark.parametrize("faulty", [True, False], ids=["faulty", "twin"])
+
+
+@pytest.fixture
+def ones(world):
+    return lambda *shape, **options: torch.ones(*shape, device=world.device, **options)
+
+
+def test_format(world, ones, faulty):
+    if world.rank == 0:
+        dist.send(ones(4, dtype=torch.bfloat16), 1)  # at fault
+    else:
+        x = ones(4, dtype=torch.float16) if faulty else ones(8, dtype=torch.uint8)
+        dist.recv(x, 0)  # at fault
+
+
+def test_format_after_many_calls(world, ones, faulty):
+    for step in range(1100):
+        x = ones(1, dtype=torch.int32 if faulty and step == world.rank == 1 else torch.float32)
+        dist.recv(x, 0) if world.rank else dist.send(x, 1)  # at fault
+
+
+def test_all_to_all_format(world, ones, faulty):
+    x = ones(2, dtype=torch.float16 if faulty and world.rank else torch.bfloat16)
+    dist.all_to_all_single(torch.empty_like(x), x)  # at fault
+
+
+def test_splits(world, ones, faulty):
+    expected = [2, 2 + (faulty and world.rank == 0)]
+    dist.all_to_all_single(ones(sum(expected)), ones(4), expected, [2, 2])  # at fault
+
+
+def test_members(world, faulty):
+    for members in [[world.rank]] if faulty else [[0], [1]]:
+        dist.new_group(members, backend="gloo")  # at fault
+
+
+class Layers(nn.Module):
+    def __init__(self):
+        super().__init__()
+        self.layers = nn.ModuleList(nn.Linear(4, 4) for _ in range(2))
+
+    def forward(self, x, chosen):
+        return self.layers[chosen](x)
+
+
+def test_fsdp(world, ones, faulty):
+    model = Layers().to(world.device)
+    for module in (*model.layers, model):
+        fully_shard(module, mesh=world.mesh(dp=-1))
+    model(ones(4), chosen=world.rank * faulty)
+
+
+def test_fsdp_with_no_root(world, ones, faulty):
+    model = Layers().to(world.device)
+    for module in model.layers:
+        fully_shard(module, mesh=world.mesh(dp=-1))
+    model(ones(4), chosen=world.rank * faulty)
+
+
+def test_after_an_error_on_every_rank(world, ones, faulty):
+    with pytest.raises((RuntimeError, ValueError)):
+        dist.all_reduce(ones(2), dist.ReduceOp.BAND)
+    dist.all_reduce(ones(2, dtype=torch.int32 if faulty and world.rank else None))  # at fault
+
+
+def test_after_an_error_on_one_rank(world, faulty):
+    groups = [dist.new_group(backend="gloo") for _ in range(2)]
+    if world.rank == 0:
+        with pytest.raises(RuntimeError, match="Timed out"):
+            dist.irecv(torch.ones(1), 1, groups[0]).wait(timedelta(milliseconds=10))
+    x = torch.ones(2, dtype=torch.int32 if faulty and world.rank else None)
+    dist.all_reduce(x, group=groups[1])  # at fault
+
+
+@contextlib.contextmanager
+def in_flight(work, faulty):
+    """The block runs before the wait, or after it."""
+    if not faulty:
+        work.wait()
+    yield
+    if faulty:
+        work.wait()
+
+
+def test_read(world, ones, faulty):
+    x = ones(4)
+    work = dist.all_reduce(x, async_op=True)  # at fault
+    time.sleep(0.05)
+    with in_flight(work, faulty):
+        x.sum()  # at fault
+
+
+def test_read_as_a_list(world, ones, faulty):
+    x = ones(4)
+    with in_flight(dist.all_reduce(x, async_op=True), faulty):  # at fault
+        x.tolist()  # at fault
+
+
+def test_read_through_an_earlier_view(world, ones, faulty):
+    x = ones(4, 4)
+    column = x[:, 1]
+    with in_flight(dist.all_reduce(x[2], async_op=True), faulty):  # at fault
+        column + 1  # at fault
+
+
+def test_read_through_a_dtensor(world, ones, faulty):
+    x = ones(4)
+    whole = DTensor.from_local(x, world.mesh(tp=-1), [Replicate()])
+    with in_flight(dist.all_reduce(x, async_op=True), faulty):  # at fault
+        whole * 2  # at fault
+
+
+def test_read_in_inference_mode(world, ones, faulty):
+    with torch.inference_mode():
+        x = ones(4)
+        with in_flight(dist.all_reduce(x, async_op=True), faulty):  # at fault
+            x.to(torch.int64)  # at fault
+
+
+def test_read_before_the_future(world, ones, faulty):
+    x = ones(4)
+    with in_flight(dist.all_reduce(x, async_op=True).get_future(), faulty):  # at fault
+        x.sum()  # at fault
+
+
+def test_read_by_another_call(world, ones, faulty):
+    x = ones(4)
+    with in_flight(dist.group.WORLD.allreduce([x]), faulty):  # at fault
+        dist.all_gather([ones(4), ones(4)], x)  # at fault
+
+
+def test_read_after_the_backward_pass(world, ones, faulty):
+    weight, works = ones(4, requires_grad=True), []
+
+    def reduce(parameter):
+        works.append(dist.all_reduce(parameter.grad, async_op=True))  # at fault
+
+    weight.register_post_accumulate_grad_hook(reduce)
+    (weight * 2).sum().backward()
+    with in_flight(works[0], faulty):
+        weight.grad.norm()  # at fault
+
+
+def test_changed(world, ones, faulty):
+    x = ones(4)
+    if world.rank:
+        dist.recv(x, 0)
+    else:
+        with in_flight(dist.isend(x, 1), faulty):  # at fault
+            x.zero_()  # at fault
+
+
+def test_changed_through_numpy(world, faulty):
+    x, group = torch.ones(4), dist.new_group(backend="gloo")
+    array = x.numpy()
+    with in_flight(dist.all_gather([x * 0, x * 0], x, group, True), faulty):  # at fault
+        array[0] = 2
+
+
+def test_never_waited(world, ones, faulty):
+    work = dist.all_reduce(ones(4), async_op=True)  # at fault
+    dist.barrier() if faulty else work.wait()
+
+
+def test_tags(world, ones, faulty):
+    if world.rank == 0:
+        works = [dist.isend(ones(4), 1, tag=tag) for tag in (1, 2)]  # at fault
+    else:
+        tags = (2, 1) if faulty else (1, 2)
+        works = [dist.irecv(ones(4), 0, tag=tag) for tag in tags]  # at fault
+    for work in works:
+        work.wait()
+
+
+def test_any_source(world, ones, faulty):
+    if world.rank == 0:
+        dist.send(ones(4), 1)
+    else:
+        dist.recv(ones(4), None if faulty else 0)  # at fault
+
+
+def test_larger_receive(world, ones, faulty):
+    if world.rank == 0:
+        dist.send(ones(2), 1)  # at fault
+    else:
+        dist.recv(ones(4 if faulty else 2), 0)  # at fault
+
+
+def test_ungrouped(world, ones, faulty):
+    peer = 1 - world.rank
+    if faulty:
+        works = [dist.isend(ones(4), peer)]  # at fault
+        works += [dist.irecv(ones(4), peer)]
+    else:
+        calls = [dist.P2POp(call, ones(4), peer) for call in (dist.isend, dist.irecv)]
+        works = dist.batch_isend_irecv(calls)
+    for work in works:
+        work.wait()
+
+
+def test_two_batches(world, ones, faulty):
+    calls = [dist.P2POp(call, ones(4), 1 - world.rank) for call in (dist.isend, dist.irecv)]
+    batches = [[call] for call in calls] if faulty else [calls]
+    works = [work for batch in batches for work in dist.batch_isend_irecv(batch)]  # at fault
+    for work in works:
+        work.wait()
+
+
+def test_send_across_a_collective(world, ones, faulty):
+    if world.rank == 0:
+        work = dist.isend(ones(4), 1)  # at fault
+        dist.all_reduce(ones(1))
+        work.wait()
+    elif faulty:
+        dist.all_reduce(ones(1))  # at fault
+        dist.recv(ones(4), 0)
+    else:
+        dist.recv(ones(4), 0)
+        dist.all_reduce(ones(1))
+
+
+def test_opposite_orders(world, ones, faulty):
+    groups = [None, dist.new_group()][:: -1 if faulty and world.rank else 1]
+    first = dist.all_reduce(ones(4), group=groups[0], async_op=True)  # at fault
+    second = dist.all_reduce(ones(4), group=groups[1], async_op=True)  # at fault
+    first.wait(), second.wait()
+
+
+def test_threads(world, faulty):
+    group = dist.new_group(backend="gloo")
+    thread = threading.Thread(target=lambda: dist.barrier(group), name="logger")  # at fault
+    thread.start()
+    time.sleep(0.3) if faulty else thread.join()
+    dist.barrier(group)  # at fault
+    thread.join()
+
+
+def test_threads_with_a_lock(world, faulty):
+    group, lock = dist.new_group(backend="gloo"), threading.Lock()
+
+    def meet():
+        with lock:
+            dist.barrier(group)  # at fault
+
+    with concurrent.futures.ThreadPoolExecutor(1) as pool:
+        task = pool.submit(meet)
+        faulty or task.result()
+        meet()
+
+
+def test_async_save(world, dist_tmp_path, faulty):
+    shared, own = (dist.new_group(backend="gloo") for _ in range(2))
+    state, group = {"weight": torch.ones(4)}, shared if faulty else own
+    saving = dcp.async_save(state, checkpoint_id=dist_tmp_path, process_group=group)  # at fault
+    dist.barrier(shared)  # at fault
+    saving.result()
+
+
+def test_shapes(world, ones, faulty):
+    dist.all_reduce(ones(4, 2) if faulty and world.rank else ones(2, 4))  # at fault
+
+
+def test_shapes_of_a_transfer(world, ones, faulty):
+    if world.rank == 0:
+        dist.send(ones(2, 4), 1)  # at fault
+    else:
+        dist.recv(ones(4, 2) if faulty else ones(2, 4), 0)  # at fault
+
+
+def test_memory_formats(world, ones, faulty):
+    is_last = world.rank or not faulty
+    x = ones(2, 3, 4, 5).to(memory_format=torch.channels_last) if is_last else ones(2, 3, 4, 5)
+    dist.all_reduce(x)  # at fault
+
+
+def test_strided(world, ones, faulty):
+    x = ones(2, 4).t()
+    dist.all_reduce(x if faulty else x.contiguous())  # at fault
