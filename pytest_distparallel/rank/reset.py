@@ -65,7 +65,8 @@ class Reset:
         if set(active_threads()) - self._known_threads - self._imports.threads:
             return "a thread is still running"
         made_group = self._group_seeds != of_torch.group_name_seeds()
-        if self._masks is None or self._masks.any_left_over() or self._made_mesh or made_group:
+        has_masks = self._masks is not None and self._masks.any_left_over()
+        if has_masks or self._made_mesh or made_group:
             self._made_mesh, self._group_seeds = False, of_torch.group_name_seeds()
             self._clear_sharding_caches()
         of_dtensor.forget_sharded_rng()
