@@ -40,11 +40,10 @@ _FURTHER = (
     Experiment(costs.gpt_training, 3, [("ours", "torchrun")]),
     Experiment(
         costs.checks,
-        5,
-        [
-            (f"{name} at {n}", f"off at {n}")
-            for n in (2, 4)
-            for name in ("default", "all", "traced")
+        ratios=[
+            (f"{level} {run}", f"off {run}")
+            for run in ("at 2", "at 4", "at 2, traced")
+            for level in ("default", "all")
         ],
     ),
     Experiment(costs.faults),

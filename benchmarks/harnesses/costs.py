@@ -28,6 +28,8 @@ from benchmarks.harnesses.workloads import Workload
 
 TEST_COUNTS = (1000, 3000, 10000)
 WORLD_SIZES = (2, 4, 8, 16, 32)
+LEVELS = ("off", "default", "all")
+_COLD_TURNS = 2
 
 
 def _take_times(folder: Path, name: str = "times") -> list[float]:
@@ -40,28 +42,33 @@ def _median_gap(times: list[float]) -> float:
     return median(later - earlier for earlier, later in itertools.pairwise(times))
 
 
-def _per_warm_test(run: Run) -> float:
-    return 1000 * _median_gap(_take_times(run.folder)[2:])
-
-
 def gpt_training(options: Options) -> Figures:
     """Milliseconds for a test of two tensor-parallel training steps, once caches are warm."""
+
+    def per_test(run: Run) -> float:
+        return 1000 * _median_gap(_take_times(run.folder)[2:])
+
     workload = workloads.gpt_training(max(4, options.scaled(20)))
-    return take_turns(beside_torchrun(workload, _per_warm_test), options.rounds)
+    return take_turns(beside_torchrun(workload, per_test), options.rounds)
 
 
 def checks(options: Options) -> Figures:
-    """The same test's milliseconds at each level of checks, and with a trace."""
-    workload = workloads.gpt_training(max(4, options.scaled(20)))
-    variants = {level: f"--dist-checks={level}" for level in ("off", "default", "all")}
-    variants["traced"] = "--dist-trace=traces"
-    # At two ranks each has a core, so the plugin's scheduling of gloo's threads hides no cost.
-    rivals = {
-        f"{name} at {size}": Rival(ours(option, size=size), workload, _per_warm_test)
-        for size in (2, 4)
-        for name, option in variants.items()
-    }
-    return take_turns(rivals, options.rounds)
+    """The same test's milliseconds at each level of checks, at two world sizes and traced."""
+    # Levels alternate within one run: between runs a machine drifts by more than they differ.
+    orders = itertools.cycle(itertools.permutations(LEVELS))
+    turns = itertools.islice(orders, _COLD_TURNS + max(2, options.scaled(120)))
+    workload = workloads.gpt_training_at([level for turn in turns for level in turn])
+    runs = {"at 2": ours(size=2), "at 4": ours(), "at 2, traced": ours("--dist-trace=t", size=2)}
+    figures = {}
+    for name, harness in runs.items():
+        with folder_with(workload.files) as folder:
+            check(launch(harness, folder), harness, workload)
+            gaps = [later - earlier for earlier, later in itertools.pairwise(_take_times(folder))]
+            levels = (folder / "labels").read_text().split()
+        warm = list(zip(levels, gaps, strict=False))[_COLD_TURNS * len(LEVELS) :]
+        for level in LEVELS:
+            figures[f"{level} {name}"] = 1000 * median(gap for at, gap in warm if at == level)
+    return figures
 
 
 def faults(_options: Options) -> Figures:

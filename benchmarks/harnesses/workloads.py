@@ -197,9 +197,7 @@ def test_empty(index, {fixture}):
     return Workload({"test_empty.py": _IMPORTS + source}, count)
 
 
-def gpt_training(count: int) -> Workload:
-    """Notes when each test starts."""
-    source = f"""
+_GPT_TEST = """
 from torch.distributed.device_mesh import init_device_mesh
 from pytest_distparallel.suites.gpt.data import loss_fn, make_batch
 from pytest_distparallel.suites.gpt.model import GPTConfig, make_model
@@ -209,11 +207,12 @@ from pytest_distparallel.suites.gpt.sharding import shard
 def mesh(world):
     return init_device_mesh("cpu", (dist.get_world_size(),))
 
-@pytest.mark.parametrize("index", range({count}))
-def test_training(mesh, index):
+@pytest.mark.parametrize("label", LABELS)
+def test_training(mesh, label):
     if dist.get_rank() == 0:
-        with open("times", "a") as file:
-            print(time.time(), file=file)
+        with open("times", "a") as times, open("labels", "a") as labels:
+            print(time.time(), file=times)
+            print(label, file=labels)
     config, device = GPTConfig.fitting(tp=4), torch.device("cpu")
     model, batch = make_model(config, device), make_batch(config, device)
     shard(model, mesh)
@@ -223,7 +222,21 @@ def test_training(mesh, index):
         optimizer.step()
         optimizer.zero_grad()
 """
-    return Workload({"test_gpt.py": _IMPORTS + source}, count)
+
+
+def gpt_training(count: int) -> Workload:
+    """Notes when each test starts."""
+    return Workload({"test_gpt.py": f"{_IMPORTS}\nLABELS = range({count}){_GPT_TEST}"}, count)
+
+
+def gpt_training_at(levels: list[str]) -> Workload:
+    """The same, with one test at each of these levels of checks in turn."""
+    labels = f"""
+LABELS = [
+    pytest.param(level, marks=pytest.mark.world(checks=level), id=str(index))
+    for index, level in enumerate({levels})
+]"""
+    return Workload({"test_gpt.py": _IMPORTS + labels + _GPT_TEST}, len(levels))
 
 
 FAULTS = {

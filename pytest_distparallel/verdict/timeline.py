@@ -98,7 +98,7 @@ class _Writer:
             for span in spans
             if span.end is None or span in row.launched.values()
         )
-        name = f"rank {rank}, waited {total * 1000:.0f} ms"
+        name = f"rank {rank} (waited {total * 1000:.0f} ms)"
         yield {"ph": "M", "pid": rank, "name": "process_name", "args": {"name": name}}
         yield {"ph": "M", "pid": rank, "name": "process_sort_index", "args": {"sort_index": rank}}
         names = dict.fromkeys(["", *(span.began.operation.thread for span in spans)])

@@ -113,6 +113,38 @@ def test_the_simulated_device_checks_everything(tmp_path_factory):
         assert_tells(run, test)
 
 
+@needs_sim
+def test_the_first_fsdp_names_its_modules(project):
+    """It refuses to run on the CPU."""
+    project.write(
+        test_it="""
+            import pytest, torch
+            from torch.distributed.fsdp import FullyShardedDataParallel
+
+            class Layers(torch.nn.Module):
+                def __init__(self):
+                    super().__init__()
+                    self.layers = torch.nn.ModuleList(torch.nn.Linear(4, 4) for _ in range(2))
+
+                def forward(self, x, chosen):
+                    return self.layers[chosen](x)
+
+            @pytest.mark.world(2, checks="default")
+            @pytest.mark.parametrize("faulty", [False, True])
+            def test_it(world, faulty):
+                policy = torch.distributed.fsdp.wrap.ModuleWrapPolicy([torch.nn.Linear])
+                model = FullyShardedDataParallel(
+                    Layers(), auto_wrap_policy=policy, device_id=world.device
+                )
+                for chosen in (0, world.rank * faulty):
+                    model(torch.ones(4, device=world.device), chosen).sum().backward()
+        """
+    )
+    run = project.run("--dist-device=sim")
+    assert list(run.outcomes.values()) == ["passed", "failed"]
+    assert re.search(r"FSDP\(layers.0\).*\n.*FSDP\(layers.1\)", run.cases["test_it[True]"].text)
+
+
 def test_the_docs_show_real_output(at_all):
     def without_numbers(text):
         return re.sub(r" +", " ", re.sub(r"\.py:\d+|group \d+", "", text))

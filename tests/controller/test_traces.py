@@ -51,7 +51,7 @@ def test_each_distributed_test_has_a_file_with_a_row_for_each_rank(traces):
     assert len(traces) == 6
     for events in traces.values():
         rows = [event["args"]["name"] for event in events if event["name"] == "process_name"]
-        assert [row.partition(",")[0] for row in rows] == ["rank 0", "rank 1"]
+        assert [row.partition(" (")[0] for row in rows] == ["rank 0", "rank 1"]
 
 
 def test_the_slow_rank_is_the_one_that_does_not_wait(traces):
