@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import math
+import os
 from collections.abc import Callable
 from dataclasses import dataclass
 from pathlib import Path
@@ -173,7 +174,7 @@ class _Options:
         base = (
             config.inipath.parent if from_ini and config.inipath else config.invocation_params.dir
         )
-        return base / Path(text).expanduser()
+        return base / os.path.expanduser(text)
 
 
 def _parse_world_size(text: str) -> int | None:

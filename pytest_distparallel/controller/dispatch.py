@@ -227,7 +227,8 @@ class Dispatcher:
             is_job=bool(job),
         )
         must_call = not item.config.getoption("setuponly", False)
-        trace = self._traces.path_for(key_of(item), bool(job)) if self._traces else None
+        traces = None if plan.kind.checks == "off" else self._traces
+        trace = traces.path_for(key_of(item), bool(job)) if traces else None
         return Work(item.nodeid, plan, order, scopes, late, must_call, trace)
 
     def _exit_if_requested(self) -> None:

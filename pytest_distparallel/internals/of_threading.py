@@ -33,6 +33,9 @@ class Clocks(Protocol):
     def run(self, task: object) -> None:
         """The same as `take`, for a thread that takes up such a task."""
 
+    def forget(self) -> None:
+        """What the calling thread knows, it knows by chance."""
+
 
 # Before these, a thread gives. A lock is not among them: ranks may get it in different orders.
 _GIVING: tuple[tuple[Any, str], ...] = (
@@ -40,7 +43,6 @@ _GIVING: tuple[tuple[Any, str], ...] = (
     (threading.Barrier, "wait"),
     (threading.Condition, "notify"),
     (threading.Semaphore, "release"),
-    (threading.Semaphore, "__exit__"),
     (threading.BoundedSemaphore, "release"),
     (queue.Queue, "task_done"),
     (queue.LifoQueue, "_put"),
@@ -64,13 +66,14 @@ _TAKING: tuple[tuple[Any, str], ...] = (
     (torch.futures.Future, "wait"),
 )
 # The same, but not where the standard library uses them for its own bookkeeping.
+# A semaphore in a `with` is a lock.
 _TAKING_FOR_OTHERS: tuple[tuple[Any, str], ...] = (
     (threading.Condition, "__enter__"),
     (threading.Condition, "wait"),
     (threading.Condition, "wait_for"),
     (threading.Semaphore, "acquire"),
-    (threading.Semaphore, "__enter__"),
 )
+_HAS_RIVALS = "distparallel has rivals"
 _BOOKKEEPERS = ("threading", "queue", "concurrent.futures._base", "concurrent.futures.thread")
 
 
@@ -92,12 +95,22 @@ def watch_hand_overs(clocks: Clocks) -> None:
             if future._state == futures.FINISHED:
                 clocks.take(future)
 
+    def take_up(task: object) -> None:
+        # Which of several workers gets a task is chance, so its earlier tasks order nothing.
+        if vars(task).get(_HAS_RIVALS):
+            clocks.forget()
+        clocks.run(task)
+
+    def hand_in(task: object) -> None:
+        vars(task)[_HAS_RIVALS] = getattr(frame_at(2).f_locals.get("self"), "_max_workers", 1) > 1
+        clocks.launch(task)
+
     is_alive = threading.Thread.is_alive
     for owner, name in _GIVING:
         _surround(owner, name, before=clocks.give)
     _surround(threading.Thread, "start", before=clocks.launch)
-    _surround(executors._WorkItem, "__init__", before=clocks.launch)
-    _surround(executors._WorkItem, "run", before=clocks.run)
+    _surround(executors._WorkItem, "__init__", before=hand_in)
+    _surround(executors._WorkItem, "run", before=take_up)
     _surround(futures.Future, "_invoke_callbacks", before=clocks.take)
     for owner, name in _TAKING:
         _surround(owner, name, after=after_success)

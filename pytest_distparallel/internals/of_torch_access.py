@@ -34,7 +34,15 @@ _READERS = ("tolist", "numpy", "__repr__", "__reduce_ex__")
 # Operators that look at no element, although their schemas do not say so.
 _BLIND = (
     *("new_", "sym_", "is_", "_has_", "size", "stride", "dim", "numel", "storage_offset"),
-    *("result_type", "_unsafe_view", "record_stream", "wait_tensor", "_wrap_tensor"),
+    *(
+        "result_type",
+        "_unsafe_view",
+        "unsafe_split",
+        "unsafe_chunk",
+        "record_stream",
+        "wait_tensor",
+        "_wrap_tensor",
+    ),
 )
 # Those that pick elements by index.
 _PICKING = (
@@ -58,6 +66,23 @@ def intercept_completion(poll: Observer, order: Observer) -> None:
     for name in ("synchronize", "block_current_stream"):
         if hasattr(dist.Work, name):
             intercept_method(dist.Work, name, order)
+
+
+def after_each_comm_hook(observer: Callable[[object], None]) -> None:
+    """Call `observer(future)` with each future that goes back to DDP, which waits for it in C++."""
+    distributed: Any = real_torch.distributed
+    register = distributed._register_comm_hook
+
+    def observed(reducer: object, state: object, hook: Callable[..., object]) -> None:
+        @functools.wraps(hook)
+        def run(state: object, bucket: object) -> object:
+            __tracebackhide__ = True
+            observer(future := hook(state, bucket))
+            return future
+
+        register(reducer, state, run)
+
+    distributed._register_comm_hook = observed
 
 
 def after_each_backward_pass(observer: Callable[[], None]) -> None:

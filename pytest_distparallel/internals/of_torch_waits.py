@@ -1,4 +1,4 @@
-"""The patches that show waits on stores and futures."""
+"""The patches that show waits on stores, on futures and in DDP."""
 
 from __future__ import annotations
 
@@ -43,6 +43,23 @@ def intercept_future_use(wait: Observer, then: Observer, collect: Observer) -> N
         return collect(functools.partial(collect_all, futures), futures)
 
     real_torch._C._collect_all = observed
+
+
+def backward_pass() -> int | None:
+    """The id of the one that this thread works for."""
+    task = real_torch._C._current_graph_task_id()
+    return None if task == -1 else task
+
+
+def around_end_of_backward_pass(before: Callable[[], None], after: Callable[[], None]) -> None:
+    """Call these around the final steps that others queue later in this pass, as DDP does."""
+    queue = real_torch.autograd.Variable._execution_engine.queue_callback
+
+    def first() -> None:
+        before()
+        queue(after)
+
+    queue(first)
 
 
 def is_completed_by_python(future: Any) -> bool:

@@ -3,9 +3,11 @@
 from __future__ import annotations
 
 import re
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from types import FrameType
 from typing import Any
+
+from torch.distributed import _composable_state
 
 from pytest_distparallel.internals.originals import sys, weakref
 from pytest_distparallel.internals.torch_originals import torch
@@ -13,12 +15,29 @@ from pytest_distparallel.internals.torch_originals import torch
 FSDP2 = "torch.distributed.fsdp._fully_shard._fsdp_param_group"
 FSDP1 = "torch.distributed.fsdp._runtime_utils"
 DDP = "torch.nn.parallel.distributed"
+COMM_HOOKS = "torch.distributed.algorithms.ddp_comm_hooks"
 MODULES = frozenset({FSDP2, FSDP1, DDP})
 # A rank may checkpoint or compile a layer that its peers do not.
 _WRAPPINGS = re.compile(r"(_checkpoint_wrapped_module|_fsdp_wrapped_module|_orig_mod)(\.|$)")
 
-# The wrapper, the module's name, and the class of the model that has it if FSDP does not know.
-Found = tuple[str, str, str]
+# The wrapper, the module's name, the class of the model that has it if FSDP does not know,
+# and what was noted as its root was sharded.
+Found = tuple[str, str, str, Any]
+_notes: weakref.WeakKeyDictionary[Any, object] = weakref.WeakKeyDictionary()
+
+
+def note_each_sharding(note: Callable[[], object]) -> None:
+    """Through the registry of `fully_shard`, as importing that function takes a second."""
+    stock: Any = _composable_state._module_state_mapping
+    base: Any = type(stock)
+
+    class Registry(base):
+        def __setitem__(self, module: Any, state: Any) -> None:
+            super().__setitem__(module, state)
+            if module not in stock:
+                _notes[module] = note()
+
+    _composable_state._module_state_mapping = Registry(stock)
 
 
 class WrappedModules:
@@ -49,16 +68,20 @@ class WrappedModules:
         if not any(ref() is replica for ref, _ in self._replicas):
             self._replicas = [entry for entry in self._replicas if entry[0]() is not None]
             self._replicas.append((weakref.ref(replica), set(map(id, replica.parameters()))))
-        return "DDP", type(replica.module).__name__, ""
+        return "DDP", type(replica.module).__name__, "", None
 
     def _unit(self, unit: Any, frame: FrameType) -> Found | None:
+        module = unit.modules[0]
         if unit._module_fqn is None:
-            return None  # Before the first forward pass.
+            # Before the first forward pass it has no path.
+            return "FSDP", "", type(module).__name__, _notes.get(module)
         if unit not in self._units:
             name, within = unit._module_fqn, ""
             if not name:
-                name, within = _place_of_root(unit.modules[0], frame)
-            self._units[unit] = "FSDP", _plain(name), within
+                name, within = _place_of_root(module, frame)
+            state: Any = _composable_state._get_module_state(module)
+            root = state._state_ctx.all_states[0]._modules[0] if state else module
+            self._units[unit] = "FSDP", _plain(name), within, None if within else _notes.get(root)
         return self._units[unit]
 
 
@@ -82,7 +105,7 @@ def _flat_unit(state: Any, handle: Any) -> Found | None:
     known = getattr(state._exec_order_data, "param_to_fqn", {})
     if handle is None or not (paths := known.get(handle.flat_param)):
         return None
-    return "FSDP", _plain(paths[0].removesuffix(handle.flat_param._fqns[0])), ""
+    return "FSDP", _plain(paths[0].removesuffix(handle.flat_param._fqns[0])), "", None
 
 
 def _plain(name: str) -> str:

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Iterable, Sequence
+from collections.abc import Callable, Iterable, Sequence, Set
 from typing import Any
 
 from pytest_distparallel.internals import of_python
@@ -36,6 +36,7 @@ class Baseline:
         self._switches = switches
         self._initial = self.state = read_state(switches)
         self._kept: dict[object, State] = {}
+        self._unseeded: Set[object] = set()
 
     def keep(self, owner: object, changes: State) -> None:
         """Let these changes stay until their owner is dropped."""
@@ -47,10 +48,16 @@ class Baseline:
         if self._kept.pop(owner, None):
             self._update()
 
+    def ignore_random_state_of(self, owners: Set[object]) -> None:
+        self._unseeded = owners
+        self._update()
+
     def _update(self) -> None:
         state = dict(self._initial)
-        for changes in list(self._kept.values()):
-            state.update(changes)
+        random = {switch.name for switch in self._switches if switch.is_random_state}
+        for owner, changes in list(self._kept.items()):
+            ignored = random if owner in self._unseeded else ()
+            state.update({name: changes[name] for name in changes if name not in ignored})
         self.state = state
 
     def restore(self) -> str | None:

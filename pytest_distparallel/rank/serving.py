@@ -87,6 +87,7 @@ class Rank:
         if spec.checks != "off":
             self._tracker.install()
         self._asynchronous = spec.asynchronous
+        self._is_varied = spec.variation is not None
         self._reset = None
         if spec.variation is not None:
             randomly.leave_seeds_alone(config)
@@ -176,6 +177,8 @@ class Rank:
         nextitem = self._tests.get(order.next_test or "", stand_in)
         self._shared_folder = order.shared_folder
         self._item = item
+        if self._reset and self._is_varied:
+            self._reset.keep_only_seeds_of(item)
         self._tracker.begin_test()
         try:
             if order.is_job:

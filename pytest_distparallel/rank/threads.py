@@ -8,11 +8,12 @@ from types import CodeType
 
 from pytest_distparallel.internals.of_idle_threads import is_idle
 from pytest_distparallel.internals.of_python import innermost_frames, is_parked, listed_threads
-from pytest_distparallel.internals.originals import os, threading
+from pytest_distparallel.internals.originals import os, threading, time
 from pytest_distparallel.wire.frames import Frame, stack_of
 
 # How the names of the threads that run backward passes on accelerators begin.
 AUTOGRAD_NAME = "pt_autograd"
+_MOMENT = 0.02
 
 
 @dataclass(frozen=True)
@@ -54,6 +55,16 @@ def is_asleep(ident: int) -> bool:
     """False for a thread that is on a core or queued for one, as on a loaded machine."""
     task = next((t.native_id for t in listed_threads() if t.ident == ident), None)
     return state_of(task) in ("S", None)
+
+
+def is_resting(ident: int) -> bool:
+    """Takes a moment, since a thread that waits for the caller to give up the GIL is asleep too."""
+    if not hasattr(time, "pthread_getcpuclockid"):
+        return is_asleep(ident)
+    clock = time.pthread_getcpuclockid(ident)
+    used = time.clock_gettime(clock)
+    time.sleep(_MOMENT)
+    return is_asleep(ident) and time.clock_gettime(clock) - used < _MOMENT / 20
 
 
 def state_of(task: int | None) -> str | None:

@@ -187,7 +187,7 @@ def _last_calls(
     records: Sequence[RankRecord], at: Mapping[int, Operation], narrator: Narrator
 ) -> str:
     recent = {record.rank: record.recent_calls for record in records}
-    return partings.last_calls(recent, at[min(at)], narrator)
+    return partings.last_calls(recent, [at[min(at)]], narrator)
 
 
 def _activity(record: RankRecord, ending: Ending, blame: Blame) -> Activity:

@@ -39,6 +39,11 @@ def parting(routes: Sequence[Sequence[Route]]) -> int | None:
 
 
 def _out_of_step(one: Sequence[Route], other: Sequence[Route]) -> int | None:
+    # Two routes that face each other, and that only one side ever takes, are two such branches.
+    ours, theirs = set(one), set(other)
+    facing = reversed(list(zip(one, other, strict=False)))
+    branches = {b: a for a, b in facing if a not in theirs and b not in ours}
+    other = [branches.get(route, route) for route in other]
     steps = difflib.SequenceMatcher(None, one, other, autojunk=False).get_opcodes()
     for _, start, end, their_start, their_end in steps:
         if end - start != their_end - their_start:
@@ -51,14 +56,28 @@ def _difference(one: Sequence[Route], other: Sequence[Route], start: int) -> int
     return next((place for place, (a, b) in pairs if place >= start and a != b), None)
 
 
-def last_calls(recent: Mapping[int, Sequence[Operation]], at: Operation, narrator: Narrator) -> str:
-    """The calls that led up to `at`, of all who should take part. Empty if that tells nothing."""
+def last_calls(
+    recent: Mapping[int, Sequence[Operation]], awaited: Sequence[Operation], narrator: Narrator
+) -> str:
+    """The calls that led up to the most telling of those awaited. Empty if that tells nothing."""
+    firsts: dict[str, Operation] = {}
+    for call in awaited:
+        firsts.setdefault(call.lane, call)
+    tables = [_lead_up(recent, at, narrator) for at in firsts.values()]
+    return max(tables, key=lambda table: table[0], default=(0, ""))[1]
+
+
+def _lead_up(
+    recent: Mapping[int, Sequence[Operation]], at: Operation, narrator: Narrator
+) -> tuple[int, str]:
+    """How much it tells, and the table of all who should take part in `at`."""
     members = [rank for rank in recent if rank in at.members or at.peer == lanes.ANY_SOURCE]
     if at.peer is not None or lanes.is_creation(at.lane) or not at.number:
         routes = {
             r: tuple(route_of(c) for c in recent[r][-_LAST_CALLS:] if c.number) for r in members
         }
-        return _table("last calls, oldest first:", routes, range(_LAST_CALLS), None, None, narrator)
+        title = "last calls, oldest first:"
+        return 0, _table(title, routes, range(_LAST_CALLS), None, None, narrator)
     numbered = {r: {c.number: c for c in recent[r] if c.lane == at.lane} for r in members}
     # A rank's record may not reach as far back as its peers'.
     first = max((min(calls) for calls in numbered.values() if calls), default=1)
@@ -67,13 +86,16 @@ def last_calls(recent: Mapping[int, Sequence[Operation]], at: Operation, narrato
         for rank, calls in numbered.items()
     }
     if not routes:
-        return ""
+        return 0, ""
     parted = parting(list(dict.fromkeys(routes.values())))
     last = max(at.number - first, parted or 0)
     places = {*range(last - _LAST_CALLS + 1, last + 1)}
     places |= set() if parted is None else {parted - 1, parted}
     shown = sorted(place for place in places if place >= 0)
-    return _table(f"last calls in {at.group}:", routes, shown, first, parted, narrator)
+    table = _table(f"last calls in {at.group}:", routes, shown, first, parted, narrator)
+    # Where a rank only fails to come, the cause is likely to lie in another group.
+    ways = {own[parted] for own in routes.values() if parted is not None and parted < len(own)}
+    return bool(table) + (len(ways) > 1), table
 
 
 def _table(
@@ -91,15 +113,16 @@ def _table(
     rows = [row for row in zip(places, *columns, strict=True) if any(row[1:])]
     if len(columns) < 2 or (len(rows) < 2 and len({route[2] for route in every}) < 2):
         return ""
-    # The frames that every call shares are those of a wrapper.
-    wrapper = _shared_depth(every)
     lines = [["", *map(name_ranks, columns.values()), ""]]
     for before, (place, *calls) in zip([rows[0][0], *(row[0] for row in rows)], rows, strict=False):
         if place > before + 1:
             lines.append(["...", *[""] * (len(columns) + 1)])
         made = [route for route in calls if route]
-        depth = _shared_depth(made) if len({route[2] for route in made}) > 1 else wrapper
-        cells = [_cell(route, depth, narrator) if route else "-" for route in calls]
+        depth = _shared_depth(made)
+        cells = [
+            _cell(route, depth or _wrapper_depth(route, every), narrator) if route else "-"
+            for route in calls
+        ]
         number = "" if first_number is None else f"#{first_number + place}"
         lines.append([number, *cells, _PARTED * (place == parted)])
     if (left_out := len(columns) - _MOST_COLUMNS) > 0 and not narrator.is_verbose:
@@ -114,6 +137,11 @@ def _shared_depth(routes: Sequence[Route]) -> int:
     """How many of their innermost frames are the same. None counts if all of them are."""
     frames = itertools.zip_longest(*(route[2] for route in routes))
     return next((depth for depth, found in enumerate(frames) if len(set(found)) > 1), 0)
+
+
+def _wrapper_depth(route: Route, every: Sequence[Route]) -> int:
+    """The frames that all calls from its line share are those of a wrapper."""
+    return _shared_depth([other for other in every if other[2][:1] == route[2][:1]])
 
 
 def _cell(route: Route, depth: int, narrator: Narrator) -> str:

@@ -89,8 +89,6 @@ def story(
 ) -> list[str]:
     """The calls that led here, and the other threads that communicate."""
     awaited = [stuck.get(record.rank) or awaited_by(record) for record in records if record.is_busy]
-    # A collective says more, as its members' calls can be laid side by side.
-    calls = sorted(filter(None, awaited), key=lambda call: call.peer is not None)
     recent = {record.rank: record.recent_calls for record in records}
     threads = {
         record.rank: steps
@@ -98,7 +96,7 @@ def story(
         if record.position and (steps := tuple(_threads_of(record.position))[:_MOST_THREADS])
     }
     return [
-        partings.last_calls(recent, calls[0], narrator) if calls else "",
+        partings.last_calls(recent, list(filter(None, awaited)), narrator),
         f"other threads that communicate:\n{narrator.steps(threads)}" if threads else "",
     ]
 

@@ -19,6 +19,16 @@ Line = tuple[str, int, str]
 
 
 @dataclass(frozen=True)
+class Sharding(Message):
+    """A call of `fully_shard`."""
+
+    # Its number in the test, and the same among those that came from one stack.
+    number: int
+    stack: Sequence[Line]
+    repeat: int
+
+
+@dataclass(frozen=True)
 class Module(Message):
     """The module for which DDP or FSDP made a call."""
 
@@ -27,6 +37,8 @@ class Module(Message):
     name: str
     # The class of the model that the path starts from, if that is no FSDP root.
     within: str = ""
+    # That of the root that the path starts from, since two models may have the same paths.
+    root: Sharding | None = field(default=None, compare=False)
 
 
 @dataclass(frozen=True)

@@ -13,6 +13,7 @@ STORIES = {
         "last calls in the default group:...#6   all_reduce in log_metrics...in forward"
         "...<- the callers part here...stack of rank 0:...in test_extra_call...in backward"
     ),
+    "test_extra_call_in_another_group": "last calls in group...<- the callers part here",
     "test_ddp": "waits in all_reduce...for DDP(Linear)",
     "test_thread": 'other threads that communicate:...rank 0  has "saver" waiting in barrier #1',
     "test_deep": "more frames",
@@ -77,6 +78,24 @@ def test_an_installed_library_is_part_of_the_story(project):
     text = project.run(*OPTIONS, env={"PYTHONPATH": str(library)}).cases["test_it"].text
     assert re.search(r"#2  barrier in save, trainer.py:4 +barrier in step, trainer.py:3 +<-", text)
     assert "trainer.py:5 in fit" in text
+
+
+def test_a_rank_that_computes_is_not_said_to_sleep(project):
+    project.write(
+        test_it="""
+            import time, pytest, torch.distributed as dist
+
+            @pytest.mark.world(2, timeout=2)
+            @pytest.mark.parametrize("how", ["computing", "asleep"])
+            def test_it(world, how):
+                while world.rank:
+                    how == "asleep" and time.sleep(60)
+                dist.barrier()
+        """
+    )
+    run = project.run(*OPTIONS)
+    for how in ("computing", "asleep"):
+        assert f"rank 1  is {how}" in run.cases[f"test_it[{how}]"].text
 
 
 @pytest.mark.parametrize("workers", [[], ["-p", "xdist", "-n", "1"]], ids=["alone", "xdist"])

@@ -29,6 +29,14 @@ TESTS = """
     def test_names(world, name): pass
 
     def test_ordinary(): pass
+
+    @pytest.mark.world(checks="off")
+    def test_unseen(): dist.barrier()
+
+    def test_ddp(world):
+        model = torch.nn.parallel.DistributedDataParallel(torch.nn.Linear(2, 2))
+        time.sleep(1 * world.rank)
+        model(torch.ones(2)).sum().backward()
 """
 
 
@@ -38,7 +46,7 @@ def traces(tmp_path_factory):
     project.write(test_it=TESTS)
     options = "--dist-device=cpu", "--dist-world-size=2", "--dist-stall=0.1"
     run = project.run(*options, "--dist-trace=out/traces")
-    assert "2 failed, 5 passed" in run.output
+    assert "2 failed, 7 passed" in run.output
     loaded = [json.loads(file.read_text()) for file in (project.folder / "out/traces").iterdir()]
     return {t["otherData"]["test"].partition("::")[2]: t["traceEvents"] for t in loaded}
 
@@ -48,7 +56,7 @@ def slices(events, rank):
 
 
 def test_each_distributed_test_has_a_file_with_a_row_for_each_rank(traces):
-    assert len(traces) == 6
+    assert len(traces) == 7
     for events in traces.values():
         rows = [event["args"]["name"] for event in events if event["name"] == "process_name"]
         assert [row.partition(" (")[0] for row in rows] == ["rank 0", "rank 1"]
@@ -63,6 +71,13 @@ def test_the_slow_rank_is_the_one_that_does_not_wait(traces):
     assert fast[0]["ts"] < slow[0]["ts"] < fast[0]["ts"] + fast[0]["dur"]
     assert fast[0]["args"]["waited_ms"] == fast[0]["dur"] / 1000
     assert len({event["tid"] for event in fast}) == 2
+
+
+def test_the_wait_inside_ddp_is_shown(traces):
+    fast, slow = (slices(traces["test_ddp"], rank)[-2:] for rank in (0, 1))
+    assert [event["name"] for event in fast] == ["all_reduce", "wait for all_reduce"]
+    assert fast[1]["args"]["module"] == "DDP(Linear)"
+    assert fast[1]["ts"] < slow[0]["ts"] < fast[1]["ts"] + fast[1]["dur"]
 
 
 def test_a_crash_and_a_hang_leave_their_traces(traces):

@@ -36,7 +36,7 @@ def test_equal_ranks_hide_the_mistakes(project):
 
 def test_each_mistake_fails_once_and_each_twin_passes(varied):
     _, run, _ = varied
-    assert len(run.cases) == 17
+    assert len(run.cases) == 18
     for name, case in run.cases.items():
         assert case.outcome == ("failed" if "faulty" in name else "passed")
         said = re.search(rf"variation \d of {RUNS}: --dist-seed=\d+ repeats it", case.text)

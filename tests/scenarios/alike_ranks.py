@@ -19,6 +19,16 @@ def gathered(value):
     return values
 
 
+@pytest.fixture(scope="session")
+def dataset():
+    random.seed(0), numpy.random.seed(0), torch.manual_seed(0)
+
+
+def test_seeded_by_a_fixture(world, dataset):
+    """The next test does not use it, and so must not get its seeds."""
+    assert len(set(gathered(random.random()))) == 1
+
+
 @twins
 @pytest.mark.parametrize(
     "draw",

@@ -47,6 +47,16 @@ def test_extra_call(world):
             log_metrics()
 
 
+def test_extra_call_in_another_group(world):
+    other = dist.new_group()
+    for step in range(4):
+        dist.barrier(other)
+        if step == 1 and world.rank:
+            dist.barrier(other)
+        dist.barrier(other)
+        dist.barrier()
+
+
 def test_ddp(world):
     models = [DistributedDataParallel(kind(2, 2)) for kind in (nn.Linear, nn.Embedding)]
     loss = models[0](torch.ones(2)).sum()

@@ -74,6 +74,27 @@ def test_fsdp_with_no_root(world, ones, faulty):
     model(ones(4), chosen=world.rank * faulty)
 
 
+def test_fsdp_with_two_models(world, ones, faulty):
+    teacher, student = Layers().to(world.device), Layers().to(world.device)
+    for module in (*teacher.layers, teacher, *student.layers, student):
+        fully_shard(module, mesh=world.mesh(dp=-1))  # at fault
+    (student if faulty and world.rank else teacher)(ones(4), chosen=0)
+
+
+def test_fsdp_in_a_plain_loop(world, ones, faulty):
+    layers = Layers().to(world.device).layers
+    for layer in layers:
+        fully_shard(layer, mesh=world.mesh(dp=-1))
+    layers[world.rank * faulty](ones(4))
+
+
+def test_fsdp_unsharded_by_hand(world, faulty):
+    model = Layers().to(world.device)
+    for module in (*model.layers, model):
+        fully_shard(module, mesh=world.mesh(dp=-1))
+    model.layers[world.rank * faulty].unshard()
+
+
 def test_after_an_error_on_every_rank(world, ones, faulty):
     with pytest.raises((RuntimeError, ValueError)):
         dist.all_reduce(ones(2), dist.ReduceOp.BAND)
@@ -140,6 +161,43 @@ def test_read_before_the_future(world, ones, faulty):
         x.sum()  # at fault
 
 
+def test_read_before_a_callbacks_future(world, ones, faulty):
+    x = ones(4)
+    future = dist.all_reduce(x, async_op=True).get_future()  # at fault
+    with in_flight(future.then(lambda done: done.wait()[0].div_(2)), faulty):
+        time.sleep(0.05)
+        x.sum()  # at fault
+
+
+def test_read_before_collected_futures(world, ones, faulty):
+    x = ones(4)
+    future = dist.all_reduce(x, async_op=True).get_future()  # at fault
+    with in_flight(torch.futures.collect_all([future]), faulty):
+        x.sum()  # at fault
+
+
+def test_read_before_a_hooks_future(world, ones, faulty):
+    weight, futures = ones(4, requires_grad=True), []
+    weight.register_post_accumulate_grad_hook(
+        lambda p: futures.append(dist.all_reduce(p.grad, async_op=True).get_future())  # at fault
+    )
+    (weight * 2).sum().backward()
+    with in_flight(futures[0], faulty):
+        weight.grad.norm()  # at fault
+
+
+def test_changed_in_a_comm_hook(world, ones, faulty):
+    def hook(_, bucket):
+        future = dist.all_reduce(bucket.buffer(), async_op=True).get_future()  # at fault
+        if faulty:
+            bucket.buffer().div_(2)  # at fault
+        return future.then(lambda done: done.value()[0])
+
+    model = nn.parallel.DistributedDataParallel(nn.Linear(4, 4).to(world.device))
+    model.register_comm_hook(None, hook)
+    model(ones(4)).sum().backward()
+
+
 def test_read_by_another_call(world, ones, faulty):
     x = ones(4)
     with in_flight(dist.group.WORLD.allreduce([x]), faulty):  # at fault
@@ -172,6 +230,19 @@ def test_changed_through_numpy(world, faulty):
     array = x.numpy()
     with in_flight(dist.all_gather([x * 0, x * 0], x, group, True), faulty):  # at fault
         array[0] = 2
+
+
+def test_freed(world, faulty):
+    x, group = torch.ones(4), dist.new_group(backend="gloo")
+    work = dist.all_gather([x * 0, x * 0], x, group, True)  # at fault
+    dist.barrier(group)  # On gloo this waits for the group's earlier calls.
+    with in_flight(work, faulty):
+        x.untyped_storage().resize_(0)
+
+
+def test_future_never_waited(world, ones, faulty):
+    future = dist.all_reduce(ones(4), async_op=True).get_future()  # at fault
+    dist.barrier() if faulty else future.wait()
 
 
 def test_never_waited(world, ones, faulty):
@@ -263,6 +334,28 @@ def test_threads_with_a_lock(world, faulty):
         task = pool.submit(meet)
         faulty or task.result()
         meet()
+
+
+def test_threads_with_a_semaphore(world, faulty):
+    group, guard = dist.new_group(backend="gloo"), threading.Semaphore()
+
+    def meet():
+        with guard:
+            dist.barrier(group)  # at fault
+
+    meet()
+    (thread := threading.Thread(target=meet)).start()
+    time.sleep(0.05) if faulty else thread.join()
+    meet(), thread.join()
+
+
+def test_tasks_that_one_worker_happens_to_get(world, faulty):
+    group = dist.new_group(backend="gloo")
+    with concurrent.futures.ThreadPoolExecutor(2 if faulty else 1) as pool:
+        pool.submit(dist.barrier, group)  # at fault
+        time.sleep(0.2)
+        pool.submit(dist.barrier, group)  # at fault
+    dist.barrier(group)
 
 
 def test_async_save(world, dist_tmp_path, faulty):

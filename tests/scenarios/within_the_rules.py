@@ -14,6 +14,7 @@ import torch.distributed._functional_collectives as functional
 from torch import nn
 from torch.distributed.algorithms.ddp_comm_hooks import default_hooks, powerSGD_hook
 from torch.distributed.algorithms.join import Join
+from torch.distributed.fsdp import fully_shard
 from torch.distributed.optim import ZeroRedundancyOptimizer
 from torch.nn.parallel import DistributedDataParallel
 from torch.utils.checkpoint import checkpoint
@@ -63,6 +64,33 @@ def test_futures_count_too(x, finish):
     future = dist.all_reduce(x, async_op=True).get_future()
     finish(future)
     assert x.sum() == 32
+
+
+def test_any_future_of_a_call_will_do(x):
+    work = dist.all_reduce(x, async_op=True)
+    futures = work.get_future(), work.get_future()
+    futures[0].wait()
+    assert x.sum() == 32
+
+
+@pytest.mark.parametrize("attach", ["then", "add_done_callback"])
+def test_a_callback_may_give_the_signal(x, attach):
+    done = threading.Event()
+    getattr(dist.all_reduce(x, async_op=True).get_future(), attach)(lambda _: done.set())
+    done.wait()
+    assert x.sum() == 32
+
+
+def test_fsdp_may_shard_in_any_order(world, x):
+    mesh, model = (
+        world.mesh(dp=-1),
+        nn.Sequential(nn.Linear(4, 4), nn.Linear(4, 4)).to(world.device),
+    )
+    if world.rank:
+        fully_shard(nn.Linear(4, 4).to(world.device), mesh=mesh)
+    for layer in list(model)[:: 1 - 2 * world.rank]:
+        fully_shard(layer, mesh=mesh)
+    fully_shard(model, mesh=mesh)(x).sum().backward()
 
 
 def test_another_thread_may_wait(x):
@@ -117,7 +145,16 @@ def first_value(future):
     return future.value()[0]
 
 
+KEPT = []
+
+
+def keeping_hook(_, bucket):
+    KEPT.append(averaging_hook(None, bucket))
+    return KEPT[-1]
+
+
 HOOKS = {
+    "keeping": keeping_hook,
     "none": None,
     "own": averaging_hook,
     "fp16": default_hooks.fp16_compress_hook,

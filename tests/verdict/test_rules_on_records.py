@@ -14,7 +14,7 @@ from pytest_distparallel.verdict.rules import order
 from pytest_distparallel.verdict.rules.checking import breaches
 from pytest_distparallel.verdict.rules.evidence import Evidence
 from pytest_distparallel.wire import lanes
-from pytest_distparallel.wire.calls import CALLBACK, History, Module, Operation, Tally
+from pytest_distparallel.wire.calls import CALLBACK, History, Module, Operation, Sharding, Tally
 from pytest_distparallel.wire.messages import SpanBegan, SpanEnded
 
 GROUPS = {"all": (0, 1, 2), "low": (0, 1), "high": (1, 2)}
@@ -94,9 +94,20 @@ def test_modules_are_compared_only_where_their_names_can_be(other, is_wrong):
 
 
 @pytest.mark.parametrize(
+    ("number", "line", "repeat", "is_wrong"),
+    [(1, 5, 1, False), (1, 6, 1, False), (2, 5, 1, False), (2, 5, 2, True), (2, 6, 1, True)],
+)
+def test_models_are_told_apart_by_when_and_where_they_were_sharded(number, line, repeat, is_wrong):
+    roots = Sharding(1, [("f.py", 5, "f")], 1), Sharding(number, [("f.py", line, "f")], repeat)
+    found = titles(*([collective(module=Module("FSDP", "a", root=root))] for root in roots))
+    assert bool(found) == is_wrong
+
+
+@pytest.mark.parametrize(
     ("thread", "follows", "is_wrong"),
     [
-        ("", {}, False),
+        ("", {"": 1}, False),
+        ("", {}, True),
         ("t", {"": 1}, False),
         ("t", {}, True),
         ("t", None, False),
@@ -184,6 +195,7 @@ def test_an_error_spoils_a_group_unless_every_member_had_it():
         (["ablab", "abab"], 2),
         (["aaalaaa", "aaaaaa"], 3),
         (["rablab", "oabab"], 3),
+        (["rfbrfbrfbrfb", "ofbofboflbofb"], 8),
         (["axb", "ayb"], 1),
         (["abc", "abc", "ac"], 1),
     ],
@@ -203,4 +215,4 @@ def test_a_trace_keeps_both_ends_of_a_long_test():
     numbers = [event["args"]["number"] for event in events if event["ph"] == "X"]
     assert numbers == [*range(1, timeline.FIRST + 1), *range(calls - timeline.LAST + 1, calls + 1)]
     assert events[-1]["name"].startswith(str(calls - len(numbers)))
-    assert events[0]["args"]["name"] == f"rank 0, waited {calls * 500} ms"
+    assert events[0]["args"]["name"] == f"rank 0 (waited {calls * 500} ms)"

@@ -9,7 +9,7 @@ from typing import Any
 
 from pytest_distparallel.internals import of_python, of_torch, of_torch_wrappers
 from pytest_distparallel.internals.originals import threading
-from pytest_distparallel.wire.calls import CALLBACK, Line, Module
+from pytest_distparallel.wire.calls import CALLBACK, Line, Module, Sharding
 from pytest_distparallel.wire.frames import Frame, is_runner, is_users, tells_calls_apart
 
 # Of a deeper stack, the two ends are kept.
@@ -44,6 +44,17 @@ class Callers:
         self._modules = of_torch_wrappers.WrappedModules()
         self._names = {CALLBACK: 1}
         self._batches = 0
+        self._shardings: list[tuple[Line, ...]] = []
+
+    def install(self) -> None:
+        of_torch_wrappers.note_each_sharding(self._note_sharding)
+
+    def begin_test(self) -> None:
+        self._shardings = []
+
+    def _note_sharding(self) -> Sharding:
+        self._shardings.append(stack := tuple(self.trace().lines))
+        return Sharding(len(self._shardings), stack, self._shardings.count(stack))
 
     def trace(self) -> Caller:
         caller, found = Caller(thread=self.thread()), None
@@ -67,7 +78,9 @@ class Callers:
         caller.from_cpp = (innermost or "torch.autograd").startswith(
             ("torch.autograd", "torch.nn", "torch.distributed.utils")
         )
-        if found is None and caller.from_cpp:
+        if found is None and (
+            caller.from_cpp or innermost.startswith(of_torch_wrappers.COMM_HOOKS)
+        ):
             found = self._modules.of_reducer()
         caller.module = found and Module(*found)
         del caller.lines[_INNER_CALLERS:-_OUTER_CALLERS]

@@ -9,7 +9,7 @@ from collections.abc import Callable, Iterable, Sequence
 from dataclasses import dataclass, replace
 from typing import Any
 
-from pytest_distparallel.internals import of_torch, of_torch_access
+from pytest_distparallel.internals import of_python, of_torch, of_torch_access
 from pytest_distparallel.internals.of_torch_access import Access
 from pytest_distparallel.internals.originals import threading, weakref
 from pytest_distparallel.internals.torch_originals import torch
@@ -32,16 +32,22 @@ class _Claim:
     checksum: int | None = None
 
 
-@dataclass(frozen=True)
+@dataclass
 class _Flight:
     operation: Operation
     claims: Sequence[_Claim]
-    # Once it has a future, that stands for it. One that Python lets go may be waited for in C++.
-    future: weakref.ref[Any] | None = None
+    # A wait for any of these is one for the call: its futures, and all that are made from them.
+    futures: tuple[weakref.ref[Any], ...] = ()
+    # Those of them that come after a callback. None if there is no callback.
+    heirs: tuple[weakref.ref[Any], ...] | None = None
+
+    def has(self, future: object) -> bool:
+        return any(ref() is future for ref in self.futures)
 
     @property
     def is_lost(self) -> bool:
-        return self.future is not None and self.future() is None
+        """The test has let its callback's future go, so the callback tells it in its own way."""
+        return bool(self.heirs) and all(ref() is None for ref in self.heirs or ())
 
 
 class Flights:
@@ -54,6 +60,7 @@ class Flights:
 
     def install(self) -> None:
         of_torch_access.intercept_group_calls(self._call_from_python)
+        of_torch_access.after_each_comm_hook(self.end_with)
         of_torch_access.after_each_backward_pass(self._adjust_watch)
 
     def _call_from_python(self, proceed: Callable[[], Any], *_: object) -> Any:
@@ -96,32 +103,65 @@ class Flights:
     def hand_to(self, future: object, calls: Iterable[Call]) -> None:
         for issued in (call.operation.issued for call in calls):
             if flight := self._flights.get(issued):
-                self._flights[issued] = replace(flight, future=weakref.ref(future))
-        if of_torch.is_in_backward_pass():
-            # A communication hook's future goes back to DDP's reducer.
-            self.end_with(future)
+                flight.futures += (weakref.ref(future),)
+
+    def pass_on(self, futures: Sequence[object], made: object) -> None:
+        for flight in self._behind(futures):
+            flight.futures += (weakref.ref(made),)
+            if flight.heirs is not None:
+                flight.heirs += (weakref.ref(made),)
+
+    def add_callback(self, proceed: Callable[[], Any], future: object) -> Any:
+        """From now on the callback may touch the tensors, on this thread or on the backend's."""
+        __tracebackhide__ = True
+        flights = self._behind([future])
+        for flight in flights:
+            self._compare(flight)
+            flight.claims = [replace(claim, checksum=None) for claim in flight.claims]
+            flight.heirs = flight.heirs or ()
+        was_inside, self._thread.may_call_back = self._may_be_callback(), True
+        try:
+            made = proceed()
+        finally:
+            self._thread.may_call_back = was_inside
+        if made is None:
+            self._end([flight.operation.issued for flight in flights])
+        return made
 
     def end_with(self, future: object) -> None:
-        flights = list(self._flights.items())
-        self._end([issued for issued, f in flights if f.future and f.future() is future])
+        flights = filter(self._concerns_this_thread, self._behind([future]))
+        self._end([flight.operation.issued for flight in flights])
+
+    def _behind(self, futures: Sequence[object]) -> list[_Flight]:
+        return [f for f in list(self._flights.values()) if any(map(f.has, futures))]
+
+    def _may_be_callback(self) -> bool:
+        is_backends = of_python.listed_thread(callers.acting_for()) is None
+        return is_backends or getattr(self._thread, "may_call_back", False)
+
+    def _concerns_this_thread(self, flight: _Flight) -> bool:
+        """What a callback does is no race, and its waits, which come at any time, end nothing."""
+        return flight.heirs is None or not (flight.is_lost or self._may_be_callback())
 
     def finish(self, is_clean: bool) -> None:
         """At the end of a test. One that broke off has a reason not to have waited."""
         flights, self._flights = self._flights, {}
         for flight in flights.values():
-            if is_clean and flight.future is None:
+            if is_clean and flight.heirs is None:
                 self._tell(Race("never waited", flight.operation))
         self._reported.clear()
         self._adjust_watch()
 
     def _end(self, ids: Sequence[int]) -> None:
-        for flight in filter(None, [self._flights.pop(issued, None) for issued in ids]):
-            if any(
-                c.checksum is not None and _checksum(c) not in (None, c.checksum)
-                for c in flight.claims
-            ):
-                self._tell(Race("changed unseen", flight.operation, site=callers.users_line()))
+        lost = [issued for issued, flight in list(self._flights.items()) if flight.is_lost]
+        for flight in filter(None, [self._flights.pop(issued, None) for issued in (*ids, *lost)]):
+            self._compare(flight)
         self._adjust_watch()
+
+    def _compare(self, flight: _Flight) -> None:
+        summed = (claim for claim in flight.claims if claim.checksum is not None)
+        if any(_checksum(claim) not in (None, claim.checksum) for claim in summed):
+            self._tell(Race("changed unseen", flight.operation, site=callers.users_line()))
 
     def _adjust_watch(self) -> None:
         self._watch.switch(on=bool(self._flights))
@@ -143,7 +183,7 @@ class Flights:
             for claim in flight.claims:
                 if claim.storage() is storage and (is_written or claim.is_filled):
                     meets = claim.region.contains if picks else claim.region.overlaps
-                    if meets(Region.of(tensor)) and not flight.is_lost:
+                    if meets(Region.of(tensor)) and self._concerns_this_thread(flight):
                         return flight
         return None
 

@@ -6,18 +6,18 @@ from collections.abc import Callable, Sequence
 from typing import Any
 
 from pytest_distparallel.internals import of_torch_waits
-from pytest_distparallel.internals.originals import weakref
+from pytest_distparallel.internals.originals import functools, weakref
 from pytest_distparallel.rank.comms.callers import Callers
+from pytest_distparallel.rank.comms.flights import Flights
 from pytest_distparallel.rank.comms.ledger import Ledger
 from pytest_distparallel.wire import lanes
 
 
 class Futures:
     def __init__(
-        self, ledger: Ledger, callers: Callers, rank: int, on_use: Callable[[object], None]
+        self, ledger: Ledger, callers: Callers, rank: int, flights: Flights | None
     ) -> None:
-        """`on_use` hears of each future that is waited for, or given a callback."""
-        self._ledger, self._callers, self._rank, self._on_use = ledger, callers, rank, on_use
+        self._ledger, self._callers, self._rank, self._flights = ledger, callers, rank, flights
         # Those of works, and all that are made from them. RPC's, for one, are not among them.
         self._known: weakref.WeakSet[Any] = weakref.WeakSet()
 
@@ -32,7 +32,8 @@ class Futures:
 
     def _wait(self, proceed: Callable[[], Any], future: Any) -> Any:
         __tracebackhide__ = True
-        self._on_use(future)
+        if self._flights:
+            self._flights.end_with(future)
         if future.done() or not self._is_known(future):
             return proceed()
         fields = {"name": "wait", "lane": lanes.FUTURE, "members": [self._rank]}
@@ -41,13 +42,15 @@ class Futures:
 
     def _then(self, proceed: Callable[[], Any], future: object, *_: object) -> Any:
         __tracebackhide__ = True
+        if self._flights:
+            proceed = functools.partial(self._flights.add_callback, proceed, future)
         return self._collect(proceed, [future])
 
     def _collect(self, proceed: Callable[[], Any], futures: Sequence[object]) -> Any:
         __tracebackhide__ = True
-        for future in futures:
-            self._on_use(future)
         made = proceed()
+        if made is not None and self._flights:
+            self._flights.pass_on(futures, made)
         if made is not None and all(map(self._is_known, futures)):
             self._known.add(made)
         return made

@@ -170,8 +170,8 @@ class Ledger:
         """Run `proceed`, during which this thread needs `calls` to complete, or a timeout."""
         __tracebackhide__ = True
         thread = threading.get_ident()
-        if self._trace and calls:
-            self._trace(SpanBegan(thread, time.time(), calls[0].operation, is_wait))
+        if calls:
+            self.begin_span(calls[0], is_wait)
         self.waits[thread], self.awaited[thread] = None if timed else calls, calls or ()
         try:
             return proceed()
@@ -179,8 +179,16 @@ class Ledger:
             self.waits.pop(thread, None)
             self.awaited.pop(thread, None)
             self.clock += 1
-            if self._trace and calls:
-                self._trace(SpanEnded(thread, time.time()))
+            if calls:
+                self.end_span()
+
+    def begin_span(self, call: Call, is_wait: bool) -> None:
+        if self._trace:
+            self._trace(SpanBegan(threading.get_ident(), time.time(), call.operation, is_wait))
+
+    def end_span(self) -> None:
+        if self._trace:
+            self._trace(SpanEnded(threading.get_ident(), time.time()))
 
     def wait_for(self, calls: Sequence[Call], proceed: Callable[[], T], timed: bool = False) -> T:
         """Like `block_on`, for calls that the backend has accepted."""

@@ -72,6 +72,8 @@ class Responder:
 
     def _position(self, detailed: bool) -> Position:
         ledger = self._ledger
+        is_at_large = detailed and self.phase != FINISHED and self._main not in ledger.waits
+        is_asleep = (threads.is_resting if is_at_large else threads.is_asleep)(self._main)
         with ledger.lock:
             clock, phase = ledger.clock, self.phase
             places = threads.places(with_stacks=detailed)
@@ -112,7 +114,7 @@ class Responder:
                 history=ledger.history(WINDOW),
                 threads=list(self._other_threads(places, needs, able)),
                 hindrance=self._hindrance(self._main in able),
-                is_asleep=threads.is_asleep(self._main),
+                is_asleep=is_asleep,
                 keys=keys,
             )
 

@@ -49,7 +49,9 @@ class Region:
 
     def checksum(self, storage: torch.UntypedStorage) -> int | None:
         """None unless it is one run of the host's memory."""
-        if self.repeats or storage.device.type != "cpu" or self.end > storage.nbytes():
+        if self.repeats or storage.device.type != "cpu":
             return None
+        if self.end > storage.nbytes():
+            return -1  # It has been freed.
         memory = (ctypes.c_char * self.run).from_address(storage.data_ptr() + self.start)
         return zlib.crc32(memory)

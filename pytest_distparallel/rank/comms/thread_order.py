@@ -10,7 +10,7 @@ from pytest_distparallel.rank.comms.callers import acting_for, users_line
 from pytest_distparallel.wire.calls import Operation
 from pytest_distparallel.wire.frames import Frame
 
-_KEY, _ORIGIN = "distparallel clock", "distparallel origin"
+_KEY, _ORIGIN, _PAST = "distparallel clock", "distparallel origin", "distparallel past"
 
 # For each thread, the id of a call of its. A clock is replaced, never changed.
 Clock = Mapping[str, int]
@@ -44,7 +44,14 @@ class ThreadOrder:
         self._merge(medium, self.now())
 
     def take(self, medium: object) -> None:
-        self.learn(vars(medium).get(_KEY, {}))
+        for key in (_KEY, _PAST):
+            self.learn(vars(medium).get(key, {}))
+
+    def forget(self) -> None:
+        if (thread := _current()) is not None:
+            # Whoever joins the thread still learns of it.
+            self._merge(thread, self.now(), _PAST)
+            vars(thread)[_KEY] = {}
 
     def launch(self, task: object) -> None:
         self.give(task)
@@ -60,11 +67,11 @@ class ThreadOrder:
         thread = _current()
         return None if thread is None else vars(thread).get(_ORIGIN)
 
-    def _merge(self, medium: object, known: Clock) -> None:
+    def _merge(self, medium: object, known: Clock, key: str = _KEY) -> None:
         with self._lock:
-            held = vars(medium).get(_KEY, {})
+            held = vars(medium).get(key, {})
             newer = {name: last for name, last in known.items() if last > held.get(name, 0)}
-            vars(medium)[_KEY] = {**held, **newer}
+            vars(medium)[key] = {**held, **newer}
 
 
 def _current() -> object:

@@ -10,7 +10,7 @@ import math
 from collections.abc import Callable
 from typing import Any
 
-from pytest_distparallel.internals import of_torch, of_torch_access
+from pytest_distparallel.internals import of_torch, of_torch_access, of_torch_waits
 from pytest_distparallel.internals.originals import functools, time, weakref
 from pytest_distparallel.internals.torch_originals import dist, torch
 from pytest_distparallel.rank.comms.buffers import Buffers, buffers_of, layouts, parcels, tensors_in
@@ -49,13 +49,14 @@ class Tracker:
         self._coalesced: list[Call] = []
         # The last `batch_isend_irecv`, and the id of its first transfer.
         self._batch: tuple[int | None, int] = None, 0
+        # DDP's last call, by its backward pass.
+        self._reducing: dict[int, Call] = {}
         self._creation = GroupCreation(ledger, callers, world)
         self._delays = Delays(spec)
         # These two serve the level "all".
         self._flights = Flights(report) if spec.checks == "all" else None
         self._order = ThreadOrder() if spec.checks == "all" else None
-        on_use = self._flights.end_with if self._flights else lambda _: None
-        self._futures = Futures(ledger, callers, world.rank, on_use)
+        self._futures = Futures(ledger, callers, world.rank, self._flights)
         self._main_stream = self._current_stream()
         self._synchronize = aimed_at(world.device, "synchronize") if spec.asynchronous else None
 
@@ -65,6 +66,7 @@ class Tracker:
             of_torch.intercept_operator("c10d", operator, observer)
         of_torch.intercept_tensor_wait(self._wait_for_tensor)
         self._creation.install()
+        self._callers.install()
         of_torch.intercept_batch_end(self._end_batch)
         of_torch.intercept_wait(self._wait)
         of_torch.intercept_futures(self._hand_out_future)
@@ -78,6 +80,7 @@ class Tracker:
             of_torch_access.intercept_completion(self._poll, self._order_after)
 
     def begin_test(self) -> None:
+        self._callers.begin_test()
         self._delays.restart()
         self._delays.pause()
 
@@ -136,7 +139,20 @@ class Tracker:
         if self._flights:
             self._flights.begin(call, buffers)
         self._follow(call, result, values[0], arguments.get("async_op", True), caller.from_cpp)
+        if self._spec.is_traced and caller.module and caller.module.wrapper == "DDP":
+            self._trace_reducer(call)
         return result
+
+    def _trace_reducer(self, call: Call) -> None:
+        """DDP waits in C++ as the backward pass ends. The slice goes to the pass's last call."""
+        if (backward := of_torch_waits.backward_pass()) is None:
+            return
+        is_first, self._reducing = self._reducing.keys() != {backward}, {backward: call}
+        if is_first:
+            of_torch_waits.around_end_of_backward_pass(
+                lambda: self._ledger.begin_span(self._reducing.get(backward, call), is_wait=True),
+                self._ledger.end_span,
+            )
 
     def _record(
         self, name: str, agreed: int | None, arguments: dict[str, Any], values: tuple[Any, ...]

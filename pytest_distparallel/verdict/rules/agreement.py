@@ -3,12 +3,14 @@
 from __future__ import annotations
 
 from collections.abc import Iterator, Mapping
+from itertools import combinations
 
 from pytest_distparallel.verdict.activities import Activity
-from pytest_distparallel.verdict.rules.evidence import Breach, Evidence, ends_of
+from pytest_distparallel.verdict.rules.evidence import Breach, Evidence, called, ends_of
 from pytest_distparallel.verdict.wording import name_ranks
 from pytest_distparallel.wire import lanes
-from pytest_distparallel.wire.calls import Operation, Parcel
+from pytest_distparallel.wire.calls import Operation, Parcel, Sharding
+from pytest_distparallel.wire.frames import Frame, users_line
 
 _BYTES = {"uint8", "int8"}
 _ONE_DTYPE = "Only bytes travel, and the receiver reads them in its own format: use one dtype."
@@ -118,15 +120,34 @@ def _roster(call: Operation) -> str:
 
 def fsdp_modules(evidence: Evidence) -> Iterator[Breach]:
     for calls in evidence.collectives:
-        names: dict[str, set[str]] = {}
-        for call in calls.values():
-            if call.module and call.module.wrapper == "FSDP":
-                names.setdefault(call.module.within, set()).add(call.module.name)
-        if any(len(differing) > 1 for differing in names.values()):
+        modules = {r: c.module for r, c in calls.items() if c.module and c.module.wrapper == "FSDP"}
+        pairs = [(a, b) for a, b in combinations(modules.values(), 2) if a.within == b.within]
+        steps: dict[int, tuple[Activity, ...]] = {r: (called(call),) for r, call in calls.items()}
+        has_two_names = any(a.name != b.name for a, b in pairs)
+        if has_two_names or any(_are_two_models(a.root, b.root) for a, b in pairs):
+            for rank, module in modules.items():
+                if module.root and not has_two_names:
+                    steps[rank] += (_sharded(module.root),)
             first = calls[min(calls)]
-            yield Breach.of(
+            yield Breach(
                 f"ranks disagree on the module behind collective #{first.number} of {first.group}",
-                calls,
+                steps,
                 "FSDP pairs calls by their order, so these ranks mix two modules' shards. "
                 "Every rank must run the same modules in one order, even on an empty input.",
+                calls,
             )
+
+
+def _are_two_models(one: Sharding | None, other: Sharding | None) -> bool:
+    """Ranks may shard one model from two lines, or after different others, but hardly both."""
+    if one is None or other is None or one.number == other.number:
+        return False
+    return (list(map(tuple, one.stack)), one.repeat) != (
+        list(map(tuple, other.stack)),
+        other.repeat,
+    )
+
+
+def _sharded(root: Sharding) -> Activity:
+    site = users_line([Frame(*line) for line in reversed(root.stack)])
+    return Activity(f"whose root is from fully_shard #{root.number}", site)

@@ -31,14 +31,15 @@ def threads(evidence: Evidence) -> Iterator[Breach]:
                 or CALLBACK in (before.thread, call.thread)
             ):
                 continue
-            if before.thread != call.thread and call.follows.get(before.thread, 0) < before.issued:
+            if before is not call and call.follows.get(before.thread, 0) < before.issued:
                 # Which came first is chance, so the report does not say.
                 pair = sorted((before, call), key=lambda each: each.thread)
+                chance = "One worker happened to get both tasks. " * (before.thread == call.thread)
                 yield Breach(
                     "two threads use one group, and nothing orders their calls",
                     {rank: tuple(map(_on_its_thread, pair))},
-                    "Ranks may issue them in different orders, and pair the wrong ones: give the "
-                    "thread a group of its own, or wait for it first. A lock is no order.",
+                    f"{chance}Ranks may issue them in different orders, and pair the wrong ones: "
+                    "give the thread a group of its own, or wait for it first. A lock is no order.",
                 )
 
 
