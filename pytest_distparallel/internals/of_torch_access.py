@@ -100,6 +100,25 @@ def after_each_backward_pass(observer: Callable[[], None]) -> None:
     setattr(real_torch.autograd, BACKWARD_FUNCTION, observed)
 
 
+class LaterNodes:
+    """Calls `observer()` before each node that gets gradients from those that `follow` ran in."""
+
+    def __init__(self, observer: Callable[[], None]) -> None:
+        self._observer = observer
+        self._hooks: dict[object, Any] = {}
+
+    def follow(self) -> None:
+        node = torch._C._current_autograd_node()
+        for later, _ in node.next_functions if node else ():
+            if later is not None and later not in self._hooks:
+                self._hooks[later] = later.register_prehook(lambda _: self._observer())
+
+    def forget(self) -> None:
+        hooks, self._hooks = self._hooks, {}
+        for hook in hooks.values():
+            hook.remove()
+
+
 class AccessWatch(TorchDispatchMode):
     """While it is on, `observer(name, accesses)` hears of what this thread does to tensors."""
 

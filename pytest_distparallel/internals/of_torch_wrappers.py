@@ -15,7 +15,6 @@ from pytest_distparallel.internals.torch_originals import torch
 FSDP2 = "torch.distributed.fsdp._fully_shard._fsdp_param_group"
 FSDP1 = "torch.distributed.fsdp._runtime_utils"
 DDP = "torch.nn.parallel.distributed"
-COMM_HOOKS = "torch.distributed.algorithms.ddp_comm_hooks"
 MODULES = frozenset({FSDP2, FSDP1, DDP})
 # A rank may checkpoint or compile a layer that its peers do not.
 _WRAPPINGS = re.compile(r"(_checkpoint_wrapped_module|_fsdp_wrapped_module|_orig_mod)(\.|$)")
@@ -59,7 +58,7 @@ class WrappedModules:
         return None
 
     def of_reducer(self) -> Found | None:
-        """DDP's reducer is C++, and acts as a parameter gets its gradient."""
+        """DDP's reducer is C++, and acts or runs its hook as a parameter gets its gradient."""
         parameter = getattr(torch._C._current_autograd_node(), "variable", None)
         replicas = (ref() for ref, parameters in self._replicas if id(parameter) in parameters)
         return next((self._replica(replica) for replica in replicas if replica is not None), None)

@@ -14,6 +14,7 @@ STORIES = {
         "...<- the callers part here...stack of rank 0:...in test_extra_call...in backward"
     ),
     "test_extra_call_in_another_group": "last calls in group...<- the callers part here",
+    "test_ddp_with_a_hook": "waits in all_reduce...for DDP(Linear)",
     "test_ddp": "waits in all_reduce...for DDP(Linear)",
     "test_thread": 'other threads that communicate:...rank 0  has "saver" waiting in barrier #1',
     "test_deep": "more frames",

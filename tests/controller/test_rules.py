@@ -34,6 +34,7 @@ AT_ALL = {
     "test_read_before_collected_futures": READ,
     "test_read_before_a_hooks_future": READ,
     "test_changed_in_a_comm_hook": f"{CHANGED}...in div_",
+    "test_read_later_in_the_backward_pass": f"{READ}...in mul",
     "test_freed": CHANGED,
     "test_future_never_waited": "a call was never waited for",
     "test_threads_with_a_semaphore": THREADS,

@@ -14,6 +14,7 @@ import pytest
 import torch
 import torch.distributed as dist
 from torch import nn
+from torch.distributed.algorithms.ddp_comm_hooks import default_hooks
 from torch.nn.parallel import DistributedDataParallel
 
 PAUSE = 2
@@ -55,6 +56,14 @@ def test_extra_call_in_another_group(world):
             dist.barrier(other)
         dist.barrier(other)
         dist.barrier()
+
+
+def test_ddp_with_a_hook(world):
+    model = torch.nn.parallel.DistributedDataParallel(torch.nn.Linear(2, 2))
+    model.register_comm_hook(None, default_hooks.fp16_compress_hook)
+    loss = model(torch.ones(2)).sum()
+    if world.rank:
+        loss.backward()
 
 
 def test_ddp(world):

@@ -186,6 +186,26 @@ def test_read_before_a_hooks_future(world, ones, faulty):
         weight.grad.norm()  # at fault
 
 
+def test_read_later_in_the_backward_pass(world, ones, faulty):
+    weight, works = ones(4, requires_grad=True), []
+
+    class Reduce(torch.autograd.Function):
+        @staticmethod
+        def forward(_, x):
+            return x.clone()
+
+        @staticmethod
+        def backward(_, gradient):
+            works.append(dist.all_reduce(gradient := gradient * 1, async_op=True))  # at fault
+            return gradient
+
+    view = (weight * 2).view(2, 2)
+    if not faulty:
+        view.register_hook(lambda _: works[0].wait() and None)
+    Reduce.apply(view.view(4)).sum().backward()  # at fault
+    works[0].wait()
+
+
 def test_changed_in_a_comm_hook(world, ones, faulty):
     def hook(_, bucket):
         future = dist.all_reduce(bucket.buffer(), async_op=True).get_future()  # at fault

@@ -74,9 +74,11 @@ def test_any_future_of_a_call_will_do(x):
 
 
 @pytest.mark.parametrize("attach", ["then", "add_done_callback"])
-def test_a_callback_may_give_the_signal(x, attach):
-    done = threading.Event()
-    getattr(dist.all_reduce(x, async_op=True).get_future(), attach)(lambda _: done.set())
+def test_a_callback_may_give_the_signal(world, attach):
+    """Only on the CPU: on a device a callback runs at once."""
+    x, done = torch.ones(4, 4), threading.Event()
+    work = dist.all_reduce(x, group=dist.new_group(backend="gloo"), async_op=True)
+    getattr(work.get_future(), attach)(lambda _: done.set())
     done.wait()
     assert x.sum() == 32
 

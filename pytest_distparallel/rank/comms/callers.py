@@ -78,9 +78,7 @@ class Callers:
         caller.from_cpp = (innermost or "torch.autograd").startswith(
             ("torch.autograd", "torch.nn", "torch.distributed.utils")
         )
-        if found is None and (
-            caller.from_cpp or innermost.startswith(of_torch_wrappers.COMM_HOOKS)
-        ):
+        if found is None:
             found = self._modules.of_reducer()
         caller.module = found and Module(*found)
         del caller.lines[_INNER_CALLERS:-_OUTER_CALLERS]

@@ -57,11 +57,17 @@ class Flights:
         self._reported: set[object] = set()
         self._thread = threading.local()
         self._watch = of_torch_access.AccessWatch(self._touch)
+        self._later_nodes = of_torch_access.LaterNodes(self._adjust_watch)
 
     def install(self) -> None:
         of_torch_access.intercept_group_calls(self._call_from_python)
         of_torch_access.after_each_comm_hook(self.end_with)
-        of_torch_access.after_each_backward_pass(self._adjust_watch)
+        of_torch_access.after_each_backward_pass(self._after_backward_pass)
+
+    def _after_backward_pass(self) -> None:
+        if not of_torch.is_in_backward_pass():
+            self._later_nodes.forget()
+        self._adjust_watch()
 
     def _call_from_python(self, proceed: Callable[[], Any], *_: object) -> Any:
         __tracebackhide__ = True
@@ -150,6 +156,7 @@ class Flights:
             if is_clean and flight.heirs is None:
                 self._tell(Race("never waited", flight.operation))
         self._reported.clear()
+        self._later_nodes.forget()
         self._adjust_watch()
 
     def _end(self, ids: Sequence[int]) -> None:
@@ -165,6 +172,9 @@ class Flights:
 
     def _adjust_watch(self) -> None:
         self._watch.switch(on=bool(self._flights))
+        if self._flights:
+            # The engine gives each node the modes that the backward pass began with.
+            self._later_nodes.follow()
 
     def _touch(self, action: str, accesses: Sequence[Access]) -> None:
         if not self._flights:
