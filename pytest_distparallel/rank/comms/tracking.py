@@ -10,7 +10,7 @@ import math
 from collections.abc import Callable
 from typing import Any
 
-from pytest_distparallel.internals import of_torch, of_torch_access, of_torch_waits
+from pytest_distparallel.internals import of_torch, of_torch_access
 from pytest_distparallel.internals.originals import functools, time, weakref
 from pytest_distparallel.internals.torch_originals import dist, torch
 from pytest_distparallel.rank.comms.buffers import Buffers, buffers_of, layouts, parcels, tensors_in
@@ -21,6 +21,7 @@ from pytest_distparallel.rank.comms.flights import Flights
 from pytest_distparallel.rank.comms.futures import Futures
 from pytest_distparallel.rank.comms.group_creation import GroupCreation
 from pytest_distparallel.rank.comms.ledger import WINDOW, Call, Ledger
+from pytest_distparallel.rank.comms.reducer_waits import ReducerWaits
 from pytest_distparallel.rank.comms.stores import Stores
 from pytest_distparallel.rank.comms.thread_order import ThreadOrder
 from pytest_distparallel.rank.device_calls import aimed_at
@@ -49,8 +50,7 @@ class Tracker:
         self._coalesced: list[Call] = []
         # The last `batch_isend_irecv`, and the id of its first transfer.
         self._batch: tuple[int | None, int] = None, 0
-        # DDP's last call, by its backward pass.
-        self._reducing: dict[int, Call] = {}
+        self._reducer_waits = ReducerWaits(ledger)
         self._creation = GroupCreation(ledger, callers, world)
         self._delays = Delays(spec)
         # These two serve the level "all".
@@ -140,19 +140,8 @@ class Tracker:
             self._flights.begin(call, buffers)
         self._follow(call, result, values[0], arguments.get("async_op", True), caller.from_cpp)
         if self._spec.is_traced and caller.module and caller.module.wrapper == "DDP":
-            self._trace_reducer(call)
+            self._reducer_waits.trace(call)
         return result
-
-    def _trace_reducer(self, call: Call) -> None:
-        """DDP waits in C++ as the backward pass ends. The slice goes to the pass's last call."""
-        if (backward := of_torch_waits.backward_pass()) is None:
-            return
-        is_first, self._reducing = self._reducing.keys() != {backward}, {backward: call}
-        if is_first:
-            of_torch_waits.around_end_of_backward_pass(
-                lambda: self._ledger.begin_span(self._reducing.get(backward, call), is_wait=True),
-                self._ledger.end_span,
-            )
 
     def _record(
         self, name: str, agreed: int | None, arguments: dict[str, Any], values: tuple[Any, ...]
