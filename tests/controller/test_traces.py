@@ -1,9 +1,10 @@
 """--dist-trace shows every rank's calls and waits, whatever becomes of the test."""
 
 import json
+import signal
 
 import pytest
-from inner_run import Project
+from inner_run import Project, wait_for
 
 from pytest_distparallel.controller.traces import file_name
 
@@ -85,6 +86,30 @@ def test_a_crash_and_a_hang_leave_their_traces(traces):
     for rank in (0, 1):
         (wait,) = slices(traces["test_hang"], rank)
         assert wait["args"]["unfinished"] and wait["args"]["peer"] == 1 - rank
+
+
+def test_a_trace_is_written_at_a_standstill_and_again_on_ctrl_c(project):
+    project.write(
+        test_it="""
+            import time, torch.distributed as dist
+
+            def test_it(world):
+                time.sleep(600) if world.rank else dist.barrier()
+        """
+    )
+    file = project.folder / f"{file_name('test_it.py::test_it')}.json"
+    run = project.start("--dist-device=cpu", "--dist-world-size=2", "--dist-trace=.")
+    try:
+        wait_for(lambda: file.exists() and file.read_text().endswith("}"))
+        at_the_standstill = file.read_text()
+        file.unlink()
+    finally:
+        run.process.send_signal(signal.SIGINT)
+        run.finish()
+    assert run.status == pytest.ExitCode.INTERRUPTED
+    for text in (at_the_standstill, file.read_text()):
+        (wait,) = slices(json.loads(text)["traceEvents"], 0)
+        assert wait["name"] == "barrier" and wait["args"]["unfinished"]
 
 
 def test_file_names_are_short_plain_and_distinct():
