@@ -8,6 +8,7 @@ the layer's index.
 from __future__ import annotations
 
 import math
+from collections.abc import Callable
 from dataclasses import dataclass, replace
 from typing import Any
 
@@ -59,19 +60,36 @@ class GPTConfig:
         return replace(sized, **options)
 
 
+def count_positions(tokens: Tensor) -> Tensor:
+    return torch.arange(tokens.shape[1], device=tokens.device)
+
+
+def attend(query: Tensor, key: Tensor, value: Tensor, *, causal: bool, scale: float) -> Tensor:
+    """On (rows, heads, positions, features). Neighbouring query heads may share a key head."""
+    repeats = query.shape[1] // key.shape[1]
+    key, value = key.repeat_interleave(repeats, dim=1), value.repeat_interleave(repeats, dim=1)
+    return F.scaled_dot_product_attention(query, key, value, is_causal=causal, scale=scale)
+
+
 class Embeddings(nn.Module):
+    """Replace `locate` if the tokens are only part of a sequence."""
+
     def __init__(self, config: GPTConfig) -> None:
         super().__init__()
         self.tokens = nn.Embedding(config.vocabulary, config.width)
         self.positions = nn.Embedding(config.context, config.width)
+        self.locate: Callable[[Tensor], Tensor] = count_positions
 
     def forward(self, tokens: Tensor) -> Tensor:
-        positions = torch.arange(tokens.shape[1], device=tokens.device)
+        positions = self.locate(tokens)
         return self.tokens(tokens) + self.positions(positions)
 
 
 class Attention(nn.Module):
-    """Takes the number of heads from its projections, so it runs on any whole share of them."""
+    """Takes the number of heads from its projections, so it runs on any whole share of them.
+
+    Only `attend` mixes positions: replace it if the input is only part of a sequence.
+    """
 
     def __init__(self, config: GPTConfig, layer: int) -> None:
         super().__init__()
@@ -84,6 +102,7 @@ class Attention(nn.Module):
             self.key = nn.Linear(config.width, keys)
             self.value = nn.Linear(config.width, keys)
         self.output = nn.Linear(queries, config.width)
+        self.attend: Callable[..., Tensor] = attend
 
     def forward(self, x: Tensor) -> Tensor:
         head_width = self.config.head_width
@@ -91,14 +110,8 @@ class Attention(nn.Module):
             projected.unflatten(-1, (-1, head_width)).transpose(1, 2)
             for projected in self._project(x)
         )
-        repeats = query.shape[1] // key.shape[1]
-        mixed = F.scaled_dot_product_attention(
-            query,
-            key.repeat_interleave(repeats, dim=1),
-            value.repeat_interleave(repeats, dim=1),
-            is_causal=self.config.causal,
-            scale=1 / math.sqrt(head_width * (1 + self.layer)),
-        )
+        scale = 1 / math.sqrt(head_width * (1 + self.layer))
+        mixed = self.attend(query, key, value, causal=self.config.causal, scale=scale)
         return self.output(mixed.transpose(1, 2).flatten(2))
 
     def _project(self, x: Tensor) -> tuple[Tensor, ...]:
