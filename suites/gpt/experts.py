@@ -78,6 +78,9 @@ class Loads(nn.Module):
 class Mixture(nn.Module):
     """Returns the mixed output, and for each row how much it favours the loaded experts."""
 
+    preference: Tensor
+    """Sways the choice of experts, but not their weights in the mix."""
+
     def __init__(
         self, config: GPTConfig, count: int, *, stacked: bool = False, per_row: bool = False
     ) -> None:
@@ -87,15 +90,16 @@ class Mixture(nn.Module):
         experts = [MLP(config) for _ in range(count)]
         self.experts = StackedExperts(experts) if stacked else SeparateExperts(experts)
         self.loads = Loads(count, per_row)
+        self.register_buffer("preference", torch.zeros(count), persistent=False)
 
     def forward(self, x: Tensor) -> tuple[Tensor, Tensor]:
         scores = self.router(x).softmax(-1)
-        gates, chosen = scores.topk(EXPERTS_PER_TOKEN)
+        chosen = (scores + self.preference).topk(EXPERTS_PER_TOKEN).indices
         outputs = self.experts(x.unsqueeze(-2).expand(*chosen.shape, -1), chosen)
         loads = self.loads(chosen).to(scores.dtype)
         frequencies = EXPERTS_PER_TOKEN * loads / loads.sum(-1, keepdim=True)
         imbalance = self.count * (frequencies * scores.mean(1)).sum(-1)
-        return (outputs * gates.unsqueeze(-1)).sum(-2), imbalance
+        return (outputs * scores.gather(-1, chosen).unsqueeze(-1)).sum(-2), imbalance
 
 
 class MoEStage(Stage):
