@@ -36,7 +36,7 @@ def model_and_batch(
 ) -> tuple[MoEStage, Batch]:
     """The whole model, and a batch that gives the first rank one row more than the others."""
     model = make_moe_stage(make_moe_gpt(world, stacked=stacked, seed=seed, dtype=dtype), 0, 1)
-    return model, make_batch(model.config, world.device, 2 * world.size + 1, seed)
+    return model, make_batch(model.config, world.device, 2 * max(2, world.size) + 1, seed)
 
 
 def share_of_loss(output: tuple[Tensor, Tensor], targets: Tensor, count: float) -> Tensor:
