@@ -15,7 +15,7 @@ import torch
 import torch.distributed as dist
 from torch import Tensor
 
-from pytest_distparallel.parity.layout import Piece
+from pytest_distparallel.parity.sharded.layout import Piece
 
 T = TypeVar("T")
 

@@ -14,8 +14,8 @@ from torch import Tensor
 
 from pytest_distparallel.parity.conclusion import CannotCompare, Conclusion, name_ranks
 from pytest_distparallel.parity.exchange import Exchange
-from pytest_distparallel.parity.holding import Holding, Manifest
-from pytest_distparallel.parity.layout import Piece, Restorers
+from pytest_distparallel.parity.sharded.holding import Holding, Manifest
+from pytest_distparallel.parity.sharded.layout import Piece, Restorers
 
 
 class Check(Protocol):

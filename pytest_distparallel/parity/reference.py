@@ -12,20 +12,21 @@ import torch
 from torch import Tensor, nn
 from torch.distributed.tensor import DTensor
 
-from pytest_distparallel.parity import checks, programs
-from pytest_distparallel.parity.checks import Comparison
 from pytest_distparallel.parity.conclusion import CannotCompare, Conclusion
-from pytest_distparallel.parity.declarations import Shards
 from pytest_distparallel.parity.exchange import Exchange
-from pytest_distparallel.parity.holding import Holding
-from pytest_distparallel.parity.judge import Expected, Judge
-from pytest_distparallel.parity.layout import Restorers
-from pytest_distparallel.parity.modules import ModuleJudge, record_outputs
+from pytest_distparallel.parity.judging import checks
+from pytest_distparallel.parity.judging.checks import Comparison
+from pytest_distparallel.parity.judging.modules import ModuleJudge, record_outputs
+from pytest_distparallel.parity.judging.tensors import Expected, Judge
 from pytest_distparallel.parity.names import Inventory, Model, Names, is_data_parallel, parts_of
 from pytest_distparallel.parity.nests import tensors_in
-from pytest_distparallel.parity.programs import GRADIENT_NORM, OUTPUT, MakeOptimizer
 from pytest_distparallel.parity.protocol import Check, conduct
-from pytest_distparallel.parity.unsharded import Unsharded
+from pytest_distparallel.parity.sharded.declarations import Shards
+from pytest_distparallel.parity.sharded.holding import Holding
+from pytest_distparallel.parity.sharded.layout import Restorers
+from pytest_distparallel.parity.unsharded import programs
+from pytest_distparallel.parity.unsharded.programs import GRADIENT_NORM, OUTPUT, MakeOptimizer
+from pytest_distparallel.parity.unsharded.runs import Unsharded
 
 Number = Tensor | float
 

@@ -7,7 +7,7 @@ import math
 import torch
 from torch import Tensor
 
-from pytest_distparallel.parity.precision import epsilon, exact
+from pytest_distparallel.parity.unsharded.precision import epsilon, exact
 
 NOISE_FACTOR = 3
 FLOOR_EPSILONS = 2

@@ -17,13 +17,19 @@ import torch
 from torch import Tensor, nn
 
 from pytest_distparallel.parity.conclusion import CannotCompare, Conclusion, Row, table
-from pytest_distparallel.parity.layout import Piece, Replica, Restorers, ShapesDiffer, assemble
+from pytest_distparallel.parity.judging.patterns import pattern_of
 from pytest_distparallel.parity.names import Part, join, parameters_of, walk
-from pytest_distparallel.parity.patterns import pattern_of
-from pytest_distparallel.parity.precision import exact
-from pytest_distparallel.parity.programs import OUTPUT, recording
+from pytest_distparallel.parity.sharded.layout import (
+    Piece,
+    Replica,
+    Restorers,
+    ShapesDiffer,
+    assemble,
+)
 from pytest_distparallel.parity.tolerance import distance, magnitude
-from pytest_distparallel.parity.unsharded import Baseline
+from pytest_distparallel.parity.unsharded.precision import exact
+from pytest_distparallel.parity.unsharded.programs import OUTPUT, recording
+from pytest_distparallel.parity.unsharded.runs import Baseline
 
 Region = tuple[slice | Tensor, ...]
 

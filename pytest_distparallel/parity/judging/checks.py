@@ -8,7 +8,6 @@ from dataclasses import dataclass, replace
 import torch
 from torch import Tensor, nn
 
-from pytest_distparallel.parity import programs
 from pytest_distparallel.parity.conclusion import (
     CannotCompare,
     Conclusion,
@@ -17,14 +16,20 @@ from pytest_distparallel.parity.conclusion import (
     some,
     table,
 )
-from pytest_distparallel.parity.judge import Expected, Judge
-from pytest_distparallel.parity.layout import Piece
+from pytest_distparallel.parity.judging.tensors import Expected, Judge
 from pytest_distparallel.parity.names import parameters_of
 from pytest_distparallel.parity.nests import tensors_in
-from pytest_distparallel.parity.precision import epsilon, exact
-from pytest_distparallel.parity.programs import GRADIENT_NORM, NOT_A_LOSS, OUTPUT, RETURNED
+from pytest_distparallel.parity.sharded.layout import Piece
 from pytest_distparallel.parity.tolerance import is_discrete, magnitude
-from pytest_distparallel.parity.unsharded import Baseline, Unsharded
+from pytest_distparallel.parity.unsharded import programs
+from pytest_distparallel.parity.unsharded.precision import epsilon, exact
+from pytest_distparallel.parity.unsharded.programs import (
+    GRADIENT_NORM,
+    NOT_A_LOSS,
+    OUTPUT,
+    RETURNED,
+)
+from pytest_distparallel.parity.unsharded.runs import Baseline, Unsharded
 
 LOSS = "loss"
 FORWARD_FAULT = "The loss is wrong too, so look in the forward pass."

@@ -13,7 +13,7 @@ from torch.distributed.device_mesh import DeviceMesh
 from torch.distributed.tensor import DTensor, Partial, Placement, Replicate
 
 from pytest_distparallel.parity.conclusion import CannotCompare
-from pytest_distparallel.parity.layout import Axis, Fused, Reduced
+from pytest_distparallel.parity.sharded.layout import Axis, Fused, Reduced
 
 Placements = Sequence[Placement | Fused]
 Ranks = DeviceMesh | dist.ProcessGroup

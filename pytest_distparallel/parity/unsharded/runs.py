@@ -15,10 +15,11 @@ import torch
 from torch import Tensor, nn
 
 from pytest_distparallel.outcomes import WrongResult
-from pytest_distparallel.parity import programs
 from pytest_distparallel.parity.conclusion import CannotCompare, Row, describe_error, some, table
 from pytest_distparallel.parity.nests import copy_with, tensors_in
-from pytest_distparallel.parity.precision import (
+from pytest_distparallel.parity.tolerance import allowed_error, distance, magnitude
+from pytest_distparallel.parity.unsharded import programs
+from pytest_distparallel.parity.unsharded.precision import (
     CPU,
     CoarsestDtype,
     InFloat64,
@@ -26,8 +27,7 @@ from pytest_distparallel.parity.precision import (
     exact,
     rounding_to,
 )
-from pytest_distparallel.parity.programs import Program, Results, Run
-from pytest_distparallel.parity.tolerance import allowed_error, distance, magnitude
+from pytest_distparallel.parity.unsharded.programs import Program, Results, Run
 
 PERTURBED_RUNS = 8
 KERNEL_FACTOR = 8

@@ -11,7 +11,8 @@ import torch
 from torch import Tensor
 
 from pytest_distparallel.parity.conclusion import CannotCompare, Row
-from pytest_distparallel.parity.layout import (
+from pytest_distparallel.parity.judging.patterns import pattern_of
+from pytest_distparallel.parity.sharded.layout import (
     Piece,
     Replica,
     Restorers,
@@ -19,10 +20,9 @@ from pytest_distparallel.parity.layout import (
     assemble,
     owners,
 )
-from pytest_distparallel.parity.patterns import pattern_of
-from pytest_distparallel.parity.precision import epsilon, exact
 from pytest_distparallel.parity.tolerance import difference, distance, is_discrete, magnitude
-from pytest_distparallel.parity.unsharded import Baseline
+from pytest_distparallel.parity.unsharded.precision import epsilon, exact
+from pytest_distparallel.parity.unsharded.runs import Baseline
 
 
 @dataclass(frozen=True)

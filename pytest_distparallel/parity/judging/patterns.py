@@ -8,9 +8,9 @@ from fractions import Fraction
 import torch
 from torch import Tensor
 
-from pytest_distparallel.parity.layout import Replica
-from pytest_distparallel.parity.precision import exact
+from pytest_distparallel.parity.sharded.layout import Replica
 from pytest_distparallel.parity.tolerance import distance, is_discrete, magnitude
+from pytest_distparallel.parity.unsharded.precision import exact
 
 
 def pattern_of(

@@ -12,8 +12,6 @@ from torch import Tensor
 from torch.distributed.tensor import DTensor
 
 from pytest_distparallel.parity.conclusion import CannotCompare, Conclusion
-from pytest_distparallel.parity.declarations import Declarations, Shards
-from pytest_distparallel.parity.layout import Piece, Reduced
 from pytest_distparallel.parity.names import (
     Inventory,
     Model,
@@ -25,6 +23,8 @@ from pytest_distparallel.parity.names import (
     parts_of,
 )
 from pytest_distparallel.parity.nests import tensors_in
+from pytest_distparallel.parity.sharded.declarations import Declarations, Shards
+from pytest_distparallel.parity.sharded.layout import Piece, Reduced
 
 
 @dataclass(frozen=True)

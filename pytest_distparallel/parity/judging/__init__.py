@@ -1,0 +1,1 @@
+"""Comparing what the ranks hold with a baseline, and saying what is wrong."""

@@ -1,0 +1,1 @@
+"""Running the unsharded model, which the judging rank does alone."""
