@@ -1,8 +1,8 @@
 """Say whether a sharded model computes what the unsharded one does. Needs torch, not pytest."""
 
-from pytest_distparallel.parity.conclusion import CannotCompare, WeakCheckWarning
+from pytest_distparallel.parity.conclusion import CannotCompare, NearTieWarning, WeakCheckWarning
 from pytest_distparallel.parity.reference import Reference
 from pytest_distparallel.parity.sharded.declarations import Shards
 from pytest_distparallel.parity.sharded.layout import Fused
 
-__all__ = ["CannotCompare", "Fused", "Reference", "Shards", "WeakCheckWarning"]
+__all__ = ["CannotCompare", "Fused", "NearTieWarning", "Reference", "Shards", "WeakCheckWarning"]

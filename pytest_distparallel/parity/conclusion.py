@@ -18,7 +18,11 @@ class CannotCompare(ValueError):
 
 
 class WeakCheckWarning(UserWarning):
-    """The check passed, but rounding is so large that it would pass a real bug too."""
+    """The check passed, but for some tensors it would pass a real bug too."""
+
+
+class NearTieWarning(WeakCheckWarning):
+    """The check passed, given that the sharded run broke some near-ties the other way."""
 
 
 @dataclass(frozen=True)
@@ -43,6 +47,16 @@ class Conclusion:
     def with_note(self, note: str | None) -> Conclusion:
         return replace(self, message=f"{self.message}\n{note}") if note else self
 
+    def with_warning(self, message: str, kind: type[Warning] = WeakCheckWarning) -> Conclusion:
+        """A pass that leads with this warning. A failure stays as it is."""
+        if not message or (self.message is not None and not issubclass(self.kind, Warning)):
+            return self
+        if self.message is None:
+            return Conclusion(message, kind)
+        return Conclusion(
+            f"{message}\n{self.message}", kind if issubclass(kind, self.kind) else self.kind
+        )
+
     def deliver(self) -> None:
         __tracebackhide__ = True
         if self.message is None:
@@ -61,6 +75,8 @@ class Row:
     pattern: str
     error: float | None = None
     allowed: float | None = None
+    is_systematic: bool = False
+    """The error has a form, such as one factor, that no flip of a near-tie gives it."""
 
     @property
     def where(self) -> str:

@@ -1,6 +1,6 @@
 """Moving descriptions and tensors between ranks.
 
-Everything travels as bytes through all_gather on the default group, so that the
+Everything travels as bytes through all_gather on one group, so that the
 check needs no send, no gather, no CPU backend and no float64 on the device.
 """
 
@@ -23,20 +23,33 @@ ALIGNMENT = 16
 FIRST_FRAME = 16 << 10
 """Most messages fit in this, and so need one collective rather than a second for their size."""
 IN_FLIGHT = 32 << 20
-"""Bounds the device memory of one collective, and roughly what rank 0 buffers at a time."""
+"""Bounds the device memory of one collective, and roughly what the judge buffers at a time."""
 
 
 @dataclass(frozen=True)
 class Exchange:
+    """Ranks are numbered as in the world, whatever the group. Its first member judges."""
+
+    group: dist.ProcessGroup | None
     rank: int
-    size: int
+    members: tuple[int, ...]
     device: torch.device
 
     @classmethod
-    def current(cls) -> Exchange:
+    def over(cls, group: dist.ProcessGroup | None) -> Exchange:
         if not (dist.is_available() and dist.is_initialized()):
-            return cls(0, 1, torch.device("cpu"))
-        return cls(dist.get_rank(), dist.get_world_size(), carrier(dist.get_backend_config()))
+            return cls(None, 0, (0,), torch.device("cpu"))
+        group = group or dist.group.WORLD
+        members = tuple(dist.get_process_group_ranks(group))
+        return cls(group, dist.get_rank(), members, carrier(dist.get_backend_config(group)))
+
+    @property
+    def size(self) -> int:
+        return len(self.members)
+
+    @property
+    def is_judge(self) -> bool:
+        return self.rank == self.members[0]
 
     def share(self, message: T) -> list[T]:
         """Every rank's message, on every rank."""
@@ -53,22 +66,23 @@ class Exchange:
     def collect(
         self, pieces: Sequence[Piece], own: Mapping[Piece, Tensor]
     ) -> Iterator[dict[Piece, Tensor]]:
-        """On rank 0, all the pieces of one tensor after another. Every rank must exhaust it."""
+        """On the judge, the pieces of one tensor after another. Every rank must exhaust it."""
+        judge = self.members[0]
         for tensors in _rounds(pieces):
-            travelling = [piece for group in tensors for piece in group if piece.rank != 0]
-            arrived = self._send_to_rank_0(travelling, own)
-            for group in tensors if self.rank == 0 else ():
+            travelling = [piece for group in tensors for piece in group if piece.rank != judge]
+            arrived = self._send_to_judge(travelling, own)
+            for group in tensors if self.is_judge else ():
                 yield {
                     piece: torch.zeros(piece.shape, dtype=piece.dtype, device="cpu")
                     if piece.absent
-                    else (own[piece] if piece.rank == 0 else arrived[piece])
+                    else (own[piece] if piece.rank == judge else arrived[piece])
                     for piece in group
                 }
 
-    def _send_to_rank_0(
+    def _send_to_judge(
         self, pieces: Sequence[Piece], own: Mapping[Piece, Tensor]
     ) -> dict[Piece, Tensor]:
-        starts, ends = {}, [0] * self.size
+        starts, ends = {}, dict.fromkeys(self.members, 0)
         for piece in pieces:
             starts[piece] = ends[piece.rank]
             ends[piece.rank] += _aligned(piece.nbytes)
@@ -80,12 +94,12 @@ class Exchange:
         for piece in pieces:
             if piece.rank == self.rank and not piece.absent:
                 slot(outgoing, piece).copy_(own[piece])
-        incoming = [_bytes(end) for end in ends] if self.rank == 0 else []
-        step = _aligned(IN_FLIGHT // self.size)
-        for start in range(0, max(ends), step):
-            length = min(step, max(ends) - start)
+        incoming = {rank: _bytes(end) for rank, end in ends.items() if self.is_judge}
+        step, longest = _aligned(IN_FLIGHT // self.size), max(ends.values())
+        for start in range(0, longest, step):
+            length = min(step, longest - start)
             parts = self._all_gather(outgoing[start : start + length], length)
-            for buffer, part in zip(incoming, parts, strict=False):
+            for buffer, part in zip(incoming.values(), parts, strict=False):
                 window = buffer[start : start + length]
                 window.copy_(part[: len(window)])
         return {p: slot(incoming[p.rank], p) for p in pieces if incoming and not p.absent}
@@ -94,7 +108,7 @@ class Exchange:
         padded = torch.zeros(_aligned(length), dtype=torch.uint8, device=self.device)
         padded[: len(data)] = data
         parts = [torch.empty_like(padded) for _ in range(self.size)]
-        dist.all_gather(parts, padded)
+        dist.all_gather(parts, padded, self.group)
         return [part.cpu() for part in parts]
 
 

@@ -18,6 +18,16 @@ Renaming = Mapping[str, str] | Callable[[str], str]
 Names = Renaming | Sequence[Renaming | None]
 Model = nn.Module | Sequence[Any]
 
+INPUT, OUTPUT, LOSS, GRADIENT_NORM = "input", "output", "loss", "gradient norm"
+
+
+def at_step(name: str, number: int) -> str:
+    return f"{name} at step {number}"
+
+
+def encloses(outer: str, inner: str) -> bool:
+    return not outer or inner.startswith(f"{outer}.")
+
 
 def walk(module: nn.Module, path: str = "") -> Iterator[tuple[str, nn.Module]]:
     """Every module under every name it has, parents first, as if there were no wrappers."""

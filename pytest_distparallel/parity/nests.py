@@ -2,39 +2,89 @@
 
 from __future__ import annotations
 
-import dataclasses
-from collections.abc import Callable, Iterator, Mapping
+import inspect
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from copy import deepcopy
+from enum import Enum
+from logging import Logger
+from numbers import Number
+from types import FunctionType, MethodType, ModuleType, NoneType
 from typing import Any, TypeVar
 
+import numpy
 import torch
 from torch import Tensor, nn
 from torch.distributed import ProcessGroup
+from torch.distributed.device_mesh import DeviceMesh
 from torch.overrides import TorchFunctionMode
 
 T = TypeVar("T")
+NO_RESULTS: tuple[type, ...] = (
+    *(NoneType, type, Enum, FunctionType, MethodType, ModuleType, Logger),
+    *(torch.dtype, torch.device, nn.Module, ProcessGroup, DeviceMesh),
+)
+"""Settings and machinery that results often refer to."""
 
 
 def tensors_in(nest: object, path: str) -> Iterator[tuple[str, Tensor]]:
-    """Each tensor or number in nested mappings, sequences and dataclasses, with its path."""
-    if isinstance(nest, Tensor):
+    """Each tensor, array or number in nested containers and objects, as a tensor with its path."""
+    for place, leaf in _leaves(nest, path, ()):
+        if (tensor := _as_tensor(leaf)) is not None:
+            yield place, tensor
+
+
+def unreadable_in(nest: object, path: str) -> list[str]:
+    """What `tensors_in` passes over although it may hold results, as "path (type)"."""
+    return [
+        f"{place} ({type(leaf).__name__})"
+        for place, leaf in _leaves(nest, path, ())
+        if not isinstance(leaf, NO_RESULTS) and _as_tensor(leaf) is None
+    ]
+
+
+def _leaves(nest: Any, path: str, outer: tuple[int, ...]) -> Iterator[tuple[str, object]]:
+    if id(nest) in outer:
+        return
+    if (children := _children(nest)) is None:
         yield path, nest
-    elif isinstance(nest, (int, float)):
-        is_int64 = isinstance(nest, int) and abs(nest) < 2**63
-        yield path, torch.tensor(nest, dtype=None if is_int64 else torch.float64, device="cpu")
-    else:
-        for key, child in _children(nest):
-            yield from tensors_in(child, f"{path}.{key}")
+    for key, child in children or ():
+        yield from _leaves(child, f"{path}.{key}", (*outer, id(nest)))
 
 
-def _children(nest: Any) -> list[tuple[object, object]]:
+def _children(nest: Any) -> list[tuple[object, object]] | None:
+    if isinstance(nest, numpy.ndarray) and nest.dtype == object:
+        return list(enumerate(nest.flat))
+    if isinstance(nest, (Tensor, Number, str, bytes, range, *NO_RESULTS)) or _is_array(nest):
+        return None
     if isinstance(nest, Mapping):
         return list(nest.items())
-    if isinstance(nest, (list, tuple)):
+    if isinstance(nest, Sequence):
         return list(zip(getattr(nest, "_fields", range(len(nest))), nest, strict=True))
-    if dataclasses.is_dataclass(nest) and not isinstance(nest, type):
-        return [(field.name, getattr(nest, field.name)) for field in dataclasses.fields(nest)]
-    return []
+    slots = (vars(base).items() for base in type(nest).__mro__ if "__slots__" in vars(base))
+    names = [name for items in slots for name, slot in items if inspect.ismemberdescriptor(slot)]
+    if not (names or hasattr(nest, "__dict__")):
+        return None
+    attributes = {name: getattr(nest, name, None) for name in names} | getattr(nest, "__dict__", {})
+    # An object's own text is its settings, not a result.
+    return [(name, value) for name, value in attributes.items() if not isinstance(value, str)]
+
+
+def _as_tensor(leaf: Any) -> Tensor | None:
+    if isinstance(leaf, Tensor):
+        return leaf
+    if isinstance(leaf, NO_RESULTS) and not isinstance(leaf, int):
+        return None
+    if _is_array(leaf):
+        array = numpy.asarray(leaf)
+        return torch.from_numpy(array.copy()) if array.dtype.kind in "biufc" else None
+    if isinstance(leaf, (int, float)):
+        is_int64 = isinstance(leaf, int) and abs(leaf) < 2**63
+        return torch.tensor(leaf, dtype=None if is_int64 else torch.float64, device="cpu")
+    return None
+
+
+def _is_array(value: object) -> bool:
+    return hasattr(type(value), "__array__")
 
 
 def copy_with(value: T, convert: Callable[[Tensor], Tensor]) -> T:

@@ -12,42 +12,43 @@ from typing import Protocol
 import torch
 from torch import Tensor
 
-from pytest_distparallel.parity.conclusion import CannotCompare, Conclusion, name_ranks
+from pytest_distparallel.parity.conclusion import CannotCompare, Conclusion, name_ranks, some
 from pytest_distparallel.parity.exchange import Exchange
 from pytest_distparallel.parity.sharded.holding import Holding, Manifest
 from pytest_distparallel.parity.sharded.layout import Piece, Restorers
 
 
 class Check(Protocol):
-    """Rank 0's side of a check."""
+    """The judging rank's side of a check."""
 
     def take(self, held: Mapping[Piece, Tensor]) -> None: ...
 
     def conclusion(self) -> Conclusion: ...
 
 
+MakeCheck = Callable[[Restorers, Sequence[Manifest]], Check]
+
+
 @torch.no_grad()
 def conduct(
-    call: str,
-    batch_checksum: int,
-    collect: Callable[[int], Holding],
-    make_check: Callable[[Restorers], Check],
+    exchange: Exchange, call: str, collect: Callable[[], Holding], make_check: MakeCheck | None
 ) -> Conclusion:
-    exchange, holding = Exchange.current(), None
+    """Without `make_check`, this only learns whether any rank has a problem."""
+    holding = None
     try:
-        holding = collect(exchange.rank)
-        manifest = holding.manifest(call, batch_checksum)
+        holding = collect()
+        manifest = holding.manifest(call)
     except Exception as error:
-        manifest = Manifest(call, Conclusion.of(error, "reading the arguments"))
+        manifest = Manifest(exchange.rank, call, Conclusion.of(error, "reading the arguments"))
     manifests = exchange.share(manifest)
-    if refused := refusal(manifests):
-        return refused
+    if (refused := refusal(manifests)) or not make_check:
+        return refused or Conclusion()
     assert holding is not None
     pieces = [piece for manifest in manifests for piece in manifest.pieces]
     arrivals = exchange.collect(pieces, holding.tensors)
     conclusion, check = Conclusion(), None
     try:
-        check = make_check(holding.declarations.restorers) if exchange.rank == 0 else None
+        check = make_check(holding.declarations.restorers, manifests) if exchange.is_judge else None
     except Exception as error:
         conclusion = Conclusion.of(error, "running the reference")
     for held in arrivals:
@@ -57,7 +58,7 @@ def conduct(
         except Exception as error:
             conclusion, check = Conclusion.of(error, f"comparing {next(iter(held)).name}"), None
     try:
-        conclusion = _with_batch_note(check.conclusion(), manifests) if check else conclusion
+        conclusion = _with_notes(check.conclusion(), manifests) if check else conclusion
     except Exception as error:
         conclusion = Conclusion.of(error, "running the reference")
     return exchange.share(conclusion)[0]
@@ -67,11 +68,11 @@ def refusal(manifests: Sequence[Manifest]) -> Conclusion | None:
     """Why no tensors should be compared, if there is a reason."""
 
     def ranks_where(test: Callable[[Manifest], object]) -> str:
-        return name_ranks(rank for rank, manifest in enumerate(manifests) if test(manifest))
+        return name_ranks(manifest.rank for manifest in manifests if test(manifest))
 
     calls: dict[str, list[int]] = {}
-    for rank, manifest in enumerate(manifests):
-        calls.setdefault(manifest.call, []).append(rank)
+    for manifest in manifests:
+        calls.setdefault(manifest.call, []).append(manifest.rank)
     if len(calls) > 1:
         made = [f"{name_ranks(ranks)} called {call}" for call, ranks in calls.items()]
         return Conclusion(f"{'; '.join(made)}: make the same check on every rank", CannotCompare)
@@ -86,6 +87,13 @@ def refusal(manifests: Sequence[Manifest]) -> Conclusion | None:
             'with * for any text, as in "*.up.weight"',
             CannotCompare,
         )
+    series = [item for manifest in manifests for item in manifest.series.items()]
+    if empty := {name for name, _ in series} - {name for name, length in series if length}:
+        return Conclusion(
+            f"the list of {min(empty)} values is empty on every rank that passed one: "
+            "append a value at each step, or pass None",
+            CannotCompare,
+        )
     if sum(manifest.holds_whole_model for manifest in manifests) > 1:
         return Conclusion(
             f"the model was never sharded: {ranks_where(lambda m: m.holds_whole_model)} each hold "
@@ -95,14 +103,18 @@ def refusal(manifests: Sequence[Manifest]) -> Conclusion | None:
     return None
 
 
-def _with_batch_note(conclusion: Conclusion, manifests: Sequence[Manifest]) -> Conclusion:
-    first = manifests[0].batch_checksum
-    others = [rank for rank, m in enumerate(manifests) if m.batch_checksum != first]
+def _with_notes(conclusion: Conclusion, manifests: Sequence[Manifest]) -> Conclusion:
+    if unreadable := list(dict.fromkeys(name for m in manifests for name in m.unreadable)):
+        conclusion = conclusion.with_warning(
+            f"not compared: {some(unreadable)}. Return tensors, arrays or numbers."
+        )
+    judge = manifests[0]
+    others = [m.rank for m in manifests if m.batch_checksum != judge.batch_checksum]
     if not (conclusion.is_wrong and others):
         return conclusion
     return conclusion.with_note(
-        f"Reference got another batch on {name_ranks(others)} than on rank 0, whose batch it "
-        "uses: give it the whole batch on every rank."
+        f"Reference got another batch on {name_ranks(others)} than on rank {judge.rank}, whose "
+        "batch it uses: give it the whole batch on every rank."
     )
 
 

@@ -1,47 +1,115 @@
-"""How far from float64 a tensor may be."""
+"""How far from its true value a tensor may be."""
 
 from __future__ import annotations
 
 import math
+from collections import Counter
+from collections.abc import Sequence
+from dataclasses import dataclass
+from itertools import pairwise
+from typing import Any
 
 import torch
 from torch import Tensor
 
-from pytest_distparallel.parity.unsharded.precision import epsilon, exact
+from pytest_distparallel.parity.measures import distance, epsilon, is_discrete, magnitude
 
 NOISE_FACTOR = 3
 FLOOR_EPSILONS = 2
+SAMPLE = 4093
+"""Elements enough to see a tensor's range of sizes."""
 
 
-def is_discrete(tensor: Tensor) -> bool:
-    return not (tensor.is_floating_point() or tensor.is_complex())
+@dataclass
+class Part:
+    """Some elements of a tensor, which have an allowance of their own."""
+
+    where: Any
+    """An index: `...` for the whole, a number for an expert, a mask for the values `below`."""
+    elements: int
+    signal: float
+    """The size of what a bug would change: for a weight, the update."""
+    size: float
+    """What a rounding of the result is relative to."""
+    below: float | None = None
+    noise: float = 0.0
+    slack: float = 0.0
+    """What near-ties that could not be followed may add."""
+
+    @property
+    def is_expert(self) -> bool:
+        return isinstance(self.where, int)
 
 
-def difference(actual: Tensor, truth: Tensor) -> Tensor:
-    """Per element, with equal infinities as zero. Integers differ by 0 or 1."""
-    actual = exact(actual)
-    if is_discrete(truth):
-        return (actual != truth).double()
-    return (actual - truth).masked_fill_(actual == truth, 0)
+class Target:
+    """A tensor's value in float64, and the errors seen in its own precision.
 
+    A norm hides small parts behind large ones. So besides the whole, which is the first part,
+    each expert of a stack is judged alone, and so are the values beside a few huge ones.
+    """
 
-def distance(actual: Tensor, truth: Tensor) -> float:
-    """The Frobenius norm of the difference; infinite for NaN or for another shape."""
-    if actual.shape != truth.shape:
-        return math.inf
-    if not is_discrete(truth):
-        error = float(torch.linalg.vector_norm(exact(actual) - truth))
-        if math.isfinite(error):
-            return error
-    error = float(torch.linalg.vector_norm(difference(actual, truth)))
-    return math.inf if math.isnan(error) else error
+    def __init__(
+        self,
+        truth: Tensor,
+        own: Tensor,
+        coarsest: torch.dtype,
+        *,
+        start: Tensor | None = None,
+        is_parameter: bool = False,
+    ) -> None:
+        """`own` is the unsharded model's result; `start` is a weight's value before training."""
+        self.truth, self.dtype, self.coarsest = truth, own.dtype, coarsest
+        self.start, self._is_parameter = start, is_parameter
+        self.parts = [self._part(...)]
+        if own.shape == truth.shape and truth.is_floating_point():
+            if is_parameter and is_stack(truth.shape):
+                self.parts += map(self._part, range(len(truth)))
+            self.parts += (self._part(truth.abs() < cut, cut) for cut in gaps_in_size(truth))
+        for part, error in zip(self.parts, self.errors(own), strict=True):
+            part.noise = error
+        # Small values that are mostly rounding, as where terms cancel, mean nothing alone.
+        self.parts = [p for p in self.parts if p.below is None or 4 * p.noise < p.signal]
 
+    @property
+    def whole(self) -> Part:
+        return self.parts[0]
 
-def magnitude(truth: Tensor) -> float:
-    if is_discrete(truth):
-        return math.sqrt(truth.numel())
-    size = float(torch.linalg.vector_norm(truth))
-    return size if math.isfinite(size) else float(truth[truth.abs() < 1e150].norm())
+    def errors(self, value: Tensor) -> list[float]:
+        if value.shape != self.truth.shape:
+            return [math.inf] * len(self.parts)
+        on_cpu = value.cpu()
+        return [distance(on_cpu[part.where], self.truth[part.where]) for part in self.parts]
+
+    def allowed(self, given: torch.dtype = torch.float64) -> list[float]:
+        """A result `given` in a coarser dtype gets its rounding, if the model computes in it."""
+        coarser = 0 < epsilon(self.dtype) < epsilon(given) <= epsilon(self.coarsest)
+        dtype = given if coarser else self.dtype
+        return [allowed_error(p.noise, p.size, p.elements, dtype) + p.slack for p in self.parts]
+
+    def sample(self, value: Tensor) -> None:
+        """Count the error of another run in the model's own precision as noise."""
+        for part, error in zip(self.parts, self.errors(value), strict=True):
+            if math.isfinite(error):
+                part.noise = max(part.noise, error)
+
+    def allow_for(self, value: Tensor) -> None:
+        """Widen the allowance to admit `value`, and others like it."""
+        for part, error in zip(self.parts, self.errors(value), strict=True):
+            if math.isfinite(error):
+                # The errors of a few numbers vary far more from run to run than a norm of many.
+                part.slack = max(part.slack, error * (1.25 if part.elements >= 64 else 3))
+
+    def _part(self, where: Any, below: float | None = None) -> Part:
+        truth = self.truth[where]
+        signal = size = magnitude(truth)
+        if self.start is not None and truth.numel() and not is_discrete(truth):
+            signal = distance(self.start.cpu()[where], truth)
+            if self._is_parameter:
+                # A few roundings of every weight would hide a whole update, so allow one weight's.
+                size = signal + float(torch.linalg.vector_norm(truth, math.inf))
+        if isinstance(where, int):  # an idle expert may hold a rounding of the others' values
+            size = max(size, self.whole.size / math.sqrt(len(self.truth)))
+        return Part(where, truth.numel(), signal, size, below)
 
 
 def allowed_error(noise: float, size: float, elements: int, dtype: torch.dtype) -> float:
@@ -51,3 +119,25 @@ def allowed_error(noise: float, size: float, elements: int, dtype: torch.dtype) 
     # Below the smallest normal number the spacing stops shrinking, which float16 often meets.
     underflow = torch.finfo(dtype).tiny * math.sqrt(elements)
     return NOISE_FACTOR * noise + FLOOR_EPSILONS * epsilon(dtype) * (size + underflow)
+
+
+def is_stack(shape: Sequence[int]) -> bool:
+    """Whether a parameter is a matrix for each expert. Convolutions have narrower kernels."""
+    return len(shape) == 3 and 1 < shape[0] <= 1024 and min(shape[1:]) >= 8
+
+
+def gaps_in_size(truth: Tensor) -> list[float]:
+    """Sizes that part huge values from the rest: far from any value, with many values below."""
+    if truth.numel() < 2:
+        return []
+    flat = truth.flatten()
+    # An odd stride, so as not to keep to one column. The extremes stand for what it steps over.
+    seen = torch.cat([flat[:: len(flat) // SAMPLE | 1], torch.stack(torch.aminmax(flat))])
+    counts = Counter(torch.frexp(seen[seen.isfinite() & (seen != 0)]).exponent.tolist())
+    cuts, below = [], 0
+    for lower, upper in pairwise(sorted(counts)):
+        below += counts[lower]
+        # One value in a few is 8 times smaller than the rest by chance; eight together are not.
+        if (empty := upper - lower - 1) >= 3 and empty * below >= 24:
+            cuts.append(2.0 ** (lower + 2))
+    return cuts[::-1][:3]

@@ -15,7 +15,7 @@ from torch.distributed.tensor.placement_types import _StridedShard
 from torch.nn.parallel import DistributedDataParallel
 
 from pytest_distparallel import WrongResult
-from pytest_distparallel.parity import Fused, Reference, exchange
+from pytest_distparallel.parity import CannotCompare, Fused, Reference, exchange
 from pytest_distparallel.suites.gpt.model import randomize
 from pytest_distparallel.suites.megatron.layers import ColumnParallelLinear, RowParallelLinear
 
@@ -229,9 +229,9 @@ def test_a_small_model_takes_three_gathers_of_bytes(world, monkeypatch):
     with_dtensor(model, world.mesh(tp=-1))
     loss, all_gather, sent = backward(model, x), dist.all_gather, []
 
-    def counting(parts, tensor):
+    def counting(parts, tensor, group):
         sent.append(tensor.dtype)
-        all_gather(parts, tensor)
+        all_gather(parts, tensor, group)
 
     monkeypatch.setattr(dist, "all_gather", counting)
     reference.assert_matches(model, loss)
@@ -244,3 +244,29 @@ def test_a_small_model_takes_three_gathers_of_bytes(world, monkeypatch):
 )
 def test_bytes_travel_on_a_device_that_the_backend_takes(config, device):
     assert exchange.carrier(config) == torch.device(device)
+
+
+@pytest.mark.parametrize("as_mesh", [True, False])
+def test_each_group_checks_a_model_of_its_own(world, as_mesh):
+    mesh = world.mesh(tp=2, side=2)["tp"]
+    side = world.rank % 2
+    model, x = make_mlp(hidden=12 + 2 * side), make_rows(seed=side)
+    reference = Reference(model, x, squares, group=mesh if as_mesh else mesh.get_group())
+    with_dtensor(model, mesh)
+    loss = backward(model, x)
+    reference.assert_matches(model, loss)
+
+    if side == 1:
+        reference.assert_modules_match(model)
+        model.up.weight.grad.to_local().mul_(world.rank)
+        with pytest.raises(WrongResult, match=r"up\.weight on rank 3\n"):
+            reference.assert_matches(model, loss)
+        with pytest.raises(CannotCompare, match=r"^rank 3: loss must be one number"):
+            reference.assert_matches(model, loss if world.rank == 1 else "loss")
+
+
+def test_a_rank_outside_the_group_is_refused_at_once(world):
+    group = dist.new_group([1, 2])
+    if world.rank not in (1, 2):
+        with pytest.raises(CannotCompare, match="only on the group's own ranks"):
+            Reference(make_mlp(), make_rows(), squares, group=group)

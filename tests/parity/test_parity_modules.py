@@ -4,18 +4,23 @@ from functools import partial
 
 import pytest
 import torch
+import torch.distributed as dist
+from parity_models import make_mlp, make_rows
 from torch import nn
 from torch.distributed.tensor import Partial
 
 from pytest_distparallel import WrongResult
-from pytest_distparallel.parity import CannotCompare, Reference
+from pytest_distparallel.parity import CannotCompare, Reference, WeakCheckWarning
 from pytest_distparallel.suites.gpt.data import loss_fn, make_batch
 from pytest_distparallel.suites.gpt.model import GPTConfig, make_model
 from pytest_distparallel.suites.gpt.sharding import shard
 from pytest_distparallel.suites.megatron import mappings
 from pytest_distparallel.suites.megatron.gpt import TensorParallel
 
-pytestmark = pytest.mark.world(4)
+pytestmark = [
+    pytest.mark.world(4),
+    pytest.mark.filterwarnings("error::pytest_distparallel.parity.WeakCheckWarning"),
+]
 FIRST = "^the first module whose output diverges is "
 
 
@@ -91,3 +96,76 @@ def test_a_forward_that_never_calls_the_model(world):
     _, _, reference = prepare(world)
     with pytest.raises(CannotCompare, match="no module of the reference gave a comparable output"):
         reference.assert_modules_match(nn.Identity(), lambda: None)
+
+
+class Experts(nn.Module):
+    def __init__(self, count):
+        super().__init__()
+        self.experts = nn.ModuleDict({str(i): nn.Linear(5, 5) for i in range(count)})
+        self.combine = lambda y: y
+
+    def forward(self, x):
+        return self.combine(sum(expert(x) for expert in self.experts.values()).detach())
+
+
+def summed(y):
+    dist.all_reduce(y)
+    return y
+
+
+@pytest.mark.parametrize(
+    ("combine", "expected"),
+    [
+        (lambda y: summed(y) / 4, r"moe on ranks 0-3 \(exactly 1/4x\)"),
+        (lambda y: y, r"moe on ranks 0-3 \(.*a sum is missing\)"),
+        (lambda y: summed(y) * (1 + (dist.get_rank() == 2)), "moe on rank 2"),
+    ],
+    ids=["averaged", "not_summed", "on_one_rank"],
+)
+def test_a_module_that_holds_only_its_own_experts_is_examined(world, combine, expected):
+    model = nn.Sequential()
+    model.moe, model.head = Experts(4), nn.Linear(5, 5)
+    reference = Reference(model, make_rows(), lambda model, x: model(x))
+    model.moe.experts = nn.ModuleDict({str(world.rank): model.moe.experts[str(world.rank)]})
+    model.moe.combine = summed
+    reference.assert_modules_match(model)
+
+    model.moe.combine = combine
+    with pytest.raises(WrongResult, match=FIRST + expected):
+        reference.assert_modules_match(model)
+
+
+@pytest.mark.parametrize("by_argument", [True, False])
+def test_a_stage_is_not_blamed_for_being_part_of_a_model(world, by_argument):
+    model, x = nn.Sequential(*(nn.Linear(5, 5) for _ in range(4))), make_rows()
+    reference = Reference(model, x, lambda model, x: model(x))
+    stage, received = model[world.rank : world.rank + 1], model[: world.rank](x)
+    if by_argument:
+        reference.assert_modules_match(stage, partial(stage, received))
+    else:
+        stage[0].register_forward_pre_hook(lambda *_: received)
+        with pytest.warns(WeakCheckWarning, match=r"itself on ranks 0-2 \(taken for a stage\)"):
+            reference.assert_modules_match(stage, partial(stage, x))
+
+
+def test_flattened_tokens_are_compared(world):
+    model, x = make_mlp(), make_rows().view(4, 2, 5)
+    reference = Reference(model, x, lambda model, x: model(x))
+    forward = partial(model, x[:, world.rank % 2])
+    reference.assert_modules_match(model, forward)
+    scale_output(model.activation, 2)
+    with pytest.raises(WrongResult, match=FIRST + "activation"):
+        reference.assert_modules_match(model, forward)
+
+
+def test_an_output_that_fits_no_slice_is_never_passed_over(world):
+    model, x = make_mlp(), make_rows()
+    reference = Reference(model, x, lambda model, x: model(x))
+    model.activation.register_forward_hook(lambda _, args, output: output.repeat(2, 1))
+    model.down.register_forward_pre_hook(lambda _, args: args[0][:8])
+    with pytest.warns(WeakCheckWarning, match=r"activation \(shape \(16, 12\) against \(8, 12\)"):
+        reference.assert_modules_match(model)
+
+    model.register_forward_hook(lambda _, args, output: output.T)
+    with pytest.raises(CannotCompare, match="fits no slice"):
+        reference.assert_modules_match(model)

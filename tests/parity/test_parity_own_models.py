@@ -85,7 +85,7 @@ def test_casts_and_constants_do_not_degrade_the_float64_run():
 
     Reference(make_mlp(), make_rows(), loss_fn)
     # The forward pass and its recomputation, in each precision.
-    assert seen == [torch.float64] * 2 + [torch.float32] * 2
+    assert seen == [torch.float32] * 2 + [torch.float64] * 2
     assert_tells_right_from_wrong(make_mlp(), make_rows(), loss_fn)
 
 

@@ -1,120 +1,95 @@
-"""For each kind of check, what rank 0 expects and how it words a failure."""
+"""For each check of named tensors, what is expected and how a failure is worded."""
 
 from __future__ import annotations
 
-from collections.abc import Callable, Mapping, Sequence
-from dataclasses import dataclass, replace
+import math
+from collections.abc import Sequence
+from dataclasses import replace
 
 import torch
-from torch import Tensor, nn
+from torch import nn
 
-from pytest_distparallel.parity.conclusion import (
-    CannotCompare,
-    Conclusion,
-    Row,
-    WeakCheckWarning,
-    some,
-    table,
-)
-from pytest_distparallel.parity.judging.tensors import Expected, Judge
-from pytest_distparallel.parity.names import parameters_of
-from pytest_distparallel.parity.nests import tensors_in
-from pytest_distparallel.parity.sharded.layout import Piece
-from pytest_distparallel.parity.tolerance import is_discrete, magnitude
+from pytest_distparallel.parity.conclusion import CannotCompare, Row, some, table
+from pytest_distparallel.parity.judging.resume import lost_state
+from pytest_distparallel.parity.judging.tensors import Expected, TensorJudge
+from pytest_distparallel.parity.measures import epsilon, exact
+from pytest_distparallel.parity.names import LOSS, OUTPUT, parameters_of
+from pytest_distparallel.parity.tolerance import Target
 from pytest_distparallel.parity.unsharded import programs
-from pytest_distparallel.parity.unsharded.precision import epsilon, exact
-from pytest_distparallel.parity.unsharded.programs import (
-    GRADIENT_NORM,
-    NOT_A_LOSS,
-    OUTPUT,
-    RETURNED,
-)
-from pytest_distparallel.parity.unsharded.runs import Baseline, Unsharded
+from pytest_distparallel.parity.unsharded.baseline import Baseline
+from pytest_distparallel.parity.unsharded.programs import NOT_A_LOSS, RETURNED
 
-LOSS = "loss"
 FORWARD_FAULT = "The loss is wrong too, so look in the forward pass."
-TOO_LOOSE = 0.5
-"""At this relative tolerance, a gradient of half the right size would pass."""
+CANCELLED = 1e-11
+"""What float64 leaves of a gradient whose terms cancel, relative to the largest gradient."""
 
 
-@dataclass(frozen=True)
-class Comparison:
-    """A judge, and the wording of its rows."""
-
-    judge: Judge
-    explain: Callable[[Sequence[Row], Judge], str]
-
-    def take(self, held: Mapping[Piece, Tensor]) -> None:
-        self.judge.take(held)
-
-    def conclusion(self) -> Conclusion:
-        if rows := self.judge.rows():
-            return Conclusion(self.explain(rows, self.judge), compared=True)
-        if not self.judge.compared:
-            raise CannotCompare("no rank passed anything to compare")
-        if (looseness := self.judge.looseness()) >= TOO_LOOSE:
-            return Conclusion(
-                f"rounding is so large that errors of {looseness:.0%} pass this check: use "
-                "float32, a smaller model or, for weights, a larger learning rate",
-                WeakCheckWarning,
-            )
-        return Conclusion()
-
-
-def gradients(unsharded: Unsharded) -> Expected:
-    baseline = unsharded.first_step
-    sources = {name: name for name in baseline.truth if not name.startswith(RETURNED)}
-    if not sources:
+def gradients(baseline: Baseline) -> Expected:
+    if not (targets := _gradients_in(baseline)):
         raise CannotCompare(NOT_A_LOSS)
-    leaves = {**programs.weights(unsharded.model), **dict(tensors_in(unsharded.batch, "batch"))}
-    trainable = [name for name, p in parameters_of(unsharded.model) if p.requires_grad]
-    trainable = [name for name in trainable if name in leaves]
-    zero = {n: "unused" if n in trainable else "frozen" for n in leaves if n not in sources}
-    return Expected(baseline, {LOSS: RETURNED + OUTPUT, **sources}, trainable, zero)
+    model = baseline.model.model
+    leaves = programs.leaves_of(model, baseline.model.batch)
+    trainable = [name for name, p in parameters_of(model) if p.requires_grad and name in leaves]
+    return Expected(
+        {LOSS: baseline.targets[RETURNED + OUTPUT], **targets},
+        _explain_gradients,
+        baseline,
+        required=trainable,
+        zero={n: "unused" if n in trainable else "frozen" for n in leaves if n not in targets},
+        inert=_cancelled(baseline),
+    )
 
 
-def outputs(unsharded: Unsharded) -> Expected:
-    baseline = unsharded.first_step
-    sources = {n.removeprefix(RETURNED): n for n in baseline.truth if n.startswith(RETURNED)}
-    return Expected(baseline, sources, list(sources))
+def outputs(baseline: Baseline) -> Expected:
+    returned = {n: target for n, target in baseline.targets.items() if n.startswith(RETURNED)}
+    targets = {name.removeprefix(RETURNED): target for name, target in returned.items()}
+    return Expected(targets, _explain, baseline, required=list(targets))
 
 
-def gradient_norm(unsharded: Unsharded, norm_type: float) -> Expected:
-    baseline = unsharded.baseline(lambda run: programs.gradient_norm(norm_type, run))
-    return Expected(baseline, {GRADIENT_NORM: GRADIENT_NORM})
+def gradient_norm(baseline: Baseline) -> Expected:
+    return Expected(baseline.targets, _explain, baseline)
 
 
-def trained_weights(unsharded: Unsharded, training: programs.Program) -> Expected:
-    baseline, start = unsharded.baseline(training), programs.weights(unsharded.model)
-    if diverged := [name for name, noise in baseline.noise.items() if noise == float("inf")]:
+def trained_weights(baseline: Baseline) -> Expected:
+    targets = baseline.targets
+    if diverged := [name for name, target in targets.items() if math.isinf(target.whole.noise)]:
         raise CannotCompare(
             f"training the unsharded model gives NaN or overflows ({some(diverged)}): "
             "lower the learning rate, or keep the weights in float32"
         )
-    parameters = dict(parameters_of(unsharded.model))
-    # A few roundings of every weight would hide a whole update, so allow those of one weight.
-    for name in parameters.keys() & start.keys():
-        if (after := baseline.truth[name]).numel() and not is_discrete(after):
-            baseline.sizes[name] = magnitude(after - exact(start[name])) + float(after.abs().max())
+    parameters = dict(parameters_of(baseline.model.model))
+    start = programs.weights(baseline.model.model)
+    trainable = [name for name in start if name in parameters and parameters[name].requires_grad]
     # Buffers that training leaves alone are constants, which a rank may shard as it likes.
-    constants = frozenset(
+    constants = {
         name
         for name, before in start.items()
-        if name not in parameters and torch.equal(exact(before), baseline.truth[name])
-    )
-    required = [name for name in start if name in parameters and parameters[name].requires_grad]
-    return Expected(baseline, {n: n for n in baseline.truth}, required, {}, start, constants)
+        if name not in parameters
+        and (name not in targets or torch.equal(exact(before), targets[name].truth))
+    }
+    used = _gradients_in(baseline.first_step).keys() or trainable
+    inert = (parameters.keys() - used) | _cancelled(baseline.first_step)
+    return Expected(targets, _explain_training, baseline, trainable, {}, constants, inert)
 
 
-def starting_weights(unsharded: Unsharded) -> Expected:
-    start = programs.weights(unsharded.model)
-    truth = {name: exact(tensor) for name, tensor in start.items()}
-    dtypes = {name: tensor.dtype for name, tensor in start.items()}
-    baseline = Baseline(truth, dtypes, dict.fromkeys(truth, 0.0), unsharded.first_step.coarsest)
-    return Expected(baseline, {name: name for name in truth})
+def starting_weights(baseline: Baseline) -> Expected:
+    start = programs.weights(baseline.model.model)
+    targets = {name: Target(exact(w), w, baseline.coarsest) for name, w in start.items()}
+    return Expected(targets, _explain_starting_weights)
 
 
-def explain_gradients(unsharded: Unsharded, rows: Sequence[Row], judge: Judge) -> str:
+def _gradients_in(first_step: Baseline) -> dict[str, Target]:
+    return {n: target for n, target in first_step.targets.items() if not n.startswith(RETURNED)}
+
+
+def _cancelled(first_step: Baseline) -> set[str]:
+    """Gradients that are zero by symmetry, as that of a bias before a softmax is."""
+    wholes = {name: target.whole for name, target in _gradients_in(first_step).items()}
+    trace = CANCELLED * max((whole.signal for whole in wholes.values()), default=0)
+    return {name for name, w in wholes.items() if w.signal <= trace and (w.signal or w.noise)}
+
+
+def _explain_gradients(rows: Sequence[Row], judge: TensorJudge) -> str:
     wrong = [row for row in rows if row.name != LOSS]
     total = len({*judge.compared, *judge.expected.required} - {LOSS})
     if not wrong:
@@ -128,16 +103,25 @@ def explain_gradients(unsharded: Unsharded, rows: Sequence[Row], judge: Judge) -
     elif LOSS in judge.compared:
         notes.append("The loss matches.")
     headline = f"the first wrong gradient is {wrong[0].name}{wrong[0].where}"
-    return "\n".join([headline, "", table(rows), "", *notes, *_hints(unsharded, rows, total)])
+    return "\n".join([headline, "", table(rows), "", *notes, *_hints(judge, rows, total)])
 
 
-def explain(unsharded: Unsharded, rows: Sequence[Row], judge: Judge) -> str:
+def _explain(rows: Sequence[Row], judge: TensorJudge, cause: str | None = None) -> str:
     lines = [f"{rows[0].name} is wrong{rows[0].where}", "", table(rows)]
-    hints = _hints(unsharded, rows, len(judge.compared))
+    hints = [cause] if cause else _hints(judge, rows, len(judge.compared))
     return "\n".join([*lines, "", *hints] if hints else lines)
 
 
-def explain_starting_weights(unsharded: Unsharded, rows: Sequence[Row], judge: Judge) -> str:
+def _explain_training(rows: Sequence[Row], judge: TensorJudge) -> str:
+    assert judge.expected.baseline
+    if any(row.name.startswith(f"{LOSS} at step") and row.allowed is None for row in rows):
+        raise CannotCompare(
+            "losses= needs the function that step(model) returns to return its loss"
+        )
+    return _explain(rows, judge, lost_state(judge.expected.baseline, judge.sightings))
+
+
+def _explain_starting_weights(rows: Sequence[Row], judge: TensorJudge) -> str:
     differing = [row for row in rows if row.error is not None]
     if not differing:
         return ""
@@ -148,16 +132,17 @@ def explain_starting_weights(unsharded: Unsharded, rows: Sequence[Row], judge: J
     )
 
 
-def _hints(unsharded: Unsharded, rows: Sequence[Row], total: int) -> list[str]:
-    hints = []
+def _hints(judge: TensorJudge, rows: Sequence[Row], total: int) -> list[str]:
+    baseline, hints = judge.expected.baseline, []
+    assert baseline
     errors = [row.error for row in rows if row.error is not None and (row.allowed or 0) < 0.1]
-    precise = epsilon(unsharded.first_step.coarsest) < 1e-4
+    precise = epsilon(baseline.coarsest) < 1e-4
     if precise and len(errors) > total / 2 and max(errors) < 0.05:
         hints.append(
             "These errors are the size of 16-bit rounding. If the sharded run uses mixed "
             "precision, give Reference compute_dtype=, or put autocast inside loss_fn."
         )
-    if errors and any(map(_uses_batch_statistics, unsharded.model.modules())):
+    if errors and any(map(_uses_batch_statistics, baseline.model.model.modules())):
         hints.append(
             "BatchNorm is in training mode, so splitting the batch changes its statistics: "
             "use SyncBatchNorm in the sharded model, or eval() in both."

@@ -1,24 +1,24 @@
 """Finding the first module whose output diverges.
 
-A module's output on one rank is some slice of the reference's: a microbatch, a run of positions,
-a share of the features. Nothing says which, so each output is matched with the slice nearest to
-it, and together the slices must cover the whole.
+Each output on a rank is matched with a slice of the reference's, and together the slices must
+cover the whole.
 """
 
 from __future__ import annotations
 
 import math
-from collections.abc import Callable, Iterator, Mapping, Sequence
-from contextlib import suppress
-from dataclasses import dataclass
-from itertools import product
+from collections import defaultdict
+from collections.abc import Collection, Mapping, Sequence
+from dataclasses import dataclass, replace
 
 import torch
-from torch import Tensor, nn
+from torch import Tensor
 
-from pytest_distparallel.parity.conclusion import CannotCompare, Conclusion, Row, table
-from pytest_distparallel.parity.judging.patterns import pattern_of
-from pytest_distparallel.parity.names import Part, join, parameters_of, walk
+from pytest_distparallel.parity.conclusion import CannotCompare, Conclusion, Row, some, table
+from pytest_distparallel.parity.judging.patterns import is_systematic, pattern_of
+from pytest_distparallel.parity.judging.sightings import Sighting
+from pytest_distparallel.parity.judging.slices import Match, nearest
+from pytest_distparallel.parity.names import INPUT, OUTPUT, encloses
 from pytest_distparallel.parity.sharded.layout import (
     Piece,
     Replica,
@@ -26,12 +26,8 @@ from pytest_distparallel.parity.sharded.layout import (
     ShapesDiffer,
     assemble,
 )
-from pytest_distparallel.parity.tolerance import distance, magnitude
-from pytest_distparallel.parity.unsharded.precision import exact
-from pytest_distparallel.parity.unsharded.programs import OUTPUT, recording
-from pytest_distparallel.parity.unsharded.runs import Baseline
-
-Region = tuple[slice | Tensor, ...]
+from pytest_distparallel.parity.tolerance import Target
+from pytest_distparallel.parity.unsharded.baseline import Baseline
 
 GROSS = 0.4
 """Partial sums and other layouts are at least this far from the reference."""
@@ -39,187 +35,182 @@ DILUTION = 20
 """How much a module's relative error may shrink on its way to an enclosing module's output."""
 
 
-def record_outputs(
-    parts: Sequence[Part], forward: Callable[[], object]
-) -> list[tuple[str, str, Tensor]]:
-    """Runs `forward` and returns (module name, path, tensor) for each output on this rank."""
-    modules = {name: m for part in parts for name, m in _counterparts(part).items()}
-    outputs: list[tuple[str, str, Tensor]] = []
-    with recording(modules, lambda *output: outputs.append(output)):
-        forward()
-    return outputs
-
-
-def _counterparts(part: Part) -> dict[str, nn.Module]:
-    """Modules that the reference has too. A stage is only part of the module it is named as."""
-    found = {}
-    for path, module in walk(part.module):
-        try:
-            name = part.rename(path)
-        except Exception:  # a function written with parameters in mind
-            continue
-        if name not in part.inventory.modules:
-            continue
-        ours = {part.rename(join(path, inner)) for inner, _ in parameters_of(module)}
-        first_name, shapes = part.inventory.first_name, part.inventory.shapes
-        theirs = {n for n in first_name if first_name[n] in shapes and _encloses(name, n)}
-        if not ours < theirs:
-            found[name] = module
-    return found
-
-
 @dataclass(frozen=True)
-class Match:
-    ranks: frozenset[int]
-    region: Region
-    error: float
-    """Scaled up to the whole tensor."""
+class Output:
+    """One tensor that one call of a module returned in the reference, and the ranks' matches."""
+
+    module: str
+    path: str
+    target: Target
+    matches: Sequence[tuple[Replica, Match]]
+
+    def is_right(self, match: Match) -> bool:
+        return all(map(float.__le__, match.errors, self.target.allowed()))
+
+    def coverage(self) -> float:
+        covered = torch.zeros(self.target.truth.shape, dtype=torch.bool, device="cpu")
+        for _, match in self.matches:
+            if self.is_right(match):
+                covered.view(match.shape)[match.region] = True
+        return float(covered.double().mean())
+
+    def row(self) -> Row | None:
+        """Not every call has to match: pipelines first run their stages on dummy inputs."""
+        everyone = frozenset().union(*(replica.ranks for replica, _ in self.matches))
+        wrong = [(replica, match) for replica, match in self.matches if not self.is_right(match)]
+        right = frozenset().union(*(r.ranks for r, match in self.matches if self.is_right(match)))
+        if (coverage := self.coverage()) == 1 and right == everyone:
+            return None
+        label = _label(self.module, self.path)
+        if not wrong:
+            return Row(label, everyone, f"the ranks produce only {coverage:.0%} of it")
+        ranks = everyone - right or frozenset().union(*(replica.ranks for replica, _ in wrong))
+        allowed, closest = self.target.allowed(), min((match.errors for _, match in wrong))
+        index = next(i for i, error in enumerate(closest) if not error <= allowed[i])
+        size = self.target.parts[index].size or 1
+        pattern = self._pattern(*wrong[-1]) if index == 0 else "beside its huge values"
+        sure = index == 0 and is_systematic(pattern, wrong[-1][1].value)
+        return Row(label, ranks, pattern, closest[index] / size, allowed[index] / size, sure)
+
+    def _pattern(self, replica: Replica, match: Match) -> str:
+        truth = self.target.truth.reshape(match.shape)[match.region]
+        ours = replace(replica, value=match.value)
+        peers = [replace(r, value=m.value) for r, m in self.matches if m.value.shape == match.shape]
+        is_whole = match.value.shape == match.shape
+        return pattern_of(ours, peers if is_whole else [ours], truth, self.target.allowed()[0])
 
 
 class ModuleJudge:
-    def __init__(self, baseline: Baseline, restorers: Restorers) -> None:
-        self.baseline, self.restorers = baseline, restorers
-        self._matches: dict[str, list[Match]] = {}
-        self._patterns: dict[str, str] = {}
+    def __init__(
+        self, baseline: Baseline, restorers: Restorers, incomplete: Collection[str]
+    ) -> None:
+        """`incomplete` modules lack some parameters: they hold their own experts, or one stage."""
+        self.baseline, self.restorers, self._incomplete = baseline, restorers, incomplete
+        self.sightings: list[Sighting] = []
+        self._calls: dict[str, list[str]] = defaultdict(list)
+        for key in baseline.targets:
+            self._calls[key.rpartition(":")[0]].append(key)
+        self._outputs: dict[str, Output] = {}
+        self._inputs: dict[str, list[list[Replica]]] = defaultdict(list)
+        self._unfit: dict[tuple[str, str], str] = {}
+        self._unknown: set[str] = set()
 
     def take(self, held: Mapping[Piece, Tensor]) -> None:
-        name, replicas = next(iter(held)).name, []
-        with suppress(ShapesDiffer):
-            replicas = list(assemble(held, self.restorers))
-        for key, truth in self.baseline.truth.items():
-            if key.rpartition(":")[0] != name:
-                continue
-            allowed = self.baseline.allowed(key)
-            fitting = [replica for replica in replicas if _fits(replica.value, truth)]
-            if fitting and math.isfinite(allowed):
-                self._matches[key] = [_nearest(replica, truth, allowed) for replica in fitting]
-                self._patterns[key] = _pattern(fitting, self._matches[key], truth, allowed)
+        name = next(iter(held)).name
+        module, _, path = name.rpartition(":")
+        try:
+            replicas = [r for r in assemble(held, self.restorers) if r.value.numel()]
+        except ShapesDiffer as error:
+            self._unfit[module, path] = str(error)
+            return
+        if path.startswith(INPUT):
+            self._inputs[module].append(replicas)
+        elif name in self._calls:
+            self._match(module, path, replicas)
+        elif replicas:
+            self._unknown.add(module)
+
+    def rows(self) -> list[Row]:
+        self.baseline.refine_while(lambda: self._divergences()[0])
+        return self._divergences()[0]
 
     def conclusion(self) -> Conclusion:
-        if not self._matches:
+        rows, (_, doubtful), stages = self.rows(), self._divergences(), self._stages()
+        unfit = {place: why for place, why in self._unfit.items() if place[0] not in stages}
+        compared = {output.module for output in self._outputs.values()}
+        known = {name.rpartition(":")[0] for name in self._calls}
+        for module in sorted(self._unknown & known - compared - stages):
+            unfit.setdefault((module, OUTPUT), "it is nested differently")
+        skipped = [f"{_label(*place)} ({why})" for place, why in unfit.items()]
+        skipped += [
+            f"{row.name}{replace(row, pattern='taken for a stage').where}" for row in doubtful
+        ]
+        note = (
+            skipped and f"Not compared, as they fit no slice of the reference's: {some(skipped)}."
+        )
+        if rows:
+            return Conclusion(
+                f"the first module whose output diverges is {rows[0].name}{rows[0].where}\n\n"
+                f"{table(rows)}\n\n"
+                "Modules are listed as they finish. If the first has submodules that are not "
+                "listed, the fault is in its own code or hooks."
+            ).with_note(note or None)
+        sound = compared - stages
+        for (module, path), why in unfit.items():
+            if not any(outer != module and encloses(outer, module) for outer in sound):
+                raise CannotCompare(
+                    f"the output of {_label(module, path)} fits no slice of the reference's "
+                    f"({why}): declare in shards= a function that rearranges it"
+                )
+        if not sound:
             raise CannotCompare(
                 "no module of the reference gave a comparable output: check that forward "
                 "calls the model, and map renumbered modules with names="
             )
-        while (rows := self._rows()) and self.baseline.refine():
-            pass
-        if not rows:
-            return Conclusion()
-        return Conclusion(
-            f"the first module whose output diverges is {rows[0].name}{rows[0].where}\n\n"
-            f"{table(rows)}\n\n"
-            "Modules are listed as they finish. If the first has submodules that are not listed, "
-            "the fault is in its own code or hooks."
-        )
+        return Conclusion().with_warning(note or "")
 
-    def _rows(self) -> list[Row]:
-        rows = {key: self._row(key) for key in self.baseline.truth if key in self._matches}
-        diverged = {_module(key) for key, row in rows.items() if row}
-        sound = [key for key in rows if _module(key) not in diverged]
+    def _match(self, module: str, path: str, replicas: Sequence[Replica]) -> None:
+        fitted: set[int] = set()
+        for key in self._calls[f"{module}:{path}"]:
+            target = self.baseline.targets[key]
+            if not math.isfinite(allowed := target.allowed()[0]):
+                self._unfit[module, path] = "it overflows or changes shape in the reference itself"
+                continue
+            if matches := [(r, m) for r in replicas if (m := nearest(r.value, target))]:
+                self._outputs[key] = Output(module, path, target, matches)
+                fitted.update(rank for replica, _ in matches for rank in replica.ranks)
+            if self.baseline.may_have_ties:
+                self.sightings += [
+                    Sighting(key, m.shape, m.region, m.value, allowed) for _, m in matches
+                ]
+        if left := [replica for replica in replicas if not replica.ranks & fitted]:
+            shapes = f"shape {tuple(left[0].value.shape)} against {tuple(target.truth.shape)}"
+            self._unfit.setdefault((module, path), shapes)
 
-        def is_excused(key: str, row: Row) -> bool:
-            """Inside a module that is right, a partial sum or another layout is no fault."""
-            outer = [other for other in sound if _encloses(_module(other), _module(key))]
-            # But a slight error may just have drowned in the outer module's rounding.
-            visible = (min(GROSS, DILUTION * self._tolerance(other)) for other in outer)
-            return any(row.error is None or row.error > least for least in visible)
+    def _stages(self) -> set[str]:
+        """A later stage of a pipeline gets an input that the whole module never has."""
+        return {
+            module
+            for module, inputs in self._inputs.items()
+            if not all(self._is_an_input(module, replicas) for replicas in inputs)
+        }
 
-        return [row for key, row in rows.items() if row and not is_excused(key, row)]
+    def _is_an_input(self, module: str, replicas: Sequence[Replica]) -> bool:
+        keys = [key for key in self.baseline.targets if key.startswith(f"{module}:{INPUT}")]
+        fed: set[int] = set()
+        for target in map(self.baseline.targets.__getitem__, keys):
+            for replica in replicas:
+                match = nearest(replica.value, target)
+                if match and match.errors[0] <= DILUTION**0.5 * target.allowed()[0]:
+                    fed |= replica.ranks
+        return all(replica.ranks <= fed for replica in replicas)
 
-    def _tolerance(self, key: str) -> float:
-        return self.baseline.allowed(key) / (magnitude(self.baseline.truth[key]) or 1)
-
-    def _row(self, key: str) -> Row | None:
-        """Not every call has to match: pipelines first run their stages on dummy inputs."""
-        truth, allowed = self.baseline.truth[key], self.baseline.allowed(key)
-        matches = self._matches[key]
-        covered = torch.zeros(truth.shape, dtype=torch.bool, device="cpu")
-        right: set[int] = set()
-        for match in matches:
-            if match.error <= allowed:
-                covered[match.region] = True
-                right |= match.ranks
-        everyone = frozenset().union(*(match.ranks for match in matches))
-        if right == everyone and covered.all():
-            return None
-        module, path, _ = key.rsplit(":", 2)
-        label = (module or "the model itself") + ("" if path == OUTPUT else f" ({path})")
-        size = magnitude(truth) or 1
-        wrong = [match for match in matches if match.error > allowed]
-        if not wrong:
-            share = f"the ranks produce only {float(covered.double().mean()):.0%} of it"
-            return Row(label, everyone, share)
-        ranks = everyone - right or frozenset().union(*(match.ranks for match in wrong))
-        error = min(match.error for match in wrong) / size
-        return Row(label, ranks, self._patterns[key], error, allowed / size)
-
-
-def _module(key: str) -> str:
-    return key.rsplit(":", 2)[0]
-
-
-def _encloses(outer: str, inner: str) -> bool:
-    return not outer or inner.startswith(f"{outer}.")
+    def _divergences(self) -> tuple[list[Row], list[Row]]:
+        """The outputs that are wrong, and those that are wrong unless they are a stage's."""
+        stages = self._stages()
+        outputs = [self._outputs[key] for key in self.baseline.targets if key in self._outputs]
+        judged = [(output, output.row()) for output in outputs if output.module not in stages]
+        diverged = {output.module for output, row in judged if row}
+        sound = [output for output, _ in judged if output.module not in diverged]
+        rows: list[Row] = []
+        doubtful: list[Row] = []
+        for output, row in reversed(judged):
+            if row is None or _is_excused(output, row, sound):
+                continue
+            # Stages may pass activations by hand. Then the last is right, and nothing follows.
+            may_be_a_stage = output.module in self._incomplete and output.coverage() == 1
+            spreads = any(later.ranks & row.ranks for later in rows)
+            (doubtful if may_be_a_stage and not spreads else rows).insert(0, row)
+        return rows, doubtful
 
 
-def _fits(value: Tensor, truth: Tensor) -> bool:
-    return value.ndim == truth.ndim and all(
-        0 < ours <= theirs for ours, theirs in zip(value.shape, truth.shape, strict=True)
-    )
+def _is_excused(output: Output, row: Row, sound: Sequence[Output]) -> bool:
+    """Inside a module that is right, a partial sum or another layout is no fault."""
+    outer = [other.target for other in sound if encloses(other.module, output.module)]
+    # But a slight error may just have drowned in the outer module's rounding.
+    visible = (min(GROSS, DILUTION * t.allowed()[0] / (t.whole.size or 1)) for t in outer)
+    return any(row.error is None or row.error > least for least in visible)
 
 
-def _nearest(replica: Replica, truth: Tensor, allowed: float) -> Match:
-    value = exact(replica.value)
-
-    def best(regions: Iterator[Region]) -> Match:
-        matches = []
-        for region in regions:
-            part = truth[region]
-            unpadded = value[tuple(map(slice, part.shape))]
-            error = distance(unpadded, part) * math.sqrt(truth.numel() / part.numel())
-            matches.append(Match(replica.ranks, region, error))
-        return min(matches, key=lambda match: match.error)
-
-    match = best(_blocks(value.shape, truth.shape))
-    if match.error <= allowed or value.shape == truth.shape:
-        return match
-    scattered = best(_scattered(value, truth))
-    return scattered if scattered.error <= allowed else match
-
-
-def _blocks(part: Sequence[int], whole: Sequence[int]) -> Iterator[Region]:
-    """Where even or uneven chunking could have put a block. A padded one overhangs the end."""
-    choices = []
-    for length, total in zip(part, whole, strict=True):
-        starts = {*range(0, total, length), *range(total - length, -1, -length)}
-        choices.append([slice(start, start + length) for start in sorted(starts)])
-    return product(*choices)
-
-
-def _scattered(value: Tensor, truth: Tensor) -> Iterator[Region]:
-    """Blocks with one dimension picked index by index, as fused and interleaved shards need."""
-    for dim in range(value.ndim):
-        if value.shape[dim] == truth.shape[dim]:
-            continue
-        shape = [*value.shape[:dim], truth.shape[dim], *value.shape[dim + 1 :]]
-        ours = value.movedim(dim, 0).reshape(value.shape[dim], -1)
-        for block in _blocks(shape, truth.shape):
-            theirs = truth[block].movedim(dim, 0).reshape(truth.shape[dim], -1)
-            if theirs.shape[1] == ours.shape[1]:
-                yield (*block[:dim], torch.cdist(ours, theirs).argmin(1), *block[dim + 1 :])
-
-
-def _pattern(
-    replicas: Sequence[Replica], matches: Sequence[Match], truth: Tensor, allowed: float
-) -> str:
-    wrong = [index for index, match in enumerate(matches) if match.error > allowed]
-    if not wrong:
-        return ""
-    replica, region = replicas[wrong[-1]], matches[wrong[-1]].region
-    if replica.value.shape == truth.shape:
-        peers = [other for other in replicas if other.value.shape == truth.shape]
-        return pattern_of(replica, peers, truth, allowed)
-    part = truth[region]
-    return (
-        pattern_of(replica, [replica], part, allowed) if part.shape == replica.value.shape else ""
-    )
+def _label(module: str, path: str) -> str:
+    return (module or "the model itself") + ("" if path == OUTPUT else f" ({path})")

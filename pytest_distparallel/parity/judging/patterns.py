@@ -8,9 +8,8 @@ from fractions import Fraction
 import torch
 from torch import Tensor
 
+from pytest_distparallel.parity.measures import distance, exact, is_discrete, magnitude
 from pytest_distparallel.parity.sharded.layout import Replica
-from pytest_distparallel.parity.tolerance import distance, is_discrete, magnitude
-from pytest_distparallel.parity.unsharded.precision import exact
 
 
 def pattern_of(
@@ -46,6 +45,11 @@ def pattern_of(
     else:
         alone = "all zeros" if not value.any() else _scale(value, truth, allowed)
     return ", ".join(filter(None, [found, alone or _order(value, truth, allowed)]))
+
+
+def is_systematic(pattern: str, value: Tensor) -> bool:
+    """Whether a pattern rules out a near-tie, which can also take an expert's only token."""
+    return bool(pattern) and value.numel() >= 32 and not is_discrete(value) and bool(value.any())
 
 
 def _among_replicas(replicas: Sequence[Replica], truth: Tensor, allowed: float) -> str:

@@ -1,74 +1,102 @@
-"""Comparing the ranks' tensors with a baseline, on rank 0."""
+"""Comparing named tensors from the ranks with their targets."""
 
 from __future__ import annotations
 
 import math
-from collections.abc import Mapping, Sequence
-from dataclasses import dataclass, field
+from collections.abc import Callable, Collection, Mapping, Sequence
+from dataclasses import dataclass, field, replace
 from functools import partial
 
 import torch
 from torch import Tensor
 
-from pytest_distparallel.parity.conclusion import CannotCompare, Row
-from pytest_distparallel.parity.judging.patterns import pattern_of
+from pytest_distparallel.parity.conclusion import CannotCompare, Conclusion, Row, spans
+from pytest_distparallel.parity.judging.patterns import is_systematic, pattern_of
+from pytest_distparallel.parity.judging.sightings import Sighting
+from pytest_distparallel.parity.judging.weakness import weakness_of
+from pytest_distparallel.parity.measures import difference, distance, epsilon, exact
 from pytest_distparallel.parity.sharded.layout import (
     Piece,
     Replica,
     Restorers,
     ShapesDiffer,
     assemble,
-    owners,
 )
-from pytest_distparallel.parity.tolerance import difference, distance, is_discrete, magnitude
-from pytest_distparallel.parity.unsharded.precision import epsilon, exact
-from pytest_distparallel.parity.unsharded.runs import Baseline
+from pytest_distparallel.parity.tolerance import Part, Target
+from pytest_distparallel.parity.unsharded.baseline import Baseline
+
+MOST_KEPT = 1 << 24
+"""Elements of wrong tensors that are kept to look for a cause."""
 
 
 @dataclass(frozen=True)
 class Expected:
-    """What one check compares. Tensors are listed in the order they are reported."""
+    """What one check compares, in the order that it is reported, and how it words a failure."""
 
-    baseline: Baseline
-    sources: Mapping[str, str]
-    """From the name of a tensor to its name in the baseline."""
+    targets: Mapping[str, Target]
+    explain: Callable[[Sequence[Row], TensorJudge], str]
+    baseline: Baseline | None = None
+    """Where more samples of the noise come from."""
     required: Sequence[str] = ()
     """Names that some rank must hold."""
     zero: Mapping[str, str] = field(default_factory=dict)
     """Gradients that the reference does not have, each with the reason."""
-    start: Mapping[str, Tensor] = field(default_factory=dict)
-    """For weights, their values before training."""
-    ignored: frozenset[str] = frozenset()
+    ignored: Collection[str] = ()
+    inert: Collection[str] = ()
+    """Names that are zero, or unchanged, whatever the weights. A weak check loses nothing there."""
 
 
 @dataclass(frozen=True)
 class Suspect:
-    """A tensor that is wrong unless more samples of the noise excuse it."""
+    """A part of a tensor that is wrong unless more samples of the noise excuse it."""
 
-    name: str
     label: str
+    target: Target
     dtype: torch.dtype
+    index: int
     error: float
     shares: Mapping[frozenset[int], float]
-    """For each group of ranks, the error of a whole tensor as wrong as their part."""
+    """For each group of ranks, the error of a whole as wrong as their piece."""
     pattern: str
+    is_systematic: bool
 
-    def row(self, allowed: float, size: float) -> Row:
+    @property
+    def part(self) -> Part:
+        return self.target.parts[self.index]
+
+    @property
+    def allowed(self) -> float:
+        return self.target.allowed(self.dtype)[self.index]
+
+    def row(self) -> Row:
+        part, allowed = self.part, self.allowed
         groups = [ranks for ranks, error in self.shares.items() if error > allowed]
-        ranks = frozenset().union(*(groups or self.shares))
-        error = self.error / size if math.isfinite(self.error) else None
-        return Row(self.label, ranks, self.pattern, error, allowed / size)
+        size = max(part.signal, part.noise) or part.size or 1
+        among = "" if part.below is None else f"among its values below {part.below:.1g}"
+        return Row(
+            self.label,
+            frozenset().union(*(groups or self.shares)),
+            ", ".join(filter(None, [self.pattern, among])),
+            self.error / size if math.isfinite(self.error) else None,
+            allowed / size,
+            self.is_systematic,
+        )
 
 
-class Judge:
-    """Takes one tensor at a time and keeps only numbers, so that large models fit."""
+class TensorJudge:
+    """Takes one tensor at a time and keeps little more than numbers, so that large models fit."""
 
     def __init__(self, expected: Expected, restorers: Restorers) -> None:
         self.expected, self.restorers = expected, restorers
         self.compared: list[str] = []
+        self.sightings: list[Sighting] = []
         self._seen: set[str] = set()
-        self._suspects: list[Suspect] = []
+        self._suspects: dict[str, list[Suspect]] = {}
         self._misfits: dict[str, Row] = {}
+        self._kept = 0
+        baseline = expected.baseline
+        self._keeps_all = bool(baseline and baseline.may_have_ties)
+        self._sources = {id(t): name for name, t in baseline.targets.items()} if baseline else {}
 
     def take(self, held: Mapping[Piece, Tensor]) -> None:
         name, ranks = next(iter(held)).name, frozenset(piece.rank for piece in held)
@@ -77,102 +105,136 @@ class Judge:
         if name in self.expected.ignored:
             return
         self.compared.append(name)
-        if name in self.expected.zero:
-            if moved := frozenset(piece.rank for piece, t in held.items() if t.any()):
-                reason = f"has a gradient, but is {self.expected.zero[name]} in the reference"
-                self._misfits[name] = Row(label, moved, reason)
-        elif name not in self.expected.sources:
-            self._misfits[name] = Row(label, ranks, "not in the reference: map it with names=")
-        else:
-            try:
+        try:
+            if name in self.expected.zero:
+                self._expect_zero(name, label, held)
+            elif name in self.expected.targets:
                 self._compare(name, label, list(assemble(held, self.restorers)))
-            except ShapesDiffer as error:
-                self._misfits[name] = Row(label, ranks, f"wrong shape: {error}")
+            else:
+                self._misfits[name] = Row(label, ranks, "not in the reference: map it with names=")
+        except ShapesDiffer as error:
+            self._misfits[name] = Row(label, ranks, f"wrong shape: {error}", is_systematic=True)
 
     def rows(self) -> list[Row]:
-        """The wrong tensors. Noise is sampled further only while that might clear one."""
-        expected, baseline = self.expected, self.expected.baseline
+        """The wrong tensors."""
+        expected = self.expected
 
-        def allowed(suspect: Suspect) -> float:
-            return baseline.allowed(expected.sources[suspect.name], suspect.dtype)
+        def wrong(suspects: Sequence[Suspect]) -> list[Suspect]:
+            return [suspect for suspect in suspects if suspect.error > suspect.allowed]
 
-        def wrong() -> list[Suspect]:
-            return [suspect for suspect in self._suspects if suspect.error > allowed(suspect)]
-
-        while any(math.isfinite(suspect.error) for suspect in wrong()) and baseline.refine():
-            pass
+        if expected.baseline:
+            every = [s for suspects in self._suspects.values() for s in suspects]
+            expected.baseline.refine_while(lambda: any(s.error < math.inf for s in wrong(every)))
         rows = dict(self._misfits)
-        for suspect in wrong():
-            rows.setdefault(suspect.name, suspect.row(allowed(suspect), self._size(suspect.name)))
+        for name, suspects in self._suspects.items():
+            if still := wrong(suspects):
+                rows.setdefault(name, _row(still))
         for name in expected.required:
             if name not in self._seen:
                 rows[name] = Row(name, frozenset(), "no rank holds it")
         # A name that the reference lacks usually explains the rest, so it goes first.
-        order = {name: index for index, name in enumerate([*expected.sources, *expected.zero])}
+        order = {name: index for index, name in enumerate([*expected.targets, *expected.zero])}
         return [rows[name] for name in sorted(rows, key=lambda name: order.get(name, -1))]
 
-    def looseness(self) -> float:
-        """The allowed error over the size, for the median tensor compared."""
-        sources, baseline = self.expected.sources, self.expected.baseline
-        names = [name for name in self.compared if name in sources and self._signal(name)]
-        ratios = sorted(baseline.allowed(sources[name]) / self._signal(name) for name in names)
-        return ratios[(len(ratios) - 1) // 2] if ratios else 0.0
+    def conclusion(self) -> Conclusion:
+        if rows := self.rows():
+            return Conclusion(self.expected.explain(rows, self), compared=True)
+        if not self.compared:
+            raise CannotCompare("no rank passed anything to compare")
+        names = set(self.compared) - set(self.expected.inert)
+        targets = {name: t for name, t in self.expected.targets.items() if name in names}
+        return Conclusion().with_warning(weakness_of(targets))
+
+    def _expect_zero(self, name: str, label: str, held: Mapping[Piece, Tensor]) -> None:
+        if moved := frozenset(piece.rank for piece, tensor in held.items() if tensor.any()):
+            reason = f"has a gradient, but is {self.expected.zero[name]} in the reference"
+            self._misfits[name] = Row(label, moved, reason)
+            if self._keeps_all:  # an expert that a near-tie gave its only token
+                value = next(assemble(held, self.restorers)).value
+                self.sightings.append(Sighting(name, value.shape, ..., value, 0))
 
     def _compare(self, name: str, label: str, replicas: list[Replica]) -> None:
-        baseline, source = self.expected.baseline, self.expected.sources[name]
-        truth = baseline.truth[source]
+        target = self.expected.targets[name]
+        truth = target.truth
         if truth.numel() == 1 and all(replica.value.ndim == 0 for replica in replicas):
-            truth = truth.reshape(())
+            replicas = [replace(r, value=r.value.reshape(truth.shape)) for r in replicas]
         if misshapen := [replica for replica in replicas if replica.value.shape != truth.shape]:
             self._misfits[name] = _wrong_shape(label, misshapen, truth)
             return
         dtype = max((piece.dtype for r in replicas for piece in r.pieces), key=epsilon)
-        allowed = baseline.allowed(source, dtype)
-        if not math.isfinite(allowed):
+        allowed = target.allowed(dtype)
+        if not math.isfinite(allowed[0]):
             raise CannotCompare(f"{name} overflows or changes shape in the unsharded model itself")
-        errors = [distance(replica.value, truth) for replica in replicas]
-        worst = replicas[errors.index(max(errors))]
-        start = self.expected.start.get(name)
-        suspect = partial(Suspect, name, label, dtype)
-        if max(errors) > allowed:
-            shares: dict[frozenset[int], float] = {}
-            for replica, error in zip(replicas, errors, strict=True):
-                for ranks, share in _shares(replica, truth, error).items():
-                    shares[ranks] = max(share, shares.get(ranks, 0))
-            origin = None if start is None else exact(start)
-            pattern = pattern_of(worst, replicas, truth, allowed, origin)
-            self._suspects.append(suspect(max(errors), shares, pattern))
-        if start is not None and len(replicas) > 1:
-            # Each within the bound of float64, they may still be twice the bound apart.
-            farthest = exact(worst.value)
-            if (gap := max(distance(replica.value, farthest) for replica in replicas)) > allowed:
-                everyone = {replica.ranks: gap for replica in replicas}
-                self._suspects.append(suspect(gap, everyone, "replicas differ"))
-
-    def _signal(self, name: str) -> float:
-        """The size of what a bug would change: for weights, the update."""
-        truth = self.expected.baseline.truth[self.expected.sources[name]]
-        start = self.expected.start.get(name)
-        return magnitude(truth if start is None or is_discrete(truth) else truth - exact(start))
-
-    def _size(self, name: str) -> float:
-        return (
-            max(self._signal(name), self.expected.baseline.noise[self.expected.sources[name]]) or 1
-        )
+        suspects = self._suspects.setdefault(name, [])
+        suspect = partial(Suspect, label, target, dtype)
+        by_part = zip(*(target.errors(replica.value) for replica in replicas), strict=True)
+        for index, (part, errors) in enumerate(zip(target.parts, by_part, strict=True)):
+            worst = replicas[errors.index(max(errors))]
+            if is_suspect := max(errors) > allowed[index]:
+                shares = _shares(replicas, errors, truth, part)
+                pattern = _pattern(worst, replicas, target, part, allowed[index])
+                sure = is_systematic(pattern, worst.value[part.where])
+                suspects.append(suspect(index, max(errors), shares, pattern, sure))
+            if self._keeps_all or (is_suspect and self._kept < MOST_KEPT):
+                self._kept += part.elements
+                source, value = self._sources.get(id(target), name), worst.value[part.where]
+                self.sightings.append(
+                    Sighting(source, truth.shape, part.where, value, allowed[index])
+                )
+            if index == 0 and target.start is not None and len(replicas) > 1:
+                # Each within the bound of float64, they may still be twice the bound apart.
+                farthest = exact(worst.value)
+                if (gap := max(distance(r.value, farthest) for r in replicas)) > allowed[0]:
+                    shares = {replica.ranks: gap for replica in replicas}
+                    suspects.append(suspect(0, gap, shares, "replicas differ", True))
 
 
-def _shares(replica: Replica, truth: Tensor, error: float) -> dict[frozenset[int], float]:
-    if absent := frozenset(piece.rank for piece in replica.pieces if piece.absent):
-        return {absent: error}
-    if len(replica.pieces) == 1 or (owner := owners(replica)) is None:
-        return {replica.ranks: error}
-    gaps = difference(replica.value, truth).abs().nan_to_num(math.inf, math.inf)
-    parts = {rank: gaps[owner == rank] for rank in replica.ranks}
-    return {
-        frozenset({rank}): float(part.norm()) * math.sqrt(truth.numel() / part.numel())
-        for rank, part in parts.items()
-        if part.numel()
-    }
+def _row(wrong: Sequence[Suspect]) -> Row:
+    """Of the whole tensor, unless only some of its experts are wrong."""
+    experts = [suspect for suspect in wrong if suspect.part.is_expert]
+    busy = [part for part in wrong[0].target.parts if part.is_expert and part.signal]
+    if not experts or (wrong[0].index == 0 and len(experts) >= len(busy)):
+        return wrong[0].row()
+    rows = [suspect.row() for suspect in experts]
+    return replace(
+        rows[0],
+        name=f"{rows[0].name}[{spans(suspect.part.where for suspect in experts)}]",
+        ranks=frozenset().union(*(row.ranks for row in rows)),
+        is_systematic=all(row.is_systematic for row in rows),
+    )
+
+
+def _pattern(
+    worst: Replica, replicas: Sequence[Replica], target: Target, part: Part, allowed: float
+) -> str:
+    def cut(replica: Replica) -> Replica:
+        return replace(replica, value=replica.value[part.where])
+
+    start = None if target.start is None else exact(target.start)[part.where]
+    return pattern_of(
+        cut(worst), list(map(cut, replicas)), target.truth[part.where], allowed, start
+    )
+
+
+def _shares(
+    replicas: Sequence[Replica], errors: Sequence[float], truth: Tensor, part: Part
+) -> dict[frozenset[int], float]:
+    shares: dict[frozenset[int], float] = {}
+
+    def blame(ranks: Collection[int], error: float) -> None:
+        shares[frozenset(ranks)] = max(error, shares.get(frozenset(ranks), 0))
+
+    for replica, error in zip(replicas, errors, strict=True):
+        if absent := [piece.rank for piece in replica.pieces if piece.absent]:
+            blame(absent, error)
+        elif (owner := replica.owners) is None:
+            blame(replica.ranks, error)
+        else:
+            gaps = difference(replica.value[part.where], truth[part.where]).abs()
+            for rank in replica.ranks:
+                if (own := gaps[owner[part.where] == rank].nan_to_num(math.inf, math.inf)).numel():
+                    blame([rank], float(own.norm()) * math.sqrt(gaps.numel() / own.numel()))
+    return shares
 
 
 def _wrong_shape(label: str, replicas: Sequence[Replica], truth: Tensor) -> Row:

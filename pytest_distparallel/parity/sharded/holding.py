@@ -4,8 +4,8 @@ from __future__ import annotations
 
 import math
 from collections import Counter
-from collections.abc import Iterator, Sequence
-from dataclasses import dataclass
+from collections.abc import Iterator, Mapping, Sequence
+from dataclasses import dataclass, field
 
 import torch
 from torch import Tensor
@@ -13,16 +13,20 @@ from torch.distributed.tensor import DTensor
 
 from pytest_distparallel.parity.conclusion import CannotCompare, Conclusion
 from pytest_distparallel.parity.names import (
+    INPUT,
+    OUTPUT,
     Inventory,
     Model,
     Names,
     Part,
+    at_step,
     buffers_of,
     is_data_parallel,
     parameters_of,
     parts_of,
 )
-from pytest_distparallel.parity.nests import tensors_in
+from pytest_distparallel.parity.nests import tensors_in, unreadable_in
+from pytest_distparallel.parity.recording import Record
 from pytest_distparallel.parity.sharded.declarations import Declarations, Shards
 from pytest_distparallel.parity.sharded.layout import Piece, Reduced
 
@@ -31,6 +35,7 @@ from pytest_distparallel.parity.sharded.layout import Piece, Reduced
 class Manifest:
     """What a rank tells the others before any tensor moves."""
 
+    rank: int
     call: str
     problem: Conclusion | None = None
     pieces: tuple[Piece, ...] = ()
@@ -38,18 +43,28 @@ class Manifest:
     patterns: frozenset[str] = frozenset()
     used_patterns: frozenset[str] = frozenset()
     batch_checksum: int = 0
+    series: Mapping[str, int] = field(default_factory=dict)
+    """The length of each list of values, one a step, that was passed."""
+    unreadable: tuple[str, ...] = ()
+    incomplete: frozenset[str] = frozenset()
+    """Modules that lack some of the parameters that they have in the reference."""
 
 
 class Holding:
     """Collects this rank's tensors, and describes them."""
 
-    def __init__(self, rank: int, inventory: Inventory, shards: Shards | None) -> None:
-        self.rank, self.inventory = rank, inventory
+    def __init__(
+        self, rank: int, inventory: Inventory, batch_checksum: int, shards: Shards | None
+    ) -> None:
+        self.rank, self.inventory, self._batch_checksum = rank, inventory, batch_checksum
         self.declarations = Declarations(shards)
         self.tensors: dict[Piece, Tensor] = {}
         self.parts: list[Part] = []
         self.holds_whole_model = False
         self._counts: Counter[str] = Counter()
+        self._series: dict[str, int] = {}
+        self._unreadable: list[str] = []
+        self._incomplete: frozenset[str] = frozenset()
 
     def add_model(self, model: Model, names: Names | None, replicated: bool) -> None:
         self.parts = parts_of(model, names, self.inventory)
@@ -81,6 +96,19 @@ class Holding:
         for path, tensor in inputs:
             self._add_gradient(path, tensor)
 
+    def add_outputs(self, outputs: object) -> None:
+        for path, tensor in tensors_in(outputs, OUTPUT):
+            self.add(path, tensor)
+        self._unreadable = unreadable_in(outputs, OUTPUT)
+        if any(piece.axes for piece in self.tensors):
+            self.holds_whole_model = False
+
+    def add_records(self, records: Sequence[Record], incomplete: frozenset[str]) -> None:
+        self._incomplete = incomplete
+        for module, path, tensor in records:
+            declared_as = INPUT if path.startswith(INPUT) else module or OUTPUT
+            self.add(f"{module}:{path}", tensor, declared_as=declared_as)
+
     def add_weights(self, *, buffers: bool) -> None:
         for alias, parameter in self._parameters():
             if parameter.requires_grad or alias in self.inventory.first_name:
@@ -104,14 +132,16 @@ class Holding:
         self.add(name, value, scalar=True)
 
     def add_series(self, name: str, values: Sequence[object] | Tensor | None, steps: int) -> None:
-        if values is None or len(values) == 0:
+        if values is None:
             return
-        if len(values) != steps:
+        # A stage that sees no loss has an empty list.
+        self._series[name] = sum(value is not None for value in values)
+        if len(values) not in (0, steps):
             raise CannotCompare(
                 f"{len(values)} values of {name} were passed for {steps} steps: pass one a step"
             )
         for step, value in enumerate(values, 1):
-            self.add_scalar(f"{name} at step {step}", value)
+            self.add_scalar(at_step(name, step), value)
 
     def add(
         self,
@@ -150,15 +180,19 @@ class Holding:
         self._counts[alias] += 1
         self.tensors[piece] = local.to_dense() if local.layout != torch.strided else local
 
-    def manifest(self, call: str, batch_checksum: int) -> Manifest:
+    def manifest(self, call: str) -> Manifest:
         return Manifest(
+            self.rank,
             call,
             None,
             tuple(self.tensors),
             self.holds_whole_model,
             self.declarations.patterns,
             frozenset(self.declarations.used),
-            batch_checksum,
+            self._batch_checksum,
+            self._series,
+            tuple(self._unreadable),
+            self._incomplete,
         )
 
     def _add_gradient(self, alias: str, tensor: Tensor) -> None:

@@ -9,7 +9,7 @@ from __future__ import annotations
 import math
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import dataclass
-from functools import reduce
+from functools import cached_property, reduce
 
 import torch
 from torch import Tensor
@@ -86,6 +86,18 @@ class Replica:
     def ranks(self) -> frozenset[int]:
         return frozenset(piece.rank for piece in self.pieces)
 
+    @cached_property
+    def owners(self) -> Tensor | None:
+        """The rank that each element came from, if each came from just one of several."""
+        first = self.pieces[0]
+        is_summed = any(isinstance(axis.how, Reduced) for axis in first.axes)
+        if len(self.pieces) == 1 or first.restored_by or is_summed:
+            return None
+        labels = {
+            p: torch.full(p.shape, p.rank, dtype=torch.int32, device="cpu") for p in self.pieces
+        }
+        return next(assemble(labels, {})).value
+
 
 class ShapesDiffer(Exception):
     """The pieces of a tensor cannot be joined as declared."""
@@ -126,19 +138,8 @@ def assemble(held: Mapping[Piece, Tensor], restorers: Restorers) -> Iterator[Rep
             yield Replica(restorers[piece.restored_by](replica.value), replica.pieces)
         else:
             raise CannotCompare(
-                f"rank 0 runs the function in shards[{piece.restored_by!r}]: pass it there too"
+                f"the first rank runs the function in shards[{piece.restored_by!r}]: pass it there"
             )
-
-
-def owners(replica: Replica) -> Tensor | None:
-    """The rank that each element came from, if each came from just one."""
-    first = replica.pieces[0]
-    if first.restored_by or any(isinstance(axis.how, Reduced) for axis in first.axes):
-        return None
-    labels = {
-        p: torch.full(p.shape, p.rank, dtype=torch.int32, device="cpu") for p in replica.pieces
-    }
-    return next(assemble(labels, {})).value
 
 
 _REDUCTIONS: dict[str, Callable[[Tensor, Tensor], Tensor]] = {

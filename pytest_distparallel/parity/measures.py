@@ -1,0 +1,62 @@
+"""Sizes of tensors and distances between them, in float64 on CPU."""
+
+from __future__ import annotations
+
+import math
+
+import torch
+from torch import Tensor
+
+CPU = torch.device("cpu")
+BLOCK = 1 << 16
+"""Elements measured at a time. A float64 copy of a whole tensor costs more than the arithmetic."""
+
+
+def widened(dtype: torch.dtype) -> torch.dtype:
+    if dtype.is_complex:
+        return torch.complex128
+    return torch.float64 if dtype.is_floating_point else dtype
+
+
+def exact(tensor: Tensor) -> Tensor:
+    # Moved first, since the device may have no float64.
+    return tensor.to(CPU).to(widened(tensor.dtype))
+
+
+def epsilon(dtype: torch.dtype) -> float:
+    return torch.finfo(dtype).eps if dtype.is_floating_point or dtype.is_complex else 0.0
+
+
+def is_discrete(tensor: Tensor) -> bool:
+    return not (tensor.is_floating_point() or tensor.is_complex())
+
+
+def difference(actual: Tensor, truth: Tensor) -> Tensor:
+    """Per element, with equal infinities as zero. Integers differ by 0 or 1."""
+    actual = exact(actual)
+    if is_discrete(truth):
+        return (actual != truth).double()
+    return (actual - truth).masked_fill_(actual == truth, 0)
+
+
+def distance(actual: Tensor, truth: Tensor) -> float:
+    """The Frobenius norm of the difference; infinite for NaN or for another shape."""
+    if actual.shape != truth.shape:
+        return math.inf
+    if truth.numel() > BLOCK:
+        ours, theirs = actual.to(CPU).flatten().split(BLOCK), truth.flatten().split(BLOCK)
+        return math.hypot(*map(distance, ours, theirs))
+    if not is_discrete(truth):
+        error = float(torch.linalg.vector_norm(exact(actual) - truth))
+        if math.isfinite(error):
+            return error
+    error = float(torch.linalg.vector_norm(difference(actual, truth)))
+    return math.inf if math.isnan(error) else error
+
+
+def magnitude(truth: Tensor) -> float:
+    """The norm of the elements that have one: infinite masks are left out."""
+    if is_discrete(truth):
+        return math.sqrt(truth.numel())
+    size = float(torch.linalg.vector_norm(truth))
+    return size if math.isfinite(size) else float(truth[truth.abs() < 1e150].norm())

@@ -1,0 +1,134 @@
+"""What a program should give: its float64 results, and how far rounding strays from them."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Mapping
+
+import torch
+from torch import Tensor
+
+from pytest_distparallel.parity.conclusion import CannotCompare
+from pytest_distparallel.parity.measures import exact, is_discrete
+from pytest_distparallel.parity.tolerance import Target
+from pytest_distparallel.parity.unsharded import programs, soundness
+from pytest_distparallel.parity.unsharded.choices import Choices
+from pytest_distparallel.parity.unsharded.programs import Program
+from pytest_distparallel.parity.unsharded.runs import Outcome, Unsharded
+
+PERTURBED_RUNS = 8
+SEARCH_WORK, FEWEST_TRIALS, MOST_TRIALS = 5e9, 4, 256
+"""A search for the cause of a mismatch gets about a quarter of a minute."""
+
+
+class Baseline:
+    """A target for each result of one program."""
+
+    def __init__(
+        self,
+        model: Unsharded,
+        program: Program,
+        first_step: Baseline | None,
+        *,
+        start: Mapping[str, Tensor] | None = None,
+        choices: Choices | None = None,
+    ) -> None:
+        """`start` holds the weights before training. The choices are by default the device's."""
+        self.model, self.program, self._start = model, program, start or {}
+        self._first_step = first_step
+        self._perturbed_runs = 0
+        own = model.in_own_precision(program, choices or {})
+        truth = model.in_float64(program, own.choices)
+        if truth.drawers:
+            again = model.in_float64(program, own.choices, other_draws=True)
+            soundness.refuse_if_random(truth, again)
+        if not truth.results:
+            raise CannotCompare("loss_fn returned no tensor: return the loss or the outputs")
+        self.choices, self.coarsest = truth.choices, own.coarsest
+        self.trials = int(min(max(SEARCH_WORK // (truth.work or 1), FEWEST_TRIALS), MOST_TRIALS))
+        self.targets = self._targets(own, truth)
+
+    @classmethod
+    def of_first_step(cls, model: Unsharded) -> Baseline:
+        baseline = cls(model, programs.step, None)
+        soundness.check_kernels(model, baseline.targets, baseline.choices, baseline.coarsest)
+        return baseline
+
+    @property
+    def first_step(self) -> Baseline:
+        return self._first_step or self
+
+    @property
+    def may_have_ties(self) -> bool:
+        return any(c.margin is not None and c.margin.any() for c in self.choices.values())
+
+    def of(self, program: Program, start: Mapping[str, Tensor] | None = None) -> Baseline:
+        """The baseline of another program."""
+        if self.has_changed():
+            raise CannotCompare(
+                "the reference no longer computes what it did when it was made: sharding changed "
+                "a class or a global that it uses. Undo that before this check"
+            )
+        return Baseline(self.model, program, self.first_step, start=start)
+
+    def choosing(self, choices: Choices) -> Baseline:
+        """The same program's, had it made these choices."""
+        return Baseline(
+            self.model, self.program, self.first_step, start=self._start, choices=choices
+        )
+
+    def refine_while(self, is_wrong: Callable[[], object]) -> None:
+        """One run can round luckily, so take more samples of the noise while they might help."""
+        # A copy that now shares the sharded model's bug would report the bug as noise.
+        if self._perturbed_runs == PERTURBED_RUNS or not is_wrong() or self.has_changed():
+            return
+        while self._perturbed_runs < PERTURBED_RUNS and is_wrong():
+            nudges = torch.Generator().manual_seed(self._perturbed_runs)
+            results = self.model.in_own_precision(self.program, self.choices, nudges).results
+            for name, target in self.targets.items():
+                if (value := results.get(name)) is not None:
+                    target.sample(value)
+            self._perturbed_runs += 1
+
+    def has_changed(self) -> bool:
+        """Whether sharding has patched a class or a global that the copy uses."""
+        first = self.first_step
+        try:
+            again = self.model.in_own_precision(programs.step, first.choices).results
+        except CannotCompare:
+            return True
+        # Kernels need not be deterministic, and a few numbers say little about their noise.
+        return any(
+            target.errors(again[name])[0]
+            > target.allowed()[0] * (1 if target.truth.numel() > 7 else 10)
+            for name, target in first.targets.items()
+            if name in again
+        )
+
+    def _targets(self, own: Outcome, truth: Outcome) -> dict[str, Target]:
+        leaves = programs.leaves_of(self.model.model, self.model.batch)
+        targets = {}
+        for name in truth.results | own.results:
+            value, true = own.results.get(name), truth.results.get(name)
+            # A gradient that one precision lacks is zero. Anything else, truth= does differently.
+            if true is None and value is not None and name in leaves:
+                true = torch.zeros_like(exact(value))
+            if value is None and true is not None and name in leaves:
+                value = torch.zeros_like(true)
+            if value is not None and true is not None:
+                targets[name] = Target(
+                    _with_lowest_of(value, true),
+                    value,
+                    own.coarsest,
+                    start=self._start.get(name),
+                    is_parameter=isinstance(leaves.get(name), torch.nn.Parameter),
+                )
+        return targets
+
+
+def _with_lowest_of(own: Tensor, truth: Tensor) -> Tensor:
+    """A mask of `finfo(dtype).min` is another number in float64. The model's own is right."""
+    if is_discrete(truth) or truth.is_complex() or own.shape != truth.shape or not truth.numel():
+        return truth
+    if max(abs(float(extreme)) for extreme in torch.aminmax(truth)) < 1e150:
+        return truth
+    return exact(own).where(truth.isfinite() & (truth.abs() > 1e150), truth)

@@ -1,0 +1,150 @@
+"""Watching the operators of a run, and making them compute in float64 on CPU.
+
+These work below autograd, so they also cover the backward pass and recomputation.
+"""
+
+from __future__ import annotations
+
+import traceback
+from collections.abc import Callable, Container, Iterable
+from types import FrameType
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+from torch.distributed.tensor import DTensor
+
+from pytest_distparallel.internals.of_torch_models import TorchDispatchMode, is_in_backward
+from pytest_distparallel.parity.conclusion import CannotCompare
+from pytest_distparallel.parity.measures import CPU, epsilon, exact, widened
+from pytest_distparallel.parity.names import walk
+from pytest_distparallel.parity.unsharded.choices import Choices, Chooser
+from pytest_distparallel.parity.unsharded.substitutes import substitute_for
+
+Rounding = Callable[[Tensor], Tensor]
+WORK_OF_A_CALL = 10_000
+"""What passing through Python costs an operator, in elements written."""
+
+
+class Watching(TorchDispatchMode):
+    """Holds a run's choices, notes what it does, and refuses what it must not do."""
+
+    supports_higher_order_operators = True
+    forces_choices = True
+
+    def __init__(self, model: nn.Module, originals: Container[int], held: Choices) -> None:
+        super().__init__()
+        self._modules = {id(m): (path, m) for path, m in reversed(list(walk(model)))}
+        self._originals = originals
+        self._dtypes = {torch.float64}
+        self.chooser = Chooser(held, self.locate, forced=self.forces_choices)
+        self.work = 0
+
+    @property
+    def coarsest(self) -> torch.dtype:
+        """The least precise dtype that the run computed in, which autocast hides otherwise."""
+        return max(self._dtypes, key=epsilon)
+
+    def module_in(self, frames: Iterable[tuple[FrameType, int]]) -> tuple[str, nn.Module] | None:
+        """The first of the model's modules that these frames run, with its name."""
+        owners = (id(frame.f_locals.get("self")) for frame, _ in frames)
+        return next((self._modules[owner] for owner in owners if owner in self._modules), None)
+
+    def locate(self, frames: Iterable[tuple[FrameType, int]] | None = None) -> str:
+        if found := self.module_in(traceback.walk_stack(None) if frames is None else frames):
+            return found[0] or "the model itself"
+        return "the backward pass" if is_in_backward() else "code outside the model"
+
+    def __torch_dispatch__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        kwargs = kwargs or {}
+        if "c10d" in func.namespace:
+            raise CannotCompare(
+                f"the reference called the collective {func.__name__.split('.')[0]}, but it runs "
+                "on one rank: give Reference a model and a loss_fn that do not communicate"
+            )
+        for tensor in _tensors([*args, *kwargs.values()]):
+            if id(tensor) in self._originals or isinstance(tensor, DTensor):
+                raise CannotCompare(
+                    "loss_fn or step used the original model instead of the copy it was given: "
+                    "use its first argument, not a variable from outside"
+                )
+        result = self._call(func, args, kwargs)
+        self.work += WORK_OF_A_CALL
+        if not getattr(func, "is_view", False):
+            for tensor in _tensors([result]):
+                self._dtypes.add(tensor.dtype)
+                self.work += tensor.numel()
+        return result
+
+    def _call(self, func: Any, args: Any, kwargs: dict[str, Any]) -> Any:
+        result = func(*args, **kwargs)
+        self.chooser.see(func, args, kwargs, result)
+        return result
+
+
+class InFloat64(Watching):
+    """Overrides casts such as `.float()`, and every device."""
+
+    forces_choices = False
+
+    def __init__(
+        self, model: nn.Module, originals: Container[int], held: Choices, rounding: Rounding | None
+    ) -> None:
+        super().__init__(model, originals, held)
+        self._rounding = rounding
+        self.failure: tuple[Exception, str] | None = None
+        """The last error from an operator, with the operator's name and place."""
+        self.drawers: dict[str, nn.Module | None] = {}
+        """Where random numbers were drawn."""
+
+    def _call(self, func: Any, args: Any, kwargs: dict[str, Any]) -> Any:
+        is_view = getattr(func, "is_view", False)
+        if is_view and func is not torch.ops.aten.lift_fresh.default:
+            return func(*args, **kwargs)  # must share storage; its readers promote it
+        promoted = _promote(args)
+        options = {key: _promote(value) for key, value in kwargs.items()}
+        if options.get("dtype") is not None:
+            options["dtype"] = widened(options["dtype"])
+        if options.get("device") is not None and options["device"].type != "meta":
+            options["device"] = CPU
+        result = self._compute(func, promoted, options)
+        self.chooser.see(func, promoted, options, result)
+        if args and result is promoted[0] and result is not args[0] and not is_view:
+            return args[0].copy_(result)  # written in place, into a tensor from outside
+        if self._rounding:
+            for tensor in _tensors([result]):
+                # Some operators return an expanded tensor, which cannot be written to.
+                if tensor.dtype == torch.float64 and not tensor.is_sparse and all(tensor.stride()):
+                    tensor.copy_(self._rounding(tensor))
+        return result
+
+    def _compute(self, func: Any, args: Any, kwargs: dict[str, Any]) -> Any:
+        may_draw = torch.Tag.nondeterministic_seeded in getattr(func, "tags", ())
+        before = torch.get_rng_state() if may_draw else None
+        try:
+            result = func(*args, **kwargs)
+        except Exception as error:
+            self.failure = error, f"{func} in {self.locate()}"
+            if (substitute := substitute_for(func)) is None:
+                raise
+            try:
+                result = substitute(*args, **kwargs)
+            except Exception:
+                raise error from None
+        if before is not None and not torch.equal(before, torch.get_rng_state()):
+            found = self.module_in(traceback.walk_stack(None))
+            self.drawers[self.locate()] = found[1] if found else None
+        return result
+
+
+def _promote(value: Any) -> Any:
+    if type(value) in (list, tuple):
+        return type(value)(map(_promote, value))
+    if not isinstance(value, Tensor) or value.is_meta:
+        return value
+    return value if value.is_cpu and value.dtype == widened(value.dtype) else exact(value)
+
+
+def _tensors(values: Iterable[Any]) -> list[Tensor]:
+    lists = (value if isinstance(value, (list, tuple)) else (value,) for value in values)
+    return [item for items in lists for item in items if isinstance(item, Tensor)]

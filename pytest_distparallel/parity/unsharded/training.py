@@ -1,0 +1,114 @@
+"""Training the unsharded model for some steps, with an optimizer or with the user's own loop."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass
+from enum import Enum
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+from torch.optim import Optimizer
+from torch.optim.optimizer import (
+    register_optimizer_step_post_hook,
+    register_optimizer_step_pre_hook,
+)
+
+from pytest_distparallel.parity.conclusion import CannotCompare
+from pytest_distparallel.parity.names import GRADIENT_NORM, LOSS, at_step
+from pytest_distparallel.parity.unsharded.programs import Results, Run, weights
+
+MakeOptimizer = Callable[[Any], Optimizer]
+MakeStep = Callable[[Any], Callable[[Any], Any]]
+Train = Callable[[object], Results]
+
+
+class Lost(Enum):
+    """What a faulty resume leaves behind."""
+
+    STATE = "its optimizer state"
+    EVERYTHING = "its optimizer state and its schedule"
+
+
+@dataclass(frozen=True)
+class Training:
+    """A program that gives each step's loss and gradient norm, then the weights and buffers."""
+
+    batches: Sequence[object]
+    optimizer: MakeOptimizer | None = None
+    max_norm: float | None = None
+    step: MakeStep | None = None
+    interruption: tuple[int, Lost] | None = None
+    """After which step something is lost."""
+
+    def __call__(self, run: Run) -> Results:
+        stepped: list[Optimizer] = []
+        results: Results = {}
+        train = self._start(run, stepped)
+        for number, batch in enumerate(self.batches, 1):
+            results |= {at_step(name, number): value for name, value in train(batch).items()}
+            if self.interruption == (number, Lost.STATE) and self.step:
+                for optimizer in stepped:
+                    optimizer.state.clear()
+            elif self.interruption and self.interruption[0] == number:
+                train = self._start(run, stepped)
+        return results | dict(reversed(weights(run.model).items()))
+
+    def _start(self, run: Run, stepped: list[Optimizer]) -> Train:
+        if self.step:
+            return _with_own_step(run, self.step, stepped)
+        assert self.optimizer
+        return _with_optimizer(run, self.optimizer, self.max_norm)
+
+
+def _with_optimizer(run: Run, make_optimizer: MakeOptimizer, max_norm: float | None) -> Train:
+    optimizer = make_optimizer(run.model)
+    if not isinstance(optimizer, Optimizer) or not _belongs_to(run.model, optimizer):
+        raise CannotCompare(
+            "optimizer must build a new optimizer for the model it is given, "
+            "as in lambda model: torch.optim.SGD(model.parameters(), lr=0.1)"
+        )
+
+    def train(batch: object) -> Results:
+        run.model.zero_grad()
+        loss, norm = run.backward(batch), run.gradient_norm()
+        if max_norm is not None:
+            nn.utils.clip_grads_with_norm_(run.model.parameters(), max_norm, norm)
+        optimizer.step()
+        return {LOSS: loss, GRADIENT_NORM: norm}
+
+    return train
+
+
+def _with_own_step(run: Run, make_step: MakeStep, stepped: list[Optimizer]) -> Train:
+    if not callable(step := make_step(run.model)):
+        raise CannotCompare(
+            f"step(model) returned {type(step).__name__}: it must build the optimizers, and "
+            "return the function that trains on one batch"
+        )
+
+    def before_step(optimizer: Optimizer, args: object, kwargs: object) -> None:
+        stepped.append(optimizer)
+        run.swap_out()
+
+    def train(batch: object) -> Results:
+        with (
+            register_optimizer_step_pre_hook(before_step),
+            register_optimizer_step_post_hook(lambda *_: run.swap_in()),
+            run.computing(),
+        ):
+            loss = step(run.batch(batch))
+        if isinstance(loss, float):
+            # It has been rounded like a tensor of the model's, and gets the same allowance.
+            is_double = all(p.dtype == torch.float64 for p in run.model.parameters())
+            loss = torch.tensor(loss, dtype=torch.float64 if is_double else torch.float32)
+        is_loss = isinstance(loss, Tensor) and loss.numel() == 1
+        return {LOSS: loss.detach().reshape(()).clone()} if is_loss else {}
+
+    return train
+
+
+def _belongs_to(model: nn.Module, optimizer: Optimizer) -> bool:
+    own = set(map(id, model.parameters()))
+    return all(id(p) in own for group in optimizer.param_groups for p in group["params"])

@@ -1,0 +1,155 @@
+"""A check compares everything that it is given, or says what it could not."""
+
+from collections import deque
+
+import numpy
+import pytest
+import torch
+from parity_models import backward, make_mixture, make_mlp, make_rows, sgd, squares
+from torch import nn
+
+from pytest_distparallel import WrongResult
+from pytest_distparallel.parity import CannotCompare, Reference, WeakCheckWarning
+from pytest_distparallel.parity.tolerance import gaps_in_size
+
+pytestmark = pytest.mark.filterwarnings("error::pytest_distparallel.parity.WeakCheckWarning")
+
+
+def test_one_loose_tensor_among_tight_ones_is_named():
+    model, x = make_mlp(), make_rows()
+    model.gain = nn.Identity()
+    model.gain.weight = nn.Parameter(torch.ones(40))
+    big = 1e6 * torch.randn(40, generator=torch.Generator().manual_seed(0))
+
+    def loss_fn(model, x):
+        gain = model.gain.weight
+        return squares(model, x) + ((gain - 1) * (big + 0.3) - (gain - 1) * big).sum()
+
+    reference = Reference(model, x, loss_fn)
+    with pytest.warns(WeakCheckWarning, match=r"would pass: gain\.weight \(\d+%\)\. "):
+        reference.assert_matches(model, backward(model, x, loss_fn))
+
+
+def test_gradients_and_updates_that_are_all_zeros_are_named():
+    model, x = make_mlp(), make_rows()
+    nn.init.zeros_(model.down.weight)
+    reference = Reference(model, x, squares)
+    with pytest.warns(WeakCheckWarning, match=r"2 of 5 tensors are all zeros .*: up\.\w+, up\."):
+        reference.assert_matches(model, backward(model, x))
+    sgd(model).step()
+    with pytest.warns(WeakCheckWarning, match=r"never updated .*: up\.\w+, up\."):
+        reference.assert_weights_match(model, sgd)
+
+
+@pytest.mark.parametrize("dtype", [torch.float64, torch.float32], ids=str)
+def test_a_gradient_that_is_zero_by_symmetry_is_checked_without_a_warning(dtype):
+    def loss_fn(model, x):
+        return model(x).softmax(0).square().sum()
+
+    model, x = make_mlp(dtype), make_rows(dtype)
+    reference = Reference(model, x, loss_fn)
+    reference.assert_matches(model, backward(model, x, loss_fn))
+    model.down.bias.grad += 1e-5
+    with pytest.raises(WrongResult, match=r"down\.bias"):
+        reference.assert_matches(model)
+
+
+def test_an_expert_with_few_tokens_is_judged_alone():
+    model, x = make_mixture(torch.bfloat16, tokens=256)
+    model.router.weight.data[7] *= 0.1
+    reference = Reference(model, x, squares)
+    backward(model, x)
+    lightest = int(model.experts.grad.flatten(1).norm(dim=1).argmin())
+    assert model.experts.grad[lightest].norm() < 0.1 * model.experts.grad.norm()
+    model.experts.grad[lightest] *= 1.25
+    with pytest.raises(WrongResult, match=rf"experts\[{lightest}\]"):
+        reference.assert_matches(model)
+
+
+MASKS = {"1e9": lambda _: -1e9, "1e4": lambda _: -1e4, "lowest": lambda y: torch.finfo(y.dtype).min}
+
+
+@pytest.mark.parametrize("share", [0.02, 0.9])
+@pytest.mark.parametrize("mask", MASKS)
+@pytest.mark.parametrize(("dtype", "fault"), [(torch.float32, 1.001), (torch.bfloat16, 1.2)])
+def test_huge_values_hide_nothing(dtype, fault, mask, share):
+    class Masked(nn.Linear):
+        factor = 1
+
+        def forward(self, x):
+            y = super().forward(x) * self.factor
+            hidden = (torch.arange(y.numel()) * 0.618 % 1 < share).view(y.shape)
+            return y.masked_fill(hidden, MASKS[mask](y))
+
+    model, x = Masked(5, 40).to(dtype), make_rows(dtype)
+    reference = Reference(model, x, lambda model, x: model(x))
+    reference.assert_outputs_match(model, model(x))
+    reference.assert_modules_match(model)
+    model.factor = fault
+    with pytest.raises(WrongResult, match=r"output is wrong .*x, among its values below"):
+        reference.assert_outputs_match(model, model(x))
+    with pytest.raises(WrongResult, match="diverges is the model itself"):
+        reference.assert_modules_match(model)
+
+
+def test_only_a_real_gap_parts_a_tensor():
+    generator = torch.Generator().manual_seed(0)
+    for size in [2, 3, 5, 9, 40, 1000] * 200:
+        assert gaps_in_size(torch.randn(size, generator=generator).double()) == []
+    values = torch.randn(1_000_000, generator=generator).double()
+    values[[1, 2]] = torch.tensor([1e12, -1e5]).double()
+    assert [int((values.abs() > cut).sum()) for cut in gaps_in_size(values)] == [1, 2]
+
+
+class Cache:
+    def __init__(self, keys):
+        self.keys, self.kind, self.itself = keys, "dynamic", self
+
+
+class Slotted:
+    __slots__ = ("keys", "unset")
+
+    def __init__(self, keys):
+        self.keys = keys
+
+
+CONTAINERS = {
+    r"1\.keys": Cache,
+    r"1\.keys\.0\.keys": lambda y: Slotted([Cache(y)]),
+    r"1": lambda y: y.detach().numpy(),
+    r"1\.0": lambda y: deque([y]),
+    r"1\.total": lambda y: {"total": numpy.float32(y.sum().item())},
+}
+
+
+@pytest.mark.parametrize("path", CONTAINERS)
+def test_values_are_found_wherever_they_are(path):
+    def run(model, x, factor=1):
+        return model(x), CONTAINERS[path](factor * model(x))
+
+    model, x = make_mlp(), make_rows()
+    reference = Reference(model, x, run)
+    reference.assert_outputs_match(model, run(model, x))
+    with pytest.raises(WrongResult, match=rf"^output\.{path} is wrong .*exactly 2x"):
+        reference.assert_outputs_match(model, run(model, x, 2))
+
+
+def test_what_cannot_be_read_is_named():
+    def run(model, x):
+        return {"y": model(x), "text": "words", "later": iter([model(x)]), "none": None}
+
+    model, x = make_mlp(), make_rows()
+    with pytest.warns(WeakCheckWarning, match=r"compared: output\.text \(str\), output\.later \("):
+        Reference(model, x, run).assert_outputs_match(model, run(model, x))
+
+
+@pytest.mark.world(2)
+def test_a_list_of_losses_may_be_empty_on_some_ranks_but_not_on_all(world):
+    model, x = make_mlp(), make_rows()
+    reference = Reference(model, x, squares)
+    losses = [backward(model, x)] * world.rank
+    sgd(model).step()
+    reference.assert_weights_match(model, sgd, losses=losses, replicated=True)
+    for name, empty in ("losses", []), ("grad_norms", []), ("losses", [None]):
+        with pytest.raises(CannotCompare, match="empty on every rank"):
+            reference.assert_weights_match(model, sgd, **{name: empty}, replicated=True)
