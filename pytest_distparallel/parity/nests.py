@@ -16,6 +16,7 @@ import torch
 from torch import Tensor, nn
 from torch.distributed import ProcessGroup
 from torch.distributed.device_mesh import DeviceMesh
+from torch.library import CustomOpDef
 from torch.overrides import TorchFunctionMode
 
 T = TypeVar("T")
@@ -100,10 +101,12 @@ def copy_with(value: T, convert: Callable[[Tensor], Tensor]) -> T:
     # A Parameter copies itself without asking the mode.
     parameters = value.parameters() if isinstance(value, nn.Module) else ()
     memo: dict[int, object] = {id(parameter): copy_tensor(parameter) for parameter in parameters}
-    # Layers written for parallelism often keep their group, which cannot be copied.
+    # Layers often keep their group or their kernel, which cannot be copied.
     for module in value.modules() if isinstance(value, nn.Module) else ():
-        groups = (item for item in vars(module).values() if isinstance(item, ProcessGroup))
-        memo.update((id(group), group) for group in groups)
+        kept = (
+            item for item in vars(module).values() if isinstance(item, ProcessGroup | CustomOpDef)
+        )
+        memo.update((id(item), item) for item in kept)
     with _CopyingTensors(copy_tensor):
         return deepcopy(value, memo)
 

@@ -243,11 +243,16 @@ class Reference:
         found = self._compare_modules(model, forward, None, names)
         if found.message is None or issubclass(found.kind, Warning):
             matches = (
-                "Every module's output matches, so look at the loss, the order of "
+                "Every module's output matches, so look at the loss and its targets, the order of "
                 "microbatches and the backward pass."
             )
             return f"{matches}\n{_sentence(found.message)}" if found.message else matches
-        return _sentence(found.message.partition("\n")[0])
+        headline = _sentence(found.message.partition("\n")[0])
+        return (
+            f"{headline}\nThe fault is in it, or in the code just before it."
+            if found.compared
+            else headline
+        )
 
     def _conduct(
         self,

@@ -16,6 +16,8 @@ from pytest_distparallel.parity.measures import distance, epsilon, is_discrete, 
 
 NOISE_FACTOR = 3
 FLOOR_EPSILONS = 2
+CANCELLED = 1e-11
+"""What float64 leaves of terms that cancel, relative to the values around them."""
 SAMPLE = 4093
 """Elements enough to see a tensor's range of sizes."""
 
@@ -107,8 +109,9 @@ class Target:
             if self._is_parameter:
                 # A few roundings of every weight would hide a whole update, so allow one weight's.
                 size = signal + float(torch.linalg.vector_norm(truth, math.inf))
-        if isinstance(where, int):  # an idle expert may hold a rounding of the others' values
-            size = max(size, self.whole.size / math.sqrt(len(self.truth)))
+        if isinstance(where, int) and signal <= CANCELLED * self.whole.signal:
+            # An idle expert may hold a rounding of the others' values.
+            signal, size = 0, max(size, self.whole.size / math.sqrt(len(self.truth)))
         return Part(where, truth.numel(), signal, size, below)
 
 
@@ -132,7 +135,9 @@ def gaps_in_size(truth: Tensor) -> list[float]:
         return []
     flat = truth.flatten()
     # An odd stride, so as not to keep to one column. The extremes stand for what it steps over.
-    seen = torch.cat([flat[:: len(flat) // SAMPLE | 1], torch.stack(torch.aminmax(flat))])
+    seen = flat[:: len(flat) // SAMPLE | 1]
+    if len(seen) < len(flat):
+        seen = torch.cat([seen, torch.stack(torch.aminmax(flat))])
     counts = Counter(torch.frexp(seen[seen.isfinite() & (seen != 0)]).exponent.tolist())
     cuts, below = [], 0
     for lower, upper in pairwise(sorted(counts)):

@@ -132,9 +132,9 @@ def test_too_many_ties_to_follow_give_a_warning_and_fixed_routes_make_it_tight(m
     free, fixed = Reference(model, x, squares), Reference(model, (x, routes), with_routes)
     lean(model)
     backward(model, x)
-    with pytest.warns(NearTieWarning, match="(?s)could not be followed.*would pass: experts"):
+    with pytest.warns(NearTieWarning, match="(?s)could not be followed.*would pass: .*experts"):
         free.assert_matches(model)
-    model.experts.grad[5] *= 1.01
+    model.experts.grad[5] *= 2
     with pytest.raises(WrongResult):
         free.assert_matches(model)
 

@@ -14,14 +14,12 @@ from pytest_distparallel.parity.judging.resume import lost_state
 from pytest_distparallel.parity.judging.tensors import Expected, TensorJudge
 from pytest_distparallel.parity.measures import epsilon, exact
 from pytest_distparallel.parity.names import LOSS, OUTPUT, parameters_of
-from pytest_distparallel.parity.tolerance import Target
+from pytest_distparallel.parity.tolerance import CANCELLED, Target
 from pytest_distparallel.parity.unsharded import programs
 from pytest_distparallel.parity.unsharded.baseline import Baseline
 from pytest_distparallel.parity.unsharded.programs import NOT_A_LOSS, RETURNED
 
 FORWARD_FAULT = "The loss is wrong too, so look in the forward pass."
-CANCELLED = 1e-11
-"""What float64 leaves of a gradient whose terms cancel, relative to the largest gradient."""
 
 
 def gradients(baseline: Baseline) -> Expected:

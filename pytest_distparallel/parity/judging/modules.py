@@ -133,7 +133,8 @@ class ModuleJudge:
                 f"the first module whose output diverges is {rows[0].name}{rows[0].where}\n\n"
                 f"{table(rows)}\n\n"
                 "Modules are listed as they finish. If the first has submodules that are not "
-                "listed, the fault is in its own code or hooks."
+                "listed, the fault is in its own code or hooks, or in the code just before it.",
+                compared=True,
             ).with_note(note or None)
         sound = compared - stages
         for (module, path), why in unfit.items():

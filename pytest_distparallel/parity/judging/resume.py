@@ -13,7 +13,7 @@ from pytest_distparallel.parity.unsharded.baseline import Baseline
 from pytest_distparallel.parity.unsharded.programs import Results
 from pytest_distparallel.parity.unsharded.training import Lost, Training
 
-POINTS = 5
+FEWEST_POINTS = 5
 
 
 def lost_state(baseline: Baseline, sightings: Sequence[Sighting]) -> str | None:
@@ -37,8 +37,9 @@ def lost_state(baseline: Baseline, sightings: Sequence[Sighting]) -> str | None:
     unexplained = misfit({name: target.truth for name, target in baseline.targets.items()})
     if len(training.batches) < 2 or not 0 < unexplained < math.inf:
         return None
+    points = max(FEWEST_POINTS, baseline.trials // 2)
     for lost in Lost if training.step else [Lost.STATE]:
-        step = least(partial(misfit_if, lost), range(1, len(training.batches)))
+        step = least(partial(misfit_if, lost), range(1, len(training.batches)), points)
         if misfit_if(lost, step) <= min(unexplained / 2, max(2, unexplained / 100)):
             return (
                 f"The results are those of a run that lost {lost.value} after step {step}, and "
@@ -48,10 +49,10 @@ def lost_state(baseline: Baseline, sightings: Sequence[Sighting]) -> str | None:
     return None
 
 
-def least(cost: Callable[[int], float], steps: range) -> int:
-    """The step of least cost, given that the cost falls towards it from both sides."""
-    while len(steps) > POINTS:
-        stride = math.ceil(len(steps) / POINTS)
+def least(cost: Callable[[int], float], steps: range, points: int) -> int:
+    """The step of least cost. Where they are too many to try, it closes in on the best so far."""
+    while len(steps) > points:
+        stride = math.ceil(len(steps) / points)
         best = steps.index(min(steps[::stride], key=cost))
         steps = steps[max(0, best - stride + 1) : best + stride]
     return min(steps, key=cost)

@@ -194,7 +194,10 @@ def _row(wrong: Sequence[Suspect]) -> Row:
     experts = [suspect for suspect in wrong if suspect.part.is_expert]
     busy = [part for part in wrong[0].target.parts if part.is_expert and part.signal]
     if not experts or (wrong[0].index == 0 and len(experts) >= len(busy)):
-        return wrong[0].row()
+        return next(
+            (suspect for suspect in wrong if suspect.pattern and not suspect.part.is_expert),
+            wrong[0],
+        ).row()
     rows = [suspect.row() for suspect in experts]
     return replace(
         rows[0],

@@ -85,9 +85,6 @@ class Holding:
         for alias, parameter in self._parameters():
             if parameter.requires_grad or alias in self.inventory.first_name:
                 self._add_gradient(alias, parameter)
-        # Whole weights with partial gradients are sequence or context parallelism at work.
-        if any(isinstance(a.how, Reduced) for piece in self.tensors for a in piece.axes):
-            self.holds_whole_model = False
 
     def add_input_gradients(self, batch: object) -> None:
         inputs = [(path, x) for path, x in tensors_in(batch, "batch") if x.requires_grad]
@@ -100,8 +97,6 @@ class Holding:
         for path, tensor in tensors_in(outputs, OUTPUT):
             self.add(path, tensor)
         self._unreadable = unreadable_in(outputs, OUTPUT)
-        if any(piece.axes for piece in self.tensors):
-            self.holds_whole_model = False
 
     def add_records(self, records: Sequence[Record], incomplete: frozenset[str]) -> None:
         self._incomplete = incomplete
@@ -186,7 +181,8 @@ class Holding:
             call,
             None,
             tuple(self.tensors),
-            self.holds_whole_model,
+            # Whole weights with split results are sequence or context parallelism at work.
+            self.holds_whole_model and not any(piece.axes for piece in self.tensors),
             self.declarations.patterns,
             frozenset(self.declarations.used),
             self._batch_checksum,
