@@ -31,7 +31,7 @@ def is_revision(name: str) -> bool:
     return subprocess.run(command, cwd=ROOT, capture_output=True, check=False).returncode == 0
 
 
-def _lay_out(folder: Path, revision: str | None) -> None:
+def lay_out(folder: Path, revision: str | None) -> None:
     """As the wheel does. `python -m` looks in its folder first, so an installed copy loses."""
     if revision is None:
         for name in (_PACKAGE, "suites"):
@@ -75,8 +75,8 @@ def suites(options: Options) -> Figures:
         return run.seconds
 
     with folder_with({}) as now, folder_with({}) as earlier:
-        _lay_out(now, None)
-        _lay_out(earlier, options.against)
+        lay_out(now, None)
+        lay_out(earlier, options.against)
         known = set(_test_ids(earlier))
         shared = [test for test in _test_ids(now) if test in known]
         stride = 1 if options.whole_suites else STRIDE
