@@ -51,6 +51,7 @@ def main() -> None:
         reference.assert_matches(model, loss)
     if dist.get_rank() == 0:
         print(json.dumps(seconds))
+    dist.barrier()  # gloo aborts if a rank exits while its thread is still freeing tensors
     dist.destroy_process_group()
 
 
