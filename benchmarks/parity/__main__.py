@@ -17,12 +17,12 @@ SCRIPT = Path(__file__).with_name("one_check.py")
 BATCHES = ((2, 16), (2, 64))
 
 
-def measure(folder: Path, ranks: int, batch: tuple[int, int]) -> dict[str, float]:
+def measure(folder: Path, model: str, ranks: int, batch: tuple[int, int]) -> dict[str, float]:
     """Beside the script, the package in `folder` wins over an installed one."""
     shutil.copy(SCRIPT, folder)
     launcher = [sys.executable, "-m", "torch.distributed.run", "--standalone"]
     launcher += ["--local-addr=127.0.0.1", f"--nproc-per-node={ranks}"]
-    command = [*launcher, SCRIPT.name, *map(str, batch)]
+    command = [*launcher, SCRIPT.name, model, *map(str, batch)]
     run = subprocess.run(command, cwd=folder, capture_output=True, text=True, timeout=900)
     if run.returncode:
         sys.exit(run.stderr[-4000:])
@@ -32,6 +32,7 @@ def measure(folder: Path, ranks: int, batch: tuple[int, int]) -> dict[str, float
 def main() -> None:
     parser = argparse.ArgumentParser(prog="python -m benchmarks.parity", description=__doc__)
     parser.add_argument("--against", default="1a7c467", metavar="REVISION")
+    parser.add_argument("--model", default="distilbert/distilgpt2", help="a hub name or a folder")
     parser.add_argument("--ranks", type=int, default=2)
     parser.add_argument("--rounds", type=int, default=3)
     options = parser.parse_args()
@@ -45,7 +46,7 @@ def main() -> None:
             runs: dict[str, list[dict[str, float]]] = {side: [] for side in sides}
             for _ in range(options.rounds):
                 for side, folder in sides.items():
-                    runs[side].append(measure(folder, options.ranks, batch))
+                    runs[side].append(measure(folder, options.model, options.ranks, batch))
             one_pass = statistics.median(run["pass"] for side in runs.values() for run in side)
             print(f"{batch[0]} x {batch[1]} tokens: a forward and backward pass {one_pass:.2f} s")
             for side, figures in runs.items():

@@ -1,8 +1,9 @@
-"""Under torchrun: times one check of a model of distilgpt2's shape, sharded by FSDP2."""
+"""Under torchrun: times one check of a pretrained model, sharded by FSDP2."""
 
 from __future__ import annotations
 
 import json
+import os
 import sys
 import time
 from collections.abc import Iterator
@@ -12,7 +13,7 @@ import torch
 import torch.distributed as dist
 from torch import Tensor, nn
 from torch.distributed.fsdp import fully_shard
-from transformers import GPT2Config, GPT2LMHeadModel
+from transformers import AutoModelForCausalLM
 
 from pytest_distparallel.parity import Reference
 
@@ -35,8 +36,8 @@ def loss_fn(model: nn.Module, tokens: Tensor) -> Tensor:
 def main() -> None:
     dist.init_process_group("gloo")
     torch.manual_seed(0)
-    model = GPT2LMHeadModel(GPT2Config(n_layer=6)).eval()
-    tokens = torch.randint(model.config.vocab_size, tuple(map(int, sys.argv[1:])))
+    model = AutoModelForCausalLM.from_pretrained(sys.argv[1]).eval()
+    tokens = torch.randint(model.config.vocab_size, tuple(map(int, sys.argv[2:])))
     for _ in range(3):
         with timing("pass"):
             if dist.get_rank() == 0:
@@ -50,9 +51,10 @@ def main() -> None:
     with timing("check"):
         reference.assert_matches(model, loss)
     if dist.get_rank() == 0:
-        print(json.dumps(seconds))
-    dist.barrier()  # gloo aborts if a rank exits while its thread is still freeing tensors
-    dist.destroy_process_group()
+        print(json.dumps(seconds), flush=True)
+    dist.barrier()
+    # FSDP2 keeps the group alive, and gloo aborts if its thread frees a tensor as Python exits.
+    os._exit(0)
 
 
 if __name__ == "__main__":

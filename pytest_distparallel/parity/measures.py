@@ -39,19 +39,28 @@ def difference(actual: Tensor, truth: Tensor) -> Tensor:
     return (actual - truth).masked_fill_(actual == truth, 0)
 
 
-def distance(actual: Tensor, truth: Tensor) -> float:
-    """The Frobenius norm of the difference; infinite for NaN or for another shape."""
+def distance(actual: Tensor, truth: Tensor, below: float | None = None) -> float:
+    """The Frobenius norm of the difference; infinite for NaN or for another shape.
+
+    With `below`, only where the truth is smaller than that.
+    """
     if actual.shape != truth.shape:
         return math.inf
     if truth.numel() > BLOCK:
-        ours, theirs = actual.to(CPU).flatten().split(BLOCK), truth.flatten().split(BLOCK)
-        return math.hypot(*map(distance, ours, theirs))
+        pairs = zip(blocks(actual.to(CPU)), blocks(truth), strict=True)
+        return math.hypot(*(distance(ours, theirs, below) for ours, theirs in pairs))
+    if below is not None:
+        actual = exact(actual).where(truth.abs() < below, truth)
     if not is_discrete(truth):
         error = float(torch.linalg.vector_norm(exact(actual) - truth))
         if math.isfinite(error):
             return error
     error = float(torch.linalg.vector_norm(difference(actual, truth)))
     return math.inf if math.isnan(error) else error
+
+
+def blocks(tensor: Tensor) -> tuple[Tensor, ...]:
+    return tensor.flatten().split(BLOCK)
 
 
 def magnitude(truth: Tensor) -> float:

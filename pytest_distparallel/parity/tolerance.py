@@ -12,7 +12,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from pytest_distparallel.parity.measures import distance, epsilon, is_discrete, magnitude
+from pytest_distparallel.parity.measures import blocks, distance, epsilon, is_discrete, magnitude
 
 NOISE_FACTOR = 3
 FLOOR_EPSILONS = 2
@@ -26,21 +26,17 @@ SAMPLE = 4093
 class Part:
     """Some elements of a tensor, which have an allowance of their own."""
 
-    where: Any
-    """An index: `...` for the whole, a number for an expert, a mask for the values `below`."""
+    expert: int | None
+    below: float | None
+    """With neither, it is the whole tensor."""
     elements: int
     signal: float
     """The size of what a bug would change: for a weight, the update."""
     size: float
     """What a rounding of the result is relative to."""
-    below: float | None = None
     noise: float = 0.0
     slack: float = 0.0
     """What near-ties that could not be followed may add."""
-
-    @property
-    def is_expert(self) -> bool:
-        return isinstance(self.where, int)
 
 
 class Target:
@@ -62,11 +58,11 @@ class Target:
         """`own` is the unsharded model's result; `start` is a weight's value before training."""
         self.truth, self.dtype, self.coarsest = truth, own.dtype, coarsest
         self.start, self._is_parameter = start, is_parameter
-        self.parts = [self._part(...)]
+        self.parts = [self._part()]
         if own.shape == truth.shape and truth.is_floating_point():
             if is_parameter and is_stack(truth.shape):
                 self.parts += map(self._part, range(len(truth)))
-            self.parts += (self._part(truth.abs() < cut, cut) for cut in gaps_in_size(truth))
+            self.parts += (self._part(below=cut) for cut in gaps_in_size(truth))
         for part, error in zip(self.parts, self.errors(own), strict=True):
             part.noise = error
         # Small values that are mostly rounding, as where terms cancel, mean nothing alone.
@@ -80,7 +76,16 @@ class Target:
         if value.shape != self.truth.shape:
             return [math.inf] * len(self.parts)
         on_cpu = value.cpu()
-        return [distance(on_cpu[part.where], self.truth[part.where]) for part in self.parts]
+        return [
+            distance(_of(on_cpu, part.expert), _of(self.truth, part.expert), part.below)
+            for part in self.parts
+        ]
+
+    def index(self, part: Part) -> Any:
+        """What picks the part out of a whole tensor."""
+        if part.below is not None:
+            return self.truth.abs() < part.below
+        return ... if part.expert is None else part.expert
 
     def allowed(self, given: torch.dtype = torch.float64) -> list[float]:
         """A result `given` in a coarser dtype gets its rounding, if the model computes in it."""
@@ -101,18 +106,29 @@ class Target:
                 # The errors of a few numbers vary far more from run to run than a norm of many.
                 part.slack = max(part.slack, error * (1.25 if part.elements >= 64 else 3))
 
-    def _part(self, where: Any, below: float | None = None) -> Part:
-        truth = self.truth[where]
-        signal = size = magnitude(truth)
-        if self.start is not None and truth.numel() and not is_discrete(truth):
-            signal = distance(self.start.cpu()[where], truth)
+    def _part(self, expert: int | None = None, below: float | None = None) -> Part:
+        truth = _of(self.truth, expert)
+        if below is None:
+            elements, size = truth.numel(), magnitude(truth)
+        else:
+            masked = ((block, block.abs() < below) for block in blocks(truth))
+            found = ((int(kept.count_nonzero()), magnitude(x.where(kept, 0))) for x, kept in masked)
+            counts, sizes = zip(*found, strict=True)
+            elements, size = sum(counts), math.hypot(*sizes)
+        signal = size
+        if self.start is not None and elements and not is_discrete(truth):
+            signal = distance(_of(self.start, expert), truth, below)
             if self._is_parameter:
                 # A few roundings of every weight would hide a whole update, so allow one weight's.
-                size = signal + float(torch.linalg.vector_norm(truth, math.inf))
-        if isinstance(where, int) and signal <= CANCELLED * self.whole.signal:
+                size = signal + (below or float(torch.linalg.vector_norm(truth, math.inf)))
+        if expert is not None and signal <= CANCELLED * self.whole.signal:
             # An idle expert may hold a rounding of the others' values.
             signal, size = 0, max(size, self.whole.size / math.sqrt(len(self.truth)))
-        return Part(where, truth.numel(), signal, size, below)
+        return Part(expert, below, elements, signal, size)
+
+
+def _of(tensor: Tensor, expert: int | None) -> Tensor:
+    return tensor if expert is None else tensor[expert]
 
 
 def allowed_error(noise: float, size: float, elements: int, dtype: torch.dtype) -> float:

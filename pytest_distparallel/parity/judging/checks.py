@@ -135,7 +135,8 @@ def _hints(judge: TensorJudge, rows: Sequence[Row], total: int) -> list[str]:
     assert baseline
     errors = [row.error for row in rows if row.error is not None and (row.allowed or 0) < 0.1]
     precise = epsilon(baseline.coarsest) < 1e-4
-    if precise and len(errors) > total / 2 and max(errors) < 0.05:
+    has_a_form = any(row.is_systematic for row in rows)
+    if precise and not has_a_form and len(errors) > total / 2 and max(errors) < 0.05:
         hints.append(
             "These errors are the size of 16-bit rounding. If the sharded run uses mixed "
             "precision, give Reference compute_dtype=, or put autocast inside loss_fn."

@@ -6,6 +6,7 @@ import math
 from collections.abc import Callable, Collection, Mapping, Sequence
 from dataclasses import dataclass, field, replace
 from functools import partial
+from typing import Any
 
 import torch
 from torch import Tensor
@@ -170,17 +171,17 @@ class TensorJudge:
         by_part = zip(*(target.errors(replica.value) for replica in replicas), strict=True)
         for index, (part, errors) in enumerate(zip(target.parts, by_part, strict=True)):
             worst = replicas[errors.index(max(errors))]
-            if is_suspect := max(errors) > allowed[index]:
-                shares = _shares(replicas, errors, truth, part)
-                pattern = _pattern(worst, replicas, target, part, allowed[index])
-                sure = is_systematic(pattern, worst.value[part.where])
+            is_suspect = max(errors) > allowed[index]
+            where = target.index(part) if is_suspect or self._keeps_all else None
+            if is_suspect:
+                shares = _shares(replicas, errors, truth, where)
+                pattern = _pattern(worst, replicas, target, where, allowed[index])
+                sure = is_systematic(pattern, worst.value[where])
                 suspects.append(suspect(index, max(errors), shares, pattern, sure))
             if self._keeps_all or (is_suspect and self._kept < MOST_KEPT):
                 self._kept += part.elements
-                source, value = self._sources.get(id(target), name), worst.value[part.where]
-                self.sightings.append(
-                    Sighting(source, truth.shape, part.where, value, allowed[index])
-                )
+                source, value = self._sources.get(id(target), name), worst.value[where]
+                self.sightings.append(Sighting(source, truth.shape, where, value, allowed[index]))
             if index == 0 and target.start is not None and len(replicas) > 1:
                 # Each within the bound of float64, they may still be twice the bound apart.
                 farthest = exact(worst.value)
@@ -191,36 +192,32 @@ class TensorJudge:
 
 def _row(wrong: Sequence[Suspect]) -> Row:
     """Of the whole tensor, unless only some of its experts are wrong."""
-    experts = [suspect for suspect in wrong if suspect.part.is_expert]
-    busy = [part for part in wrong[0].target.parts if part.is_expert and part.signal]
+    experts = {s.part.expert: s for s in wrong if s.part.expert is not None}
+    busy = [part for part in wrong[0].target.parts if part.expert is not None and part.signal]
     if not experts or (wrong[0].index == 0 and len(experts) >= len(busy)):
-        return next(
-            (suspect for suspect in wrong if suspect.pattern and not suspect.part.is_expert),
-            wrong[0],
-        ).row()
-    rows = [suspect.row() for suspect in experts]
+        telling = (s for s in wrong if s.pattern and s.part.expert is None)
+        return next(telling, wrong[0]).row()
+    rows = [suspect.row() for suspect in experts.values()]
     return replace(
         rows[0],
-        name=f"{rows[0].name}[{spans(suspect.part.where for suspect in experts)}]",
+        name=f"{rows[0].name}[{spans(experts)}]",
         ranks=frozenset().union(*(row.ranks for row in rows)),
         is_systematic=all(row.is_systematic for row in rows),
     )
 
 
 def _pattern(
-    worst: Replica, replicas: Sequence[Replica], target: Target, part: Part, allowed: float
+    worst: Replica, replicas: Sequence[Replica], target: Target, where: Any, allowed: float
 ) -> str:
     def cut(replica: Replica) -> Replica:
-        return replace(replica, value=replica.value[part.where])
+        return replace(replica, value=replica.value[where])
 
-    start = None if target.start is None else exact(target.start)[part.where]
-    return pattern_of(
-        cut(worst), list(map(cut, replicas)), target.truth[part.where], allowed, start
-    )
+    start = None if target.start is None else exact(target.start)[where]
+    return pattern_of(cut(worst), list(map(cut, replicas)), target.truth[where], allowed, start)
 
 
 def _shares(
-    replicas: Sequence[Replica], errors: Sequence[float], truth: Tensor, part: Part
+    replicas: Sequence[Replica], errors: Sequence[float], truth: Tensor, where: Any
 ) -> dict[frozenset[int], float]:
     shares: dict[frozenset[int], float] = {}
 
@@ -233,9 +230,9 @@ def _shares(
         elif (owner := replica.owners) is None:
             blame(replica.ranks, error)
         else:
-            gaps = difference(replica.value[part.where], truth[part.where]).abs()
+            gaps = difference(replica.value[where], truth[where]).abs()
             for rank in replica.ranks:
-                if (own := gaps[owner[part.where] == rank].nan_to_num(math.inf, math.inf)).numel():
+                if (own := gaps[owner[where] == rank].nan_to_num(math.inf, math.inf)).numel():
                     blame([rank], float(own.norm()) * math.sqrt(gaps.numel() / own.numel()))
     return shares
 

@@ -24,12 +24,12 @@ def weakness_of(targets: Mapping[str, Target]) -> str:
     zero = []
     for name, target in targets.items():
         parts = zip(target.parts, target.allowed(), strict=True)
-        shares = {p.where: a / p.signal for p, a in parts if p.below is None and p.signal}
+        shares = {p.expert: a / p.signal for p, a in parts if p.below is None and p.signal}
         shares = {where: s for where, s in shares.items() if s >= promised(target.coarsest)}
-        if ... in shares:
-            loose[name] = shares[...]
+        if None in shares:
+            loose[name] = shares[None]
         elif shares:
-            loose[f"{name}[{spans(shares)}]"] = max(shares.values())
+            loose[f"{name}[{spans(e for e in shares if e is not None)}]"] = max(shares.values())
         elif not target.whole.signal and target.truth.numel() and not is_discrete(target.truth):
             zero.append(name)
     lines = []

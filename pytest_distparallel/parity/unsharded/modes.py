@@ -21,7 +21,8 @@ from pytest_distparallel.parity.names import walk
 from pytest_distparallel.parity.unsharded.choices import Choices, Chooser
 from pytest_distparallel.parity.unsharded.substitutes import substitute_for
 
-Rounding = Callable[[Tensor], Tensor]
+Rounding = Callable[[Tensor], object]
+"""Rounds a float64 tensor in place."""
 WORK_OF_A_CALL = 10_000
 """What passing through Python costs an operator, in elements written."""
 
@@ -115,7 +116,7 @@ class InFloat64(Watching):
             for tensor in _tensors([result]):
                 # Some operators return an expanded tensor, which cannot be written to.
                 if tensor.dtype == torch.float64 and not tensor.is_sparse and all(tensor.stride()):
-                    tensor.copy_(self._rounding(tensor))
+                    self._rounding(tensor)
         return result
 
     def _compute(self, func: Any, args: Any, kwargs: dict[str, Any]) -> Any:

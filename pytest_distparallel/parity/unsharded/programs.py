@@ -13,6 +13,7 @@ import torch
 from torch import Tensor, nn
 
 from pytest_distparallel.parity.conclusion import CannotCompare
+from pytest_distparallel.parity.measures import exact
 from pytest_distparallel.parity.names import (
     GRADIENT_NORM,
     OUTPUT,
@@ -42,6 +43,8 @@ class Run:
     own_batch: object
     convert_input: Callable[[Tensor], Tensor]
     convert_weight: Callable[[Tensor], Tensor]
+    loss_scale: float = 1.0
+    """Undone afterwards, so it only changes how the backward pass rounds."""
     _lent: list[tuple[Tensor, Tensor, Tensor]] = field(default_factory=list)
 
     def batch(self, batch: object) -> object:
@@ -96,9 +99,12 @@ def step(run: Run) -> Results:
         output = run.loss_fn(run.model, batch)
         results = {path: t.detach() for path, t in tensors_in(output, RETURNED + OUTPUT)}
         if _is_loss(output):
-            output.backward()
-        gradients = {name: leaves[name].grad for name in finished}
-    return results | {name: g.to_dense() for name, g in gradients.items() if g is not None}
+            output.backward(torch.full_like(output, run.loss_scale))
+        found = {name: leaves[name].grad for name in finished}
+    gradients = {name: g.to_dense() for name, g in found.items() if g is not None}
+    if run.loss_scale != 1:
+        gradients = {name: exact(g) / run.loss_scale for name, g in gradients.items()}
+    return results | gradients
 
 
 def gradient_norm(norm_type: float, run: Run) -> Results:

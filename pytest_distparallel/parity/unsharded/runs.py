@@ -87,6 +87,8 @@ class Unsharded:
                 self.batch,
                 lambda tensor: _nudged(tensor.clone(), nudges),
                 lambda tensor: _nudged(cast(tensor), nudges),
+                # Ranks divide by other counts, and a constant rounds alike for every token.
+                1 if nudges is None else 1 - (2 * (nudges.initial_seed() % 8) + 1) / 32,
             )
             mode = Watching(model, self._originals, held)
             try:
@@ -119,7 +121,10 @@ class Unsharded:
             if other_draws:
                 torch.default_generator.manual_seed(int(torch.randint(2**62, (), device=CPU)))
             model = copy_with(self.model if self.truth is None else self.truth, copy_exactly)
-            run = Run(model, self._loss_fn, self.batch, copy_exactly, rounding or exact)
+            run = Run(model, self._loss_fn, self.batch, copy_exactly, exact)
+            for parameter in model.parameters():
+                if rounding and parameter.dtype == torch.float64:
+                    rounding(parameter.data)
             mode = InFloat64(model, self._originals, held, rounding)
             try:
                 with mode:

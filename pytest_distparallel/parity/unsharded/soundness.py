@@ -7,7 +7,7 @@ import re
 from collections.abc import Mapping
 
 import torch
-from torch import Tensor, nn
+from torch import nn
 
 from pytest_distparallel.outcomes import WrongResult
 from pytest_distparallel.parity.conclusion import CannotCompare, Row, some, table
@@ -97,11 +97,6 @@ def check_kernels(
 def _rounding_to(dtype: torch.dtype, coarseness: float) -> Rounding:
     """Rounds float64 values as `dtype` would, or to a relative step of `coarseness` if larger."""
     if epsilon(dtype) >= coarseness:
-        return lambda tensor: tensor.to(dtype)
-
-    def drop_bits(tensor: Tensor) -> Tensor:
-        mantissa, exponent = torch.frexp(tensor)
-        step = coarseness / 2
-        return torch.ldexp((mantissa / step).round() * step, exponent.double())
-
-    return drop_bits
+        return lambda tensor: tensor.copy_(tensor.to(dtype))
+    last_bit = int(coarseness / epsilon(torch.float64))
+    return lambda tensor: tensor.view(torch.int64).add_(last_bit // 2).bitwise_and_(-last_bit)
