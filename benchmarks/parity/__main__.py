@@ -52,7 +52,8 @@ def main() -> None:
             for side, figures in runs.items():
                 made, check = (statistics.median(f[k] for f in figures) for k in ("made", "check"))
                 passes = (made + check) / one_pass
-                print(f"  {side}: Reference {made:.1f} s, check {check:.1f} s, {passes:.0f} passes")
+                line = f"  {side}: Reference {made:.1f} s, check {check:.1f} s, {passes:.0f} passes"
+                print(line + " (a false alarm)" * any(f["false alarm"] for f in figures))
 
 
 if __name__ == "__main__":

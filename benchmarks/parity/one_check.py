@@ -13,10 +13,13 @@ import torch
 import torch.distributed as dist
 from torch import Tensor, nn
 from torch.distributed.fsdp import fully_shard
-from transformers import AutoModelForCausalLM
+from transformers import AutoModelForCausalLM, AutoTokenizer
 
+from pytest_distparallel import WrongResult
 from pytest_distparallel.parity import Reference
 
+# Real text gives peaked predictions, whose rounding is harder to judge than random tokens'.
+TEXT = "A sharded model must give the loss and the gradients of the whole one, on every rank. "
 seconds: dict[str, float] = {}
 
 
@@ -35,9 +38,10 @@ def loss_fn(model: nn.Module, tokens: Tensor) -> Tensor:
 
 def main() -> None:
     dist.init_process_group("gloo")
-    torch.manual_seed(0)
     model = AutoModelForCausalLM.from_pretrained(sys.argv[1]).eval()
-    tokens = torch.randint(model.config.vocab_size, tuple(map(int, sys.argv[2:])))
+    rows, length = map(int, sys.argv[2:])
+    text = AutoTokenizer.from_pretrained(sys.argv[1])(TEXT * length).input_ids
+    tokens = torch.tensor(text[: rows * length]).view(rows, length)
     for _ in range(3):
         with timing("pass"):
             if dist.get_rank() == 0:
@@ -48,10 +52,14 @@ def main() -> None:
     fully_shard(model)
     loss = loss_fn(model, tokens)
     loss.backward()
+    false_alarm = False
     with timing("check"):
-        reference.assert_matches(model, loss)
+        try:
+            reference.assert_matches(model, loss)
+        except WrongResult:
+            false_alarm = True
     if dist.get_rank() == 0:
-        print(json.dumps(seconds), flush=True)
+        print(json.dumps(seconds | {"false alarm": false_alarm}), flush=True)
     dist.barrier()
     # FSDP2 keeps the group alive, and gloo aborts if its thread frees a tensor as Python exits.
     os._exit(0)

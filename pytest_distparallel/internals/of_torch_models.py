@@ -16,6 +16,7 @@ __all__ = ["TorchDispatchMode", "unwatched"]
 
 # Where torch.compile and checkpoint_wrapper keep the module they wrap.
 WRAPPED_UNDER = ("_orig_mod", "_checkpoint_wrapped_module")
+SOFTMAXES = {torch.ops.aten._softmax.default, torch.ops.aten._log_softmax.default}
 GROUPED_PRODUCT = "aten._grouped_mm.default"
 
 

@@ -328,3 +328,14 @@ def test_the_model_must_be_deterministic():
     with pytest.raises(CannotCompare, match=r"random numbers \(dropout in 1\).*model\.eval"):
         Reference(model, make_rows(), squares).assert_matches(model)
     assert_tells_right_from_wrong(model.eval(), make_rows())
+
+
+def test_a_softmax_over_a_real_vocabulary_is_not_called_broken():
+    """In float32, its sum drops thousands of small terms beside one large one."""
+    model, targets = nn.Linear(8, 150_000), torch.arange(4)
+    with torch.no_grad():
+        model.weight.normal_(0, 0.05, generator=torch.Generator().manual_seed(0))
+        model.bias.zero_()[7] = 17
+    x = 0.1 * make_rows(rows=8).T[:4]
+
+    assert_tells_right_from_wrong(model, x, lambda m, x: F.cross_entropy(m(x), targets), 1.01)

@@ -14,7 +14,11 @@ import torch
 from torch import Tensor, nn
 from torch.distributed.tensor import DTensor
 
-from pytest_distparallel.internals.of_torch_models import TorchDispatchMode, is_in_backward
+from pytest_distparallel.internals.of_torch_models import (
+    SOFTMAXES,
+    TorchDispatchMode,
+    is_in_backward,
+)
 from pytest_distparallel.parity.conclusion import CannotCompare
 from pytest_distparallel.parity.measures import CPU, epsilon, exact, widened
 from pytest_distparallel.parity.names import walk
@@ -39,7 +43,7 @@ class Watching(TorchDispatchMode):
         self._originals = originals
         self._dtypes = {torch.float64}
         self.chooser = Chooser(held, self.locate, forced=self.forces_choices)
-        self.work = 0
+        self.work = self.longest_softmax = 0
 
     @property
     def coarsest(self) -> torch.dtype:
@@ -71,6 +75,8 @@ class Watching(TorchDispatchMode):
                 )
         result = self._call(func, args, kwargs)
         self.work += WORK_OF_A_CALL
+        if func in SOFTMAXES and result.ndim:
+            self.longest_softmax = max(self.longest_softmax, result.shape[args[1]])
         if not getattr(func, "is_view", False):
             for tensor in _tensors([result]):
                 self._dtypes.add(tensor.dtype)

@@ -31,6 +31,7 @@ class Outcome:
     coarsest: torch.dtype
     work: int
     """A measure of the run's cost that does not depend on the machine or its load."""
+    longest_softmax: int
     drawers: dict[str, nn.Module | None] = field(default_factory=dict)
 
 
@@ -101,7 +102,7 @@ class Unsharded:
                     "the unsharded model must run as it is, and then in float64 on CPU, but it "
                     f"raised {describe_error(error)}"
                 ) from error
-        return Outcome(results, mode.chooser.made, mode.coarsest, mode.work)
+        return Outcome(results, mode.chooser.made, mode.coarsest, mode.work, mode.longest_softmax)
 
     def in_float64(
         self,
@@ -133,7 +134,9 @@ class Unsharded:
                 raise
             except Exception as error:
                 raise CannotCompare(self._float64_failure(mode, error)) from error
-        return Outcome(results, mode.chooser.made, torch.float64, mode.work, mode.drawers)
+        return Outcome(
+            results, mode.chooser.made, torch.float64, mode.work, mode.longest_softmax, mode.drawers
+        )
 
     def _float64_failure(self, mode: InFloat64, error: Exception) -> str:
         if mode.failure and str(mode.failure[0]) in str(error):

@@ -21,6 +21,8 @@ from pytest_distparallel.parity.unsharded.runs import Outcome, Unsharded
 KERNEL_FACTOR = 8
 # What a sound float32 kernel may lose: long sums on CPU, and TF32 on accelerators.
 CPU_COARSENESS, ACCELERATOR_COARSENESS = 2**-17, 2**-10
+LOST_PER_TERM = 2**-28
+"""A softmax sums in 16 lanes, and in one of them a large term swallows every later small one."""
 RATE_OF_DRAWING = re.compile(r"^p$|drop|jitter|noise")
 
 
@@ -54,7 +56,11 @@ def _rates(module: nn.Module | None) -> str:
 
 
 def check_kernels(
-    model: Unsharded, targets: Mapping[str, Target], choices: Choices, dtype: torch.dtype
+    model: Unsharded,
+    targets: Mapping[str, Target],
+    choices: Choices,
+    dtype: torch.dtype,
+    longest_softmax: int,
 ) -> None:
     """A broken kernel would otherwise pass its own error off as rounding."""
     wholes = {name: target.whole for name, target in targets.items() if epsilon(target.dtype)}
@@ -65,7 +71,7 @@ def check_kernels(
             "fix the model or the batch first"
         )
     least = CPU_COARSENESS if model.device == CPU else ACCELERATOR_COARSENESS
-    coarseness = max(epsilon(dtype), least)
+    coarseness = max(epsilon(dtype), least, LOST_PER_TERM * 2 ** longest_softmax.bit_length())
     slack = {name: KERNEL_FACTOR * coarseness * whole.size for name, whole in wholes.items()}
     # A gradient that cancels to zero is all rounding, so a trace of the largest is no sign.
     trace = max(slack.values(), default=0) / 100
