@@ -9,10 +9,11 @@ from typing import Any
 
 import torch
 from torch import nn
+from torch._library.custom_ops import CustomOpDef
 from torch.utils._python_dispatch import TorchDispatchMode
 from torch.utils._python_dispatch import _disable_current_modes as unwatched
 
-__all__ = ["TorchDispatchMode", "unwatched"]
+__all__ = ["CustomOpDef", "TorchDispatchMode", "unwatched"]
 
 # Where torch.compile and checkpoint_wrapper keep the module they wrap.
 WRAPPED_UNDER = ("_orig_mod", "_checkpoint_wrapped_module")

@@ -16,8 +16,9 @@ import torch
 from torch import Tensor, nn
 from torch.distributed import ProcessGroup
 from torch.distributed.device_mesh import DeviceMesh
-from torch.library import CustomOpDef
 from torch.overrides import TorchFunctionMode
+
+from pytest_distparallel.internals.of_torch_models import CustomOpDef
 
 T = TypeVar("T")
 NO_RESULTS: tuple[type, ...] = (

@@ -6,7 +6,7 @@ The timeout is left at its default, which is longer than these tests wait for a 
 import re
 
 import pytest
-from inner_run import PATIENCE, START_METHODS, Project, marked_lines
+from inner_run import START_METHODS, Project, marked_lines
 from needs import needs_subtests, needs_visible_reduction
 
 DEADLOCK = "deadlock: no rank can proceed"
@@ -87,14 +87,12 @@ def two(request, tmp_path_factory):
     return project.run("--dist-device=cpu", "--dist-world-size=2", "--dist-stall=0.2", method)
 
 
-@pytest.fixture(scope="module", params=START_METHODS)
+@pytest.fixture(scope="module", params=["fork", pytest.param("forkserver", marks=pytest.mark.slow)])
 def four(request, tmp_path_factory):
     project = Project(tmp_path_factory.mktemp(request.param))
     project.copy("more_faults")
     method = f"--dist-start-method={request.param}"
-    # Spawning four ranks after each fault takes minutes in all.
-    patience = PATIENCE if request.param == "fork" else 4 * PATIENCE
-    return project.start("--dist-device=cpu", "--dist-stall=0.2", method).finish(patience=patience)
+    return project.run("--dist-device=cpu", "--dist-stall=0.2", method)
 
 
 @pytest.mark.parametrize("test", ON_TWO_RANKS)
@@ -138,6 +136,18 @@ def test_a_rank_that_failed_tears_its_fixtures_down(two):
 @pytest.mark.parametrize("test", ON_FOUR_RANKS)
 def test_fault_on_four_ranks(four, test):
     assert_reports(four, "more_faults", test, ON_FOUR_RANKS[test])
+
+
+@pytest.mark.slow
+def test_ways_in_which_four_spawned_ranks_end(project):
+    """Each fault costs four imports of torch, so these are the ones that the process bears on."""
+    tests = ["test_one_of_four_omits", "test_lost_peer_is_wrapped", "test_system_exit"]
+    tests += ["test_forked_child_cannot_speak_for_its_rank", "test_failure_with_endless_teardown"]
+    project.copy("more_faults")
+    options = ["--dist-device=cpu", "--dist-stall=0.2", "--dist-start-method=spawn"]
+    run = project.run(*options, *(f"test_more_faults.py::{test}" for test in tests))
+    for test in tests:
+        assert_reports(run, "more_faults", test, ON_FOUR_RANKS[test])
 
 
 @needs_visible_reduction

@@ -42,15 +42,21 @@ class Bug:
     """A regular expression, in which a dot matches any character."""
 
 
-BUGS = {}
+def registry():
+    """Bugs by name, and the decorator that adds one."""
+    bugs = {}
+
+    def bug(caught_by, message):
+        def register(plant):
+            bugs[plant.__name__] = Bug(plant, caught_by, message)
+            return plant
+
+        return register
+
+    return bugs, bug
 
 
-def bug(caught_by, message):
-    def register(plant):
-        BUGS[plant.__name__] = Bug(plant, caught_by, message)
-        return plant
-
-    return register
+BUGS, bug = registry()
 
 
 def wrap(patch, owner, name, replacement):

@@ -7,21 +7,13 @@ from functools import partial
 import torch
 import torch.distributed as dist
 import torch.nn.functional as F
-from planted_bugs import BACKWARD, FIRST, FORWARD, MODULE, NO_MODULE, Bug, wrap
+from planted_bugs import BACKWARD, FIRST, FORWARD, MODULE, NO_MODULE, registry, wrap
 
 from pytest_distparallel.suites.context_parallel import ring, sharding, test_gpt, ulysses
 from pytest_distparallel.suites.gpt.data import IGNORED, Batch
 from pytest_distparallel.suites.gpt.model import count_positions
 
-BUGS = {}
-
-
-def bug(caught_by, message):
-    def register(plant):
-        BUGS[plant.__name__] = Bug(plant, caught_by, message)
-        return plant
-
-    return register
+BUGS, bug = registry()
 
 
 def gpt(attention, zigzag):

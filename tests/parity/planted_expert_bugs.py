@@ -6,7 +6,7 @@ A bug names the bundled suite test that must catch it, and what the message must
 from functools import partial
 
 import torch
-from planted_bugs import BACKWARD, FIRST, MODULE, Bug, wrap
+from planted_bugs import BACKWARD, FIRST, MODULE, registry, wrap
 
 from pytest_distparallel.suites.expert_parallel import (
     data_parallel,
@@ -21,15 +21,7 @@ from pytest_distparallel.suites.expert_parallel import (
 from pytest_distparallel.suites.gpt import experts
 from pytest_distparallel.suites.pipeline.schedules import ONE_F_ONE_B
 
-BUGS = {}
-
-
-def bug(caught_by, message):
-    def register(plant):
-        BUGS[plant.__name__] = Bug(plant, caught_by, message)
-        return plant
-
-    return register
+BUGS, bug = registry()
 
 
 def scale_gradient(tensor, factor):

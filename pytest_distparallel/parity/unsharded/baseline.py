@@ -44,7 +44,7 @@ class Baseline:
         if not truth.results:
             raise CannotCompare("loss_fn returned no tensor: return the loss or the outputs")
         self.choices, self.coarsest = truth.choices, own.coarsest
-        self._longest_softmax = own.longest_softmax
+        self.longest_softmax = own.longest_softmax
         self.trials = int(min(max(SEARCH_WORK // (truth.work or 1), FEWEST_TRIALS), MOST_TRIALS))
         self.targets = self._targets(own, truth)
 
@@ -52,7 +52,7 @@ class Baseline:
     def of_first_step(cls, model: Unsharded) -> Baseline:
         baseline = cls(model, programs.step, None)
         soundness.check_kernels(
-            model, baseline.targets, baseline.choices, baseline.coarsest, baseline._longest_softmax
+            model, baseline.targets, baseline.choices, baseline.coarsest, baseline.longest_softmax
         )
         return baseline
 
