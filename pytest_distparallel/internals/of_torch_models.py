@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import importlib
 from collections.abc import Callable, Iterator
-from contextlib import contextmanager
+from contextlib import ExitStack, contextmanager
 from typing import Any
 
 import torch
@@ -17,8 +17,10 @@ __all__ = ["CustomOpDef", "TorchDispatchMode", "unwatched"]
 
 # Where torch.compile and checkpoint_wrapper keep the module they wrap.
 WRAPPED_UNDER = ("_orig_mod", "_checkpoint_wrapped_module")
-SOFTMAXES = {torch.ops.aten._softmax.default, torch.ops.aten._log_softmax.default}
 GROUPED_PRODUCT = "aten._grouped_mm.default"
+UNSCALE = "aten._amp_foreach_non_finite_check_and_unscale_.default"
+UPDATE_SCALE = "aten._amp_update_scale_.default"
+SOFTMAXES = {torch.ops.aten._softmax.default, torch.ops.aten._log_softmax.default}
 
 
 def children_of(module: nn.Module) -> Iterator[tuple[str, nn.Module]]:
@@ -43,19 +45,21 @@ def decomposition_of(operator: Any) -> Callable[..., Any] | None:
 
 
 @contextmanager
-def plain_flex_attention() -> Iterator[None]:
-    """Flex attention runs as torch's dense formula, which has gradients on any device."""
+def plain_higher_order_operators() -> Iterator[None]:
+    """Without the compiler, flex attention runs as torch's dense formula and `cond` as an `if`."""
     from torch._higher_order_ops.flex_attention import math_attention
 
-    module = vars(importlib.import_module("torch.nn.attention.flex_attention"))
-    patches = {
-        "flex_attention_hop": math_attention,
-        "_validate_device": lambda *tensors: None,
-        "_FLEX_ATTENTION_DISABLE_COMPILE_DEBUG": True,
-    }
-    originals = {name: module[name] for name in patches if name in module}
-    module.update({name: patches[name] for name in originals})
-    try:
+    flex = vars(importlib.import_module("torch.nn.attention.flex_attention"))
+    cond = vars(importlib.import_module("torch._higher_order_ops.cond"))
+    patches: list[tuple[dict[str, Any], str, object]] = [
+        (flex, "flex_attention_hop", math_attention),
+        (flex, "_validate_device", lambda *tensors: None),
+        (flex, "_FLEX_ATTENTION_DISABLE_COMPILE_DEBUG", True),
+        (cond, "cond_op", lambda test, yes, no, operands: (yes if test else no)(*operands)),
+    ]
+    with ExitStack() as undoing:
+        for module, name, replacement in patches:
+            if name in module:
+                undoing.callback(module.update, {name: module[name]})
+                module[name] = replacement
         yield
-    finally:
-        module.update(originals)

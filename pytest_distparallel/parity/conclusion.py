@@ -33,6 +33,8 @@ class Conclusion:
     kind: type[Exception] = WrongResult
     compared: bool = False
     """Whether the check got as far as comparing tensors."""
+    warnings: tuple[tuple[str, type[Warning]], ...] = ()
+    """Each is given by itself, so that a filter for one lets no other through."""
 
     @classmethod
     def of(cls, error: Exception, doing: str) -> Conclusion:
@@ -48,22 +50,14 @@ class Conclusion:
         return replace(self, message=f"{self.message}\n{note}") if note else self
 
     def with_warning(self, message: str, kind: type[Warning] = WeakCheckWarning) -> Conclusion:
-        """A pass that leads with this warning. A failure stays as it is."""
-        if not message or (self.message is not None and not issubclass(self.kind, Warning)):
-            return self
-        if self.message is None:
-            return Conclusion(message, kind)
-        return Conclusion(
-            f"{message}\n{self.message}", kind if issubclass(kind, self.kind) else self.kind
-        )
+        return replace(self, warnings=(*self.warnings, (message, kind))) if message else self
 
     def deliver(self) -> None:
         __tracebackhide__ = True
-        if self.message is None:
-            return
-        if not issubclass(self.kind, Warning):
+        if self.message is not None:
             raise self.kind(self.message)
-        warnings.warn(self.message, self.kind, stacklevel=3)
+        for message, kind in self.warnings:
+            warnings.warn(message, kind, stacklevel=3)
 
 
 @dataclass(frozen=True)

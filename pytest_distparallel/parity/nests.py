@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import dataclasses
 import inspect
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from copy import deepcopy
@@ -29,64 +30,85 @@ NO_RESULTS: tuple[type, ...] = (
 
 
 def tensors_in(nest: object, path: str) -> Iterator[tuple[str, Tensor]]:
-    """Each tensor, array or number in nested containers and objects, as a tensor with its path."""
-    for place, leaf in _leaves(nest, path, ()):
-        if (tensor := _as_tensor(leaf)) is not None:
-            yield place, tensor
+    """Each tensor or number in nested mappings, sequences and dataclasses, with its path."""
+    for place, leaf in _leaves(nest, path, None):
+        if isinstance(leaf, (Tensor, int, float)):
+            yield place, _as_tensor(leaf)
+
+
+def enclosed_in(nest: object, path: str) -> Iterator[tuple[str, Tensor]]:
+    """The results that `tensors_in` leaves: arrays, and what other objects hold."""
+    plain = {place for place, _ in tensors_in(nest, path)}
+    for place, leaf in _leaves(nest, path, set()):
+        if place not in plain and _is_result(leaf):
+            yield place, _as_tensor(leaf)
+
+
+def differentiable_in(nest: object, path: str) -> Iterator[tuple[str, Tensor]]:
+    leaves = _leaves(nest, path, set())
+    return ((place, x) for place, x in leaves if isinstance(x, Tensor) and x.requires_grad)
 
 
 def unreadable_in(nest: object, path: str) -> list[str]:
-    """What `tensors_in` passes over although it may hold results, as "path (type)"."""
+    """What may hold results that cannot be compared, as "path (type)"."""
+    plain = {place for place, _ in _leaves(nest, path, None)}
     return [
         f"{place} ({type(leaf).__name__})"
-        for place, leaf in _leaves(nest, path, ())
-        if not isinstance(leaf, NO_RESULTS) and _as_tensor(leaf) is None
+        for place, leaf in _leaves(nest, path, set())
+        if not (_is_result(leaf) or isinstance(leaf, (int, *NO_RESULTS)))
+        and (place in plain or not isinstance(leaf, str))
     ]
 
 
-def _leaves(nest: Any, path: str, outer: tuple[int, ...]) -> Iterator[tuple[str, object]]:
-    if id(nest) in outer:
-        return
-    if (children := _children(nest)) is None:
+def _leaves(nest: Any, path: str, opened: set[int] | None) -> Iterator[tuple[str, object]]:
+    """Objects are opened, once each, only if given a set to keep count in."""
+    children = _items(nest)
+    if opened is not None and (attributes := _attributes(nest)) is not None:
+        if children is None and id(nest) in opened:
+            return
+        children = children or {}
+        children = children if id(nest) in opened else attributes | children
+        opened.add(id(nest))
+    if children is None:
         yield path, nest
-    for key, child in children or ():
-        yield from _leaves(child, f"{path}.{key}", (*outer, id(nest)))
+    for key, child in (children or {}).items():
+        yield from _leaves(child, f"{path}.{key}", opened)
 
 
-def _children(nest: Any) -> list[tuple[object, object]] | None:
-    if isinstance(nest, numpy.ndarray) and nest.dtype == object:
-        return list(enumerate(nest.flat))
-    if isinstance(nest, (Tensor, Number, str, bytes, range, *NO_RESULTS)) or _is_array(nest):
-        return None
+def _items(nest: Any) -> dict[object, object] | None:
     if isinstance(nest, Mapping):
-        return list(nest.items())
-    if isinstance(nest, Sequence):
-        return list(zip(getattr(nest, "_fields", range(len(nest))), nest, strict=True))
+        return dict(nest)
+    if isinstance(nest, Sequence) and not isinstance(nest, (str, bytes, range)):
+        return dict(zip(getattr(nest, "_fields", range(len(nest))), nest, strict=True))
+    if dataclasses.is_dataclass(nest) and not isinstance(nest, type):
+        return {field.name: getattr(nest, field.name) for field in dataclasses.fields(nest)}
+    return None
+
+
+def _attributes(nest: Any) -> dict[object, object] | None:
+    if isinstance(nest, (Number, str, *NO_RESULTS)) or hasattr(type(nest), "__array__"):
+        return None
     slots = (vars(base).items() for base in type(nest).__mro__ if "__slots__" in vars(base))
     names = [name for items in slots for name, slot in items if inspect.ismemberdescriptor(slot)]
     if not (names or hasattr(nest, "__dict__")):
         return None
-    attributes = {name: getattr(nest, name, None) for name in names} | getattr(nest, "__dict__", {})
-    # An object's own text is its settings, not a result.
-    return [(name, value) for name, value in attributes.items() if not isinstance(value, str)]
+    return {name: getattr(nest, name, None) for name in names} | getattr(nest, "__dict__", {})
 
 
-def _as_tensor(leaf: Any) -> Tensor | None:
+def _is_result(leaf: object) -> bool:
+    """An object's whole numbers and text are taken for its settings."""
+    if isinstance(leaf, (Tensor, float)):
+        return True
+    return hasattr(type(leaf), "__array__") and numpy.asarray(leaf).dtype.kind in "biufc"
+
+
+def _as_tensor(leaf: Any) -> Tensor:
     if isinstance(leaf, Tensor):
         return leaf
-    if isinstance(leaf, NO_RESULTS) and not isinstance(leaf, int):
-        return None
-    if _is_array(leaf):
-        array = numpy.asarray(leaf)
-        return torch.from_numpy(array.copy()) if array.dtype.kind in "biufc" else None
     if isinstance(leaf, (int, float)):
         is_int64 = isinstance(leaf, int) and abs(leaf) < 2**63
         return torch.tensor(leaf, dtype=None if is_int64 else torch.float64, device="cpu")
-    return None
-
-
-def _is_array(value: object) -> bool:
-    return hasattr(type(value), "__array__")
+    return torch.from_numpy(numpy.array(leaf))
 
 
 def copy_with(value: T, convert: Callable[[Tensor], Tensor]) -> T:

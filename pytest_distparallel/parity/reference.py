@@ -241,12 +241,12 @@ class Reference:
             hint = "Pass forward= to have the first module whose output diverges named."
             return hint if checks.FORWARD_FAULT in (conclusion.message or "") else None
         found = self._compare_modules(model, forward, None, names)
-        if found.message is None or issubclass(found.kind, Warning):
+        if found.message is None:
             matches = (
                 "Every module's output matches, so look at the loss and its targets, the order of "
                 "microbatches and the backward pass."
             )
-            return f"{matches}\n{_sentence(found.message)}" if found.message else matches
+            return "\n".join([matches, *(_sentence(text) for text, _ in found.warnings)])
         headline = _sentence(found.message.partition("\n")[0])
         return (
             f"{headline}\nThe fault is in it, or in the code just before it."

@@ -3,8 +3,8 @@
 from __future__ import annotations
 
 import math
-from collections import Counter
-from collections.abc import Sequence
+import re
+from collections.abc import Collection, Sequence
 from dataclasses import dataclass
 from itertools import pairwise
 from typing import Any
@@ -18,8 +18,8 @@ NOISE_FACTOR = 3
 FLOOR_EPSILONS = 2
 CANCELLED = 1e-11
 """What float64 leaves of terms that cancel, relative to the values around them."""
-SAMPLE = 4093
-"""Elements enough to see a tensor's range of sizes."""
+MASK_EXPONENT = 13
+"""Zeros among values that are all above 2 to this power are the open places of a mask."""
 
 
 @dataclass
@@ -54,19 +54,19 @@ class Target:
         *,
         start: Tensor | None = None,
         is_parameter: bool = False,
+        experts: int = 0,
     ) -> None:
         """`own` is the unsharded model's result; `start` is a weight's value before training."""
         self.truth, self.dtype, self.coarsest = truth, own.dtype, coarsest
-        self.start, self._is_parameter = start, is_parameter
+        self.start, self._is_parameter, self._experts = start, is_parameter, experts
         self.parts = [self._part()]
-        if own.shape == truth.shape and truth.is_floating_point():
-            if is_parameter and is_stack(truth.shape):
-                self.parts += map(self._part, range(len(truth)))
+        if own.shape == truth.shape and truth.is_floating_point() and truth.numel():
+            self.parts += map(self._part, range(experts))
             self.parts += (self._part(below=cut) for cut in gaps_in_size(truth))
         for part, error in zip(self.parts, self.errors(own), strict=True):
             part.noise = error
         # Small values that are mostly rounding, as where terms cancel, mean nothing alone.
-        self.parts = [p for p in self.parts if p.below is None or 4 * p.noise < p.signal]
+        self.parts = [p for p in self.parts if p.below is None or 4 * p.noise <= p.signal]
 
     @property
     def whole(self) -> Part:
@@ -77,15 +77,14 @@ class Target:
             return [math.inf] * len(self.parts)
         on_cpu = value.cpu()
         return [
-            distance(_of(on_cpu, part.expert), _of(self.truth, part.expert), part.below)
+            distance(on_cpu[rows], self.truth[rows], part.below)
             for part in self.parts
+            for rows in [self._rows(part.expert)]
         ]
 
     def index(self, part: Part) -> Any:
         """What picks the part out of a whole tensor."""
-        if part.below is not None:
-            return self.truth.abs() < part.below
-        return ... if part.expert is None else part.expert
+        return self._rows(part.expert) if part.below is None else self.truth.abs() < part.below
 
     def allowed(self, given: torch.dtype = torch.float64) -> list[float]:
         """A result `given` in a coarser dtype gets its rounding, if the model computes in it."""
@@ -106,8 +105,14 @@ class Target:
                 # The errors of a few numbers vary far more from run to run than a norm of many.
                 part.slack = max(part.slack, error * (1.25 if part.elements >= 64 else 3))
 
+    def _rows(self, expert: int | None) -> Any:
+        if expert is None:
+            return ...
+        rows = len(self.truth) // self._experts
+        return slice(expert * rows, (expert + 1) * rows)
+
     def _part(self, expert: int | None = None, below: float | None = None) -> Part:
-        truth = _of(self.truth, expert)
+        truth = self.truth[self._rows(expert)]
         if below is None:
             elements, size = truth.numel(), magnitude(truth)
         else:
@@ -117,18 +122,16 @@ class Target:
             elements, size = sum(counts), math.hypot(*sizes)
         signal = size
         if self.start is not None and elements and not is_discrete(truth):
-            signal = distance(_of(self.start, expert), truth, below)
+            signal = distance(self.start[self._rows(expert)], truth, below)
             if self._is_parameter:
                 # A few roundings of every weight would hide a whole update, so allow one weight's.
                 size = signal + (below or float(torch.linalg.vector_norm(truth, math.inf)))
         if expert is not None and signal <= CANCELLED * self.whole.signal:
             # An idle expert may hold a rounding of the others' values.
-            signal, size = 0, max(size, self.whole.size / math.sqrt(len(self.truth)))
+            signal, size = 0, max(size, self.whole.size / math.sqrt(self._experts))
+        if below is not None and not size:  # a mask's zeros are added to values near 1
+            size = math.sqrt(elements)
         return Part(expert, below, elements, signal, size)
-
-
-def _of(tensor: Tensor, expert: int | None) -> Tensor:
-    return tensor if expert is None else tensor[expert]
 
 
 def allowed_error(noise: float, size: float, elements: int, dtype: torch.dtype) -> float:
@@ -140,25 +143,28 @@ def allowed_error(noise: float, size: float, elements: int, dtype: torch.dtype) 
     return NOISE_FACTOR * noise + FLOOR_EPSILONS * epsilon(dtype) * (size + underflow)
 
 
-def is_stack(shape: Sequence[int]) -> bool:
-    """Whether a parameter is a matrix for each expert. Convolutions have narrower kernels."""
-    return len(shape) == 3 and 1 < shape[0] <= 1024 and min(shape[1:]) >= 8
+def experts_in(name: str, shape: Sequence[int], options: Collection[int]) -> int:
+    """How many experts a parameter stacks, or 0, given how many `options` each choice has."""
+    is_named = bool(re.search(r"(?<!shared_)experts(?!\.\d)", name))
+    if len(shape) == 3 and (is_named or shape[0] in options or min(shape[1:]) >= 8):
+        count = shape[0]  # and not a convolution, whose kernel is narrow
+    elif len(shape) == 2 and is_named:
+        count = max((count for count in options if shape[0] % count == 0), default=0)
+    else:
+        return 0
+    return count if 1 < count <= 1024 else 0
 
 
 def gaps_in_size(truth: Tensor) -> list[float]:
-    """Sizes that part huge values from the rest: far from any value, with many values below."""
-    if truth.numel() < 2:
-        return []
-    flat = truth.flatten()
-    # An odd stride, so as not to keep to one column. The extremes stand for what it steps over.
-    seen = flat[:: len(flat) // SAMPLE | 1]
-    if len(seen) < len(flat):
-        seen = torch.cat([seen, torch.stack(torch.aminmax(flat))])
-    counts = Counter(torch.frexp(seen[seen.isfinite() & (seen != 0)]).exponent.tolist())
-    cuts, below = [], 0
-    for lower, upper in pairwise(sorted(counts)):
+    """Sizes that part huge values from the rest, lying in gaps too wide for chance."""
+    fields = (block.view(torch.int64).bitwise_right_shift(52) & 2047 for block in blocks(truth))
+    histogram = torch.stack([field.bincount(minlength=2048) for field in fields]).sum(0)
+    zeros, *by_field, _ = histogram.tolist()
+    counts = {field - 1022: count for field, count in enumerate(by_field) if count}
+    cuts, below = [1.0] if zeros and min(counts, default=0) >= MASK_EXPONENT else [], 0
+    for lower, upper in pairwise(counts):
         below += counts[lower]
-        # One value in a few is 8 times smaller than the rest by chance; eight together are not.
-        if (empty := upper - lower - 1) >= 3 and empty * below >= 24:
+        # Each empty octave halves the odds of each value below it, and so does each value above.
+        if (empty := upper - lower - 1) >= 3 and empty * below + counts[upper] >= 26:
             cuts.append(2.0 ** (lower + 2))
     return cuts[::-1][:3]

@@ -9,7 +9,7 @@ from torch import nn
 from torch.utils.checkpoint import checkpoint
 
 from pytest_distparallel import WrongResult
-from pytest_distparallel.parity import NearTieWarning, Reference
+from pytest_distparallel.parity import NearTieWarning, Reference, WeakCheckWarning
 from pytest_distparallel.parity.unsharded import baseline
 from pytest_distparallel.parity.unsharded.choices import Choice, flipped, near_ties
 
@@ -89,6 +89,7 @@ def test_a_recomputed_choice_is_flipped_with_the_first():
 
 
 def test_every_kind_of_check_knows_a_flip():
+    warnings.filterwarnings("ignore", "rounding is so large")  # where one number is all there is
     model, x = make_mixture(tied=True)
     reference = Reference(model, x, squares)
     lean(model)
@@ -132,8 +133,10 @@ def test_too_many_ties_to_follow_give_a_warning_and_fixed_routes_make_it_tight(m
     free, fixed = Reference(model, x, squares), Reference(model, (x, routes), with_routes)
     lean(model)
     backward(model, x)
-    with pytest.warns(NearTieWarning, match="(?s)could not be followed.*would pass: .*experts"):
+    with pytest.warns(WeakCheckWarning) as caught:
         free.assert_matches(model)
+    loose, ties = (str(warning.message) for warning in caught)
+    assert "experts (" in loose and "could not be followed" in ties
     model.experts.grad[5] *= 2
     with pytest.raises(WrongResult):
         free.assert_matches(model)

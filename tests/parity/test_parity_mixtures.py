@@ -36,7 +36,7 @@ def expert_parallel(world, seed, dtype):
     shard(model, meshes)
     wrapped = ddp(model, meshes)
     loss = training.backward(wrapped, batch, meshes)
-    gradient = local(model.blocks["1"].mlp.experts.up_weight.grad)[0]
+    gradient = max(local(model.blocks["1"].mlp.experts.up_weight.grad), key=torch.norm)
     return lambda: reference.assert_matches(wrapped, loss), gradient
 
 

@@ -202,3 +202,14 @@ def test_a_bad_truth_is_refused(truth, error, expected):
     model, x = with_activation(cube), make_rows()
     with pytest.raises(error, match=expected):
         Reference(model, x, squares, truth=truth).assert_matches(model, backward(model, x))
+
+
+def test_a_branch_on_a_tensor():
+    def loss_fn(model, x):
+        y = torch.cond(x.sum() > 0, lambda x: model(x).sin(), lambda x: model(x).cos(), (x,))
+        return y.sum()
+
+    model, x = make_mlp(), make_rows().abs()
+    Reference(model, x, loss_fn).assert_matches(
+        model, backward(model, x, lambda m, x: m(x).sin().sum())
+    )

@@ -2,7 +2,7 @@
 
 import pytest
 import torch
-from parity_models import fsdp, make_mlp, make_rows, sgd, squares
+from parity_models import backward, fsdp, make_mlp, make_rows, sgd, squares
 
 from pytest_distparallel import WrongResult
 from pytest_distparallel.parity import CannotCompare, Reference
@@ -129,6 +129,10 @@ def test_an_own_step_is_told_what_it_lost(lost):
         (lambda m: {"step": Trainer, "max_norm": 1.0}, "leave out max_norm="),
         (lambda m: {"step": sgd}, r"step\(model\) returned SGD"),
         (lambda m: {"step": by_hand, "losses": [1.0]}, "to return its loss"),
+        (
+            lambda m: {"step": lambda _: lambda batch: sgd(m).step()},
+            "from outside the model",
+        ),
         (lambda m: {"step": lambda _: by_hand(m)}, "used the original model"),
     ],
 )
@@ -137,3 +141,55 @@ def test_misuse_is_refused_and_leaves_the_model_alone(arguments, expected):
     with pytest.raises(CannotCompare, match=expected):
         Reference(model, BATCHES[0], squares).assert_weights_match(model, **arguments(model))
     torch.testing.assert_close(model.state_dict(), make_mlp().state_dict(), rtol=0, atol=0)
+
+
+def with_scaler(model):
+    optimizer, scaler = sgd(model), torch.amp.GradScaler("cpu", 4.0, growth_interval=2)
+
+    def train(batch):
+        optimizer.zero_grad()
+        scaler.scale(squares(model, batch)).backward()
+        scaler.step(optimizer)
+        scaler.update()
+        return scaler.get_scale()
+
+    return train
+
+
+def with_closure(model):
+    def closure(batch):
+        model.zero_grad()
+        return backward(model, batch)
+
+    optimizer = sgd(model)
+    return lambda batch: optimizer.step(lambda: closure(batch))
+
+
+def with_master_weights(model):
+    masters = [torch.nn.Parameter(p.detach().clone()) for p in model.parameters()]
+    optimizer = torch.optim.SGD(masters, lr=0.5)
+
+    def train(batch):
+        loss = squares(model, batch)
+        gradients = torch.autograd.grad(loss, list(model.parameters()))
+        for master, gradient in zip(masters, gradients, strict=True):
+            master.grad = gradient
+        optimizer.step()
+        for master, parameter in zip(masters, model.parameters(), strict=True):
+            parameter.data.copy_(master.data)
+        return loss
+
+    return train
+
+
+@pytest.mark.parametrize(
+    ("step", "compute_dtype"),
+    [(with_scaler, None), (with_closure, torch.bfloat16), (with_master_weights, None)],
+)
+def test_other_loops(step, compute_dtype):
+    model = make_mlp()
+    reference = Reference(model, BATCHES[0], squares, compute_dtype=compute_dtype)
+    losses = list(map(step(model), BATCHES))
+    reference.assert_weights_match(model, step=step, batches=BATCHES, losses=losses)
+    with pytest.raises(WrongResult):
+        reference.assert_weights_match(model, step=step, batches=BATCHES[:3])

@@ -9,8 +9,9 @@ from parity_models import backward, make_mixture, make_mlp, make_rows, sgd, squa
 from torch import nn
 
 from pytest_distparallel import WrongResult
-from pytest_distparallel.parity import CannotCompare, Reference, WeakCheckWarning
-from pytest_distparallel.parity.tolerance import gaps_in_size
+from pytest_distparallel.parity import CannotCompare, NearTieWarning, Reference, WeakCheckWarning
+from pytest_distparallel.parity.nests import enclosed_in
+from pytest_distparallel.parity.tolerance import experts_in, gaps_in_size
 
 pytestmark = pytest.mark.filterwarnings("error::pytest_distparallel.parity.WeakCheckWarning")
 
@@ -113,7 +114,13 @@ class Slotted:
         self.keys = keys
 
 
+class Batch(dict):
+    def __init__(self, extra):
+        self.extra = extra
+
+
 CONTAINERS = {
+    r"1\.extra": Batch,
     r"1\.keys": Cache,
     r"1\.keys\.0\.keys": lambda y: Slotted([Cache(y)]),
     r"1": lambda y: y.detach().numpy(),
@@ -153,3 +160,67 @@ def test_a_list_of_losses_may_be_empty_on_some_ranks_but_not_on_all(world):
     for name, empty in ("losses", []), ("grad_norms", []), ("losses", [None]):
         with pytest.raises(CannotCompare, match="empty on every rank"):
             reference.assert_weights_match(model, sgd, **{name: empty}, replicated=True)
+
+
+@pytest.mark.parametrize("open_values", ["logits", "zeros"])
+def test_a_few_open_places_in_a_large_mask(open_values):
+    def run(model, x, fault=0):
+        logits = model(x)[0, :3].float() * (open_values == "logits") + fault
+        return torch.full([32_000], -1e4).index_put([torch.tensor([5, 900, 901])], logits)
+
+    model, x = make_mlp(), make_rows()
+    reference = Reference(model, x, run)
+    reference.assert_outputs_match(model, run(model, x))
+    with pytest.raises(WrongResult, match="among its values below"):
+        reference.assert_outputs_match(model, run(model, x, fault=1e-3))
+
+
+@pytest.mark.parametrize(
+    ("name", "shape", "expected"),
+    [
+        ("mlp.w", (64, 16, 8), 64),
+        ("mlp.lora", (8, 16, 4), 8),
+        ("conv.weight", (64, 16, 3), 0),
+        ("mlp.experts.w1", (8 * 32, 16), 8),
+        ("mlp.experts.bias", (8, 16), 8),
+        ("mlp.experts.3.up.weight", (32, 16), 0),
+        ("mlp.shared_experts.up.weight", (32, 16), 0),
+        ("mlp.router.weight", (8, 16), 0),
+    ],
+)
+def test_stacks_of_experts_are_recognised(name, shape, expected):
+    assert experts_in(name, shape, {2, 8}) == expected
+
+
+def test_a_cache_with_no_counterpart_is_named_and_fails_nothing():
+    def run(model, x, heads=3):
+        cache = Cache(model(x)[:, :heads])
+        cache.length = heads
+        return model(x), cache
+
+    model, x = make_mlp(), make_rows()
+    outputs = run(model, x, heads=1)
+    outputs[1].extra = x
+    with pytest.warns(WeakCheckWarning, match=r"compared: output\.1\.keys \(wrong shape.*1\.extra"):
+        Reference(model, x, run).assert_outputs_match(model, outputs)
+
+
+def test_objects_that_all_refer_to_one_another_are_opened_once():
+    nodes = [Cache(torch.ones(1)) for _ in range(30)]
+    for node in nodes:
+        node.neighbours = list(nodes)
+    assert len(list(enclosed_in(nodes, ""))) == 30
+
+
+def test_a_near_tie_and_a_weakness_are_two_warnings():
+    model, x = make_mixture(tied=True)
+    model.spare = nn.Parameter(torch.ones(2))
+
+    def loss_fn(model, x):
+        return squares(model, x) + 0 * model.spare.sum()
+
+    reference = Reference(model, x, loss_fn)
+    model.lean = torch.eye(8)[2] * 5e-8
+    with pytest.warns(WeakCheckWarning) as caught:
+        reference.assert_matches(model, backward(model, x, loss_fn))
+    assert [warning.category for warning in caught] == [WeakCheckWarning, NearTieWarning]

@@ -17,7 +17,7 @@ from pytest_distparallel.parity.names import LOSS, OUTPUT, parameters_of
 from pytest_distparallel.parity.tolerance import CANCELLED, Target
 from pytest_distparallel.parity.unsharded import programs
 from pytest_distparallel.parity.unsharded.baseline import Baseline
-from pytest_distparallel.parity.unsharded.programs import NOT_A_LOSS, RETURNED
+from pytest_distparallel.parity.unsharded.programs import ENCLOSED, NOT_A_LOSS, RETURNED
 
 FORWARD_FAULT = "The loss is wrong too, so look in the forward pass."
 
@@ -40,8 +40,18 @@ def gradients(baseline: Baseline) -> Expected:
 
 def outputs(baseline: Baseline) -> Expected:
     returned = {n: target for n, target in baseline.targets.items() if n.startswith(RETURNED)}
-    targets = {name.removeprefix(RETURNED): target for name, target in returned.items()}
-    return Expected(targets, _explain, baseline, required=list(targets))
+    targets = {name.lstrip(RETURNED): target for name, target in returned.items()}
+    enclosed = {name.lstrip(RETURNED) for name in returned if name.startswith(ENCLOSED)}
+    holders = tuple({name.rpartition(".")[0] + "." for name in enclosed})
+
+    def is_optional(name: str) -> bool:
+        return name in enclosed or (name not in targets and name.startswith(holders))
+
+    # An auxiliary loss that is switched off is zero on purpose.
+    scalars = [n for n, t in targets.items() if n != OUTPUT and not (t.truth.ndim or t.truth.any())]
+    return Expected(
+        targets, _explain, baseline, list(targets), inert=scalars, is_optional=is_optional
+    )
 
 
 def gradient_norm(baseline: Baseline) -> Expected:

@@ -126,7 +126,7 @@ class ModuleJudge:
             f"{row.name}{replace(row, pattern='taken for a stage').where}" for row in doubtful
         ]
         note = (
-            skipped and f"Not compared, as they fit no slice of the reference's: {some(skipped)}."
+            skipped and f"not compared, as they fit no slice of the reference's: {some(skipped)}."
         )
         if rows:
             return Conclusion(
@@ -135,7 +135,7 @@ class ModuleJudge:
                 "Modules are listed as they finish. If the first has submodules that are not "
                 "listed, the fault is in its own code or hooks, or in the code just before it.",
                 compared=True,
-            ).with_note(note or None)
+            ).with_note(f"N{note[1:]}" if note else None)
         sound = compared - stages
         for (module, path), why in unfit.items():
             if not any(outer != module and encloses(outer, module) for outer in sound):

@@ -11,7 +11,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from pytest_distparallel.parity.conclusion import CannotCompare, Conclusion, Row, spans
+from pytest_distparallel.parity.conclusion import CannotCompare, Conclusion, Row, some, spans
 from pytest_distparallel.parity.judging.patterns import is_systematic, pattern_of
 from pytest_distparallel.parity.judging.sightings import Sighting
 from pytest_distparallel.parity.judging.weakness import weakness_of
@@ -45,6 +45,8 @@ class Expected:
     ignored: Collection[str] = ()
     inert: Collection[str] = ()
     """Names that are zero, or unchanged, whatever the weights. A weak check loses nothing there."""
+    is_optional: Callable[[str], bool] = lambda name: False
+    """Whether the lack of a counterpart is only worth a warning, as in a sharded cache."""
 
 
 @dataclass(frozen=True)
@@ -126,13 +128,12 @@ class TensorJudge:
         if expected.baseline:
             every = [s for suspects in self._suspects.values() for s in suspects]
             expected.baseline.refine_while(lambda: any(s.error < math.inf for s in wrong(every)))
-        rows = dict(self._misfits)
+        rows = {
+            name: row for name, row in self._unmatched().items() if not expected.is_optional(name)
+        }
         for name, suspects in self._suspects.items():
             if still := wrong(suspects):
                 rows.setdefault(name, _row(still))
-        for name in expected.required:
-            if name not in self._seen:
-                rows[name] = Row(name, frozenset(), "no rank holds it")
         # A name that the reference lacks usually explains the rest, so it goes first.
         order = {name: index for index, name in enumerate([*expected.targets, *expected.zero])}
         return [rows[name] for name in sorted(rows, key=lambda name: order.get(name, -1))]
@@ -140,11 +141,20 @@ class TensorJudge:
     def conclusion(self) -> Conclusion:
         if rows := self.rows():
             return Conclusion(self.expected.explain(rows, self), compared=True)
+        unmatched = self._unmatched()
         if not self.compared:
             raise CannotCompare("no rank passed anything to compare")
-        names = set(self.compared) - set(self.expected.inert)
+        skipped = some([f"{row.name} ({row.pattern})" for row in unmatched.values()])
+        if unmatched.keys() >= set(self.compared):
+            raise CannotCompare(f"nothing could be compared: {skipped}")
+        names = set(self.compared) - set(self.expected.inert) - unmatched.keys()
         targets = {name: t for name, t in self.expected.targets.items() if name in names}
-        return Conclusion().with_warning(weakness_of(targets))
+        passed = Conclusion().with_warning(skipped and f"not compared: {skipped}")
+        return passed.with_warning(weakness_of(targets))
+
+    def _unmatched(self) -> dict[str, Row]:
+        absent = (name for name in self.expected.required if name not in self._seen)
+        return self._misfits | {name: Row(name, frozenset(), "no rank holds it") for name in absent}
 
     def _expect_zero(self, name: str, label: str, held: Mapping[Piece, Tensor]) -> None:
         if moved := frozenset(piece.rank for piece, tensor in held.items() if tensor.any()):

@@ -6,6 +6,7 @@ import math
 from collections import Counter
 from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass, field
+from itertools import chain
 
 import torch
 from torch import Tensor
@@ -25,7 +26,12 @@ from pytest_distparallel.parity.names import (
     parameters_of,
     parts_of,
 )
-from pytest_distparallel.parity.nests import tensors_in, unreadable_in
+from pytest_distparallel.parity.nests import (
+    differentiable_in,
+    enclosed_in,
+    tensors_in,
+    unreadable_in,
+)
 from pytest_distparallel.parity.recording import Record
 from pytest_distparallel.parity.sharded.declarations import Declarations, Shards
 from pytest_distparallel.parity.sharded.layout import Piece, Reduced
@@ -87,14 +93,14 @@ class Holding:
                 self._add_gradient(alias, parameter)
 
     def add_input_gradients(self, batch: object) -> None:
-        inputs = [(path, x) for path, x in tensors_in(batch, "batch") if x.requires_grad]
+        inputs = list(differentiable_in(batch, "batch"))
         if not inputs:
             raise CannotCompare("batch= holds no tensor that requires a gradient: leave it out")
         for path, tensor in inputs:
             self._add_gradient(path, tensor)
 
     def add_outputs(self, outputs: object) -> None:
-        for path, tensor in tensors_in(outputs, OUTPUT):
+        for path, tensor in chain(tensors_in(outputs, OUTPUT), enclosed_in(outputs, OUTPUT)):
             self.add(path, tensor)
         self._unreadable = unreadable_in(outputs, OUTPUT)
 

@@ -9,7 +9,7 @@ from torch import Tensor
 
 from pytest_distparallel.parity.conclusion import CannotCompare
 from pytest_distparallel.parity.measures import exact, is_discrete
-from pytest_distparallel.parity.tolerance import Target
+from pytest_distparallel.parity.tolerance import Target, experts_in
 from pytest_distparallel.parity.unsharded import programs, soundness
 from pytest_distparallel.parity.unsharded.choices import Choices
 from pytest_distparallel.parity.unsharded.programs import Program
@@ -62,7 +62,7 @@ class Baseline:
 
     @property
     def may_have_ties(self) -> bool:
-        return any(c.margin is not None and c.margin.any() for c in self.choices.values())
+        return any(c.is_rounded for c in self.choices.values())
 
     def of(self, program: Program, start: Mapping[str, Tensor] | None = None) -> Baseline:
         """The baseline of another program."""
@@ -109,6 +109,7 @@ class Baseline:
 
     def _targets(self, own: Outcome, truth: Outcome) -> dict[str, Target]:
         leaves = programs.leaves_of(self.model.model, self.model.batch)
+        options = {c.scores.shape[1] for c in truth.choices.values() if c.is_rounded}
         targets = {}
         for name in truth.results | own.results:
             value, true = own.results.get(name), truth.results.get(name)
@@ -118,12 +119,14 @@ class Baseline:
             if value is None and true is not None and name in leaves:
                 value = torch.zeros_like(true)
             if value is not None and true is not None:
+                is_parameter = isinstance(leaves.get(name), torch.nn.Parameter)
                 targets[name] = Target(
                     _with_lowest_of(value, true),
                     value,
                     own.coarsest,
                     start=self._start.get(name),
-                    is_parameter=isinstance(leaves.get(name), torch.nn.Parameter),
+                    is_parameter=is_parameter,
+                    experts=experts_in(name, true.shape, options) if is_parameter else 0,
                 )
         return targets
 

@@ -55,6 +55,10 @@ class Choice:
     margin: Tensor | None = None
     """For each row, the gap that rounding can close. None until a second precision shows it."""
 
+    @property
+    def is_rounded(self) -> bool:
+        return self.margin is not None and bool(self.margin.any())
+
 
 Choices = Mapping[Key, Choice]
 
@@ -160,7 +164,7 @@ def flipped(choices: Choices, ties: Iterable[Tie]) -> Choices:
 
 
 def _ties_in(key: Key, choice: Choice) -> Iterable[Tie]:
-    if choice.margin is None or not choice.margin.any():
+    if choice.margin is None or not choice.is_rounded:
         return
     scores, options = choice.scores.sort(-1)
     order = torch.arange(choice.picked.shape[1], device=CPU).expand_as(choice.picked)

@@ -21,11 +21,13 @@ from pytest_distparallel.parity.names import (
     parameters_of,
     walk,
 )
-from pytest_distparallel.parity.nests import copy_with, tensors_in
+from pytest_distparallel.parity.nests import copy_with, differentiable_in, enclosed_in, tensors_in
 from pytest_distparallel.parity.recording import recording
 
 RETURNED = "."
 """Starts the names of what loss_fn returns, since a model may have a layer called "output"."""
+ENCLOSED = RETURNED * 2
+"""Starts the names of what it returns as arrays or inside other objects."""
 NOT_A_LOSS = (
     "loss_fn did not return a scalar with a gradient, or the Reference was made under no_grad: "
     "return the loss alone, or check what it returns with assert_outputs_match"
@@ -98,6 +100,7 @@ def step(run: Run) -> Results:
                 leaf.register_post_accumulate_grad_hook(partial(_move_last, finished, name))
         output = run.loss_fn(run.model, batch)
         results = {path: t.detach() for path, t in tensors_in(output, RETURNED + OUTPUT)}
+        results |= {path: t.detach() for path, t in enclosed_in(output, ENCLOSED + OUTPUT)}
         if _is_loss(output):
             output.backward(torch.full_like(output, run.loss_scale))
         found = {name: leaves[name].grad for name in finished}
@@ -130,7 +133,8 @@ def weights(model: nn.Module) -> Results:
 
 def leaves_of(model: nn.Module, batch: object) -> Results:
     """What can have a gradient."""
-    return _distinct([*parameters_of(model), *tensors_in(batch, "batch")])
+    inputs = [*tensors_in(batch, "batch"), *differentiable_in(batch, "batch")]
+    return _distinct([*parameters_of(model), *inputs])
 
 
 def _set_data(parameter: Tensor, data: Tensor) -> None:

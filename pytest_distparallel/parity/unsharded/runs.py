@@ -14,7 +14,7 @@ import numpy
 import torch
 from torch import Tensor, nn
 
-from pytest_distparallel.internals.of_torch_models import plain_flex_attention, unwatched
+from pytest_distparallel.internals.of_torch_models import plain_higher_order_operators, unwatched
 from pytest_distparallel.parity.conclusion import CannotCompare, describe_error, some
 from pytest_distparallel.parity.measures import CPU, exact
 from pytest_distparallel.parity.names import parameters_of
@@ -165,7 +165,7 @@ class Unsharded:
             stack.enter_context(torch.set_grad_enabled(self._grad_enabled))
             # Dynamo would give up for good on each function that it met under a dispatch mode.
             stack.enter_context(torch.compiler.set_stance("force_eager"))
-            stack.enter_context(plain_flex_attention())
+            stack.enter_context(plain_higher_order_operators())
             yield
 
 

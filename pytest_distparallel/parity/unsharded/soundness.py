@@ -89,7 +89,7 @@ def check_kernels(
                 "scale the loss or the inputs down"
             )
         if noise > (bound := slack[name] + trace + KERNEL_FACTOR * predicted):
-            label = name.removeprefix(programs.RETURNED)
+            label = name.lstrip(programs.RETURNED)
             rows.append(Row(label, frozenset(), "", noise / size, bound / size))
     if rows:
         suspect = "a kernel" if model.truth is None else "a kernel or the model given as truth="

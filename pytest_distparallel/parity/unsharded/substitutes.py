@@ -9,11 +9,16 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from pytest_distparallel.internals.of_torch_models import GROUPED_PRODUCT, decomposition_of
+from pytest_distparallel.internals.of_torch_models import (
+    GROUPED_PRODUCT,
+    UNSCALE,
+    UPDATE_SCALE,
+    decomposition_of,
+)
 
 
 def substitute_for(operator: Any) -> Callable[..., Any] | None:
-    return grouped_product if str(operator) == GROUPED_PRODUCT else decomposition_of(operator)
+    return SUBSTITUTES.get(str(operator)) or decomposition_of(operator)
 
 
 def grouped_product(
@@ -38,3 +43,26 @@ def grouped_product(
         else:
             product[:, cut] = left[group] @ right[:, cut]
     return product
+
+
+def unscale(gradients: list[Tensor], found_inf: Tensor, inverse_scale: Tensor) -> None:
+    """Half of `GradScaler`, whose own state must be float32."""
+    for gradient in gradients:
+        found_inf.masked_fill_(~gradient.isfinite().all(), 1)
+        gradient.mul_(inverse_scale)
+
+
+def update_scale(
+    scale: Tensor, clean_steps: Tensor, found_inf: Tensor, growth: float, backoff: float, wait: int
+) -> Tensor:
+    if found_inf:
+        clean_steps.zero_()
+        return scale.mul_(backoff)
+    return scale if clean_steps.add_(1).remainder_(wait) else scale.mul_(growth)
+
+
+SUBSTITUTES: dict[str, Callable[..., Any]] = {
+    GROUPED_PRODUCT: grouped_product,
+    UNSCALE: unscale,
+    UPDATE_SCALE: update_scale,
+}

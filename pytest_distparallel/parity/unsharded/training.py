@@ -5,6 +5,7 @@ from __future__ import annotations
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from enum import Enum
+from functools import partial
 from typing import Any
 
 import torch
@@ -15,6 +16,7 @@ from torch.optim.optimizer import (
     register_optimizer_step_pre_hook,
 )
 
+from pytest_distparallel.internals.of_torch_models import TorchDispatchMode
 from pytest_distparallel.parity.conclusion import CannotCompare
 from pytest_distparallel.parity.names import GRADIENT_NORM, LOSS, at_step
 from pytest_distparallel.parity.unsharded.programs import Results, Run, weights
@@ -64,7 +66,7 @@ class Training:
 
 def _with_optimizer(run: Run, make_optimizer: MakeOptimizer, max_norm: float | None) -> Train:
     optimizer = make_optimizer(run.model)
-    if not isinstance(optimizer, Optimizer) or not _belongs_to(run.model, optimizer):
+    if not isinstance(optimizer, Optimizer) or _strangers(run.model, optimizer):
         raise CannotCompare(
             "optimizer must build a new optimizer for the model it is given, "
             "as in lambda model: torch.optim.SGD(model.parameters(), lr=0.1)"
@@ -82,15 +84,30 @@ def _with_optimizer(run: Run, make_optimizer: MakeOptimizer, max_norm: float | N
 
 
 def _with_own_step(run: Run, make_step: MakeStep, stepped: list[Optimizer]) -> Train:
-    if not callable(step := make_step(run.model)):
+    with _Allocations() as made:
+        step = make_step(run.model)
+    if not callable(step):
         raise CannotCompare(
             f"step(model) returned {type(step).__name__}: it must build the optimizers, and "
             "return the function that trains on one batch"
         )
 
-    def before_step(optimizer: Optimizer, args: object, kwargs: object) -> None:
+    def computed(closure: Callable[[], object]) -> object:
+        with run.computing():
+            return closure()
+
+    def before_step(optimizer: Optimizer, args: Any, kwargs: Any) -> Any:
+        # Master weights are made by step(model). Any other stranger is the user's own.
+        if any(p.data_ptr() not in made.addresses for p in _strangers(run.model, optimizer)):
+            raise CannotCompare(
+                "step(model) steps an optimizer over tensors from outside the model it is given: "
+                "build the optimizers inside it, and make every trained tensor a parameter"
+            )
         stepped.append(optimizer)
         run.swap_out()
+        closures = tuple(partial(computed, a) if callable(a) else a for a in args[1:])
+        named = {key: partial(computed, a) if callable(a) else a for key, a in kwargs.items()}
+        return (args[0], *closures), named
 
     def train(batch: object) -> Results:
         with (
@@ -109,6 +126,18 @@ def _with_own_step(run: Run, make_step: MakeStep, stepped: list[Optimizer]) -> T
     return train
 
 
-def _belongs_to(model: nn.Module, optimizer: Optimizer) -> bool:
+def _strangers(model: nn.Module, optimizer: Optimizer) -> list[Tensor]:
     own = set(map(id, model.parameters()))
-    return all(id(p) in own for group in optimizer.param_groups for p in group["params"])
+    return [p for group in optimizer.param_groups for p in group["params"] if id(p) not in own]
+
+
+class _Allocations(TorchDispatchMode):
+    def __init__(self) -> None:
+        super().__init__()
+        self.addresses: set[int] = set()
+
+    def __torch_dispatch__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        result = func(*args, **(kwargs or {}))
+        if isinstance(result, Tensor) and result.layout == torch.strided:
+            self.addresses.add(result.data_ptr())
+        return result
