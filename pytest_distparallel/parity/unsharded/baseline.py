@@ -86,7 +86,10 @@ class Baseline:
             return
         while self._perturbed_runs < PERTURBED_RUNS and is_wrong():
             nudges = torch.Generator().manual_seed(self._perturbed_runs)
-            results = self.model.in_own_precision(self.program, self.choices, nudges).results
+            # Ranks divide the loss by other counts, and a constant rounds alike for every token.
+            # That is lost in the rounding of 16 bits, where a scale would only add noise.
+            scale = 1 if self.coarsest.itemsize <= 2 else 1 - (2 * self._perturbed_runs + 1) / 32
+            results = self.model.in_own_precision(self.program, self.choices, nudges, scale).results
             for name, target in self.targets.items():
                 if (value := results.get(name)) is not None:
                     target.sample(value)

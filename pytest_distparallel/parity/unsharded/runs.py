@@ -66,7 +66,11 @@ class Unsharded:
         self._originals = {id(parameter) for model in models for parameter in model.parameters()}
 
     def in_own_precision(
-        self, program: Program, held: Choices, nudges: torch.Generator | None = None
+        self,
+        program: Program,
+        held: Choices,
+        nudges: torch.Generator | None = None,
+        loss_scale: float = 1.0,
     ) -> Outcome:
         """On the device. With `nudges`, some weights and inputs move to the next number."""
 
@@ -88,8 +92,7 @@ class Unsharded:
                 self.batch,
                 lambda tensor: _nudged(tensor.clone(), nudges),
                 lambda tensor: _nudged(cast(tensor), nudges),
-                # Ranks divide by other counts, and a constant rounds alike for every token.
-                1 if nudges is None else 1 - (2 * (nudges.initial_seed() % 8) + 1) / 32,
+                loss_scale,
             )
             mode = Watching(model, self._originals, held)
             try:
