@@ -91,7 +91,7 @@ class Baseline:
             scale = 1 if self.coarsest.itemsize <= 2 else 1 - (2 * self._perturbed_runs + 1) / 32
             results = self.model.in_own_precision(self.program, self.choices, nudges, scale).results
             for name, target in self.targets.items():
-                if (value := results.get(name)) is not None:
+                if (value := results.pop(name, None)) is not None:
                     target.sample(value)
             self._perturbed_runs += 1
 

@@ -13,7 +13,6 @@ import torch
 from torch import Tensor, nn
 
 from pytest_distparallel.parity.conclusion import CannotCompare
-from pytest_distparallel.parity.measures import exact
 from pytest_distparallel.parity.names import (
     GRADIENT_NORM,
     OUTPUT,
@@ -36,7 +35,7 @@ NOT_A_LOSS = (
 Results = dict[str, Tensor]
 
 
-@dataclass(frozen=True)
+@dataclass
 class Run:
     """A fresh copy of the model, in the precision of one run."""
 
@@ -47,6 +46,8 @@ class Run:
     convert_weight: Callable[[Tensor], Tensor]
     loss_scale: float = 1.0
     """Undone afterwards, so it only changes how the backward pass rounds."""
+    keeps_updates: bool = False
+    """Whether what is done by hand to the weights swapped in must reach the stored ones."""
     _lent: list[tuple[Tensor, Tensor, Tensor]] = field(default_factory=list)
 
     def batch(self, batch: object) -> object:
@@ -63,13 +64,13 @@ class Run:
         for parameter in () if self._lent else self.model.parameters():
             stored = parameter.data
             if (lent := self.convert_weight(stored)) is not stored:
-                self._lent.append((parameter, stored, lent.clone()))
+                self._lent.append((parameter, stored, lent.clone() if self.keeps_updates else lent))
                 _set_data(parameter, lent)
 
     def swap_out(self) -> None:
         while self._lent:
             parameter, stored, lent = self._lent.pop()
-            if not torch.equal(parameter.data, lent):  # updated by hand
+            if self.keeps_updates and not torch.equal(parameter.data, lent):
                 stored += parameter.data.to(stored.dtype) - lent.to(stored.dtype)
             _set_data(parameter, stored)
 
@@ -106,7 +107,7 @@ def step(run: Run) -> Results:
         found = {name: leaves[name].grad for name in finished}
     gradients = {name: g.to_dense() for name, g in found.items() if g is not None}
     if run.loss_scale != 1:
-        gradients = {name: exact(g) / run.loss_scale for name, g in gradients.items()}
+        gradients = {name: g / run.loss_scale for name, g in gradients.items()}
     return results | gradients
 
 

@@ -84,6 +84,7 @@ def _with_optimizer(run: Run, make_optimizer: MakeOptimizer, max_norm: float | N
 
 
 def _with_own_step(run: Run, make_step: MakeStep, stepped: list[Optimizer]) -> Train:
+    run.keeps_updates = True
     with _Allocations() as made:
         step = make_step(run.model)
     if not callable(step):
