@@ -5,14 +5,13 @@ from __future__ import annotations
 from collections.abc import Callable
 from functools import partial
 
-import torch
 from torch import Tensor, nn
 from torch.distributed import ProcessGroup
-from torch.distributed.tensor import DTensor
 
 from pytest_distparallel.suites.context_parallel.split import Split
 from pytest_distparallel.suites.gpt.data import Batch, token_loss
 from pytest_distparallel.suites.gpt.model import GPT, Attention
+from pytest_distparallel.suites.megatron import mappings
 from pytest_distparallel.suites.megatron.mappings import SEQUENCE, all_reduce
 
 
@@ -35,14 +34,9 @@ def own_loss(model: nn.Module, batch: Batch, split: Split) -> Tensor:
     return token_loss(model(own.tokens), own.targets, batch.count)
 
 
-@torch.no_grad()
 def sum_gradients(model: nn.Module, group: ProcessGroup) -> None:
     """The ranks of `group` hold the same shard of a DTensor, so its local parts add up."""
-    gradients = [weight.grad for weight in model.parameters() if weight.grad is not None]
-    parts = [each.to_local() if isinstance(each, DTensor) else each for each in gradients]
-    totals = all_reduce(torch.cat([part.flatten() for part in parts]), group)
-    for part, total in zip(parts, totals.split([part.numel() for part in parts]), strict=True):
-        part.copy_(total.view_as(part))
+    mappings.sum_gradients(model.parameters(), group)
 
 
 def backward(model: nn.Module, batch: Batch, split: Split) -> Tensor:

@@ -11,15 +11,14 @@ from collections.abc import Callable
 from functools import partial
 from typing import Any
 
-import torch
 import torch.distributed as dist
 from torch import Tensor, nn
 from torch.distributed.device_mesh import DeviceMesh
 from torch.distributed.fsdp import FSDPModule, fully_shard
-from torch.distributed.tensor import DTensor
 from torch.nn.parallel import DistributedDataParallel
 
 from pytest_distparallel.suites.expert_parallel.meshes import Meshes
+from pytest_distparallel.suites.gpt.dtensors import local
 from pytest_distparallel.suites.gpt.experts import mixtures
 
 Wrap = Callable[[nn.Module, Meshes], nn.Module]
@@ -66,8 +65,3 @@ def _fully_shard(module: nn.Module, mesh: DeviceMesh) -> Any:
 
 def expert_weights(model: nn.Module) -> dict[str, Tensor]:
     return {name: weight for name, weight in model.named_parameters() if ".experts." in name}
-
-
-@torch.no_grad()
-def local(tensor: Tensor) -> Tensor:
-    return tensor.to_local() if isinstance(tensor, DTensor) else tensor

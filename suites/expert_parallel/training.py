@@ -7,9 +7,10 @@ from collections.abc import Iterable
 import torch
 from torch import Tensor, nn
 
-from pytest_distparallel.suites.expert_parallel.data_parallel import expert_weights, local
+from pytest_distparallel.suites.expert_parallel.data_parallel import expert_weights
 from pytest_distparallel.suites.expert_parallel.meshes import Meshes
 from pytest_distparallel.suites.gpt.data import Batch, make_batch
+from pytest_distparallel.suites.gpt.dtensors import local
 from pytest_distparallel.suites.gpt.experts import Mixture, MoEStage, make_moe_stage, moe_loss
 from pytest_distparallel.suites.gpt.model import GPT, GPTConfig, randomize
 from pytest_distparallel.suites.megatron.mappings import all_reduce

@@ -5,12 +5,11 @@ from __future__ import annotations
 from collections.abc import Sequence
 from copy import deepcopy
 
-import torch
 import torch.distributed as dist
 from torch import Tensor, nn
 from torch.distributed.device_mesh import DeviceMesh
-from torch.distributed.tensor import DTensor
 
+from pytest_distparallel.suites.gpt.dtensors import local
 from pytest_distparallel.suites.gpt.model import GPT
 
 
@@ -58,7 +57,7 @@ def sum_tied_gradients(stages: Sequence[Stage], mesh: DeviceMesh) -> None:
         for stage in stages
         if stage.config.tied and stage.is_first != stage.is_last
     ]
-    gradients = [_local(weight.grad) for weight in weights if weight.grad is not None]
+    gradients = [local(weight.grad) for weight in weights if weight.grad is not None]
     if len(gradients) == 2:
         gradients[1].copy_(gradients[0].add_(gradients[1]))
     elif gradients:
@@ -72,8 +71,3 @@ def sum_tied_gradients(stages: Sequence[Stage], mesh: DeviceMesh) -> None:
         for work in dist.batch_isend_irecv(exchange):
             work.wait()
         gradients[0].add_(theirs)
-
-
-@torch.no_grad()
-def _local(tensor: Tensor) -> Tensor:
-    return tensor.to_local() if isinstance(tensor, DTensor) else tensor

@@ -14,6 +14,7 @@ from torch.distributed.pipelining import PipelineStage
 from torch.distributed.tensor import DTensor
 
 from pytest_distparallel.suites.gpt.data import Batch
+from pytest_distparallel.suites.gpt.dtensors import local
 from pytest_distparallel.suites.gpt.model import GPT
 from pytest_distparallel.suites.gpt.sharding import shard
 from pytest_distparallel.suites.gpt.staging import Stage, make_stage, sum_tied_gradients
@@ -119,7 +120,7 @@ class Trainer:
         for stage, optimizer in zip(self.stages, self.optimizers, strict=True):
             # Shard by shard: DTensor takes longer to plan this product than a whole step takes.
             for weight in stage.parameters():
-                _local(weight.grad).mul_(scale)
+                local(weight.grad).mul_(scale)
             optimizer.step()
             optimizer.zero_grad()
 
@@ -172,8 +173,4 @@ def _materialize(stage: Stage, device: torch.device) -> None:
         # A seed for each weight keeps replicas equal, whatever the sizes of the shards before it.
         generator = torch.Generator(device).manual_seed(seed)
         mean = 1.0 if name.endswith("norm.weight") else 0.0
-        _local(weight).normal_(mean, 0.02, generator=generator)
-
-
-def _local(tensor: Any) -> Tensor:
-    return tensor.to_local() if isinstance(tensor, DTensor) else tensor
+        local(weight).normal_(mean, 0.02, generator=generator)

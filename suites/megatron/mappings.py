@@ -11,6 +11,8 @@ import torch.distributed as dist
 from torch import Tensor
 from torch.distributed import ProcessGroup
 
+from pytest_distparallel.suites.gpt.dtensors import local
+
 SEQUENCE, FEATURES = 1, -1
 
 Step = Callable[[Tensor, ProcessGroup], Tensor]
@@ -45,7 +47,7 @@ def reduce_scatter(x: Tensor, group: ProcessGroup, dim: int) -> Tensor:
 
 def sum_gradients(parameters: Iterable[Tensor], group: ProcessGroup, scale: float = 1) -> None:
     """In place, with one collective for them all."""
-    gradients = [parameter.grad for parameter in parameters if parameter.grad is not None]
+    gradients = [local(parameter.grad) for parameter in parameters if parameter.grad is not None]
     if not gradients:
         return
     total = all_reduce(torch.cat([gradient.flatten() for gradient in gradients]), group) * scale

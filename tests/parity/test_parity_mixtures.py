@@ -15,9 +15,10 @@ from transformers import AutoModelForCausalLM, MixtralConfig
 from pytest_distparallel import WrongResult
 from pytest_distparallel.parity import Reference, WeakCheckWarning
 from pytest_distparallel.suites.expert_parallel import training
-from pytest_distparallel.suites.expert_parallel.data_parallel import ddp, local
+from pytest_distparallel.suites.expert_parallel.data_parallel import ddp
 from pytest_distparallel.suites.expert_parallel.meshes import make_meshes
 from pytest_distparallel.suites.expert_parallel.sharding import shard
+from pytest_distparallel.suites.gpt.dtensors import local
 
 pytestmark = pytest.mark.world(2)
 FAULTS = {torch.float32: 1.01, torch.bfloat16: 1.25}
