@@ -11,7 +11,9 @@ from package_source import DEFINITIONS, PACKAGE, ROOT, home_of, is_foreign, is_w
 # Lowest first. Each may import itself and those before it.
 LAYERS = [
     "internals",
+    "wording",
     "outcomes",
+    "tools",
     "world",
     "devices",
     "hookspecs",

@@ -14,7 +14,7 @@ import pytest
 from pytest_distparallel import rank
 from pytest_distparallel.controller.marking import HAS_BORROWED
 from pytest_distparallel.internals import of_pytest
-from pytest_distparallel.verdict.wording import count
+from pytest_distparallel.wording import count
 
 _REASON_FIELD = "distparallel_not_adopted"
 _ADOPTED_FIELD = "distparallel_adopted"

@@ -13,7 +13,7 @@ from pytest_distparallel import devices
 from pytest_distparallel.devices import Device, Survey
 from pytest_distparallel.outcomes import Environment, RunFacts
 from pytest_distparallel.settings import Settings
-from pytest_distparallel.verdict.wording import simulation_notice
+from pytest_distparallel.wording import simulation_notice
 
 _SESSION = [
     *("--pyargs", f"{__package__}.doctor_trial"),

@@ -9,8 +9,8 @@ from typing import Any
 
 import pytest
 
-from pytest_distparallel.verdict.wording import label_lines
 from pytest_distparallel.wire.messages import OUTPUT_LIMIT, Output
+from pytest_distparallel.wording import label_lines
 
 _LONGEST_PARTIAL_LINE = 1 << 16
 

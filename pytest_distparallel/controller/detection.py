@@ -23,9 +23,9 @@ from pytest_distparallel.host.hazards import Hazards
 from pytest_distparallel.host.import_watch import ImportWatch
 from pytest_distparallel.host.spawn import python_command
 from pytest_distparallel.settings import Settings
-from pytest_distparallel.verdict.wording import describe_exit
 from pytest_distparallel.wire import lifetime
 from pytest_distparallel.wire.rank_variables import Torchrun
+from pytest_distparallel.wording import describe_exit
 
 _SURVEY_PATIENCE = 300
 

@@ -11,11 +11,11 @@ import pytest
 
 from pytest_distparallel.controller.hosts import Hosts
 from pytest_distparallel.host.torchrun import first_machine_address, keep_alive, launcher_store
-from pytest_distparallel.verdict.wording import count, name_ranks
 from pytest_distparallel.wire.channel import Channel
 from pytest_distparallel.wire.messages import Hello
 from pytest_distparallel.wire.ports import listen_on
 from pytest_distparallel.wire.rank_variables import Torchrun
+from pytest_distparallel.wording import count, name_ranks
 
 # A connection that has said this much, in reads, and not introduced itself is not a host.
 _MAX_READS = 8192

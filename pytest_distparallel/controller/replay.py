@@ -20,8 +20,8 @@ from pytest_distparallel.verdict.aftermath import Aftermath
 from pytest_distparallel.verdict.fate import FAILED, ISOLATED
 from pytest_distparallel.verdict.judging import Verdict
 from pytest_distparallel.verdict.records import warnings_of
-from pytest_distparallel.verdict.wording import label_lines
 from pytest_distparallel.wire.messages import PhaseResult, Warned
+from pytest_distparallel.wording import label_lines
 
 _PASSED = Verdict("passed")
 _PYTEST_OUTCOMES = {"xfailed": "skipped", "xpassed": "passed", "xpassed_strictly": "failed"}

@@ -7,7 +7,7 @@ from typing import Any
 import pytest
 
 from pytest_distparallel.outcomes import REPLACED_FIELD
-from pytest_distparallel.verdict.wording import count
+from pytest_distparallel.wording import count
 
 _TESTS_NAMED = 5
 

@@ -19,7 +19,7 @@ from pytest_distparallel.reports.files import (
     read_bytes,
     write_atomically,
 )
-from pytest_distparallel.verdict.wording import count
+from pytest_distparallel.wording import count
 
 FORMAT = "pytest-distparallel-report"
 # Raised only when a reader of the old version would misread the new. Keys may be added freely.

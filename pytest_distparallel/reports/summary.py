@@ -7,7 +7,7 @@ from typing import TYPE_CHECKING, Any
 import pytest
 
 from pytest_distparallel.internals import of_junitxml
-from pytest_distparallel.verdict.wording import count, simulation_notice
+from pytest_distparallel.wording import count, simulation_notice
 
 if TYPE_CHECKING:
     from pytest_distparallel.outcomes import Environment

@@ -10,11 +10,11 @@ from dataclasses import dataclass
 from typing import TypeVar
 
 from pytest_distparallel.verdict.records import RankRecord
-from pytest_distparallel.verdict.wording import count, name_ranks
 from pytest_distparallel.wire import lanes
 from pytest_distparallel.wire.calls import CALLBACK, Module, Operation
 from pytest_distparallel.wire.frames import Frame, tells_calls_apart, users_line, without_harness
 from pytest_distparallel.wire.messages import Position
+from pytest_distparallel.wording import count, name_ranks
 
 T = TypeVar("T")
 

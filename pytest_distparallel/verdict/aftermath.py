@@ -12,8 +12,8 @@ from pytest_distparallel.verdict.diagnosis import tell_deaths
 from pytest_distparallel.verdict.judging import Verdict, judge
 from pytest_distparallel.verdict.longrepr import LongRepr
 from pytest_distparallel.verdict.records import Ending, RankRecord, warnings_of
-from pytest_distparallel.verdict.wording import describe_exit, name_ranks
 from pytest_distparallel.wire.messages import Expectation, Warned
+from pytest_distparallel.wording import describe_exit, name_ranks
 
 
 @dataclass(frozen=True)

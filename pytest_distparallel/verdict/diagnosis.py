@@ -22,10 +22,10 @@ from pytest_distparallel.verdict.records import Ending, RankRecord, Results
 from pytest_distparallel.verdict.rules.checking import breaches_in
 from pytest_distparallel.verdict.rules.evidence import Breach
 from pytest_distparallel.verdict.rules.order import BUFFERED, OPPOSITE
-from pytest_distparallel.verdict.wording import describe_exit, name_ranks
 from pytest_distparallel.wire.calls import Operation
 from pytest_distparallel.wire.frames import Frame, users_line
 from pytest_distparallel.wire.messages import Exited
+from pytest_distparallel.wording import describe_exit, name_ranks
 
 _MOST_BREACHES = 3
 _WIDTH = 100

@@ -12,8 +12,8 @@ from pytest_distparallel.verdict.activities import Narrator, fold, skip_reason
 from pytest_distparallel.verdict.diagnosis import explain, explain_start
 from pytest_distparallel.verdict.longrepr import LongRepr
 from pytest_distparallel.verdict.records import Ending, RankRecord, Results
-from pytest_distparallel.verdict.wording import count, name_ranks
 from pytest_distparallel.wire.messages import Expectation, PhaseOutcome, PhaseResult, Snapshot
+from pytest_distparallel.wording import count, name_ranks
 
 
 @dataclass(frozen=True)

@@ -5,9 +5,9 @@ from __future__ import annotations
 from typing import Any
 
 from pytest_distparallel.verdict.records import Results
-from pytest_distparallel.verdict.wording import name_ranks
 from pytest_distparallel.wire.frames import Frame
 from pytest_distparallel.wire.messages import PhaseResult
+from pytest_distparallel.wording import name_ranks
 
 
 def _crash(result: PhaseResult) -> dict[str, Any]:

@@ -9,8 +9,8 @@ from typing import Any
 from pytest_distparallel.internals import of_torch
 from pytest_distparallel.internals.torch_originals import dist, torch
 from pytest_distparallel.rank.comms.buffers import dtype_of
-from pytest_distparallel.verdict.wording import name_ranks
 from pytest_distparallel.wire import lanes
+from pytest_distparallel.wording import name_ranks
 
 _REDUCE_OPS = {op.value: name for name, op in dist.ReduceOp.RedOpType.__members__.items()}
 

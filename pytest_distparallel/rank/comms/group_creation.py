@@ -11,8 +11,8 @@ from pytest_distparallel.internals.torch_originals import dist
 from pytest_distparallel.rank.comms.callers import Callers
 from pytest_distparallel.rank.comms.describing import describe_group
 from pytest_distparallel.rank.comms.ledger import Call, Ledger
-from pytest_distparallel.verdict.wording import name_ranks
 from pytest_distparallel.wire import lanes
+from pytest_distparallel.wording import name_ranks
 from pytest_distparallel.world import World
 
 

@@ -7,10 +7,10 @@ from itertools import combinations
 
 from pytest_distparallel.verdict.activities import Activity
 from pytest_distparallel.verdict.rules.evidence import Breach, Evidence, called, ends_of
-from pytest_distparallel.verdict.wording import name_ranks
 from pytest_distparallel.wire import lanes
 from pytest_distparallel.wire.calls import Operation, Parcel, Sharding
 from pytest_distparallel.wire.frames import Frame, users_line
+from pytest_distparallel.wording import name_ranks
 
 _BYTES = {"uint8", "int8"}
 _ONE_DTYPE = "Only bytes travel, and the receiver reads them in its own format: use one dtype."
