@@ -22,7 +22,8 @@ def test_examples_pass(project, more):
     options = "--dist-world-size=4", "--dist-device=cpu", "--dist-strict", "-W", "error"
     run = project.run(*options, *more)
     assert run.status == 0
-    assert list(run.outcomes.values()) == ["passed"] * 7
+    assert set(run.outcomes.values()) == {"passed"}
+    assert len(run.outcomes) >= "".join(examples).count("def test_")
 
 
 @pytest.mark.parametrize("page", PAGES, ids=lambda page: page.name)

@@ -96,7 +96,8 @@ def test_the_example_of_an_own_step():
 
 
 def test_the_table_has_a_row_for_each_bug():
-    section = PAGE.read_text().partition("## Bugs caught")[2].partition("\n## ")[0]
+    page = PAGE.with_name("contributing.md").read_text()
+    section = page.partition("## Planted bugs")[2].partition("\n## ")[0]
     assert f"All {len(BUGS)} are caught" in section
     assert f"The next {len(EXPERT_BUGS | CONTEXT_BUGS)} come" in section
     assert section.count("\n| ") - 4 == len(BUGS | EXPERT_BUGS | CONTEXT_BUGS)
