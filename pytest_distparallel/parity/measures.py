@@ -10,6 +10,8 @@ from torch import Tensor
 CPU = torch.device("cpu")
 BLOCK = 1 << 16
 """Elements measured at a time. A float64 copy of a whole tensor costs more than the arithmetic."""
+HUGE = 1e150
+"""Larger values are masks, and their squares can overflow."""
 
 
 def widened(dtype: torch.dtype) -> torch.dtype:
@@ -68,4 +70,4 @@ def magnitude(truth: Tensor) -> float:
     if is_discrete(truth):
         return math.sqrt(truth.numel())
     size = float(torch.linalg.vector_norm(truth))
-    return size if math.isfinite(size) else float(truth[truth.abs() < 1e150].norm())
+    return size if math.isfinite(size) else float(truth[truth.abs() < HUGE].norm())

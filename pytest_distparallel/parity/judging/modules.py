@@ -80,6 +80,14 @@ class Output:
         return pattern_of(ours, peers if is_whole else [ours], truth, self.target.allowed()[0])
 
 
+@dataclass(frozen=True)
+class Findings:
+    stages: set[str]
+    rows: list[Row]
+    doubtful: list[Row]
+    """Outputs that are wrong unless they are a stage's."""
+
+
 class ModuleJudge:
     def __init__(
         self, baseline: Baseline, restorers: Restorers, incomplete: Collection[str]
@@ -94,6 +102,7 @@ class ModuleJudge:
         self._inputs: dict[str, list[list[Replica]]] = defaultdict(list)
         self._unfit: dict[tuple[str, str], str] = {}
         self._unknown: set[str] = set()
+        self._found_after: dict[int, Findings] = {}
 
     def take(self, held: Mapping[Piece, Tensor]) -> None:
         name = next(iter(held)).name
@@ -111,11 +120,12 @@ class ModuleJudge:
             self._unknown.add(module)
 
     def rows(self) -> list[Row]:
-        self.baseline.refine_while(lambda: self._divergences()[0])
-        return self._divergences()[0]
+        self.baseline.refine_while(lambda: self._findings().rows)
+        return self._findings().rows
 
     def conclusion(self) -> Conclusion:
-        rows, (_, doubtful), stages = self.rows(), self._divergences(), self._stages()
+        rows, found = self.rows(), self._findings()
+        stages, doubtful = found.stages, found.doubtful
         unfit = {place: why for place, why in self._unfit.items() if place[0] not in stages}
         compared = {output.module for output in self._outputs.values()}
         known = {name.rpartition(":")[0] for name in self._calls}
@@ -186,8 +196,13 @@ class ModuleJudge:
                     fed |= replica.ranks
         return all(replica.ranks <= fed for replica in replicas)
 
-    def _divergences(self) -> tuple[list[Row], list[Row]]:
-        """The outputs that are wrong, and those that are wrong unless they are a stage's."""
+    def _findings(self) -> Findings:
+        """Once every output is taken, only another sample of the noise changes them."""
+        if (runs := self.baseline.perturbed_runs) not in self._found_after:
+            self._found_after[runs] = self._find()
+        return self._found_after[runs]
+
+    def _find(self) -> Findings:
         stages = self._stages()
         outputs = [self._outputs[key] for key in self.baseline.targets if key in self._outputs]
         judged = [(output, output.row()) for output in outputs if output.module not in stages]
@@ -202,7 +217,7 @@ class ModuleJudge:
             may_be_a_stage = output.module in self._incomplete and output.coverage() == 1
             spreads = any(later.ranks & row.ranks for later in rows)
             (doubtful if may_be_a_stage and not spreads else rows).insert(0, row)
-        return rows, doubtful
+        return Findings(stages, rows, doubtful)
 
 
 def _is_excused(output: Output, row: Row, sound: Sequence[Output]) -> bool:

@@ -8,7 +8,7 @@ import torch
 from torch import Tensor
 
 from pytest_distparallel.parity.conclusion import CannotCompare
-from pytest_distparallel.parity.measures import exact, is_discrete
+from pytest_distparallel.parity.measures import HUGE, exact, is_discrete
 from pytest_distparallel.parity.tolerance import Target, experts_in
 from pytest_distparallel.parity.unsharded import programs, soundness
 from pytest_distparallel.parity.unsharded.choices import Choices
@@ -35,7 +35,7 @@ class Baseline:
         """`start` holds the weights before training. The choices are by default the device's."""
         self.model, self.program, self._start = model, program, start or {}
         self._first_step = first_step
-        self._perturbed_runs = 0
+        self.perturbed_runs = 0
         own = model.in_own_precision(program, choices or {})
         truth = model.in_float64(program, own.choices)
         if truth.drawers:
@@ -66,7 +66,7 @@ class Baseline:
 
     def of(self, program: Program, start: Mapping[str, Tensor] | None = None) -> Baseline:
         """The baseline of another program."""
-        if self.has_changed():
+        if self.first_step.has_changed():
             raise CannotCompare(
                 "the reference no longer computes what it did when it was made: sharding changed "
                 "a class or a global that it uses. Undo that before this check"
@@ -74,7 +74,7 @@ class Baseline:
         return Baseline(self.model, program, self.first_step, start=start)
 
     def choosing(self, choices: Choices) -> Baseline:
-        """The same program's, had it made these choices."""
+        """The same program's, had it made these choices. Ask `has_changed` first."""
         return Baseline(
             self.model, self.program, self.first_step, start=self._start, choices=choices
         )
@@ -82,31 +82,33 @@ class Baseline:
     def refine_while(self, is_wrong: Callable[[], object]) -> None:
         """One run can round luckily, so take more samples of the noise while they might help."""
         # A copy that now shares the sharded model's bug would report the bug as noise.
-        if self._perturbed_runs == PERTURBED_RUNS or not is_wrong() or self.has_changed():
+        if self.perturbed_runs == PERTURBED_RUNS or not is_wrong() or self.has_changed():
             return
-        while self._perturbed_runs < PERTURBED_RUNS and is_wrong():
-            nudges = torch.Generator().manual_seed(self._perturbed_runs)
+        while self.perturbed_runs < PERTURBED_RUNS and is_wrong():
+            nudges = torch.Generator().manual_seed(self.perturbed_runs)
             # Ranks divide the loss by other counts, and a constant rounds alike for every token.
             # That is lost in the rounding of 16 bits, where a scale would only add noise.
-            scale = 1 if self.coarsest.itemsize <= 2 else 1 - (2 * self._perturbed_runs + 1) / 32
+            scale = 1 if self.coarsest.itemsize <= 2 else 1 - (2 * self.perturbed_runs + 1) / 32
             results = self.model.in_own_precision(self.program, self.choices, nudges, scale).results
             for name, target in self.targets.items():
                 if (value := results.pop(name, None)) is not None:
                     target.sample(value)
-            self._perturbed_runs += 1
+            self.perturbed_runs += 1
 
     def has_changed(self) -> bool:
         """Whether sharding has patched a class or a global that the copy uses."""
-        first = self.first_step
+        # Only the first step's baseline outlives a check. Any other was made just after asking.
+        if self._first_step:
+            return False
         try:
-            again = self.model.in_own_precision(programs.step, first.choices).results
+            again = self.model.in_own_precision(programs.step, self.choices).results
         except CannotCompare:
             return True
         # Kernels need not be deterministic, and a few numbers say little about their noise.
         return any(
             target.errors(again[name])[0]
             > target.allowed()[0] * (1 if target.truth.numel() > 7 else 10)
-            for name, target in first.targets.items()
+            for name, target in self.targets.items()
             if name in again
         )
 
@@ -138,6 +140,6 @@ def _with_lowest_of(own: Tensor, truth: Tensor) -> Tensor:
     """A mask of `finfo(dtype).min` is another number in float64. The model's own is right."""
     if is_discrete(truth) or truth.is_complex() or own.shape != truth.shape or not truth.numel():
         return truth
-    if max(abs(float(extreme)) for extreme in torch.aminmax(truth)) < 1e150:
+    if max(abs(float(extreme)) for extreme in torch.aminmax(truth)) < HUGE:
         return truth
-    return exact(own).where(truth.isfinite() & (truth.abs() > 1e150), truth)
+    return exact(own).where(truth.isfinite() & (truth.abs() > HUGE), truth)
