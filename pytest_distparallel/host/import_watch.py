@@ -11,21 +11,12 @@ import pytest
 
 from pytest_distparallel.internals import of_start_up
 from pytest_distparallel.rank import open_files
+from pytest_distparallel.wire import rank_variables
 
 if TYPE_CHECKING:
     from pytest_distparallel.rank.reimport.history import ImportHistory
 
-RANK_VARIABLES = frozenset(
-    [
-        "RANK",
-        "LOCAL_RANK",
-        "GROUP_RANK",
-        "WORLD_SIZE",
-        "LOCAL_WORLD_SIZE",
-        "MASTER_ADDR",
-        "MASTER_PORT",
-    ]
-)
+RANK_VARIABLES = rank_variables.PLACE | {"MASTER_ADDR", "MASTER_PORT"}
 # They read those variables only when asked to, or never keep the answer.
 TRUSTED_PACKAGES = ("torch", "pytest_distparallel")
 

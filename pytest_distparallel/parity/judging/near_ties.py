@@ -17,11 +17,13 @@ from torch import Tensor
 from pytest_distparallel.parity.conclusion import Conclusion, NearTieWarning, Row, some
 from pytest_distparallel.parity.judging.sightings import Sighting
 from pytest_distparallel.parity.measures import epsilon, exact, is_discrete, magnitude
+from pytest_distparallel.parity.protocol import Check
 from pytest_distparallel.parity.sharded.layout import Piece
 from pytest_distparallel.parity.unsharded.baseline import Baseline
 from pytest_distparallel.parity.unsharded.choices import Choices, Tie, flipped, near_ties
 from pytest_distparallel.parity.unsharded.programs import Results
 from pytest_distparallel.parity.unsharded.runs import Outcome
+from pytest_distparallel.wording import count
 
 WIDTHS = (0.25, 0.5, 1.0)
 """The closest ties flip most often, so they are tried first."""
@@ -30,14 +32,10 @@ FEWEST_NUMBERS = 64
 """Fewer than these cannot tell one set of flips from another."""
 
 
-class Judge(Protocol):
+class Judge(Check, Protocol):
     sightings: list[Sighting]
 
-    def take(self, held: Mapping[Piece, Tensor]) -> None: ...
-
     def rows(self) -> list[Row]: ...
-
-    def conclusion(self) -> Conclusion: ...
 
 
 class Comparison:
@@ -137,7 +135,7 @@ class Search:
 
     def describe(self, ties: Sequence[Tie]) -> str:
         sites = Counter(self._choices[tie.key].site for tie in ties if tie.key in self._choices)
-        return f"{len(ties)} near-tie{'s' * (len(ties) != 1)} ({some(list(sites))})"
+        return f"{count(len(ties), 'near-tie')} ({some(list(sites))})"
 
     def _drop_idle_kinds(self) -> None:
         """Many ties change nothing, such as the order within a top-k. One run shows it for all."""

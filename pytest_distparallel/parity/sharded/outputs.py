@@ -19,9 +19,9 @@ def record_outputs(
     with ExitStack() as stack:
         by_part = []
         for part in parts:
-            modules, lacking = _counterparts(part)
-            by_part.append(stack.enter_context(recording(modules, lacking)))
-            incomplete |= lacking
+            modules, its_incomplete = _counterparts(part)
+            by_part.append(stack.enter_context(recording(modules, its_incomplete)))
+            incomplete |= its_incomplete
         forward()
     # Two stages on one rank have the same name, and each has inputs of its own.
     records = [
@@ -33,7 +33,7 @@ def record_outputs(
 
 
 def _counterparts(part: Part) -> tuple[dict[str, nn.Module], set[str]]:
-    found, lacking = {}, set()
+    found, incomplete = {}, set()
     first_name, shapes = part.inventory.first_name, part.inventory.shapes
     for path, module in walk(part.module):
         try:
@@ -44,5 +44,5 @@ def _counterparts(part: Part) -> tuple[dict[str, nn.Module], set[str]]:
             found[name] = module
             ours = {part.rename(join(path, inner)) for inner, _ in parameters_of(module)}
             if ours < {n for n in first_name if first_name[n] in shapes and encloses(name, n)}:
-                lacking.add(name)
-    return found, lacking
+                incomplete.add(name)
+    return found, incomplete
