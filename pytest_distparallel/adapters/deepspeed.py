@@ -10,7 +10,6 @@ import functools
 import inspect
 import os
 import sys
-import unittest
 from collections.abc import Callable, Generator, Mapping, Sequence
 from pathlib import Path
 from types import ModuleType
@@ -24,6 +23,7 @@ from pytest_distparallel.adapters.adoption import (
     is_adopted,
     leave,
     lender_of,
+    try_on_ranks,
 )
 from pytest_distparallel.internals import of_deepspeed, of_pytest
 from pytest_distparallel.wire import rank_variables
@@ -149,8 +149,7 @@ def _launch(
 ) -> bool:
     """Run a method at each world size in turn. False if it is left to its own harness."""
     __tracebackhide__ = True
-    from pytest_distparallel.controller.lending import Launch
-    from pytest_distparallel.rank.jobs import refusal_in
+    from pytest_distparallel.controller.lending import Launch, RanksFailed
 
     if not sizes:
         pytest.skip("the test's body did not run: it lists no world size")
@@ -163,13 +162,10 @@ def _launch(
     if reason := next(filter(None, map(lender.obstacle, launches)), None):
         leave(item, reason)
         return False
+    work = functools.partial(_run_on_rank, instance, method, arguments)
     for launch in launches:
         _skip_for_lack_of_devices(instance, launch.size)
-        try:
-            lender.run(item, launch, functools.partial(_run_on_rank, instance, method, arguments))
-        except unittest.SkipTest as skip:
-            if not (reason := refusal_in(skip)):
-                raise
+        if reason := try_on_ranks(item, launch, work, RanksFailed):
             leave(item, reason)
             return False
     return True

@@ -21,6 +21,7 @@ from pytest_distparallel.adapters.adoption import (
     is_adopted,
     leave,
     lender_of,
+    try_on_ranks,
 )
 from pytest_distparallel.adapters.worker_exits import WorkerExits
 from pytest_distparallel.internals import of_environment
@@ -61,24 +62,15 @@ def _is_ours(item: Any, names: tuple[str, ...]) -> bool:
     return is_adopted(item) and harness.base_of(getattr(item, "cls", None), names) is not None
 
 
-def _try_on_ranks(item: Any, launch: Launch, work: Any, argument: object) -> str | None:
-    """Returns the reason if the ranks give the test back."""
+def _try_with_class(item: Any, launch: Launch, work: Any, argument: object) -> str | None:
     __tracebackhide__ = True
-    from pytest_distparallel.rank.jobs import refusal_in
-
     # As the harness sends it: by name, so that the worker imports its module.
     cls = item.cls
     try:
         pickle.dumps(cls)
     except (pickle.PicklingError, AttributeError):
         cls = None
-    try:
-        lender_of(item).run(item, launch, functools.partial(work, cls, argument), RuntimeError)
-    except unittest.SkipTest as skip:
-        if reason := refusal_in(skip):
-            return reason
-        raise
-    return None
+    return try_on_ranks(item, launch, functools.partial(work, cls, argument), RuntimeError)
 
 
 class PerTest:
@@ -119,7 +111,7 @@ class _Workers:
             harness.join_own_workers(case, method)
         elif launch is None or launch.size < 1:
             raise unittest.SkipTest(_NEVER_RAN)
-        elif reason := self._obstacle(launch, method) or _try_on_ranks(
+        elif reason := self._obstacle(launch, method) or _try_with_class(
             item, launch, _run_as_worker, self._arguments
         ):
             leave(item, reason)
@@ -195,7 +187,7 @@ class PerClass:
             raise unittest.SkipTest(_NEVER_RAN)
         else:
             launch = replace(launch, timeout=harness.timeout_of(item.instance))
-            if reason := _try_on_ranks(item, launch, _run_in_class_group, item.instance.id()):
+            if reason := _try_with_class(item, launch, _run_in_class_group, item.instance.id()):
                 self._started[item.cls] = reason
                 leave(item, reason)
                 with of_environment.replaced_by(launch.variables):
