@@ -22,6 +22,7 @@ from pytest_distparallel.wire.rank_variables import Torchrun
 
 if TYPE_CHECKING:
     from pytest_distparallel.devices import Device
+    from pytest_distparallel.rank.shared_folders import SharedFolders
     from pytest_distparallel.world import World
 
 _SETTINGS = pytest.StashKey[Settings]()
@@ -92,7 +93,7 @@ def pytest_configure(config: pytest.Config) -> None:
 
         config.pluginmanager.register(Replacements(config))
     if os.environ.get("EXPECTTEST_ACCEPT"):
-        from pytest_distparallel.integrations.snapshots import SnapshotWriter
+        from pytest_distparallel.integrations.expecttest import SnapshotWriter
 
         config.pluginmanager.register(SnapshotWriter())
     if (torchrun := Torchrun.detect()) and torchrun.rank > 0:
@@ -151,8 +152,17 @@ def dist_tmp_path(request: pytest.FixtureRequest) -> Path:
     """A fresh folder for this test, the same on all ranks."""
     if (this_rank := _rank_of(request.config)) is None:
         return request.getfixturevalue("tmp_path_factory").mktemp("shared")
-    this_rank.shared_folder.mkdir(parents=True, exist_ok=True)
-    return this_rank.shared_folder
+    folder: Path = this_rank.folders.of_the_test
+    folder.mkdir(parents=True, exist_ok=True)
+    return folder
+
+
+@pytest.fixture(scope="session")
+def dist_tmp_path_factory(request: pytest.FixtureRequest) -> SharedFolders | pytest.TempPathFactory:
+    """Its `mktemp(name)` gives a fresh folder, the same on all ranks."""
+    if (this_rank := _rank_of(request.config)) is None:
+        return request.getfixturevalue("tmp_path_factory")
+    return this_rank.folders
 
 
 @pytest.fixture(name=marking.SIZE_PARAMETER)

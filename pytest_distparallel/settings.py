@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import math
 import os
-from collections.abc import Callable
+from collections.abc import Callable, Collection
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any, TypeVar
@@ -16,7 +16,8 @@ MAX_VARIATIONS = 1000
 DEFAULT_TIMEOUT = 300.0
 CHECK_LEVELS = ("default", "all", "off")
 MARKER_SIGNATURE = (
-    "world(*sizes, min_size=1, init_process_group=True, isolate=False, timeout=None, checks=None)"
+    "world(*sizes, min_size=1, init_process_group=True, isolate=False, timeout=None, checks=None, "
+    "may_die=())"
 )
 
 T = TypeVar("T")
@@ -51,6 +52,10 @@ _FLAGS = {
     "adopt": "run the workers of mp.spawn, and of PyTorch's and DeepSpeed's test classes, on ranks",
 }
 _LISTS = {
+    "bookkeeper": (
+        "PLUGIN",
+        "call this plugin's runtest hooks in the pytest process, not on the ranks (repeatable)",
+    ),
     "import": ("MODULE", "import a module before ranks start (repeatable)"),
     "known-failures": ("FILE", "expected failures and skips, in TOML (repeatable)"),
 }
@@ -100,6 +105,7 @@ class Settings:
     vary: int = 0
     seed: int = 0
     trace: Path | None = None
+    bookkeepers: tuple[str, ...] = ()
 
     @classmethod
     def read(cls, config: pytest.Config) -> Settings:
@@ -133,6 +139,7 @@ class Settings:
             vary=options.value("vary", _parse_variations, int(seed is not None)) or 0,
             seed=seed or 0,
             trace=options.path("trace", trace) if trace else None,
+            bookkeepers=tuple(options.raw("bookkeeper")),
         )
 
 
@@ -253,11 +260,12 @@ class Demand:
     isolate: bool = False
     timeout: float | None = None
     checks: str | None = None
+    may_die: Collection[int] = ()
 
     @classmethod
     def from_marker(cls, marker: pytest.Mark) -> Demand:
         for name in marker.kwargs:
-            if name not in ("min_size", "init_process_group", "isolate", "timeout", "checks"):
+            if name == "sizes" or name not in cls.__dataclass_fields__:
                 raise MarkerError(f"the world marker takes no {name}=: use {MARKER_SIGNATURE}")
         demand = cls(tuple(marker.args), **marker.kwargs)
         for size in (*demand.sizes, demand.min_size):
@@ -286,5 +294,11 @@ class Demand:
         if demand.checks not in (None, *CHECK_LEVELS):
             raise MarkerError(
                 f'the world marker got checks={demand.checks!r}: give "default", "all" or "off"'
+            )
+        mortal = demand.may_die
+        is_listed = isinstance(mortal, list | tuple | set | frozenset | range)
+        if not is_listed or any(type(rank) is not int or rank < 0 for rank in mortal):
+            raise MarkerError(
+                f"the world marker got may_die={mortal!r}: give a list of ranks, as in may_die=[1]"
             )
         return demand

@@ -4,7 +4,22 @@ from __future__ import annotations
 
 import itertools
 import signal
-from collections.abc import Iterable
+from collections.abc import Iterable, Mapping
+from typing import TypeVar
+
+T = TypeVar("T")
+
+# Stored reports are read by these.
+DEADLOCK = "deadlock: no rank can proceed"
+TIMEOUT = "timeout: the test did not finish"
+
+
+def fold(by_rank: Mapping[int, T]) -> dict[T, list[int]]:
+    """Each distinct value, with the ranks that have it."""
+    folded: dict[T, list[int]] = {}
+    for rank, value in sorted(by_rank.items()):
+        folded.setdefault(value, []).append(rank)
+    return folded
 
 
 def name_ranks(ranks: Iterable[int]) -> str:

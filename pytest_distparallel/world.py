@@ -2,15 +2,21 @@
 
 from __future__ import annotations
 
+import contextlib
 import math
-from dataclasses import dataclass, field
+from collections.abc import Callable, Iterator, Mapping
+from dataclasses import dataclass, field, replace
 from typing import TYPE_CHECKING
 
 from pytest_distparallel.outcomes import unsupported
+from pytest_distparallel.tools.recording import RecordedCalls, recording
 
 if TYPE_CHECKING:
     import torch
+    from torch.distributed import ProcessGroup
     from torch.distributed.device_mesh import DeviceMesh
+
+    from pytest_distparallel.tools.subgroups import Rows
 
 CAPABILITIES = {
     "bfloat16": "bfloat16 tensors",
@@ -35,7 +41,21 @@ class World:
     device: torch.device
     backend: str
     capabilities: frozenset[str] = field(default=frozenset(), repr=False)
+    # A context in which this rank's calls can be recorded.
+    _watching: Callable[[], contextlib.AbstractContextManager[None]] = field(
+        default=contextlib.nullcontext, repr=False, compare=False
+    )
+    # Only a subworld has these.
+    _groups: Mapping[Rows, ProcessGroup] | None = field(default=None, repr=False, compare=False)
+    # A test that owns the default group may replace it, so that group is part of each key.
     _meshes: dict[object, DeviceMesh] = field(default_factory=dict, repr=False, compare=False)
+    _subworlds: dict[object, World] = field(default_factory=dict, repr=False, compare=False)
+
+    @property
+    def group(self) -> ProcessGroup:
+        """The process group of these ranks: the default group, unless this is a subworld."""
+        __tracebackhide__ = True
+        return self._group_for("group")
 
     def mesh(self, **sizes: int) -> DeviceMesh:
         """A mesh with one named dimension per keyword, in order. One size may be -1.
@@ -43,19 +63,54 @@ class World:
         Collective the first time a shape is asked for; later calls return the same mesh.
         """
         __tracebackhide__ = True
-        import torch.distributed as dist
         from torch.distributed.device_mesh import init_device_mesh
 
-        shape, names = _mesh_shape(sizes, self.size), tuple(sizes)
-        if not dist.is_initialized():
-            raise RuntimeError(
-                "world.mesh() needs the default group: call dist.init_process_group() first"
-            )
-        # A test that owns the default group may replace it, which ends the meshes made on it.
-        key = (dist.group.WORLD, names, shape)
+        from pytest_distparallel.tools.subgroups import mesh_of
+
+        shape, names, kind = _mesh_shape(sizes, self.size), tuple(sizes), self.device.type
+        key = (self._group_for("mesh()"), names, shape)
         if key not in self._meshes:
-            self._meshes[key] = init_device_mesh(self.device.type, shape, mesh_dim_names=names)
+            self._meshes[key] = (
+                mesh_of(self._groups, kind, shape, names)
+                if self._groups
+                else init_device_mesh(kind, shape, mesh_dim_names=names)
+            )
         return self._meshes[key]
+
+    def subworld(self, n: int) -> World | None:
+        """Collective. The world of the first `n` ranks, and None on the others."""
+        __tracebackhide__ = True
+        from pytest_distparallel.tools.sharing import Circle
+        from pytest_distparallel.tools.subgroups import make_groups
+
+        group = self._group_for("subworld()")
+        circle = Circle.over(group)
+        circle.open(f"world.subworld({n!r})", lambda: self._check_subworld(n, circle.size))
+        if n == self.size:
+            return self
+        if (group, n) not in self._subworlds:
+            groups = self._groups or make_groups(n, self.size)
+            self._subworlds[group, n] = replace(
+                self, size=n, _groups=groups, _meshes={}, _subworlds={}
+            )
+        return self._subworlds[group, n] if self.rank < n else None
+
+    def assert_same(self, value: object) -> None:
+        """Collective. Raises WrongResult on every rank unless they all have exactly this value.
+
+        Takes tensors, modules, optimizers, plain values and nests of them.
+        """
+        __tracebackhide__ = True
+        from pytest_distparallel.tools.sameness import assert_same
+        from pytest_distparallel.tools.sharing import Circle
+
+        assert_same(Circle.over(self._group_for("assert_same()")), value)
+
+    @contextlib.contextmanager
+    def record(self) -> Iterator[RecordedCalls]:
+        """A list that gains each collective, send and receive that this rank makes in the block."""
+        with self._watching(), recording() as calls:
+            yield calls
 
     def supports(self, capability: str) -> bool:
         """Whether the device and backend have an optional feature."""
@@ -75,6 +130,26 @@ class World:
                     f"needs {CAPABILITIES[capability]}, "
                     f"which {self.device.type} with {self.backend} lacks"
                 )
+
+    def _group_for(self, member: str) -> ProcessGroup:
+        __tracebackhide__ = True
+        import torch.distributed as dist
+
+        if dist.group.WORLD is None:
+            raise RuntimeError(
+                f"world.{member} needs the default group: call dist.init_process_group() first"
+            )
+        return self._groups[self.size, 1] if self._groups else dist.group.WORLD
+
+    def _check_subworld(self, n: object, members: int) -> None:
+        if members != self.size:
+            raise ValueError(f"the default group has {members} of the world's {self.size} ranks")
+        if type(n) is not int or not 1 <= n <= self.size:
+            raise ValueError(f"give a number of ranks from 1 to {self.size}")
+        if self._groups and self.size % n:
+            raise ValueError(
+                f"a subworld of {self.size} ranks can only be divided evenly: ask the whole world"
+            )
 
 
 def _mesh_shape(sizes: dict[str, int], world_size: int) -> tuple[int, ...]:

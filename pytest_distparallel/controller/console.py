@@ -1,54 +1,58 @@
-"""The controller's terminal, as ranks use it: output under -s, and debuggers' prompts."""
+"""The controller's terminal, as ranks use it: live output and logs, and debuggers' prompts."""
 
 from __future__ import annotations
 
 import contextlib
 import sys
-import time
 from typing import Any
 
 import pytest
 
-from pytest_distparallel.wire.messages import OUTPUT_LIMIT, Output
+from pytest_distparallel.internals import of_pytest_logs
+from pytest_distparallel.wire.messages import OUTPUT_LIMIT, Logged, Output
 from pytest_distparallel.wording import label_lines
 
 _LONGEST_PARTIAL_LINE = 1 << 16
 
 
 class Console:
-    """Holds ranks' output until a report takes it, or shows it at once under -s."""
+    """Holds ranks' output until a report takes it, shows it at once under -s, or does both."""
 
     def __init__(self, config: pytest.Config) -> None:
+        self._config = config
         self._capture: Any = config.pluginmanager.get_plugin("capturemanager")
-        self.streaming = config.getoption("capture", "no") == "no"
+        method = config.getoption("capture", "no")
+        self.streaming, self._captures = method in ("no", "tee-sys"), method != "no"
         self._held: dict[tuple[int, int, str], str] = {}
+        # The start of a line that is to be shown when it is complete.
+        self._unshown: dict[tuple[int, int, str], str] = {}
         self._is_worker = hasattr(config, "workerinput")
         self._line_is_open = True
-        self._paused = 0.0
-
-    def now(self) -> float:
-        """A clock that stands still while the user is at a prompt."""
-        return time.monotonic() - self._paused
 
     def hear(self, pool: int, rank: int, output: Output) -> None:
         key = pool, rank, output.stream
-        text = self._held.pop(key, "") + output.text
+        if self._captures:
+            self._held[key] = (self._held.get(key, "") + output.text)[-4 * OUTPUT_LIMIT :]
         if self.streaming:
+            text = self._unshown.pop(key, "") + output.text
             end = len(text) if len(text) > _LONGEST_PARTIAL_LINE else text.rfind("\n") + 1
-            self._show(rank, output.stream, text[:end])
-            text = text[end:]
-        if text:
-            self._held[key] = text[-4 * OUTPUT_LIMIT :]
+            self.show(rank, output.stream, text[:end])
+            self._unshown[key] = text[end:]
+
+    def log(self, rank: int, logged: Logged) -> None:
+        text = label_lines(rank, logged.text).removesuffix("\n")
+        of_pytest_logs.write_log(self._config, logged.log, logged.phase, text)
+        self._line_is_open &= logged.log != of_pytest_logs.TERMINAL
 
     def take(self) -> dict[str, str]:
         """All that is held, labelled by rank, for each stream that has any."""
+        for (_, rank, stream), text in sorted(self._unshown.items()):
+            self.show(rank, stream, text)
         taken: dict[str, str] = {}
         for (_, rank, stream), text in sorted(self._held.items()):
-            if self.streaming:
-                self._show(rank, stream, text)
-            else:
-                taken[stream] = taken.get(stream, "") + label_lines(rank, text)
+            taken[stream] = taken.get(stream, "") + label_lines(rank, text)
         self._held.clear()
+        self._unshown.clear()
         self._line_is_open = True
         return taken
 
@@ -56,27 +60,30 @@ class Console:
         """Speak while a test runs. Of an xdist worker's streams only stderr is shown."""
         self._write("stderr" if self._is_worker else "stdout", f"\ndistparallel: {text}\n")
 
-    def _show(self, rank: int, stream: str, text: str) -> None:
+    def show(self, rank: int, stream: str, text: str) -> None:
         if text:
             # pytest leaves its own line open for the test's result.
             start, self._line_is_open = "\n" * self._line_is_open, False
             self._write(stream, start + label_lines(rank, text))
 
     def _write(self, stream: str, text: str) -> None:
-        file = getattr(sys, stream)
-        encoding = getattr(file, "encoding", None) or "utf-8"
-        file.write(text.encode(encoding, "backslashreplace").decode(encoding))
-        file.flush()
+        # Ranks also work inside an ordinary test's phases, which pytest captures.
+        uncaptured = self._capture.global_and_fixture_disabled if self._capture else None
+        with uncaptured() if uncaptured and self._captures else contextlib.nullcontext():
+            file = getattr(sys, stream)
+            encoding = getattr(file, "encoding", None) or "utf-8"
+            file.write(text.encode(encoding, "backslashreplace").decode(encoding))
+            file.flush()
 
     def ask(self, pool: int, rank: int) -> str:
         """Show what a rank's debugger has written, and read the user's answer."""
-        started = time.monotonic()
-        shown, _, prompt = self._held.pop((pool, rank, "stdout"), "").rpartition("\n")
+        unseen = self._unshown if self.streaming else self._held
+        shown, _, prompt = unseen.pop((pool, rank, "stdout"), "").rpartition("\n")
         if self._capture:
             self._capture.suspend_global_capture(in_=True)
         try:
-            self._show(rank, "stderr", self._held.pop((pool, rank, "stderr"), ""))
-            self._show(rank, "stdout", shown)
+            self.show(rank, "stderr", unseen.pop((pool, rank, "stderr"), ""))
+            self.show(rank, "stdout", shown)
             with contextlib.suppress(EOFError, OSError):
                 return input(f"[rank {rank}] {prompt}") + "\n"
             return ""
@@ -84,4 +91,3 @@ class Console:
             if self._capture:
                 self._capture.resume_global_capture()
                 self._capture.suspend_global_capture()
-            self._paused += time.monotonic() - started

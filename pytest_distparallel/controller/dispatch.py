@@ -15,10 +15,12 @@ import pytest
 from pytest_distparallel.controller.console import Console
 from pytest_distparallel.controller.late_marks import LateMarks, skipped
 from pytest_distparallel.controller.lookahead import Lookahead
+from pytest_distparallel.controller.other_plugins import OtherPlugins
 from pytest_distparallel.controller.planning import Plan, varied
 from pytest_distparallel.controller.pool import new_run_id
 from pytest_distparallel.controller.pools import Attempt, Pools, Work, shared_depth
-from pytest_distparallel.controller.replay import Replay, amend_teardown, as_text, settle
+from pytest_distparallel.controller.replay import Replay, as_text
+from pytest_distparallel.controller.settling import amend_teardown, settle
 from pytest_distparallel.controller.supply import Supply
 from pytest_distparallel.controller.traces import TraceFolder
 from pytest_distparallel.integrations.reruns import should_rerun
@@ -59,7 +61,8 @@ class Dispatcher:
         self._settings = settings
         self._traces = settings.trace and TraceFolder(settings.trace)
         self._late_marks = LateMarks(plans)
-        self._lookahead = Lookahead(session)
+        self._others = OtherPlugins(session.config, settings)
+        self._lookahead = Lookahead(session, bool(self._others.bookkeepers.plugins))
         self._ahead: Work | None = None
         self._attempts = itertools.count(1)
         self._exit_request: ExitRequested | None = None
@@ -79,13 +82,11 @@ class Dispatcher:
         self._pools.leave_scopes(item.listchain())
         for attempts in itertools.count(1):
             hook.pytest_runtest_logstart(nodeid=item.nodeid, location=item.location)
-            marked = self._late_marks.apply(item)
-            if isinstance(marked, Verdict):
-                attempt = Attempt(marked)
-            else:
-                attempt = self._attempt_variations(item, nextitem, plan, marked)
+            attempt = self._others.around(
+                item, lambda: self._attempt_variations(item, nextitem, plan)
+            )
             facts = RunFacts(self._supply.environment, plan.kind.size)
-            replay = Replay(item, attempt, facts, reruns=attempts - 1)
+            replay = Replay(item, attempt, facts, attempts - 1, self._others.bookkeepers)
             if self._exit_request or not _wants_rerun(item, attempt, attempts):
                 break
             replay.rerun()
@@ -103,6 +104,7 @@ class Dispatcher:
         heard = replace(heard, reasons=()) + self._pools.take_aftermath() + own_errors
         errors = settle(item.config, item.nodeid, heard, self._strict)
         replay.teardown(errors, heard.reasons, own_output | self._console.take())
+        self._others.after_reports(item, attempt)
         hook.pytest_runtest_logfinish(nodeid=item.nodeid, location=item.location)
         self._exit_if_requested()
         return True
@@ -166,9 +168,11 @@ class Dispatcher:
         self._pools.dismiss(which=lambda kind: kind.kept_for == kept_for)
 
     def _attempt_variations(
-        self, item: pytest.Item, nextitem: pytest.Item | None, plan: Plan, late: Expectation | None
+        self, item: pytest.Item, nextitem: pytest.Item | None, plan: Plan
     ) -> Attempt:
         """The first that fails, as expected or not. Else one that ran, if any did."""
+        if isinstance(late := self._late_marks.apply(item), Verdict):
+            return Attempt(late)
         plans, attempts = varied(plan, self._settings), []
         for number, each in enumerate(plans, 1):
             attempts.append(attempt := self._attempt(item, nextitem, each, late))
@@ -225,6 +229,7 @@ class Dispatcher:
             shared_folder=str(folder),
             timeout=replace(self._limits, test_timeout=plan.timeout).deadline(),
             is_job=bool(job),
+            parcels={} if job else self._others.parcels_for(item),
         )
         must_call = not item.config.getoption("setuponly", False)
         traces = None if plan.kind.checks == "off" else self._traces

@@ -21,7 +21,7 @@ from pytest_distparallel.controller.pools import Attempt
 from pytest_distparallel.controller.replay import as_text, longrepr_of
 from pytest_distparallel.controller.supply import Supply
 from pytest_distparallel.devices import Selection
-from pytest_distparallel.integrations import snapshots
+from pytest_distparallel.integrations import expecttest
 from pytest_distparallel.outcomes import RunFacts
 from pytest_distparallel.rank.jobs import Job, Work
 from pytest_distparallel.settings import MAX_WORLD_SIZE, Demand, Settings
@@ -208,7 +208,7 @@ class Lender:
             exception, verdict = offered
             _add_verdict(item, call, report, verdict, is_uncaught=raised is exception)
         if report.passed and self._snapshots:
-            setattr(report, snapshots.REPORT_FIELD, self._snapshots)
+            setattr(report, expecttest.REPORT_FIELD, self._snapshots)
         RunFacts(self._supply.environment, self._sizes[item], verdict.fault).attach_to(report)
         self._raised, self._offered, self._stuck, self._snapshots = None, [], None, []
         return report

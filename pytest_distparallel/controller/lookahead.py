@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import pytest
 
+from pytest_distparallel.internals import of_pytest_logs
 from pytest_distparallel.internals.of_start_up import PYTESTS_PACKAGES
 
 # pytest calls these from the end of one test to the start of the next. Another plugin's might stop
@@ -21,12 +22,13 @@ _KNOWN = (*PYTESTS_PACKAGES, "pytest_distparallel")
 
 
 class Lookahead:
-    def __init__(self, session: pytest.Session) -> None:
+    def __init__(self, session: pytest.Session, has_bookkeepers: bool) -> None:
         self._session, config = session, session.config
         self._places = {item: place for place, item in enumerate(session.items)}
         # Output and prompts must come under the name of their test.
         is_live = config.getoption("capture", "no") in ("no", "tee-sys")
-        self._is_off = is_live or any(config.getoption(name, False) for name in ("usepdb", "trace"))
+        is_live |= any(config.getoption(name, False) for name in ("usepdb", "trace", "setupshow"))
+        self._is_off = is_live or has_bookkeepers or bool(of_pytest_logs.logs_in_use(config))
 
     def follower_of(self, item: pytest.Item, nextitem: pytest.Item) -> pytest.Item | None:
         """The test after `nextitem`, if that is sure to run next and nothing can tell when."""

@@ -13,6 +13,7 @@ from pytest_distparallel import devices
 from pytest_distparallel.controller.planning import Kind
 from pytest_distparallel.devices import Selection
 from pytest_distparallel.integrations import coverage
+from pytest_distparallel.internals import of_pytest_logs
 from pytest_distparallel.settings import Settings
 from pytest_distparallel.wire import rank_variables
 from pytest_distparallel.wire.specs import RankSpec
@@ -43,6 +44,7 @@ class Placement:
         self._imports = (*selection.rank_imports, *settings.imports)
         self._coverage = coverage.current_settings()
         self._is_traced = settings.trace is not None
+        self._bookkeepers = settings.bookkeepers
         self._seed = secrets.randbits(32)
 
     def specs(
@@ -98,7 +100,8 @@ class Placement:
             asynchronous=device.asynchronous,
             runs_in_order=selection.runs_in_order,
             backends_with_tags=selection.backends_with_tags,
-            bind_group_to_device=selection.binds_group_to_device,
+            # A bound group makes each new one by a split, in which the dead would have to join.
+            bind_group_to_device=selection.binds_group_to_device and not kind.may_die,
             init_process_group=kind.init_process_group,
             reset_between_tests=kind.reset_between_tests,
             imports=self._imports,
@@ -109,4 +112,7 @@ class Placement:
             checks=kind.checks,
             variation=kind.variation,
             is_traced=self._is_traced,
+            may_die=sorted(kind.may_die),
+            logs=of_pytest_logs.logs_in_use(self._config),
+            bookkeepers=self._bookkeepers,
         )

@@ -8,6 +8,7 @@ from pytest_distparallel.devices import Selection
 from pytest_distparallel.settings import Demand, Settings
 from pytest_distparallel.verdict.fate import Upkeep
 from pytest_distparallel.wire import variations
+from pytest_distparallel.wording import count
 
 
 @dataclass(frozen=True)
@@ -24,6 +25,7 @@ class Kind:
     checks: str = "default"
     # The seed of their variation, under --dist-vary.
     variation: int | None = None
+    may_die: frozenset[int] = frozenset()
 
     @property
     def upkeep(self) -> Upkeep:
@@ -63,7 +65,7 @@ def plan_for(demand: Demand | None, selection: Selection, settings: Settings) ->
     if demand is None:
         return Plan(Kind(selection.world_size, False, False, checks=checks), settings.isolate)
     size = demand.sizes[0] if demand.sizes else max(selection.world_size, demand.min_size)
-    kind = Kind(size, demand.init_process_group, checks=checks)
+    kind = Kind(size, demand.init_process_group, checks=checks, may_die=frozenset(demand.may_die))
     if selection.cap is not None and size > selection.cap:
         limit = (
             f"--dist-world-size is {selection.cap}"
@@ -76,5 +78,11 @@ def plan_for(demand: Demand | None, selection: Selection, settings: Settings) ->
                 kind, error=f"{shortage}: --dist-strict forbids the skip; deselect the test"
             )
         return Plan(kind, skip=shortage)
-    isolate = settings.isolate or demand.isolate or not demand.init_process_group
+    if (last := max(kind.may_die, default=0)) >= size:
+        return Plan(
+            kind,
+            error=f"may_die names rank {last}, and the test has {count(size, 'rank')}: "
+            f"give the world marker min_size={last + 1}",
+        )
+    isolate = any((settings.isolate, demand.isolate, not demand.init_process_group, kind.may_die))
     return Plan(kind, isolate, demand.timeout)

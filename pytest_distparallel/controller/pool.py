@@ -14,6 +14,7 @@ from pytest_distparallel.verdict.timeline import Timeline
 from pytest_distparallel.verdict.waiting import Clock, Limits, Run
 from pytest_distparallel.wire import messages as m
 from pytest_distparallel.wire.codec import Message
+from pytest_distparallel.wire.ports import listen_on
 from pytest_distparallel.wire.specs import RankSpec
 
 # For the other ranks to fail to start in the same way.
@@ -28,8 +29,19 @@ def new_run_id() -> int:
 
 
 class Pool:
-    def __init__(self, hosts: Hosts, console: Console, size: int, limits: Limits) -> None:
-        self._hosts, self._console = hosts, console
+    def __init__(
+        self,
+        hosts: Hosts,
+        console: Console,
+        size: int,
+        limits: Limits,
+        may_die: frozenset[int] = frozenset(),
+    ) -> None:
+        self._hosts, self._console, self._may_die = hosts, console, may_die
+        # The world's store, if this process serves it.
+        self._store: object = None
+        # The tests that have run on these ranks.
+        self.tests: list[str] = []
         self.id, self.size = next(_pool_ids), size
         # The collectors whose fixtures may be set up on the ranks, outermost first.
         self.scopes: Sequence[object] = ()
@@ -48,6 +60,10 @@ class Pool:
         match event.message:
             case m.Output() as output:
                 self._console.hear(self.id, event.rank, output)
+            case m.Logged() as logged:
+                self._console.log(event.rank, logged)
+            case m.Shown(text):
+                self._console.show(event.rank, "stdout", text)
             case m.Started(port=port):
                 self._ports[event.rank] = port
             case m.SpanBegan() | m.SpanEnded() as span:
@@ -98,7 +114,7 @@ class Pool:
         hosts, stream = self._hosts, self._console.streaming
         # Rank 0's host picks the store's port, which other hosts must then be told.
         first = [spec for spec in specs if hosts.share_host(spec.rank, 0)]
-        hosts.start_ranks(self.id, first, 0, stream)
+        hosts.start_ranks(self.id, first, self._serve_store() if 0 in self._may_die else 0, stream)
         if len(first) < len(specs):
             self.wait_until(lambda: 0 in self._ports or failed(), patience)
             if 0 in self._ports:
@@ -115,10 +131,17 @@ class Pool:
             )
         return not failed() and not starting()
 
+    def _serve_store(self) -> int:
+        """In rank 0's place, since survivors need it to make new groups. Returns its port."""
+        from pytest_distparallel.rank.master_port import serve_store
+
+        self._store = store = serve_store(self._hosts.address, listen_on(self._hosts.address))
+        return store.port
+
     def begin(self, order: m.Order, limits: Limits, late: m.Expectation | None = None) -> None:
         """Set the ranks to work, with fresh records."""
         records = tuple(record.for_next_run() for record in self.records)
-        self._run = Run(order, records, limits, self._clock(), late)
+        self._run = Run(order, records, limits, self._clock(), late, self._may_die)
         self._hosts.broadcast(self.size, m.ToRanks(self.id, order))
 
     def forget_the_dead(self) -> None:
@@ -159,6 +182,7 @@ class Pool:
 
     def close(self) -> None:
         self._hosts.listen(self.id, None)
+        self._store = None
 
     def _dump_stacks(self, ranks: Iterable[int]) -> None:
         for rank in ranks:

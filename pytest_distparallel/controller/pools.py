@@ -14,7 +14,7 @@ from pytest_distparallel.controller.planning import Kind, Plan
 from pytest_distparallel.controller.pool import Pool, new_run_id
 from pytest_distparallel.controller.supply import Supply
 from pytest_distparallel.controller.traces import write_trace
-from pytest_distparallel.verdict import aftermath, standstill
+from pytest_distparallel.verdict import aftermath, departures, standstill
 from pytest_distparallel.verdict.activities import Narrator
 from pytest_distparallel.verdict.aftermath import Aftermath
 from pytest_distparallel.verdict.fate import ISOLATED, Fate, decide, decide_after_check
@@ -117,7 +117,14 @@ class Pools:
         self._aftermath += aftermath.of_unchecked_calls(records)
         verdict = judge(records, ending, self._narrator, work.late, work.must_call)
         dismissal = ISOLATED if plan.isolate else None
-        self._carry_out(started, decide(records, verdict, dismissal, plan.kind.upkeep), limits)
+        fate = decide([*records, *run.departed], verdict, dismissal, plan.kind.upkeep)
+        if verdict.fault and run.departed:
+            verdict = verdict.with_remark(departures.tell(run.departed, records))
+        # Another harness's workers have the past that it would give them.
+        if verdict.outcome == "failed" and started.tests and not plan.kind.is_worker:
+            verdict = verdict.with_remark(self._narrator.earlier_tests(started.tests, work.name))
+        started.tests.append(work.name)
+        self._carry_out(started, fate, limits)
         subtests = judge_subtests(records, work.late)
         output = self._console.take()
         return Attempt(verdict, records, subtests, output, start_up, run.clock.elapsed)
@@ -204,7 +211,7 @@ class Pools:
             return Verdict.failure(supply.obstacle, "setup")
         if notice := supply.replace_lost_host():
             self._aftermath += Aftermath(notices=(notice,))
-        pool = Pool(supply.hosts, self._console, kind.size, limits)
+        pool = Pool(supply.hosts, self._console, kind.size, limits, kind.may_die)
         self._open[pool] = kind
         specs = supply.specs(pool.id, kind, self._lease.devices if self._lease else None)
         patience = limits.around_the_test().deadline() + supply.start_allowance(kind.size)

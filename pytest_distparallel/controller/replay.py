@@ -2,25 +2,23 @@
 
 from __future__ import annotations
 
-import builtins
-import sys
 import time
-import warnings
 from collections.abc import Mapping, Sequence
 from dataclasses import astuple, replace
 from typing import Any
 
 import pytest
 
+from pytest_distparallel.controller.notices import record_warning
 from pytest_distparallel.controller.pools import Attempt
-from pytest_distparallel.integrations import snapshots
+from pytest_distparallel.integrations import expecttest
+from pytest_distparallel.integrations.bookkeepers import Bookkeepers
 from pytest_distparallel.internals import of_pytest
-from pytest_distparallel.outcomes import REPLACED_FIELD, Fault, RunFacts
-from pytest_distparallel.verdict.aftermath import Aftermath
+from pytest_distparallel.outcomes import REPLACED_FIELD, RunFacts
 from pytest_distparallel.verdict.fate import FAILED, ISOLATED
 from pytest_distparallel.verdict.judging import Verdict
 from pytest_distparallel.verdict.records import warnings_of
-from pytest_distparallel.wire.messages import PhaseResult, Warned
+from pytest_distparallel.wire.messages import PhaseResult
 from pytest_distparallel.wording import label_lines
 
 _PASSED = Verdict("passed")
@@ -28,7 +26,15 @@ _PYTEST_OUTCOMES = {"xfailed": "skipped", "xpassed": "passed", "xpassed_strictly
 
 
 class Replay:
-    def __init__(self, item: pytest.Item, attempt: Attempt, facts: RunFacts, reruns: int) -> None:
+    def __init__(
+        self,
+        item: pytest.Item,
+        attempt: Attempt,
+        facts: RunFacts,
+        reruns: int,
+        bookkeepers: Bookkeepers,
+    ) -> None:
+        self._bookkeepers = bookkeepers
         self._item, self._attempt, self._reruns = item, attempt, reruns
         self._facts = replace(facts, fault=attempt.verdict.fault)
         self._hook = item.ihook
@@ -49,14 +55,14 @@ class Replay:
     def setup_and_call(self, replaced: Sequence[str]) -> None:
         attempt, verdict = self._attempt, self._attempt.verdict
         self._replaced += replaced
-        self._sections += _replacement_sections(replaced)
+        self._sections += replacement_sections(replaced)
         self._log(self._phase("setup", verdict if verdict.when == "setup" else _PASSED))
         for model, subtest in attempt.subtests:
             self._log(self._subtest(model, subtest))
         if verdict.when != "setup" and not self._item.config.getoption("setuponly", False):
             call = self._phase("call", verdict if verdict.when == "call" else _PASSED)
             if verdict.outcome == "passed" and (proposed := self._snapshots()):
-                setattr(call, snapshots.REPORT_FIELD, proposed)
+                setattr(call, expecttest.REPORT_FIELD, proposed)
             self._log(call)
         for warned in warnings_of(attempt.records):
             record_warning(self._hook, warned, self._item.nodeid)
@@ -71,9 +77,7 @@ class Replay:
             verdict = Verdict.of_teardown([verdict] * (verdict.outcome == "failed") + [*errors])
             if own.outcome != "failed":
                 self._facts = replace(self._facts, fault=verdict.fault)
-        self._sections += _sections(output, "teardown") + _replacement_sections(
-            replaced, "teardown"
-        )
+        self._sections += _sections(output, "teardown") + replacement_sections(replaced, "teardown")
         report = self._phase("teardown", verdict)
         if reasons := [*self._replaced, *replaced]:
             setattr(report, REPLACED_FIELD, reasons)
@@ -81,8 +85,11 @@ class Replay:
 
     def rerun(self) -> None:
         report = self._phase(self._attempt.verdict.when, self._attempt.verdict)
+        self._facts.attach_to(report)
+        self._bookkeepers.tell(self._item, self._phase("setup", _PASSED))
+        self._bookkeepers.tell(self._item, report)
         report.outcome = "rerun"  # type: ignore[assignment]
-        self._log(report)
+        self._hook.pytest_runtest_logreport(report=report)
 
     def _snapshots(self) -> list[tuple[Any, ...]]:
         finished = (record.finished for record in self._attempt.records if record.finished)
@@ -90,6 +97,8 @@ class Replay:
 
     def _log(self, report: pytest.TestReport) -> None:
         self._facts.attach_to(report)
+        if not hasattr(report, "context"):
+            self._bookkeepers.tell(self._item, report)
         self._hook.pytest_runtest_logreport(report=report)
 
     def _phase(self, when: str, verdict: Verdict) -> pytest.TestReport:
@@ -169,72 +178,8 @@ def _sections(output: Mapping[str, str], when: str) -> list[tuple[str, str]]:
     return [(f"Captured {stream} {when}", output[stream]) for stream in streams]
 
 
-def _replacement_sections(reasons: Sequence[str], when: str = "") -> list[tuple[str, str]]:
+def replacement_sections(reasons: Sequence[str], when: str = "") -> list[tuple[str, str]]:
     # The rest go without saying.
     shown = "".join(f"{reason}\n" for reason in reasons if reason not in (FAILED, ISOLATED))
     # pytest shows a section of a teardown that passed only if its title has that word.
     return [(f"Ranks replaced{when and f' in {when}'}", shown)] if shown else []
-
-
-def settle(config: pytest.Config, nodeid: str, heard: Aftermath, strict: bool) -> list[Verdict]:
-    """Record the warnings, and return the errors."""
-    errors = list(heard.errors)
-    for text in heard.crashes:
-        if strict or not _warn_unless_forbidden(config, text):
-            errors.append(Verdict.failure(text, "teardown", Fault.CRASHED))
-    for text in heard.notices:
-        notify(config, text, nodeid)
-    for warned in heard.warnings:
-        record_warning(config.hook, warned, nodeid)
-    return errors
-
-
-def report_at_the_end(
-    session: pytest.Session, heard: Aftermath, strict: bool, ended_by: BaseException | None
-) -> None:
-    """For a run that was cut off, and has no report left to carry errors."""
-    for error in settle(session.config, "", heard, strict):
-        session.testsfailed += 1
-        if isinstance(ended_by, pytest.exit.Exception) and ended_by.returncode == 0:
-            ended_by.returncode = pytest.ExitCode.TESTS_FAILED
-        session.shouldfail = "the ranks did not end cleanly; see the warnings"
-        notify(session.config, as_text(session.items[0], error))
-
-
-def amend_teardown(
-    item: pytest.Item, report: pytest.TestReport, errors: Sequence[Verdict], replaced: Sequence[str]
-) -> None:
-    """For a test that ran in this process."""
-    if replaced:
-        report.sections += _replacement_sections(replaced, "teardown")
-        setattr(report, REPLACED_FIELD, list(replaced))
-    if errors:
-        own = [Verdict.failure(report.longreprtext)] if report.failed else []
-        verdict = Verdict.of_teardown([*errors, *own])
-        report.outcome, report.longrepr = "failed", longrepr_of(item, verdict)
-        vars(report).pop("wasxfail", None)
-
-
-def _warn_unless_forbidden(config: pytest.Config, text: str) -> bool:
-    try:
-        with of_pytest.filtered_warnings(config):
-            warnings.warn_explicit(text, pytest.PytestWarning, "distparallel", 0)
-    except pytest.PytestWarning:
-        return False
-    return True
-
-
-def notify(config: pytest.Config, text: str, nodeid: str = "") -> None:
-    """A warning that no filter makes an error."""
-    record_warning(config.hook, Warned("pytest", "PytestWarning", text, "distparallel", 0), nodeid)
-
-
-def record_warning(hook: Any, warned: Warned, nodeid: str) -> None:
-    # Importing the category's module here could initialise a driver, so make a look-alike.
-    category = getattr(sys.modules.get(warned.module, builtins), warned.category, None)
-    if not (isinstance(category, type) and issubclass(category, Warning)):
-        category = type(warned.category, (Warning,), {"__module__": warned.module})
-    message = warnings.WarningMessage(warned.text, category, warned.file, warned.line)
-    hook.pytest_warning_recorded.call_historic(
-        kwargs={"warning_message": message, "when": "runtest", "nodeid": nodeid, "location": None}
-    )

@@ -2,15 +2,13 @@
 
 from __future__ import annotations
 
-from collections.abc import Collection, Sequence
+from collections.abc import Collection
 
 from pytest_distparallel.controller.pool import Pool, new_run_id
 from pytest_distparallel.verdict import aftermath
 from pytest_distparallel.verdict.activities import Narrator
 from pytest_distparallel.verdict.aftermath import Aftermath
-from pytest_distparallel.verdict.blame import blanket_excuse
 from pytest_distparallel.verdict.fate import FAILED, Fate
-from pytest_distparallel.verdict.records import RankRecord
 from pytest_distparallel.verdict.waiting import Limits
 from pytest_distparallel.wire import messages as m
 
@@ -61,7 +59,7 @@ def _tear_down_alone(pool: Pool, is_red: bool, narrator: Narrator) -> Aftermath:
     pool.begin(m.LeaveScopes(new_run_id(), 0, alone=True), Limits(patience))
     records = pool.watch()[0].evidence
     _kill(pool, [record.rank for record in pool.records if record.is_busy])
-    unfinished |= _cut_short(records) | {record.rank for record in records if record.is_busy}
+    unfinished |= aftermath.broken_teardowns(records) | {r.rank for r in records if r.is_busy}
     heard += aftermath.of_lone_teardown(records, narrator)
     return heard if is_red else heard + aftermath.of_unfinished_teardown(unfinished)
 
@@ -82,17 +80,8 @@ def _interrupt(pool: Pool, narrator: Narrator) -> tuple[Aftermath, set[int]]:
     pool.wait_until(lambda: not busy(), _UNWIND_PATIENCE)
     _kill(pool, overdue := set(busy()))
     news = aftermath.news_since_interruption(before, pool.records, deaf | overdue, pool.run.late)
-    lost = {
-        r.rank
-        for r in before
-        if r.rank in deaf and r.position and r.position.has_teardown
-        if blanket_excuse(r, pool.run.late) is None
-    }
-    return aftermath.of_lone_teardown(news, narrator), lost | overdue | _cut_short(news)
-
-
-def _cut_short(records: Sequence[RankRecord]) -> set[int]:
-    return {r.rank for r in records if any(failure.is_secondary for failure in r.failures)}
+    lost = aftermath.lost_teardowns(before, deaf, pool.run.late) | aftermath.broken_teardowns(news)
+    return aftermath.of_lone_teardown(news, narrator), lost | overdue
 
 
 def _stop(pool: Pool, limits: Limits, narrator: Narrator) -> Aftermath:

@@ -20,10 +20,11 @@ from pytest_distparallel.controller.console import Console
 from pytest_distparallel.controller.dispatch import Dispatcher
 from pytest_distparallel.controller.hosts import Hosts
 from pytest_distparallel.controller.leases import Lease
+from pytest_distparallel.controller.notices import notify
 from pytest_distparallel.controller.placement import Placement
 from pytest_distparallel.controller.planning import Kind, Plan, check_level, plan_for
 from pytest_distparallel.controller.pools import Pools
-from pytest_distparallel.controller.replay import notify, report_at_the_end
+from pytest_distparallel.controller.settling import report_at_the_end
 from pytest_distparallel.controller.supply import Supply
 from pytest_distparallel.devices import Selection
 from pytest_distparallel.host import full_disk, launching, methods
@@ -31,6 +32,7 @@ from pytest_distparallel.host.detaching import HostProcess
 from pytest_distparallel.host.hazards import Hazards
 from pytest_distparallel.host.import_watch import ImportWatch
 from pytest_distparallel.host.torchrun import serve_as_host
+from pytest_distparallel.integrations import plugins
 from pytest_distparallel.internals import of_pytest
 from pytest_distparallel.outcomes import Environment
 from pytest_distparallel.reports import summary
@@ -239,6 +241,8 @@ class _Controller:
         )
 
     def _plan(self, item: pytest.Item, selection: Selection) -> Plan:
+        if marking.LAUNCHES_RANKS not in item.stash and (refusal := plugins.refusal(item)):
+            return Plan(Kind(selection.world_size), error=refusal)
         try:
             return plan_for(marking.demand_of(item), selection, self._settings)
         except MarkerError as error:

@@ -20,6 +20,7 @@ from pytest_distparallel.wire.specs import SpawnRecipe
 # What a spawned rank must not do a second time, by the name of the option that asks for it.
 _NEUTRAL_OPTIONS: dict[str, object] = {
     "cacheclear": False,
+    "clean_alluredir": False,
     "debug": None,
     "dist": "no",
     "distload": False,

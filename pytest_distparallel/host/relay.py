@@ -35,7 +35,7 @@ LOST_CONTROLLER = 70
 
 _ENDING_SIGNALS = (signal.SIGTERM, signal.SIGHUP, signal.SIGINT)
 # What a rank printed before one of these must reach the controller first.
-_AFTER_OUTPUT = (m.Ready, m.StartFailed, m.Finished, m.NeedInput, m.Exited)
+_AFTER_OUTPUT = (m.Ready, m.StartFailed, m.Finished, m.NeedInput, m.Exited, m.Logged, m.Shown)
 _LIFE_CHECK_INTERVAL = 0.25
 _DUMP_CHECK_INTERVAL = 0.02
 # For the exit handlers that collection registered.
@@ -138,7 +138,7 @@ class Host:
             try:
                 with contextlib.ExitStack() as stack:
                     store = -1
-                    if spec.rank == 0:
+                    if spec.rank == 0 and not port:
                         # Bound here and inherited, so that no other process can take the port.
                         listener = stack.enter_context(listen_on(order.address))
                         store, port = listener.fileno(), listener.getsockname()[1]

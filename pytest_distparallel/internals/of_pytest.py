@@ -24,6 +24,18 @@ def run_protocol(item: pytest.Item, nextitem: pytest.Item | None) -> None:
     runner.runtestprotocol(item, nextitem=nextitem)
 
 
+def late_report(item: pytest.Item, call: pytest.CallInfo[None]) -> pytest.TestReport:
+    """For a test whose protocol has broken off. Some plugins' hooks fail then, and are left out."""
+    # pytest has dropped the test's arguments, and plugins expect a mapping.
+    if getattr(item, "funcargs", {}) is None:
+        vars(item)["funcargs"] = {}
+    try:
+        report: pytest.TestReport = item.ihook.pytest_runtest_makereport(item=item, call=call)
+    except Exception:
+        return pytest.TestReport.from_item_and_call(item, call)
+    return report
+
+
 def register_hooks(config: pytest.Config, plugin: object, name: str | None = None) -> None:
     """Without pytest's search of the plugin for fixtures, a tenth of a forked rank's start."""
     super(pytest.PytestPluginManager, config.pluginmanager).register(plugin, name)

@@ -86,7 +86,10 @@ def look_up_operators() -> dict[str, list[str]]:
 
 
 def intercept_operator(
-    namespace: str, name: str, observer: Callable[[Callable[[], Any], tuple[Any, ...]], Any]
+    namespace: str,
+    name: str,
+    observer: Callable[[Callable[[], Any], tuple[Any, ...]], Any],
+    library: torch.library.Library | None = None,
 ) -> None:
     """Call `observer(proceed, arguments)` whenever an operator is about to reach its backend.
 
@@ -100,7 +103,7 @@ def intercept_operator(
         return observer(lambda: operator.redispatch(keyset & below, *arguments), arguments)
 
     hide_from_compiler(kernel)
-    library_for(namespace).impl(name, kernel, "BackendSelect", with_keyset=True)
+    (library or library_for(namespace)).impl(name, kernel, "BackendSelect", with_keyset=True)
 
 
 def intercept_tensor_wait(observer: Callable[[Callable[[], Any], tuple[Any, ...]], Any]) -> None:
@@ -112,6 +115,11 @@ def intercept_tensor_wait(observer: Callable[[Callable[[], Any], tuple[Any, ...]
 def library_for(namespace: str) -> torch.library.Library:
     """Our kernels stay registered for as long as this lives."""
     return torch.library.Library(namespace, "IMPL")
+
+
+def passing_library(namespace: str) -> AbstractContextManager[torch.library.Library]:
+    """One whose kernels are gone when the context ends."""
+    return torch.library._scoped_library(namespace, "IMPL")
 
 
 def intercept_group_creation(observer: Callable[..., Any]) -> None:

@@ -37,9 +37,10 @@ def is_markable(test: Result) -> bool:
 
 
 def _entry(test: Result, report: Report) -> str:
-    # An expected hang would cost the whole timeout in every run.
     was_skipped = test.outcome is Outcome.KNOWN_FAILURE and not test.details and not test.fault
-    skip = was_skipped or test.outcome is Outcome.HUNG or test.fault is Fault.HUNG
+    has_hung = test.outcome is Outcome.HUNG or test.fault is Fault.HUNG
+    # An expected hang that cannot be proved would cost the whole timeout in every run.
+    skip = was_skipped or (has_hung and not test.is_deadlock)
     how = "" if test.outcome is Outcome.KNOWN_FAILURE else test.outcome.label
     fields = {
         "test": _quoted(escape(test.id)),

@@ -30,6 +30,7 @@ from pytest_distparallel.parity.unsharded import programs
 from pytest_distparallel.parity.unsharded.baseline import Baseline
 from pytest_distparallel.parity.unsharded.runs import Unsharded
 from pytest_distparallel.parity.unsharded.training import MakeOptimizer, MakeStep, Training
+from pytest_distparallel.world import World
 
 Number = Tensor | float
 
@@ -62,8 +63,9 @@ class Reference:
         *,
         compute_dtype: torch.dtype | None = None,
         truth: nn.Module | None = None,
-        group: ProcessGroup | DeviceMesh | None = None,
+        group: ProcessGroup | DeviceMesh | World | None = None,
     ) -> None:
+        group = group.group if isinstance(group, World) else group
         self._batch, self._loss_fn, self._group = batch, loss_fn, arguments.group_of(group)
         self._problem: Conclusion | None = None
         is_judge = Exchange.over(self._group).is_judge

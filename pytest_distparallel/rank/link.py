@@ -20,7 +20,7 @@ _libc = ctypes.CDLL(None)
 
 @dataclass(frozen=True)
 class Descriptors:
-    """The open files that a rank is born with. `store` is -1 except on rank 0."""
+    """The open files that a rank is born with. `store` is -1 unless the rank is to serve it."""
 
     commands: int
     probes: int
@@ -49,12 +49,16 @@ class Link:
         os.register_at_fork(after_in_child=_leave_dump_file_alone)
         _set_variables(spec)
 
-    def send(self, message: Message) -> None:
-        self.commands.send_line(encode_in_run(self.run, message))
+    def send(self, message: Message, patience: float = -1) -> None:
+        self.commands.send_line(encode_in_run(self.run, message), patience)
+
+    @property
+    def is_in_child(self) -> bool:
+        return os.getpid() != self._pid
 
     def end_if_child(self, error: BaseException | None) -> None:
         """A child that the test forked, and that has run on into pytest, must not report."""
-        if os.getpid() != self._pid:
+        if self.is_in_child:
             status = error.code if isinstance(error, SystemExit) else error
             of_python.exit_at_once(status if isinstance(status, int) else status is not None)
 
@@ -79,7 +83,8 @@ class Link:
             )
             for descriptor in (1, 2)
         )
-        of_python.replace_streams(_DebuggerInput(self), stdout, stderr)
+        self.stdin = _DebuggerInput(self)
+        of_python.replace_streams(self.stdin, stdout, stderr)
 
     def catch_crashes(self) -> None:
         """Have every way of dying that allows it leave a Python stack behind."""
@@ -91,7 +96,7 @@ class Link:
         signal.signal(signal.SIGINT, signal.default_int_handler)
 
         def dump_stack() -> None:
-            if os.getpid() == self._pid:
+            if not self.is_in_child:
                 faulthandler.dump_traceback(dump, all_threads=False)
 
         of_python.intercept_exit(dump_stack)

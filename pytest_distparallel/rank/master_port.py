@@ -13,6 +13,7 @@ from __future__ import annotations
 
 import itertools
 import os
+import socket
 from collections import defaultdict
 from collections.abc import Iterator
 from datetime import timedelta
@@ -27,6 +28,17 @@ from pytest_distparallel.wire.specs import RankSpec
 PATIENCE = timedelta(days=1)
 
 
+def serve_store(address: str, listener: socket.socket) -> dist.TCPStore:
+    return dist.TCPStore(
+        address,
+        listener.getsockname()[1],
+        is_master=True,
+        wait_for_workers=False,
+        multi_tenant=True,
+        master_listen_fd=listener.detach(),
+    )
+
+
 class _Master:
     def __init__(self, spec: RankSpec, listener: int) -> None:
         self.spec, self.listener = spec, listener
@@ -37,17 +49,17 @@ class _Master:
         self._counters: dict[int, Iterator[int]] = defaultdict(itertools.count)
 
     def store(self) -> dist.Store:
-        """Opened late, since a process that holds one cannot be forked. Rank 0 serves it."""
+        """Opened late, since a process that holds one cannot be forked."""
         if self._store is None:
-            is_first, self._is_opening = self.spec.rank == 0, True
+            serves, self._is_opening = self.listener >= 0, True
             self._store = dist.TCPStore(
                 self.spec.address,
                 self.spec.store_port,
-                is_master=is_first,
+                is_master=serves,
                 timeout=PATIENCE,
                 wait_for_workers=False,
                 multi_tenant=True,
-                master_listen_fd=self.listener if is_first else None,
+                master_listen_fd=self.listener if serves else None,
             )
             self._is_opening = False
         return self._store
@@ -75,14 +87,7 @@ class _Master:
         except OSError:
             # It is served already, by a rank or by a script.
             return
-        self.server = dist.TCPStore(
-            self.spec.address,
-            self.port,
-            is_master=True,
-            wait_for_workers=False,
-            multi_tenant=True,
-            master_listen_fd=listener.detach(),
-        )
+        self.server = serve_store(self.spec.address, listener)
 
 
 # The last is this rank's. Any other is that of the rank which left its fork server behind.

@@ -10,10 +10,11 @@ from typing import Any, NoReturn
 
 import pytest
 
-from pytest_distparallel.integrations import hypothesis, randomly, snapshots
+from pytest_distparallel.integrations import expecttest, hypothesis, plugins, randomly
+from pytest_distparallel.integrations.bookkeepers import leave_books_to_controller
 from pytest_distparallel.internals import of_pytest, of_python, of_torch
 from pytest_distparallel.internals.originals import functools, gc, time
-from pytest_distparallel.rank import PLUGIN_NAME, joining
+from pytest_distparallel.rank import PLUGIN_NAME, joining, live_output
 from pytest_distparallel.rank.comms.callers import Callers
 from pytest_distparallel.rank.comms.describing import describe_group
 from pytest_distparallel.rank.comms.journal import Journal
@@ -21,11 +22,14 @@ from pytest_distparallel.rank.comms.ledger import Ledger
 from pytest_distparallel.rank.comms.position import FINISHED, Responder
 from pytest_distparallel.rank.comms.roll_call import roll_call
 from pytest_distparallel.rank.comms.tracking import Tracker
+from pytest_distparallel.rank.debuggers import welcome_debuggers
 from pytest_distparallel.rank.errors import assertion_behind, format_error, start_failure
 from pytest_distparallel.rank.interrupts import Interruptible, tearing_down
 from pytest_distparallel.rank.link import Link
+from pytest_distparallel.rank.mortality import ExitForReal, leave_bereaved_groups
 from pytest_distparallel.rank.reporting import Reporter, leave_reporting_to_controller
 from pytest_distparallel.rank.reset import Reset
+from pytest_distparallel.rank.shared_folders import SharedFolders
 from pytest_distparallel.rank.switches import seed_everything
 from pytest_distparallel.rank.teardowns import Teardowns
 from pytest_distparallel.rank.worker import do_job
@@ -76,8 +80,11 @@ class Rank:
         self._responder = Responder(link, self._ledger, callers, teardowns, spec)
         config = session.config
         leave_reporting_to_controller(config, Path(spec.basetemp))
+        leave_books_to_controller(config, spec.bookkeepers)
+        self._logs = live_output.forward(config, link, spec.logs, lambda: self._responder.phase)
+        welcome_debuggers(link)
         self.world = joining.bind_device(spec)
-        self._shared_folder = ""
+        self.folders = SharedFolders()
         self._has_done_job = self._has_failed = False
         # The last test that this rank began.
         self._item: pytest.Item | None = None
@@ -97,17 +104,17 @@ class Rank:
         if spec.reset_between_tests:
             self._reset = Reset(self.world.device, may_patch=spec.checks != "off")
         self._reporter = Reporter(config, link, self._ledger)
-        self._snapshots = snapshots.record_instead_of_writing()
-        for plugin in (self._reset, self._reporter, teardowns, hypothesis.SameExamples(spec.seed)):
+        self._snapshots = expecttest.record_instead_of_writing()
+        self._couriers = plugins.couriers(config)
+        self._parcels: dict[str, Any] = {}
+        self._may_die = spec.may_die
+        examples = hypothesis.SameExamples(spec.seed)
+        exits = ExitForReal(link) if spec.rank in spec.may_die else None
+        for plugin in (self._reset, self._reporter, teardowns, examples, exits):
             if plugin is not None:
                 of_pytest.register_hooks(config, plugin)
         of_pytest.register_hooks(config, self, PLUGIN_NAME)
         self._interruptible = Interruptible()
-
-    @property
-    def shared_folder(self) -> Path:
-        # Made only on demand: pathlib calls functions that a wider fixture may have mocked.
-        return Path(self._shared_folder)
 
     def obey(self) -> None:
         while True:
@@ -161,6 +168,7 @@ class Rank:
         self._responder.phase = "setup" if is_test else "teardown"
         self._ledger.begin(order.timeout if isinstance(order, m.RunTest) else self._ledger.deadline)
         self._reporter.begin()
+        self._parcels = {}
         self._link.run = order.run
 
     def _run(self, order: m.RunTest) -> None:
@@ -175,7 +183,7 @@ class Rank:
         # pytest asks the next test only for its ancestors, so one of them can stand in for it.
         stand_in: Any = item.listchain()[order.shared_scopes - 1] if order.shared_scopes else None
         nextitem = self._tests.get(order.next_test or "", stand_in)
-        self._shared_folder = order.shared_folder
+        self.folders.begin(order.shared_folder)
         self._item = item
         if self._reset and self._is_varied:
             self._reset.keep_only_seeds_of(item)
@@ -184,12 +192,20 @@ class Rank:
             if order.is_job:
                 self._do_job(item)
             else:
-                self._reporter.tell_expectation(item)
-                item.config.hook.pytest_runtest_protocol(item=item, nextitem=nextitem)
+                self._run_protocol(item, nextitem, order.parcels)
         except pytest.exit.Exception:
             raise
         except Exception as error:
             self._fail("call", f"a pytest hook raised:\n{format_error(error)}")
+
+    def _run_protocol(
+        self, item: pytest.Item, nextitem: pytest.Item | None, parcels: Mapping[str, Any]
+    ) -> None:
+        for name, courier in self._couriers.items():
+            courier.unpack_on_rank(item, parcels.get(name))
+        self._reporter.tell_expectation(item)
+        item.config.hook.pytest_runtest_protocol(item=item, nextitem=nextitem)
+        self._parcels = {name: each.pack_on_rank() for name, each in self._couriers.items()}
 
     def _give_up(self, request: m.ExitRequested, failure: BaseException | None) -> None:
         """The test ends the run, or the controller has interrupted it. Wider fixtures stay."""
@@ -208,8 +224,7 @@ class Rank:
             for step in (fail_as_it_was_failing, leave):
                 # Even if nothing is raised: a unittest case's failure comes out with any report.
                 call = pytest.CallInfo.from_call(step, "teardown")
-                report = item.ihook.pytest_runtest_makereport(item=item, call=call)
-                self._reporter.pytest_runtest_logreport(report)
+                self._reporter.pytest_runtest_logreport(of_pytest.late_report(item, call))
 
     def _stop(self) -> None:
         """Do what pytest does when a session ends, and report what that raises."""
@@ -236,7 +251,7 @@ class Rank:
 
         def work() -> None:
             __tracebackhide__ = True
-            do_job(item, self.world, self.shared_folder, is_first=not self._has_done_job)
+            do_job(item, self.world, self.folders.of_the_test, is_first=not self._has_done_job)
             self._tracker.drain_device()
 
         self._responder.phase = "call"
@@ -261,6 +276,8 @@ class Rank:
         ledger, reporter = self._ledger, self._reporter
         self._tracker.finish(not (reporter.failed or reporter.skipped or ledger.refuses_calls))
         self._has_failed |= reporter.failed
+        if self._may_die:
+            leave_bereaved_groups(ledger, self._may_die)
         if self._reset and not (spoiled or self._has_failed):
             spoiled = self._reset.put_back()
         transfers = (call.operation.peer is not None for call in ledger.unwaited.values())
@@ -285,6 +302,7 @@ class Rank:
                 refused=self._reset is not None and (ledger.refusals > 0 or reporter.unsupported),
                 groups=_lanes_of_groups() if reporter.failed else None,
                 history=ledger.history(),
+                parcels=self._parcels,
             )
         )
 

@@ -11,7 +11,7 @@ from typing import Any
 import numpy.random
 
 from pytest_distparallel import devices
-from pytest_distparallel.internals import of_torch
+from pytest_distparallel.internals import of_accelerate, of_torch
 from pytest_distparallel.internals.originals import copy_of, ctypes, functools, os
 from pytest_distparallel.internals.torch_originals import dist, torch
 from pytest_distparallel.rank import master_port
@@ -64,6 +64,7 @@ def all_switches(device: torch.device) -> Iterator[Switch]:
     yield from _accelerator_switches(device)
     yield from _backend_switches()
     yield from (replace(switch, is_random_state=True) for switch in _random_switches(device))
+    yield Switch("accelerate's state", of_accelerate.state, of_accelerate.set_state)
     yield Switch("the working directory", os.getcwd, os.chdir)
     yield Switch("a store on MASTER_PORT", master_port.is_served)
     # Every init_process_group wraps it once more.

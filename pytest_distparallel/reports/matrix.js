@@ -12,8 +12,8 @@ const tests = data.tests.map(([id, suite, results]) => ({
   suite,
   results: results.flatMap((result, column) => {
     if (!result) return [];
-    const [outcome, message, details, seconds, ranks, fault] = result;
-    return [{ column, outcome, message, details, seconds, ranks, fault }];
+    const [outcome, message, details, seconds, ranks, fault, place] = result;
+    return [{ column, outcome, message, details, seconds, ranks, fault, place }];
   }),
 }));
 let limit = PAGE;
@@ -55,6 +55,7 @@ function describe(result) {
     element("small", "", facts.filter(Boolean).join(" · ")),
     data.texts[result.message],
   );
+  if (result.place) line.append(element("pre", "place", data.texts[result.place]));
   if (result.details) {
     const details = element("pre", "", data.texts[result.details]);
     line.append(element("details", "", element("summary", "", "full message"), details));

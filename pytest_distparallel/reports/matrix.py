@@ -71,9 +71,11 @@ def markdown(columns: Sequence[Column]) -> str:
         lines += ["", f"The HTML page has {len(suites) - _MARKDOWN_SUITES} more suites."]
     for column in columns:
         failures = [test for test in column.report.tests if test.outcome.is_failure]
+        failures += [t for t in column.report.tests if t.where_it_hung and not t.outcome.is_failure]
         notes = [f"- ⚠️ {_text(column.warning)}"] if column.warning else []
         notes += [
             f"- **{test.outcome.label}** {_text(test.id[:300])}: {_text(test.message[:200])}"
+            + (f"<br>{_text(test.where_it_hung[:400])}" if test.where_it_hung else "")
             for test in failures[:_MARKDOWN_FAILURES]
         ]
         if len(failures) > _MARKDOWN_FAILURES:
@@ -147,6 +149,7 @@ def _page_data(columns: Sequence[Column]) -> dict[str, object]:
                 test.duration,
                 test.world_size,
                 test.fault.value if test.fault and not test.outcome.is_failure else None,
+                texts.setdefault(test.where_it_hung, len(texts)),
             ]
     return {
         "columns": [column.name for column in columns],

@@ -2,8 +2,10 @@
 
 from __future__ import annotations
 
+import itertools
 import json
 import math
+import re
 from collections.abc import Iterator, Mapping
 from dataclasses import asdict, dataclass, field
 from enum import Enum
@@ -19,7 +21,7 @@ from pytest_distparallel.reports.files import (
     read_bytes,
     write_atomically,
 )
-from pytest_distparallel.wording import count
+from pytest_distparallel.wording import DEADLOCK, TIMEOUT, count
 
 FORMAT = "pytest-distparallel-report"
 # Raised only when a reader of the old version would misread the new. Keys may be added freely.
@@ -59,6 +61,25 @@ class Result:
     fault: Fault | None = None
     message: str = ""
     details: str = ""
+
+    @property
+    def is_deadlock(self) -> bool:
+        """Whether it hung provably, and so ends in seconds. Version 1 keeps that in words alone."""
+        return self._hang.startswith(DEADLOCK) or (
+            self.outcome is Outcome.HUNG and self.message.startswith(DEADLOCK)
+        )
+
+    @property
+    def where_it_hung(self) -> str:
+        """What each rank was doing, on one line. Empty unless the test hung."""
+        rows = itertools.takewhile(lambda row: row.startswith("  "), self._hang.splitlines()[1:])
+        return "; ".join(" ".join(row.split()) for row in rows)
+
+    @property
+    def _hang(self) -> str:
+        title = re.search(f"^({DEADLOCK}|{TIMEOUT})", self.details, re.MULTILINE)
+        has_hung = self.fault is Fault.HUNG or self.outcome is Outcome.HUNG
+        return self.details[title.start() :] if title and has_hung else ""
 
 
 @dataclass(frozen=True)

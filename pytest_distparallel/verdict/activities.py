@@ -7,18 +7,16 @@ import os
 import textwrap
 from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass
-from typing import TypeVar
 
 from pytest_distparallel.verdict.records import RankRecord
 from pytest_distparallel.wire import lanes
 from pytest_distparallel.wire.calls import CALLBACK, Module, Operation
 from pytest_distparallel.wire.frames import Frame, tells_calls_apart, users_line, without_harness
 from pytest_distparallel.wire.messages import Position
-from pytest_distparallel.wording import count, name_ranks
-
-T = TypeVar("T")
+from pytest_distparallel.wording import count, fold, name_ranks
 
 _DEEPEST_STACK = 30
+_MOST_TESTS = 3
 # What fits a screen: so many groups of ranks, so many frames among them, and lines for each frame.
 _MOST_STACKS, _MOST_FRAMES, _CONTEXT = 4, 10, 4
 _PLURALS = {"waits": "wait", "is": "are", "does": "do", "has": "have"}
@@ -46,6 +44,15 @@ class Narrator:
         inside = frame.file.startswith(self.directory + os.sep)
         file = os.path.relpath(frame.file, self.directory) if inside else frame.file
         return f"{file.rpartition('-packages/')[2]}:{frame.line}"
+
+    def earlier_tests(self, tests: Sequence[str], current: str) -> str:
+        """For a failure on ranks that have been used before."""
+        file = f"{current.partition('::')[0]}::"
+        shown = tests if self.is_verbose else tests[-_MOST_TESTS:]
+        names = ", ".join(test.removeprefix(file) for test in shown)
+        if hidden := len(tests) - len(shown):
+            names = f"{count(hidden, 'test')} that -v lists, then {names}"
+        return f"These ranks first ran {names}.\n--dist-isolate rules out what those left behind."
 
     def table(self, rows: Mapping[int, Activity]) -> str:
         """One line for each group of ranks that are doing the same thing."""
@@ -118,13 +125,6 @@ class Narrator:
         ]:
             texts.append(f"-v shows the stacks of {name_ranks(others)} too.")
         return "\n\n".join(texts)
-
-
-def fold(by_rank: Mapping[int, T]) -> dict[T, list[int]]:
-    folded: dict[T, list[int]] = {}
-    for rank, value in sorted(by_rank.items()):
-        folded.setdefault(value, []).append(rank)
-    return folded
 
 
 def frames_of(record: RankRecord) -> Sequence[Frame]:

@@ -6,14 +6,14 @@ from collections.abc import Collection, Mapping, Sequence
 from dataclasses import dataclass, replace
 
 from pytest_distparallel.outcomes import Fault
-from pytest_distparallel.verdict.activities import Narrator, fold
+from pytest_distparallel.verdict.activities import Narrator
 from pytest_distparallel.verdict.blame import blanket_excuse, excuse_for
 from pytest_distparallel.verdict.diagnosis import tell_deaths
 from pytest_distparallel.verdict.judging import Verdict, judge
 from pytest_distparallel.verdict.longrepr import LongRepr
 from pytest_distparallel.verdict.records import Ending, RankRecord, warnings_of
 from pytest_distparallel.wire.messages import Expectation, Warned
-from pytest_distparallel.wording import describe_exit, name_ranks
+from pytest_distparallel.wording import describe_exit, fold, name_ranks
 
 
 @dataclass(frozen=True)
@@ -47,8 +47,9 @@ def news_since_interruption(
     late: Expectation | None,
 ) -> list[RankRecord]:
     """What ranks that were cut short went on to say of their teardown, and nothing excuses."""
-    news = []
-    for then, now in zip(before, after, strict=True):
+    news, earlier = [], {record.rank: record for record in before}
+    for now in after:
+        then = earlier[now.rank]
         failures = [f for f in now.failures[len(then.failures) :] if f.when == "teardown"]
         # A rank that died without having noticed the interrupt may have died of it.
         crashed = then.is_busy and now.is_unwinding and now.rank not in killed
@@ -60,6 +61,22 @@ def news_since_interruption(
             )
         )
     return news
+
+
+def lost_teardowns(
+    records: Sequence[RankRecord], killed: Collection[int], late: Expectation | None
+) -> set[int]:
+    """The killed ranks whose test had a fixture to tear down, with no xfail to cover that."""
+    return {
+        r.rank
+        for r in records
+        if r.rank in killed and r.position and r.position.has_teardown
+        if blanket_excuse(r, late) is None
+    }
+
+
+def broken_teardowns(records: Sequence[RankRecord]) -> set[int]:
+    return {r.rank for r in records if any(failure.is_secondary for failure in r.failures)}
 
 
 def of_lone_teardown(records: Sequence[RankRecord], narrator: Narrator) -> Aftermath:

@@ -170,11 +170,11 @@ def _left_waiting_by(
         if position and operation.issued in position.outstanding
         for peer in _peers(record.rank, operation, records)
         if peer in ended and _abandoned(operation, records[peer])
-        if not _made_before_dying(operation, records[peer])
+        if not made_before_dying(operation, records[peer])
     ]
 
 
-def _made_before_dying(operation: Operation, peer: RankRecord) -> bool:
+def made_before_dying(operation: Operation, peer: RankRecord) -> bool:
     last_calls = peer.exited.operations if peer.exited else ()
     return any(c.lane == operation.lane and c.number >= operation.number for c in last_calls)
 

@@ -13,7 +13,6 @@ from pytest_distparallel.verdict.activities import (
     activity_of,
     awaited_by,
     describe,
-    fold,
     frames_of,
 )
 from pytest_distparallel.verdict.blame import Blame
@@ -25,7 +24,7 @@ from pytest_distparallel.verdict.rules.order import BUFFERED, OPPOSITE
 from pytest_distparallel.wire.calls import Operation
 from pytest_distparallel.wire.frames import Frame, users_line
 from pytest_distparallel.wire.messages import Exited
-from pytest_distparallel.wording import describe_exit, name_ranks
+from pytest_distparallel.wording import DEADLOCK, TIMEOUT, describe_exit, fold, name_ranks
 
 _MOST_BREACHES = 3
 _WIDTH = 100
@@ -66,8 +65,8 @@ def explain(
         # A cycle is the deadlock itself. Any other breach is likely to be its cause.
         cause = next((b.title for b in breaches if b.title not in (BUFFERED, OPPOSITE)), None)
         mismatch = {} if cause else mismatch
-        longrepr.headline("deadlock: no rank can proceed" + (f"; {cause}" if cause else ""), site)
-        longrepr.tell(f"deadlock: no rank can proceed\n{narrator.table(rows)}")
+        longrepr.headline(DEADLOCK + (f"; {cause}" if cause else ""), site)
+        longrepr.tell(f"{DEADLOCK}\n{narrator.table(rows)}")
         _tell_blocked_hosts(longrepr, records, rows, narrator)
         if _holds_up_a_transfer(records, ending):
             breaches = [breach for breach in breaches if breach.title != BUFFERED]
@@ -88,7 +87,7 @@ def explain(
             longrepr.tell(text)
         longrepr.tell(narrator.stacks((r for r in records if r.is_busy), with_torch=False))
     elif ending.kind == "deadline":
-        title = f"timeout: the test did not finish within {ending.seconds:g} s"
+        title = f"{TIMEOUT} within {ending.seconds:g} s"
         longrepr.headline(title, site)
         longrepr.tell(f"{title}\n{narrator.table(rows)}")
         if any(map(awaited_by, records)):

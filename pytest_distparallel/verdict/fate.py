@@ -6,11 +6,10 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import Literal
 
-from pytest_distparallel.verdict.activities import fold
 from pytest_distparallel.verdict.judging import Verdict
 from pytest_distparallel.verdict.pairing import unpaired_lanes
 from pytest_distparallel.verdict.records import RankRecord
-from pytest_distparallel.wording import name_ranks
+from pytest_distparallel.wording import fold, name_ranks
 
 FAILED = "the test failed"
 ISOLATED = "the test has ranks of its own"

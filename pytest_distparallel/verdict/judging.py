@@ -8,12 +8,12 @@ from typing import Any
 
 from pytest_distparallel.outcomes import Fault, WrongResult
 from pytest_distparallel.verdict import blame
-from pytest_distparallel.verdict.activities import Narrator, fold, skip_reason
+from pytest_distparallel.verdict.activities import Narrator, skip_reason
 from pytest_distparallel.verdict.diagnosis import explain, explain_start
 from pytest_distparallel.verdict.longrepr import LongRepr
 from pytest_distparallel.verdict.records import Ending, RankRecord, Results
 from pytest_distparallel.wire.messages import Expectation, PhaseOutcome, PhaseResult, Snapshot
-from pytest_distparallel.wording import count, name_ranks
+from pytest_distparallel.wording import count, fold, name_ranks
 
 
 @dataclass(frozen=True)

@@ -6,11 +6,11 @@ import difflib
 import itertools
 from collections.abc import Mapping, Sequence
 
-from pytest_distparallel.verdict.activities import Narrator, fold, name_module
+from pytest_distparallel.verdict.activities import Narrator, name_module
 from pytest_distparallel.wire import lanes
 from pytest_distparallel.wire.calls import Line, Module, Operation
 from pytest_distparallel.wire.frames import Frame
-from pytest_distparallel.wording import name_ranks
+from pytest_distparallel.wording import fold, name_ranks
 
 _MOST_COLUMNS = 3
 _LAST_CALLS = 3

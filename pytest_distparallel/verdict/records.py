@@ -9,6 +9,7 @@ from typing import Literal
 from pytest_distparallel.wire import messages as m
 from pytest_distparallel.wire.calls import History, Operation, Race, Tally
 from pytest_distparallel.wire.codec import Message
+from pytest_distparallel.wording import name_ranks
 
 # Each with the rank that reported it.
 Results = Sequence[tuple[int, m.PhaseResult]]
@@ -17,11 +18,12 @@ Results = Sequence[tuple[int, m.PhaseResult]]
 @dataclass(frozen=True)
 class RankRecord:
     rank: int
-    # These four are about the process, and carry over from run to run.
+    # These five are about the process, and carry over from run to run.
     ready: bool = False
     start_failure: m.StartFailed | None = None
     holds_fixtures: bool = False
     exited: m.Exited | None = None
+    paused_threads: int = 0
 
     results: tuple[m.PhaseResult, ...] = ()
     warnings: tuple[m.Warned, ...] = ()
@@ -39,9 +41,8 @@ class RankRecord:
     is_reporting: bool = False
 
     def for_next_run(self) -> RankRecord:
-        return RankRecord(
-            self.rank, self.ready, self.start_failure, self.holds_fixtures, self.exited
-        )
+        lasting = self.start_failure, self.holds_fixtures, self.exited, self.paused_threads
+        return RankRecord(self.rank, self.ready, *lasting)
 
     def hearing(self, message: Message) -> RankRecord:
         match message:
@@ -80,6 +81,8 @@ class RankRecord:
                 return replace(self, exit_request=message)
             case m.NeedInput():
                 return replace(self, needs_input=True)
+            case m.Paused():
+                return replace(self, paused_threads=self.paused_threads + message.threads)
         return self
 
     @property
@@ -139,4 +142,9 @@ class Ending:
 
 
 def warnings_of(records: Sequence[RankRecord]) -> tuple[m.Warned, ...]:
-    return tuple(dict.fromkeys(warned for record in records for warned in record.warnings))
+    """Each once, labelled with the ranks that gave it."""
+    ranks: dict[m.Warned, list[int]] = {}
+    for record in records:
+        for warned in record.warnings:
+            ranks.setdefault(warned, []).append(record.rank)
+    return tuple(replace(w, text=f"[{name_ranks(ranks[w])}] {w.text}") for w in ranks)

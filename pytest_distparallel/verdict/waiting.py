@@ -6,7 +6,7 @@ import math
 from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass, field, replace
 
-from pytest_distparallel.verdict import blame, deadlock, standstill
+from pytest_distparallel.verdict import blame, deadlock, departures, standstill
 from pytest_distparallel.verdict.records import Ending, RankRecord
 from pytest_distparallel.verdict.rules.checking import ranks_in_breach
 from pytest_distparallel.wire import messages as m
@@ -24,10 +24,10 @@ _ANSWER_PATIENCE = 0.75
 STACK_PATIENCE = 3.0
 # After so long without a sign of progress, the user is told what the ranks are doing.
 QUIET_PATIENCE = 10.0
-# A store's answer, or a future's callback, may be on its way where no probe can see it.
+# A store's answer, a future's callback or the news of a death may be on its way, unseen by probes.
 _LEAST_UNSEEN_STALL = 1.0
 # True of the process, whichever run it is on.
-_LASTING = (m.Exited, m.Holding, m.Stack)
+_LASTING = (m.Exited, m.Holding, m.Paused, m.Stack)
 
 
 @dataclass(frozen=True)
@@ -77,6 +77,9 @@ class Run:
     clock: Clock
     # An xfail marker that was added too late for the ranks to have it.
     late: m.Expectation | None = None
+    may_die: frozenset[int] = frozenset()
+    # Those that did. They are no longer among the records.
+    departed: tuple[RankRecord, ...] = ()
 
     # Since when some rank has failed, and since when the verdict has been settled.
     failed_at: float | None = None
@@ -101,12 +104,11 @@ class Run:
 
     @property
     def evidence(self) -> Sequence[RankRecord]:
-        if self.before_signal is None:
-            return self.records
-        return [
-            replace(then, stack=now.stack, exited=now.exited)
-            for then, now in zip(self.before_signal, self.records, strict=True)
-        ]
+        records: Sequence[RankRecord] = self.records
+        if self.before_signal is not None:
+            then = {record.rank: record for record in self.before_signal}
+            records = [replace(then[r.rank], stack=r.stack, exited=r.exited) for r in records]
+        return departures.among_survivors(records, self.departed)
 
 
 @dataclass(frozen=True)
@@ -125,7 +127,10 @@ class Step:
 
 
 def step(run: Run, events: Iterable[m.FromRank], now: float) -> Step:
-    run = hear(run, events, run.clock.at(now))
+    clock = run.clock.at(now)
+    run = hear(run, events, replace(clock, elapsed=run.clock.elapsed) if _is_paused(run) else clock)
+    if _is_paused(run) and run.ending is None:
+        return _sleep(replace(run, standstill=None), _LONGEST_SLEEP)
     return _wait(run) if run.ending is None else _locate(run, run.ending)
 
 
@@ -140,7 +145,15 @@ def hear(run: Run, events: Iterable[m.FromRank], clock: Clock) -> Run:
             records[rank] = records[rank].hearing(message)
             if isinstance(message, m.TimeLimit) and not run.limits.test_timeout:
                 records[rank] = replace(records[rank], timed_from=clock.elapsed)
+    if run.may_die and (dead := departures.departing(list(records.values()), run.may_die)):
+        departed = (*run.departed, *(records.pop(record.rank) for record in dead))
+        run = replace(run, departed=departed, standstill=None)
     return replace(run, records=tuple(records.values()), unanswered=unanswered, clock=clock)
+
+
+def _is_paused(run: Run) -> bool:
+    """While an IDE holds a rank that is at work, no time passes."""
+    return any(record.paused_threads and record.is_busy for record in run.records)
 
 
 def _wait(run: Run) -> Step:
@@ -178,10 +191,10 @@ def _watch_quiet(run: Run) -> Step | None:
         return _probe(replace(run, asked_why_at=now), True, _LONGEST_SLEEP)
     if now - run.asked_why_at < _ANSWER_PATIENCE:
         return None
-    if ranks_in_breach(run.records):
+    if ranks_in_breach(run.evidence):
         return _end(run, Ending("settled"))
     silent = {r.rank for r in run.records if not (r.position and r.position.detailed)}
-    records = [replace(r, position=None) if r.rank in silent else r for r in run.records]
+    records = [replace(r, position=None) if r.rank in silent else r for r in run.evidence]
     if not standstill.looks_stuck(records):
         return _sleep(replace(run, asked_why_at=None, unchanged={}), 0)
     return replace(_sleep(replace(run, asked_why_at=math.inf), 0), notice=records)
@@ -237,7 +250,7 @@ def _passed_deadline(run: Run) -> float | None:
 
 
 def _look_at_positions(run: Run) -> tuple[Run, Ending | None]:
-    living = [record for record in run.records if not record.exited]
+    living = [record for record in run.evidence if not record.exited]
     positions = {r.rank: r.position for r in living if r.position and r.position.blocked}
     if len(positions) < len(living):
         return replace(run, standstill=None), None
@@ -248,7 +261,7 @@ def _look_at_positions(run: Run) -> tuple[Run, Ending | None]:
         if not all(position.detailed for position in positions.values()):
             return run, None
         if stuck := deadlock.stuck_operations(_trusting_failed_ranks(positions, living)):
-            is_seen = all(call.number for call in stuck.values())
+            is_seen = all(call.number for call in stuck.values()) and not run.departed
             if is_seen or run.clock.elapsed - run.standstill_at >= _LEAST_UNSEEN_STALL:
                 return run, Ending("deadlock", stuck=stuck)
             return run, None
@@ -320,7 +333,7 @@ def _end(run: Run, ending: Ending) -> Step:
     if ending.kind == "deadlock" or (
         ending.kind == "finished" and not any(record.ended_badly for record in run.records)
     ):
-        ending = _with_findings(ending, run.records)
+        ending = _with_findings(ending, run.evidence)
         if ending.kind == "deadlock" or not (ending.unpaired or ending.in_breach):
             return Step(replace(run, ending=ending), is_over=True)
     records = tuple(replace(record, position=None) for record in run.records)

@@ -22,7 +22,8 @@ class Channel:
         self.bytes_read = 0
         self._partial: list[bytes] = []
         self._unread: deque[Message] = deque()
-        self._sending = threading.Lock()
+        # A finalizer or a signal handler may log, and so send, in the middle of a send.
+        self._sending = threading.RLock()
 
     @classmethod
     def from_descriptor(cls, descriptor: int) -> Channel:
@@ -39,13 +40,16 @@ class Channel:
     def send(self, message: Message) -> None:
         self.send_line(encode(message))
 
-    def send_line(self, line: bytes) -> None:
-        """A peer that has gone is noticed by reading, so writing to one is no error."""
+    def send_line(self, line: bytes, patience: float = -1) -> None:
+        """After `patience` seconds, another thread that is sending is no longer waited for."""
+        has_turn = self._sending.acquire(timeout=patience)
         try:
-            with self._sending:
-                self._send(line, _NO_SIGNAL)
+            self._send(line, _NO_SIGNAL)
         except OSError:
-            pass
+            pass  # A peer that has gone is noticed by reading.
+        finally:
+            if has_turn:
+                self._sending.release()
 
     def read(self, *, block: bool = True) -> list[Message]:
         """The messages that one read completes. Raises EOFError when the peer has gone."""

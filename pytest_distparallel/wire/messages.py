@@ -39,7 +39,7 @@ class Goodbye(Message):
 
 @dataclass(frozen=True)
 class StartRanks(Message):
-    """With port 0, the host opens the store's socket for rank 0."""
+    """With port 0, the host opens the store's socket for rank 0. Else the store is served there."""
 
     pool: int
     specs: Sequence[RankSpec]
@@ -90,6 +90,8 @@ class RunTest(Order):
     timeout: float
     # In place of the test, do the job that it has left in the shared folder.
     is_job: bool = False
+    # For other plugins, by the name of their courier.
+    parcels: Mapping[str, Any] = field(default_factory=dict)
 
 
 @dataclass(frozen=True)
@@ -276,6 +278,7 @@ class Finished(Message):
     # After a failure: the lanes of the groups that it has not destroyed.
     groups: Sequence[str] | None = None
     history: History | None = None
+    parcels: Mapping[str, Any] = field(default_factory=dict)
 
 
 @dataclass(frozen=True)
@@ -359,6 +362,29 @@ class TimeLimit(Message):
 @dataclass(frozen=True)
 class NeedInput(Message):
     pass
+
+
+@dataclass(frozen=True)
+class Paused(Message):
+    """An IDE has stopped so many more of the rank's threads, or fewer."""
+
+    threads: int
+
+
+@dataclass(frozen=True)
+class Logged(Message):
+    """A formatted record, for the live log or the log file."""
+
+    log: str
+    phase: str
+    text: str
+
+
+@dataclass(frozen=True)
+class Shown(Message):
+    """Lines that pytest has written to its terminal."""
+
+    text: str
 
 
 @dataclass(frozen=True)

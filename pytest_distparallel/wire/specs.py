@@ -78,6 +78,10 @@ class RankSpec(Message):
     # The seed of its variation, under --dist-vary.
     variation: int | None = None
     is_traced: bool = False
+    may_die: Sequence[int] = ()
+    # Those of pytest's logs that the controller shows or writes.
+    logs: Sequence[str] = ()
+    bookkeepers: Sequence[str] = ()
     # If this is not the store's port, which the host fills in with its address.
     master_port: int | None = None
     address: str = ""

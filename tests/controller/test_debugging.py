@@ -7,6 +7,7 @@ import time
 
 import pytest
 from inner_run import PATIENCE, each_start_method
+from needs import needs_sim
 
 TESTS = """
     import torch.distributed as dist
@@ -70,6 +71,25 @@ def test_breakpoint_outlasts_the_deadline(terminal, method):
     time.sleep(4.5)
     session.type("continue")
     assert session.finish().outcomes == {"test_breakpoint": "passed", "test_last": "passed"}
+
+
+@pytest.mark.parametrize("device", ["cpu", pytest.param("sim", marks=needs_sim)])
+def test_torchs_own_breakpoint(terminal, project, device):
+    project.write(
+        torchs="""
+            import torch.distributed as dist
+
+            def test_it(world):
+                secret = 41 + world.rank
+                dist.breakpoint(rank=1)
+        """
+    )
+    session = terminal("torchs.py", f"--dist-device={device}")
+    assert "Type 'up'" in session.type("up")
+    session.type("p secret")
+    session.expect("[rank 1] 42")
+    session.type("continue")
+    assert session.finish().outcomes == {"test_it": "passed"}
 
 
 def test_pdb_stops_on_the_rank_that_failed(terminal):

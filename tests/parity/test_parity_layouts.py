@@ -18,6 +18,7 @@ from pytest_distparallel import WrongResult
 from pytest_distparallel.parity import CannotCompare, Fused, Reference, exchange
 from pytest_distparallel.suites.gpt.model import randomize
 from pytest_distparallel.suites.megatron.layers import ColumnParallelLinear, RowParallelLinear
+from pytest_distparallel.tools import sharing
 
 pytestmark = [
     pytest.mark.world(4),
@@ -215,7 +216,7 @@ def test_a_rank_may_hold_nothing(world):
 
 def test_tensors_and_messages_larger_than_one_collective(world, monkeypatch):
     monkeypatch.setattr(exchange, "IN_FLIGHT", 200)
-    monkeypatch.setattr(exchange, "FIRST_FRAME", 32)
+    monkeypatch.setattr(sharing, "FIRST_FRAME", 32)
     model, x = make_mlp(), make_rows()
     reference = Reference(model, x, squares)
     backward(model, x)
@@ -243,7 +244,7 @@ def test_a_small_model_takes_three_gathers_of_bytes(world, monkeypatch):
     [("cuda:nccl", "cuda"), ("xpu:xccl", "xpu"), ("cuda:nccl,cpu:gloo", "cpu")],
 )
 def test_bytes_travel_on_a_device_that_the_backend_takes(config, device):
-    assert exchange.carrier(config) == torch.device(device)
+    assert sharing.carrier(config) == torch.device(device)
 
 
 @pytest.mark.parametrize("as_mesh", [True, False])

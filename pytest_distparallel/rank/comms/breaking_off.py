@@ -3,20 +3,21 @@
 from __future__ import annotations
 
 import contextlib
+from collections.abc import Iterable
 from datetime import timedelta
 
 from pytest_distparallel.internals import of_torch
-from pytest_distparallel.internals.torch_originals import torch
+from pytest_distparallel.internals.torch_originals import dist, torch
 
 _UNUSED_TAG = (1 << 31) - 1
 
 
-def break_off_waits() -> None:
+def break_off_waits(groups: Iterable[dist.ProcessGroup] | None = None) -> None:
     """When a wait times out, gloo closes the group's connections, and all its other waits raise.
 
     A wait for a device cannot be ended, so a rank in one is killed.
     """
-    for group in of_torch.live_groups():
+    for group in of_torch.live_groups() if groups is None else groups:
         for peer in {*range(group.size())} - {group.rank()}:
             with contextlib.suppress(Exception):
                 backend = of_torch.backend_of(group, "cpu")

@@ -13,6 +13,7 @@ from pytest_distparallel.wire import lanes
 from pytest_distparallel.wording import name_ranks
 
 _REDUCE_OPS = {op.value: name for name, op in dist.ReduceOp.RedOpType.__members__.items()}
+_world_ranks: list[int] = []
 
 
 @dataclass(frozen=True)
@@ -24,10 +25,19 @@ class Group:
     tagged: frozenset[str]
 
 
+def renumber(ranks: Sequence[int]) -> None:
+    """Say which of the world's ranks those of the default group are. Empty if the same."""
+    _world_ranks[:] = ranks
+
+
+def in_the_world(members: Sequence[int]) -> list[int]:
+    return [_world_ranks[member] if _world_ranks else member for member in members]
+
+
 def describe_group(group: dist.ProcessGroup, with_tags: Sequence[str] = ()) -> Group | None:
     """None for a group whose members we cannot name, or that moves no data."""
     members, backend, by_device = of_torch.registration_of(group) or ([], "fake", "")
-    title = "the default group"
+    title, members = "the default group", in_the_world(members)
     if group is not dist.group.WORLD:
         title = f"group {group.group_name[:8]} of {name_ranks(members)}"
         if group.group_desc != "undefined":

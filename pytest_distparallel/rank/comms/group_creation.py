@@ -2,14 +2,16 @@
 
 from __future__ import annotations
 
+from collections import Counter
 from collections.abc import Callable, Sequence
 from datetime import timedelta
 from typing import Any
 
 from pytest_distparallel.internals import of_torch
 from pytest_distparallel.internals.torch_originals import dist
+from pytest_distparallel.rank import master_port
 from pytest_distparallel.rank.comms.callers import Callers
-from pytest_distparallel.rank.comms.describing import describe_group
+from pytest_distparallel.rank.comms.describing import describe_group, in_the_world, renumber
 from pytest_distparallel.rank.comms.ledger import Call, Ledger
 from pytest_distparallel.wire import lanes
 from pytest_distparallel.wording import name_ranks
@@ -17,7 +19,9 @@ from pytest_distparallel.world import World
 
 
 class GroupCreation:
-    def __init__(self, ledger: Ledger, callers: Callers, world: World) -> None:
+    def __init__(self, ledger: Ledger, callers: Callers, world: World, may_shrink: bool) -> None:
+        self._may_shrink = may_shrink
+        self._shrunk: Counter[int] = Counter()
         self._ledger, self._callers, self._world = ledger, callers, world
         # A test may make a world of its own, in which rank numbers are not ours.
         self.renumbered = False
@@ -43,9 +47,13 @@ class GroupCreation:
             self.renumbered = (rank, size) != (world.rank, world.size)
             members = list(range(size))
             self._ledger.worlds += 1
+            renumber(())
+            if self.renumbered and self._may_shrink and rank is not None:
+                return self._shrink(proceed, rank, size)
         if self.renumbered:
             self._ledger.broken = None
             return proceed()
+        members = in_the_world(members)
         calls, is_member = [], world.rank in members
         if not is_default and backend != "fake":
             self._note_members(name, members)
@@ -57,6 +65,23 @@ class GroupCreation:
             kind = "init_process_group" if is_default else "new_group"
             calls.append(self._issue(kind, lanes.group_lane(name, members), members, timeout))
         return self._meet(calls, proceed)
+
+    def _shrink(self, proceed: Callable[[], Any], rank: int, size: int) -> Any:
+        """Survivors make a new default group. They say who is who, so that hangs can be proved."""
+        __tracebackhide__ = True
+        self._shrunk[size] += 1
+        store: Any = master_port.world_store()
+        key = f"survivors/{size}/{self._shrunk[size]}"
+        store.append(key, f"{rank}:{self._world.rank} ")
+        group = proceed()
+        pairs = sorted(tuple(map(int, pair.split(b":"))) for pair in store.get(key).split())
+        # A backend that connects on first use may not have waited for the others.
+        if [new for new, _ in pairs] == list(range(size)):
+            renumber([old for _, old in pairs])
+            self.renumbered = False
+        else:
+            self._ledger.broken = None
+        return group
 
     def _note_members(self, name: str, members: Sequence[int]) -> None:
         """Ranks that stay out of a group must name the same members too."""

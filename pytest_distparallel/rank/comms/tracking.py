@@ -21,6 +21,7 @@ from pytest_distparallel.rank.comms.flights import Flights
 from pytest_distparallel.rank.comms.futures import Futures
 from pytest_distparallel.rank.comms.group_creation import GroupCreation
 from pytest_distparallel.rank.comms.ledger import WINDOW, Call, Ledger
+from pytest_distparallel.rank.comms.recorder import note_after, note_call
 from pytest_distparallel.rank.comms.reducer_waits import ReducerWaits
 from pytest_distparallel.rank.comms.stores import Stores
 from pytest_distparallel.rank.comms.thread_order import ThreadOrder
@@ -51,7 +52,7 @@ class Tracker:
         # The last `batch_isend_irecv`, and the id of its first transfer.
         self._batch: tuple[int | None, int] = None, 0
         self._reducer_waits = ReducerWaits(ledger)
-        self._creation = GroupCreation(ledger, callers, world)
+        self._creation = GroupCreation(ledger, callers, world, may_shrink=bool(spec.may_die))
         self._delays = Delays(spec)
         # These two serve the level "all".
         self._flights = Flights(report) if spec.checks == "all" else None
@@ -115,7 +116,7 @@ class Tracker:
         with of_torch.unobserved():
             recorded = self._record(name, agreed, arguments, values)
         if recorded is None:
-            return proceed()
+            return note_after(name, arguments, proceed)
         call, buffers, caller = recorded
         if self._flights:
             self._flights.check(call, buffers)
@@ -136,6 +137,7 @@ class Tracker:
             if isinstance(error, RuntimeError if is_transfer or timed_out else dist.DistError):
                 self._ledger.note_error([call], error)
             raise
+        note_call(name, arguments)
         if self._flights:
             self._flights.begin(call, buffers)
         self._follow(call, result, values[0], arguments.get("async_op", True), caller.from_cpp)

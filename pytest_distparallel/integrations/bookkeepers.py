@@ -1,0 +1,112 @@
+"""Plugins that keep the session's books through the hooks that run a test.
+
+No rank sees every test, or knows a test's verdict. So these plugins' hooks are called in the pytest
+process, around the ranks' work and with its one result, as in an xdist worker.
+"""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Sequence
+from typing import Any, TypeVar
+
+import pytest
+
+from pytest_distparallel.internals import of_pytest
+
+T = TypeVar("T")
+
+# pytest-dependency and pytest-depends.
+_KNOWN = ("dependency", "pytest_dependency", "depends", "pytest_depends")
+# It also stays on the ranks, where it gathers steps and attachments.
+ALLURE = "allure_listener"
+_HOOKS = tuple(f"pytest_runtest_{name}" for name in ("setup", "call", "teardown", "makereport"))
+
+
+def _named(config: pytest.Config, name: str) -> list[object]:
+    """By the name of its entry point, or of its module."""
+    return [
+        plugin
+        for registered, plugin in config.pluginmanager.list_name_plugin()
+        if plugin is not None and name in (registered, getattr(plugin, "__name__", None))
+    ]
+
+
+def leave_books_to_controller(config: pytest.Config, named: Sequence[str]) -> None:
+    """On a rank."""
+    if plugins := [plugin for name in (*_KNOWN, *named) for plugin in _named(config, name)]:
+        of_pytest.remove_hooks(config, lambda hook, plugin: hook in _HOOKS and plugin in plugins)
+
+
+class Bookkeepers:
+    """A pytest plugin, which stands in for pytest's runner when the bookkeepers are called."""
+
+    def __init__(self, config: pytest.Config, named: Sequence[str]) -> None:
+        if unknown := [name for name in named if not _named(config, name)]:
+            raise pytest.UsageError(
+                f"--dist-bookkeeper={unknown[0]}: no plugin of that name is loaded; "
+                "--trace-config lists their names"
+            )
+        self._manager = config.pluginmanager
+        self.plugins = [p for name in (*_KNOWN, ALLURE, *named) for p in _named(config, name)]
+        self._work: Callable[[], None] | None = None
+        self._report: pytest.TestReport | None = None
+        if self.plugins:
+            of_pytest.register_hooks(config, self)
+
+    def around(
+        self, item: pytest.Item, work: Callable[[], T], stopped: Callable[[BaseException], T]
+    ) -> T:
+        """`stopped` gives the result if a bookkeeper raises, as one does to skip the test."""
+        if not self.plugins:
+            return work()
+        results: list[T] = []
+        began: list[bool] = []
+
+        def run() -> None:
+            began.append(True)
+            results.append(work())
+
+        self._work = run
+        try:
+            self._call("setup", item)
+            self._call("call", item)
+            return results[0]
+        except (Exception, pytest.skip.Exception, pytest.fail.Exception) as error:
+            if began or isinstance(error, pytest.exit.Exception):
+                raise
+            return stopped(error)
+        finally:
+            self._work = None
+            self._call("teardown", item, nextitem=None)
+
+    def tell(self, item: pytest.Item, report: pytest.TestReport) -> None:
+        if self.plugins:
+            self._report = report
+            call = pytest.CallInfo.from_call(lambda: _raise_for(report), report.when)
+            try:
+                self._call("makereport", item, call=call)
+            finally:
+                self._report = None
+
+    def _call(self, phase: str, item: pytest.Item, **more: Any) -> None:
+        name = f"pytest_runtest_{phase}"
+        in_reach = {each.plugin for each in getattr(item.ihook, name).get_hookimpls()}
+        others = self._manager.get_plugins() - in_reach.intersection([*self.plugins, self])
+        self._manager.subset_hook_caller(name, others)(item=item, **more)
+
+    @pytest.hookimpl(trylast=True)
+    def pytest_runtest_call(self) -> None:
+        if self._work:
+            self._work()
+
+    @pytest.hookimpl(trylast=True)
+    def pytest_runtest_makereport(self) -> pytest.TestReport | None:
+        return self._report
+
+
+def _raise_for(report: pytest.TestReport) -> None:
+    if report.skipped and isinstance(report.longrepr, tuple):
+        pytest.skip(report.longrepr[2].removeprefix("Skipped: "))
+    if not report.passed:
+        crash = getattr(report.longrepr, "reprcrash", None)
+        pytest.fail(crash.message if crash else report.longreprtext)

@@ -1,0 +1,35 @@
+"""What a plugin knows in one process, and needs in another. xdist's `workeroutput`, for each test.
+
+Ranks can be killed at any time, so they never finish a session. What a plugin gathers there goes to
+the pytest process with the test's result, and the plugin finishes its work there.
+"""
+
+from __future__ import annotations
+
+from collections.abc import Mapping
+from typing import Any
+
+import pytest
+
+
+class Courier:
+    """One plugin's. A parcel is anything that JSON holds."""
+
+    def __init__(self, config: pytest.Config) -> None:
+        self.config = config
+
+    def pack_for_ranks(self, item: pytest.Item) -> Any:
+        """In the pytest process, before the test."""
+
+    def unpack_on_rank(self, item: pytest.Item, parcel: Any) -> None:
+        """On a rank, before the test."""
+
+    def pack_on_rank(self) -> Any:
+        """On a rank, after the test."""
+
+    def unpack(self, item: pytest.Item, parcels: Mapping[int, Any], passed: bool) -> str | None:
+        """With those of the ranks that finished. May return a reason to fail a test that passed."""
+        return None
+
+    def after_reports(self, item: pytest.Item, passed: bool) -> None:
+        """In the pytest process."""

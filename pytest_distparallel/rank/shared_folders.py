@@ -1,0 +1,33 @@
+"""Temporary folders that every rank finds under the same name, with no communication."""
+
+from __future__ import annotations
+
+from collections import Counter
+from pathlib import Path
+
+
+class SharedFolders:
+    """The `dist_tmp_path_factory` fixture on a rank."""
+
+    def __init__(self) -> None:
+        self.begin("")
+
+    def begin(self, folder: str) -> None:
+        """Counting starts again with each test, so that one rank's extra call ends with it."""
+        self._folder = folder
+        self._made: Counter[str] = Counter()
+
+    @property
+    def of_the_test(self) -> Path:
+        # Made only on demand: pathlib calls functions that a wider fixture may have mocked.
+        return Path(self._folder)
+
+    def mktemp(self, basename: str) -> Path:
+        """A new folder. The nth call with a name in a test gives the same one on every rank."""
+        __tracebackhide__ = True
+        if Path(basename).name != basename:
+            raise ValueError(f"mktemp({basename!r}): give a plain name, with no folder in it")
+        folder = Path(f"{self._folder}-folders", f"{basename}-{self._made[basename]}")
+        self._made[basename] += 1
+        folder.mkdir(parents=True, exist_ok=True)
+        return folder
