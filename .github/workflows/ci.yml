@@ -1,6 +1,6 @@
 # Every job, on hosted and self-hosted runners, for code that a maintainer has pushed.
-# Never give this workflow a trigger that a fork can fire. docs/ci.md has the settings that
-# keep other workflows off the self-hosted runners.
+# Never give this workflow a trigger that a fork can fire. docs/contributing.md has the settings
+# that keep other workflows off the self-hosted runners.
 name: Main
 
 on:

@@ -16,6 +16,7 @@ CHROMIUM = next(filter(None, map(shutil.which, ["chromium", "chromium-browser"])
 pytestmark = pytest.mark.skipif(CHROMIUM is None, reason="needs chromium on PATH")
 
 # Appended to the page: uses it as a reader would, and leaves what it saw in the document.
+HANG = f"deadlock: no rank can proceed\n  rank 0  waits in {MARKUP}   t.py:3\n\nstack"
 VISIT = """<script>
 const seen = {};
 const one = (selector) => document.querySelector(selector);
@@ -34,6 +35,7 @@ seen.closed = one("article").innerText;
 one("summary").click();
 seen.expanded = one("article").innerText;
 enter("#search", "test_markup");
+seen.place = one("article .place").innerText;
 seen.markup = one("article .result").textContent;
 one('tr[data-suite="collectives"] td[data-column="0"] .known_failure').click();
 seen.known = texts("article .result");
@@ -54,7 +56,7 @@ out.textContent = JSON.stringify(seen);
 def seen(tmp_path_factory):
     folder = tmp_path_factory.mktemp("page")
     results = [result(f"suites/models/t.py::test[{n}]", "passed") for n in range(250)]
-    results.append(result('<img src="x">/t.py::test_markup', "failed", MARKUP, details=MARKUP))
+    results.append(result('<img src="x">/t.py::test_markup', "hung", MARKUP, details=HANG))
     other = write_report(folder / "<img src=y>.json", results)
     page = folder / "matrix.html"
     assert main(["matrix", str(DATA / "report_v1.json"), other, "--html", str(page)]) == 0
@@ -71,6 +73,10 @@ def seen(tmp_path_factory):
 def test_the_table_sets_suites_against_reports(seen):
     assert ["pipeline", "1 crashed 1 hung 1 skipped", "not run"] in seen["table"]
     assert ["models", "not run", "250 passed"] in seen["table"]
+
+
+def test_a_hang_shows_where_the_ranks_were(seen):
+    assert seen["place"] == f"rank 0 waits in {' '.join(MARKUP.split())} t.py:3"
 
 
 def test_it_opens_on_the_failures(seen):

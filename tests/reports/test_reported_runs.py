@@ -8,7 +8,8 @@ from inner_run import Project, wait_for
 from needs import needs_subtests
 
 from pytest_distparallel.cli.commands import main
-from pytest_distparallel.reports import report
+from pytest_distparallel.known_failures.baseline import baseline
+from pytest_distparallel.reports import matrix, report
 
 EVERY_ENDING = """
     import os, pytest, torch, torch.distributed as dist
@@ -92,6 +93,16 @@ def test_a_baseline_makes_a_strict_run_green_and_is_no_regression(endings):
     }
     assert results(endings.folder / "2.json")["test_wrong"].fault == "wrong"
     assert main(["compare", first, second]) == 0
+    # The deadlock ran again, so its fix will be noticed, and a second baseline says the same.
+    hung = results(endings.folder / "2.json")["test_hung"]
+    assert (hung.fault, hung.is_deadlock) == ("hung", True)
+    assert "skip" not in baseline(report.load(endings.folder / "2.json"), keep_known=True)
+    for path in (first, second):
+        columns = matrix.columns_of({endings.folder / path: report.load(endings.folder / path)})
+        [line] = [row for row in matrix.markdown(columns).splitlines() if r"test\_hung" in row]
+        assert r"<br>rank 0 waits in recv \#1 from rank 1" in line
+        assert line.count(r"test\_it.py:11") == 2
+        assert hung.where_it_hung in matrix.page(columns)
 
 
 def test_stale_entries_fail_a_strict_run_under_xdist(project):
