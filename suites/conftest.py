@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import os
 from pathlib import Path
+from types import ModuleType
 
 import pytest
 
@@ -22,6 +23,12 @@ def same_seed() -> None:
     from pytest_distparallel.rank.switches import seed_everything
 
     seed_everything()
+
+
+@pytest.fixture
+def expecttest() -> ModuleType:
+    reason = "needs the expecttest extra: pip install 'pytest-distparallel[expecttest]'"
+    return pytest.importorskip("expecttest", reason=reason)
 
 
 def pytest_collection_modifyitems(items: list[pytest.Item]) -> None:

@@ -1,6 +1,5 @@
 from __future__ import annotations
 
-from types import ModuleType
 from typing import Any
 
 import pytest
@@ -21,12 +20,6 @@ def pytest_collection_finish(session: pytest.Session) -> None:
 def debug_mode() -> Any:
     """torch's DebugMode class."""
     return internals.find_debug_mode() or unsupported("needs the DebugMode of torch 2.10 or later")
-
-
-@pytest.fixture
-def expecttest() -> ModuleType:
-    reason = "needs the expecttest extra: pip install 'pytest-distparallel[expecttest]'"
-    return pytest.importorskip("expecttest", reason=reason)
 
 
 @pytest.fixture

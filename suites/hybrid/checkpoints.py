@@ -6,6 +6,7 @@ from pathlib import Path
 from typing import Any
 
 import torch.distributed.checkpoint as dcp
+from torch.distributed import ProcessGroup
 from torch.distributed.checkpoint.state_dict import StateDictOptions, get_state_dict, set_state_dict
 
 from pytest_distparallel.suites.hybrid.training import Trainer
@@ -18,9 +19,10 @@ def save(trainer: Trainer, folder: Path) -> None:
     dcp.save(_state(trainer), checkpoint_id=folder)
 
 
-def load(trainer: Trainer, folder: Path) -> None:
+def load(trainer: Trainer, folder: Path, group: ProcessGroup | None = None) -> None:
+    """Give `group` if the trainer runs on only some of the ranks."""
     state = _state(trainer)
-    dcp.load(state, checkpoint_id=folder)
+    dcp.load(state, checkpoint_id=folder, process_group=group)
     for stage, optimizer in zip(trainer.stages, trainer.optimizers, strict=True):
         set_state_dict(
             stage,

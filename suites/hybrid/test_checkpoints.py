@@ -11,7 +11,7 @@ from pytest_distparallel.suites.hybrid import checkpoints
 from pytest_distparallel.suites.hybrid.data_parallel import ddp, fsdp2
 from pytest_distparallel.suites.hybrid.layout import REST, Layout
 from pytest_distparallel.suites.hybrid.tasks import GPT_TASK, make_gpt
-from pytest_distparallel.suites.hybrid.training import MAX_NORM, Recipe, Trainer, adam
+from pytest_distparallel.suites.hybrid.training import MAX_NORM, Recipe, Trainer, adam, sgd
 from pytest_distparallel.suites.pipeline.schedules import INTERLEAVED
 
 
@@ -48,6 +48,24 @@ def test_run_resumes_under_another_layout(world, dist_tmp_path, before, after):
         grad_norms=first.grad_norms + second.grad_norms,
         replicated=after.layout.dp > 1,
     )
+
+
+@pytest.mark.world(4)
+def test_run_saved_on_four_ranks_resumes_on_two(world, dist_tmp_path):
+    model, stranger = (make_gpt(world.device, 4, 1, seed, tied=False) for seed in (0, 1))
+    batches = GPT_TASK.batches(model, rows=2, steps=2)
+    if pair := world.subworld(2):
+        reference = Reference(model, batches[0], loss_fn, group=pair)
+
+    first = Trainer(world, model, Recipe(Layout(tp=4), ddp, sgd), rows=2)
+    first.step(batches[0])
+    checkpoints.save(first, dist_tmp_path)
+
+    if pair:
+        second = Trainer(pair, stranger, Recipe(Layout(tp=2), ddp, sgd), rows=2)
+        checkpoints.load(second, dist_tmp_path, pair.group)
+        second.step(batches[1])
+        reference.assert_weights_match(second.stages, sgd, batches=batches, max_norm=MAX_NORM)
 
 
 def test_checkpoint_has_every_weight_under_its_unsplit_name_and_shape(world, dist_tmp_path):

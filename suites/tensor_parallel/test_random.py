@@ -4,10 +4,9 @@ from contextlib import nullcontext
 
 import pytest
 import torch
-import torch.distributed as dist
 import torch.nn.functional as F
 from torch import nn
-from torch.distributed.tensor import Replicate
+from torch.distributed.tensor import DTensor, Replicate, Shard
 from torch.distributed.tensor.parallel import ColwiseParallel, parallelize_module
 from torch.utils.checkpoint import checkpoint
 
@@ -29,11 +28,9 @@ def draw(world, generator=None):
     return torch.randn(33, device=world.device, generator=generator)
 
 
-def variants(tensor, mesh):
-    """How many different tensors the ranks of a one-dimensional mesh hold."""
-    copies = [torch.empty_like(tensor) for _ in range(mesh.size())]
-    dist.all_gather(copies, tensor.detach(), group=mesh.get_group())
-    return len({tuple(copy.flatten().tolist()) for copy in copies})
+def distinct_shards(tensor):
+    shards = tensor.full_tensor().chunk(tensor.device_mesh.size())
+    return len({tuple(shard.flatten().tolist()) for shard in shards})
 
 
 @pytest.mark.parametrize("per_shard", [True, False], ids=["per-shard", "one-stream"])
@@ -48,9 +45,9 @@ def test_initialising_sharded_weights(world, dp, per_shard):
     with nullcontext() if per_shard else per_shard_streams_off():
         linear.reset_parameters()
 
+    world.assert_same(linear)
     for parameter in linear.parameters():
-        assert variants(parameter.to_local(), grid["tp"]) == (grid["tp"].size() if per_shard else 1)
-        assert variants(parameter.to_local(), grid["dp"]) == 1
+        assert distinct_shards(parameter) == (grid["tp"].size() if per_shard else 1)
 
 
 def test_restoring_the_state_replays_the_draws(world):
@@ -83,12 +80,11 @@ def test_a_stream_for_each_shard_differs_across_shards_only(world, dp):
     streams = Streams(world.device, shard=1 + grid["tp"].get_local_rank())
 
     with streams.fork("shard"):
-        sharded = draw(world)
+        sharded = DTensor.from_local(draw(world), grid["tp"], [Shard(0)])
     replicated = draw(world)
 
-    assert variants(sharded, grid["tp"]) == grid["tp"].size()
-    assert variants(sharded, grid["dp"]) == 1
-    assert variants(replicated, grid["tp"]) == 1
+    world.assert_same({"sharded": sharded, "replicated": replicated})
+    assert distinct_shards(sharded) == grid["tp"].size()
 
 
 def test_recomputation_replays_each_ranks_own_dropout(world, mesh):

@@ -1,6 +1,8 @@
 """Counting the collectives that a block of code issues.
 
-Not with CommDebugMode, which debug/ tests: its module hooks break some models.
+Not with CommDebugMode, which debug/ tests: its module hooks break some models. Nor with
+`world.record()`, which sees no calls to a process group written in Python, as a new backend's may
+be, and gives one name to operators that `costs` tells apart.
 """
 
 from __future__ import annotations
