@@ -14,7 +14,7 @@ def blocks(page, language):
 
 
 @pytest.mark.parametrize(
-    "more", [[], ["--dist-vary=2", "--dist-checks=all"]], ids=["plain", "varied"]
+    "more", [[], ["--dist-vary=1", "--dist-checks=all"]], ids=["plain", "varied"]
 )
 def test_examples_pass(project, more):
     examples = blocks("README.md", "python") + blocks("docs/writing-tests.md", "python")

@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import contextlib
 import os
 import zlib
 from collections import Counter
@@ -57,9 +56,8 @@ class Leftovers:
             return
         self._said.add(reason)
         line = f"distparallel: leaving {what} to its own harness: {reason}"
-        capture: Any = manager.get_plugin("capturemanager")
         terminal: Any = manager.get_plugin("terminalreporter")
-        with capture.global_and_fixture_disabled() if capture else contextlib.nullcontext():
+        with of_pytest.uncaptured(self._config):
             if hasattr(self._config, "workerinput"):
                 if self._is_first_worker_with(reason):
                     # Of a worker's streams, only this one leads to the terminal.

@@ -8,7 +8,7 @@ from typing import Any
 
 import pytest
 
-from pytest_distparallel.internals import of_pytest_logs
+from pytest_distparallel.internals import of_pytest, of_pytest_logs
 from pytest_distparallel.wire.messages import OUTPUT_LIMIT, Logged, Output
 from pytest_distparallel.wording import label_lines
 
@@ -68,8 +68,7 @@ class Console:
 
     def _write(self, stream: str, text: str) -> None:
         # Ranks also work inside an ordinary test's phases, which pytest captures.
-        uncaptured = self._capture.global_and_fixture_disabled if self._capture else None
-        with uncaptured() if uncaptured and self._captures else contextlib.nullcontext():
+        with of_pytest.uncaptured(self._config):
             file = getattr(sys, stream)
             encoding = getattr(file, "encoding", None) or "utf-8"
             file.write(text.encode(encoding, "backslashreplace").decode(encoding))

@@ -2,14 +2,13 @@
 
 from __future__ import annotations
 
-import contextlib
 import os
 import pickle
 import re
 import sys
 import unittest
 from collections.abc import Generator, Mapping, Set
-from dataclasses import astuple, dataclass, field, replace
+from dataclasses import dataclass, field, replace
 from typing import Any, NoReturn
 
 import pytest
@@ -22,6 +21,7 @@ from pytest_distparallel.controller.replay import as_text, longrepr_of
 from pytest_distparallel.controller.supply import Supply
 from pytest_distparallel.devices import Selection
 from pytest_distparallel.integrations import expecttest
+from pytest_distparallel.internals import of_pytest
 from pytest_distparallel.outcomes import RunFacts
 from pytest_distparallel.rank.jobs import Job, Work
 from pytest_distparallel.settings import MAX_WORLD_SIZE, Demand, Settings
@@ -119,16 +119,14 @@ class Lender:
             ),
             isolate=self._settings.isolate or not launch.kept_for,
         )
-        capture: Any = item.config.pluginmanager.get_plugin("capturemanager")
         # A rank's debugger needs the terminal.
-        with capture.global_and_fixture_disabled() if capture else contextlib.nullcontext():
+        with of_pytest.uncaptured(item.config):
             attempt = self._dispatcher.run_job(item, plan, job)
         for stream, text in attempt.output.items():
             item.add_report_section("call", stream, text)
         if attempt.records:
             item.stash[HAS_BORROWED] = True
-        finished = (record.finished for record in attempt.records if record.finished)
-        self._snapshots += [astuple(snapshot) for each in finished for snapshot in each.snapshots]
+        self._snapshots += expecttest.proposals(attempt.records)
         return attempt
 
     def raise_for_the_test(self, exception: Exception, verdict: Verdict) -> NoReturn:

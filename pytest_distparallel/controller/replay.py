@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import time
 from collections.abc import Mapping, Sequence
-from dataclasses import astuple, replace
+from dataclasses import replace
 from typing import Any
 
 import pytest
@@ -61,7 +61,7 @@ class Replay:
             self._log(self._subtest(model, subtest))
         if verdict.when != "setup" and not self._item.config.getoption("setuponly", False):
             call = self._phase("call", verdict if verdict.when == "call" else _PASSED)
-            if verdict.outcome == "passed" and (proposed := self._snapshots()):
+            if verdict.outcome == "passed" and (proposed := expecttest.proposals(attempt.records)):
                 setattr(call, expecttest.REPORT_FIELD, proposed)
             self._log(call)
         for warned in warnings_of(attempt.records):
@@ -90,10 +90,6 @@ class Replay:
         self._bookkeepers.tell(self._item, report)
         report.outcome = "rerun"  # type: ignore[assignment]
         self._hook.pytest_runtest_logreport(report=report)
-
-    def _snapshots(self) -> list[tuple[Any, ...]]:
-        finished = (record.finished for record in self._attempt.records if record.finished)
-        return [astuple(snapshot) for each in finished for snapshot in each.snapshots]
 
     def _log(self, report: pytest.TestReport) -> None:
         self._facts.attach_to(report)

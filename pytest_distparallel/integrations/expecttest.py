@@ -9,13 +9,15 @@ import contextlib
 import io
 import os
 import sys
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
+from dataclasses import astuple
 from importlib import util
 from typing import Any
 
 import pytest
 
 from pytest_distparallel.internals import of_expecttest
+from pytest_distparallel.verdict.records import RankRecord
 from pytest_distparallel.wire.messages import Snapshot
 
 REPORT_FIELD = "distparallel_snapshots"
@@ -49,6 +51,12 @@ def record_instead_of_writing() -> Callable[[], list[Snapshot]]:
 
     of_expecttest.replace_inline_assertion(record)
     return take
+
+
+def proposals(records: Sequence[RankRecord]) -> list[tuple[Any, ...]]:
+    """For a report's field, in a form that survives xdist."""
+    finished = (record.finished for record in records if record.finished)
+    return [astuple(snapshot) for each in finished for snapshot in each.snapshots]
 
 
 class SnapshotWriter:

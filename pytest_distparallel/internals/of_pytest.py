@@ -144,6 +144,12 @@ def remove_hooks(config: pytest.Config, unwanted: Callable[[str, object], bool])
                 caller._remove_plugin(implementation.plugin)
 
 
+def uncaptured(config: pytest.Config) -> contextlib.AbstractContextManager[None]:
+    """A context in which output reaches the terminal."""
+    capture: Any = config.pluginmanager.get_plugin("capturemanager")
+    return capture.global_and_fixture_disabled() if capture else contextlib.nullcontext()
+
+
 def redirect_terminal(config: pytest.Config, stream: TextIO) -> TextIO | None:
     """Point the terminal reporter at another stream, and return the one it had."""
     if not config.pluginmanager.has_plugin("terminalreporter"):

@@ -219,9 +219,9 @@ class Reference:
             holding.add_model(model, names, replicated=True)
 
         def check(restorers: Restorers, manifests: Sequence[Manifest]) -> Check:
-            lacking = frozenset().union(*(manifest.incomplete for manifest in manifests))
-            baseline = self._first_step.of(partial(programs.module_outputs, lacking))
-            return Comparison(baseline, lambda b: ModuleJudge(b, restorers, lacking))
+            incomplete = frozenset().union(*(manifest.incomplete for manifest in manifests))
+            baseline = self._first_step.of(partial(programs.module_outputs, incomplete))
+            return Comparison(baseline, lambda b: ModuleJudge(b, restorers, incomplete))
 
         # The forward pass communicates, so every rank must be fit to start it.
         if (unfit := self._conduct("assert_modules_match", None, prepare, None)).message:

@@ -39,7 +39,12 @@ def main(numbers: tuple[int, ...], host: int, then: AfterCollection | None = Non
         with warnings.catch_warnings():
             # The controller has imported it under pytest's filters, which may be milder than -W.
             warnings.simplefilter("ignore")
+            # Searching torch's modules for garbage as they load takes an eighth of the time.
+            gc.disable()
             from pytest_distparallel.rank import master_port
+
+            gc.freeze()
+            gc.enable()
 
         # A conftest.py may make the default group as it loads.
         master_port.provide(spec, descriptors.store)

@@ -2,11 +2,12 @@
 
 from __future__ import annotations
 
-import contextlib
 import sys
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING
 
 import pytest
+
+from pytest_distparallel.internals import of_pytest
 
 if TYPE_CHECKING:
     from pytest_distparallel import Device, World
@@ -22,8 +23,7 @@ def pytest_distparallel_load_device(name: str, config: pytest.Config) -> Device 
     from pytest_distparallel.sim.loading import load
 
     def announce(line: str) -> None:
-        capture: Any = config.pluginmanager.get_plugin("capturemanager")
-        with capture.global_and_fixture_disabled() if capture else contextlib.nullcontext():
+        with of_pytest.uncaptured(config):
             print(f"distparallel: {line}", file=sys.stdout, flush=True)
 
     try:
