@@ -7,7 +7,8 @@ pytest_plugins = ["pytester"]
 
 def pytest_configure(config: pytest.Config) -> None:
     config.addinivalue_line(
-        "markers", "slow: starts many interpreters that each import torch; `ci/check --all` runs it"
+        "markers",
+        "slow: starts many interpreters that each import torch; only `ci/check --all` runs it",
     )
     if not config.pluginmanager.has_plugin("distparallel-sim"):
         raise pytest.UsageError(

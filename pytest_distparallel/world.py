@@ -2,9 +2,9 @@
 
 from __future__ import annotations
 
-import contextlib
 import math
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Mapping
+from contextlib import AbstractContextManager
 from dataclasses import dataclass, field, replace
 from typing import TYPE_CHECKING
 
@@ -41,10 +41,6 @@ class World:
     device: torch.device
     backend: str
     capabilities: frozenset[str] = field(default=frozenset(), repr=False)
-    # A context in which this rank's calls can be recorded.
-    _watching: Callable[[], contextlib.AbstractContextManager[None]] = field(
-        default=contextlib.nullcontext, repr=False, compare=False
-    )
     # Only a subworld has these.
     _groups: Mapping[Rows, ProcessGroup] | None = field(default=None, repr=False, compare=False)
     # A test that owns the default group may replace it, so that group is part of each key.
@@ -106,11 +102,9 @@ class World:
 
         assert_same(Circle.over(self._group_for("assert_same()")), value)
 
-    @contextlib.contextmanager
-    def record(self) -> Iterator[RecordedCalls]:
+    def record(self) -> AbstractContextManager[RecordedCalls]:
         """A list that gains each collective, send and receive that this rank makes in the block."""
-        with self._watching(), recording() as calls:
-            yield calls
+        return recording()
 
     def supports(self, capability: str) -> bool:
         """Whether the device and backend have an optional feature."""

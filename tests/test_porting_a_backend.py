@@ -31,7 +31,12 @@ def run_suites(project, names, *options):
 
 @pytest.fixture(scope="module")
 def example(module_project):
-    names = ["tensor_parallel.test_gpt", "pipeline.test_gpt", "collectives"]
+    names = [
+        "tensor_parallel.test_gpt",
+        "tensor_parallel.test_volume",
+        "pipeline.test_gpt",
+        "collectives",
+    ]
     basic = "not test_gpt.py or test_loss_and_gradients_match"
     return run_suites(module_project, names, *RELAY, "--dist-world-size=4", "-k", basic)
 

@@ -104,7 +104,7 @@ class Dispatcher:
         heard = replace(heard, reasons=()) + self._pools.take_aftermath() + own_errors
         errors = settle(item.config, item.nodeid, heard, self._strict)
         replay.teardown(errors, heard.reasons, own_output | self._console.take())
-        self._others.after_reports(item, attempt)
+        self._others.after_reports(item, attempt, plan.kind.size)
         hook.pytest_runtest_logfinish(nodeid=item.nodeid, location=item.location)
         self._exit_if_requested()
         return True

@@ -25,7 +25,11 @@ class OtherPlugins:
         return {name: courier.pack_for_ranks(item) for name, courier in self._couriers.items()}
 
     def around(self, item: pytest.Item, work: Callable[[], Attempt]) -> Attempt:
-        attempt = self.bookkeepers.around(item, work, lambda error: Attempt(_stopped(item, error)))
+        attempt, error = self.bookkeepers.around(item, work)
+        if attempt is None:
+            return Attempt(_stopped(item, error))
+        if error and attempt.verdict.outcome != "failed":
+            attempt = replace(attempt, verdict=Verdict.failure(f"{type(error).__name__}: {error}"))
         for name, courier in self._couriers.items():
             parcels = {
                 record.rank: parcel
@@ -36,16 +40,16 @@ class OtherPlugins:
                 attempt = replace(attempt, verdict=Verdict.failure(objection))
         return attempt
 
-    def after_reports(self, item: pytest.Item, attempt: Attempt) -> None:
+    def after_reports(self, item: pytest.Item, attempt: Attempt, size: int) -> None:
         for courier in self._couriers.values():
-            courier.after_reports(item, _has_passed(attempt))
+            courier.after_reports(item, _has_passed(attempt) and len(attempt.records) == size)
 
 
 def _has_passed(attempt: Attempt) -> bool:
     return attempt.verdict.outcome in ("passed", "xpassed")
 
 
-def _stopped(item: pytest.Item, error: BaseException) -> Verdict:
+def _stopped(item: pytest.Item, error: BaseException | None) -> Verdict:
     """For a test that a bookkeeper has kept from running."""
     if isinstance(error, pytest.skip.Exception):
         return skipped(item, error.msg or "")

@@ -117,9 +117,10 @@ class Pools:
         self._aftermath += aftermath.of_unchecked_calls(records)
         verdict = judge(records, ending, self._narrator, work.late, work.must_call)
         dismissal = ISOLATED if plan.isolate else None
-        fate = decide([*records, *run.departed], verdict, dismissal, plan.kind.upkeep)
-        if verdict.fault and run.departed:
-            verdict = verdict.with_remark(departures.tell(run.departed, records))
+        departed = [record for record in run.departed if record not in records]
+        fate = decide([*records, *departed], verdict, dismissal, plan.kind.upkeep)
+        if verdict.fault and departed:
+            verdict = verdict.with_remark(departures.tell(departed, records))
         # Another harness's workers have the past that it would give them.
         if verdict.outcome == "failed" and started.tests and not plan.kind.is_worker:
             verdict = verdict.with_remark(self._narrator.earlier_tests(started.tests, work.name))

@@ -54,30 +54,30 @@ class Bookkeepers:
             of_pytest.register_hooks(config, self)
 
     def around(
-        self, item: pytest.Item, work: Callable[[], T], stopped: Callable[[BaseException], T]
-    ) -> T:
-        """`stopped` gives the result if a bookkeeper raises, as one does to skip the test."""
+        self, item: pytest.Item, work: Callable[[], T]
+    ) -> tuple[T | None, BaseException | None]:
+        """The result of `work`, unless a bookkeeper kept it from running, and what one raised."""
         if not self.plugins:
-            return work()
-        results: list[T] = []
-        began: list[bool] = []
-
-        def run() -> None:
-            began.append(True)
-            results.append(work())
-
-        self._work = run
+            return work(), None
+        own: list[pytest.CallInfo[T]] = []
+        # Kept apart, since whatever `work` raises ends the run.
+        self._work = lambda: own.append(pytest.CallInfo.from_call(work, "call"))
         try:
-            self._call("setup", item)
-            self._call("call", item)
-            return results[0]
-        except (Exception, pytest.skip.Exception, pytest.fail.Exception) as error:
-            if began or isinstance(error, pytest.exit.Exception):
-                raise
-            return stopped(error)
+            error = self._try("setup", item) or self._try("call", item)
         finally:
             self._work = None
-            self._call("teardown", item, nextitem=None)
+        late_error = self._try("teardown", item, nextitem=None)
+        if own and own[0].excinfo:
+            raise own[0].excinfo.value
+        return own[0].result if own else None, error or late_error
+
+    def _try(self, phase: str, item: pytest.Item, **more: Any) -> BaseException | None:
+        call = pytest.CallInfo.from_call(
+            lambda: self._call(phase, item, **more),
+            "call",
+            reraise=(KeyboardInterrupt, pytest.exit.Exception),
+        )
+        return call.excinfo and call.excinfo.value
 
     def tell(self, item: pytest.Item, report: pytest.TestReport) -> None:
         if self.plugins:

@@ -31,5 +31,5 @@ class Courier:
         """With those of the ranks that finished. May return a reason to fail a test that passed."""
         return None
 
-    def after_reports(self, item: pytest.Item, passed: bool) -> None:
-        """In the pytest process."""
+    def after_reports(self, item: pytest.Item, all_passed: bool) -> None:
+        """In the pytest process. A test can pass although a rank has died."""

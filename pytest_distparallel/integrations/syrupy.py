@@ -33,6 +33,10 @@ class SyrupyAssertions(Courier):
         self._session = of_plugins.syrupy_session(config)
         self._noted: list[_Assertion] | None = None
 
+    def pack_for_ranks(self, item: pytest.Item) -> None:
+        # In case the run ends here.
+        self._keep_snapshots_of(item)
+
     def unpack_on_rank(self, item: pytest.Item, parcel: Any) -> None:
         if self._noted is None:
             of_plugins.watch_snapshot_assertions(self._note)
@@ -62,11 +66,15 @@ class SyrupyAssertions(Courier):
             if len(texts := fold({rank: each.data for rank, each in by_rank.items()})) > 1:
                 rows = [f"  {name_ranks(ranks)}: {text!r:.500}" for text, ranks in texts.items()]
                 return "\n".join([f"ranks disagree on the snapshot {name}", *rows])
-        for by_rank in places.values():
-            self._repeat(item, max(by_rank.values(), key=lambda each: each.is_new))
+        for (_, name), by_rank in places.items():
+            if not self._repeat(item, max(by_rank.values(), key=lambda each: each.is_new)):
+                return (
+                    f"syrupy could not write the snapshot {name} from the pytest process: "
+                    "is its extension's class defined at the top of a module?"
+                )
         return None
 
-    def _repeat(self, item: pytest.Item, made: _Assertion) -> None:
+    def _repeat(self, item: pytest.Item, made: _Assertion) -> bool:
         from syrupy.assertion import SnapshotAssertion
         from syrupy.location import PyTestLocation
 
@@ -77,12 +85,16 @@ class SyrupyAssertions(Courier):
             update_snapshots=True,
         )
         data = made.data.encode("latin-1") if made.is_binary else made.data
-        _ = snapshot(name=made) == data
+        snapshot.extension.has_matched = not made.is_new
+        return bool(snapshot(name=made) == data)
 
-    def after_reports(self, item: pytest.Item, passed: bool) -> None:
-        if not passed:
-            # Only a skipped test keeps the snapshots that it did not get to.
-            self._session.ran_item(item.nodeid, "skipped")
+    def after_reports(self, item: pytest.Item, all_passed: bool) -> None:
+        if not all_passed:
+            self._keep_snapshots_of(item)
+
+    def _keep_snapshots_of(self, item: pytest.Item) -> None:
+        """syrupy spares those that a test did not get to only if the test was skipped."""
+        self._session.ran_item(item.nodeid, "skipped")
 
 
 @functools.cache
@@ -91,11 +103,13 @@ def _verbatim(name: str) -> Any:
     base: Any = pkgutil.resolve_name(name)
 
     class Verbatim(base):
+        has_matched = False
+
         def serialize(self, data: Any, **_: Any) -> Any:
             return data
 
-        def matches(self, *, serialized_data: Any, snapshot_data: Any) -> bool:
-            return bool(serialized_data == snapshot_data)
+        def matches(self, **_: Any) -> bool:
+            return self.has_matched
 
         @classmethod
         def get_location(cls, *, test_location: Any, index: Any) -> str:

@@ -1,4 +1,4 @@
-"""Knows the standard library's helper threads when they have nothing to do."""
+"""Knows the standard library's and debugpy's helper threads when they have nothing to do."""
 
 from __future__ import annotations
 
@@ -19,6 +19,9 @@ def is_idle(innermost: FrameType) -> bool:
     """Whether a thread that sleeps here waits for work which only another thread can give it."""
     for frame in _outwards(innermost):
         module, function = frame.f_globals.get("__name__"), frame.f_code.co_name
+        if module == "_pydevd_bundle.pydevd_daemon_thread":
+            # An IDE's helpers run a test's code only while that is paused.
+            return True
         if (module, function) == ("logging.handlers", "dequeue"):
             # Another process may send it a record, but that is only logged.
             return True

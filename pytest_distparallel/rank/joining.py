@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import contextlib
 import importlib
 import os
 
@@ -13,7 +12,6 @@ import torch.distributed as dist
 from pytest_distparallel.devices import CPU_BACKEND_CLASS
 from pytest_distparallel.internals import of_torch
 from pytest_distparallel.rank import master_port
-from pytest_distparallel.rank.comms.recorder import PassingWatch
 from pytest_distparallel.rank.scheduling import making_patient_threads
 from pytest_distparallel.wire.specs import RankSpec
 from pytest_distparallel.world import World
@@ -31,9 +29,7 @@ def bind_device(spec: RankSpec) -> World:
         module = torch.get_device_module(device)
         getattr(module, "set_device", torch.accelerator.set_device_index)(spec.device_index)
     capabilities = frozenset(spec.capabilities)
-    watching = PassingWatch() if spec.checks == "off" else contextlib.nullcontext
-    place = spec.rank, spec.size, spec.local_rank
-    return World(*place, device, spec.backend, capabilities, watching)
+    return World(spec.rank, spec.size, spec.local_rank, device, spec.backend, capabilities)
 
 
 def join(config: pytest.Config, spec: RankSpec, world: World, listener: int) -> None:

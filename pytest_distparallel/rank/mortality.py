@@ -11,6 +11,7 @@ from pytest_distparallel.internals import of_python, of_torch
 from pytest_distparallel.rank.comms.breaking_off import break_off_waits
 from pytest_distparallel.rank.comms.describing import describe_group
 from pytest_distparallel.rank.comms.ledger import Ledger
+from pytest_distparallel.rank.errors import assertion_behind
 from pytest_distparallel.rank.link import Link
 from pytest_distparallel.wire import lanes
 
@@ -42,7 +43,8 @@ class ExitForReal:
     def pytest_runtest_makereport(
         self, call: pytest.CallInfo[None]
     ) -> Generator[None, pytest.TestReport, pytest.TestReport]:
-        if call.excinfo and isinstance(error := call.excinfo.value, SystemExit):
+        error = call.excinfo and call.excinfo.value
+        if isinstance(error, SystemExit) and not assertion_behind(error):
             if not isinstance(error.code, int | None):
                 print(error.code, file=sys.stderr)
             self._link.flush_output()

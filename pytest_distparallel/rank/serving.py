@@ -15,6 +15,7 @@ from pytest_distparallel.integrations.bookkeepers import leave_books_to_controll
 from pytest_distparallel.internals import of_pytest, of_python, of_torch
 from pytest_distparallel.internals.originals import functools, gc, time
 from pytest_distparallel.rank import PLUGIN_NAME, joining, live_output
+from pytest_distparallel.rank.comms import recorder
 from pytest_distparallel.rank.comms.callers import Callers
 from pytest_distparallel.rank.comms.describing import describe_group
 from pytest_distparallel.rank.comms.journal import Journal
@@ -33,6 +34,7 @@ from pytest_distparallel.rank.shared_folders import SharedFolders
 from pytest_distparallel.rank.switches import seed_everything
 from pytest_distparallel.rank.teardowns import Teardowns
 from pytest_distparallel.rank.worker import do_job
+from pytest_distparallel.tools import recording
 from pytest_distparallel.wire import messages as m
 from pytest_distparallel.wire import variations
 from pytest_distparallel.wire.keys import key_of
@@ -93,6 +95,7 @@ class Rank:
         self._tracker = Tracker(self._ledger, callers, self.world, spec, link.send)
         if spec.checks != "off":
             self._tracker.install()
+        recording.watch_with(functools.partial(recorder.watching, is_tracked=spec.checks != "off"))
         self._asynchronous = spec.asynchronous
         self._is_varied = spec.variation is not None
         self._reset = None

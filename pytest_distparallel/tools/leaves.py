@@ -2,14 +2,13 @@
 
 from __future__ import annotations
 
-import dataclasses
 import datetime
 import inspect
+import pickle
 import uuid
-from collections.abc import Collection, Iterator, Mapping, Set
+from collections.abc import Iterator, Mapping, Sequence, Set, ValuesView
 from dataclasses import dataclass
 from enum import Enum
-from itertools import chain
 from numbers import Number
 from pathlib import PurePath
 from types import NoneType
@@ -60,18 +59,22 @@ def _plain_text(value: object) -> str | None:
         return repr(value + 0)  # type: ignore[operator]  # Makes -0.0 equal to 0.0.
     if isinstance(value, _PLAIN):
         return repr(value)
-    if inspect.isroutine(value) or inspect.isclass(value):
-        return f"{getattr(value, '__module__', '')}.{value.__qualname__}"
-    return None
+    return _name(value) if inspect.isclass(value) or inspect.ismodule(value) else None
+
+
+def _name(value: Any) -> str:
+    name = getattr(value, "__qualname__", value.__name__)
+    return ".".join(filter(None, (getattr(value, "__module__", None), name)))
 
 
 def _open(value: Any, path: str) -> tuple[str, Mapping[str, object]]:
     """What kind of container it is, and its children by the step that leads to each."""
     kind = f"an object of class {type(value).__name__}"
     if isinstance(value, nn.Module):
-        # Not its state_dict, for which a wrapper may communicate.
-        named = chain(value.named_parameters(), value.named_buffers())
-        return "a module", {f".{name}": tensor for name, tensor in named}
+        state = value.state_dict() | dict(value.named_buffers())
+        # DDP and optimizers pair parameters by their place.
+        state["named_parameters()"] = " ".join(dict(value.named_parameters()))
+        return "a module", {f".{name}": child for name, child in state.items()}
     if isinstance(value, torch.optim.Optimizer):
         return kind, {".state": value.state_dict()["state"], ".param_groups": value.param_groups}
     if isinstance(value, torch.Generator):
@@ -80,23 +83,44 @@ def _open(value: Any, path: str) -> tuple[str, Mapping[str, object]]:
         return "a mapping", {f"[{_key(key, path)}]": child for key, child in value.items()}
     if isinstance(value, Set):
         return "a set", {f"{{{key}}}": "present" for key in sorted(_key(k, path) for k in value)}
-    if hasattr(type(value), "__array__"):
-        array = numpy.asarray(value)
-        is_numeric = array.dtype.kind in "biufc"
-        return kind, {"[...]": torch.from_numpy(array.copy()) if is_numeric else array.tolist()}
+    if type(value) is numpy.ndarray:
+        is_numeric = value.dtype.kind in "biufc"
+        return kind, {"[...]": torch.from_numpy(value.copy()) if is_numeric else value.tolist()}
     if callable(getattr(value, "state_dict", None)):
         return kind, {".state_dict()": value.state_dict()}
-    if dataclasses.is_dataclass(value):
-        return kind, {f".{f.name}": getattr(value, f.name) for f in dataclasses.fields(value)}
     if isinstance(value, tuple) and hasattr(value, "_fields"):
         return kind, {f".{name}": getattr(value, name) for name in value._fields}
-    if isinstance(value, Collection) or inspect.isgenerator(value):
+    if isinstance(value, Sequence | ValuesView) or inspect.isgenerator(value):
         items = {f"[{index}]": item for index, item in enumerate(value)}
         return f"a sequence of {count(len(items), 'item')}", items
-    # With no attributes to see, any two would seem the same.
-    if getattr(value, "__dict__", None) and not inspect.ismodule(value):
-        return kind, {f".{name}": child for name, child in vars(value).items()}
-    raise TypeError(f"{path} is {kind}, which cannot be compared: pass its tensors or plain values")
+    if inspect.isroutine(value):
+        return _name(value), _bound_in(value)
+    return kind, _state_of(value, f"{path} is {kind}")
+
+
+def _bound_in(function: Any) -> dict[str, object]:
+    cells = [cell.cell_contents for cell in getattr(function, "__closure__", None) or ()]
+    # Lambdas all have one name.
+    line = function.__code__.co_firstlineno if hasattr(function, "__code__") else None
+    others = {f".{name}": getattr(function, name, None) for name in ("__self__", "__defaults__")}
+    return others | {".__closure__": cells, ".__code__.co_firstlineno": line}
+
+
+def _state_of(value: object, subject: str) -> dict[str, object]:
+    """All that a copy would be made from. Attributes alone miss slots, and state kept in C."""
+    try:
+        reduced = value.__reduce_ex__(pickle.DEFAULT_PROTOCOL)
+    except Exception:
+        raise TypeError(f"{subject}, which cannot be compared: pass its values") from None
+    if isinstance(reduced, str):
+        return {".__name__": reduced}
+    _, arguments, *rest = reduced
+    state = rest.pop(0) if rest else None
+    if isinstance(state, dict) and all(isinstance(name, str) for name in state):
+        named = {f".{name}": child for name, child in state.items()}
+    else:
+        named = {".__getstate__()": state}
+    return named | {".__reduce__()": [arguments, *rest]}
 
 
 def _key(key: object, path: str) -> str:

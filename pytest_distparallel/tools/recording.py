@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import contextlib
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from contextvars import ContextVar
 from dataclasses import dataclass
 from typing import TYPE_CHECKING
@@ -15,6 +15,8 @@ if TYPE_CHECKING:
 
 _is_own_traffic = ContextVar("is_own_traffic", default=False)
 _open_blocks: dict[int, RecordedCalls] = {}
+_watches: list[Callable[[], contextlib.AbstractContextManager[None]]] = []
+_open_watches = contextlib.ExitStack()
 
 
 @dataclass(frozen=True)
@@ -50,14 +52,24 @@ class RecordedCalls(list[RecordedCall]):
         return "\n".join(map(str, self))
 
 
+def watch_with(watch: Callable[[], contextlib.AbstractContextManager[None]]) -> None:
+    """On a rank: give the context that must be open for its calls to be added."""
+    _watches.append(watch)
+
+
 @contextlib.contextmanager
 def recording() -> Iterator[RecordedCalls]:
+    if not _open_blocks:
+        for watch in _watches:
+            _open_watches.enter_context(watch())
     calls = RecordedCalls()
     _open_blocks[id(calls)] = calls
     try:
         yield calls
     finally:
         del _open_blocks[id(calls)]
+        if not _open_blocks:
+            _open_watches.close()
 
 
 def is_recording() -> bool:

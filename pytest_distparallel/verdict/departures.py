@@ -6,6 +6,7 @@ from collections.abc import Collection, Sequence
 from dataclasses import replace
 
 from pytest_distparallel.verdict.blame import made_before_dying
+from pytest_distparallel.verdict.pairing import first_mismatch
 from pytest_distparallel.verdict.records import RankRecord
 from pytest_distparallel.wire import lanes
 from pytest_distparallel.wire.calls import History, Operation, Tally
@@ -22,6 +23,12 @@ def departing(records: Sequence[RankRecord], may_die: Collection[int]) -> list[R
         if not any(result.outcome in ("failed", "xfailed") for result in record.results)
     ]
     return dead if len(dead) < len(records) else dead[:-1]
+
+
+def has_disagreed(records: Sequence[RankRecord], departed: Sequence[RankRecord]) -> bool:
+    """Whether a dead rank's last calls clash with others'. That may even be what it died of."""
+    calls = first_mismatch({record.rank: record.recent_calls for record in (*records, *departed)})
+    return any(record.rank in calls for record in departed)
 
 
 def tell(departed: Sequence[RankRecord], survivors: Sequence[RankRecord]) -> str:

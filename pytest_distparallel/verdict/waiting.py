@@ -108,6 +108,8 @@ class Run:
         if self.before_signal is not None:
             then = {record.rank: record for record in self.before_signal}
             records = [replace(then[r.rank], stack=r.stack, exited=r.exited) for r in records]
+        if self.departed and departures.has_disagreed(records, self.departed):
+            return sorted((*records, *self.departed), key=lambda record: record.rank)
         return departures.among_survivors(records, self.departed)
 
 
@@ -334,7 +336,7 @@ def _end(run: Run, ending: Ending) -> Step:
         ending.kind == "finished" and not any(record.ended_badly for record in run.records)
     ):
         ending = _with_findings(ending, run.evidence)
-        if ending.kind == "deadlock" or not (ending.unpaired or ending.in_breach):
+        if ending.kind == "deadlock" or not (ending.unpaired or ending.in_breach or run.departed):
             return Step(replace(run, ending=ending), is_over=True)
     records = tuple(replace(record, position=None) for record in run.records)
     return _locate(replace(run, records=records, ending=ending, ended_at=run.clock.elapsed), ending)

@@ -50,20 +50,20 @@ def test_run_resumes_under_another_layout(world, dist_tmp_path, before, after):
     )
 
 
-@pytest.mark.world(4)
-def test_run_saved_on_four_ranks_resumes_on_two(world, dist_tmp_path):
-    model, stranger = (make_gpt(world.device, 4, 1, seed, tied=False) for seed in (0, 1))
+def test_run_resumes_on_half_of_the_ranks(world, dist_tmp_path):
+    half = world.size // 2 if world.size % 2 == 0 else 1
+    model, stranger = (make_gpt(world.device, world.size, 1, seed, tied=False) for seed in (0, 1))
     batches = GPT_TASK.batches(model, rows=2, steps=2)
-    if pair := world.subworld(2):
-        reference = Reference(model, batches[0], loss_fn, group=pair)
+    if small := world.subworld(half):
+        reference = Reference(model, batches[0], loss_fn, group=small)
 
-    first = Trainer(world, model, Recipe(Layout(tp=4), ddp, sgd), rows=2)
+    first = Trainer(world, model, Recipe(Layout(tp=world.size), ddp, sgd), rows=2)
     first.step(batches[0])
     checkpoints.save(first, dist_tmp_path)
 
-    if pair:
-        second = Trainer(pair, stranger, Recipe(Layout(tp=2), ddp, sgd), rows=2)
-        checkpoints.load(second, dist_tmp_path, pair.group)
+    if small:
+        second = Trainer(small, stranger, Recipe(Layout(tp=half), ddp, sgd), rows=2)
+        checkpoints.load(second, dist_tmp_path, small.group)
         second.step(batches[1])
         reference.assert_weights_match(second.stages, sgd, batches=batches, max_norm=MAX_NORM)
 

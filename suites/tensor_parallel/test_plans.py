@@ -129,7 +129,7 @@ def test_the_source_rank_supplies_the_weights(world, mesh, source):
     model = make_mlp(world, seed=world.rank)
     options = {"first": {}, "last": {"src_data_rank": world.size - 1}}[source]
 
-    with costs(scatter_=3, broadcast_=1):
+    with costs(scatter=3, broadcast=1):
         parallelize_module(model, mesh, mlp_plan(), **options)
 
     assert_holds_its_share_of(make_mlp(world, seed=options.get("src_data_rank", 0)), model, world)

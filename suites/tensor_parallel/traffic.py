@@ -1,8 +1,6 @@
 """Counting the collectives that a block of code issues.
 
-Not with CommDebugMode, which debug/ tests: its module hooks break some models. Nor with
-`world.record()`, which sees no calls to a process group written in Python, as a new backend's may
-be, and gives one name to operators that `costs` tells apart.
+Not with CommDebugMode, which debug/ tests: its module hooks break some models.
 """
 
 from __future__ import annotations
@@ -10,32 +8,18 @@ from __future__ import annotations
 from collections import Counter
 from collections.abc import Iterator, Mapping
 from contextlib import contextmanager
-from typing import Any
 
 import torch.distributed as dist
-from torch.distributed.tensor import DTensor
 
 from pytest_distparallel import World
-from pytest_distparallel.suites.debug.internals import TorchDispatchMode, is_collective
+from pytest_distparallel.internals.of_torch import OPERATORS
+from pytest_distparallel.tools.recording import recording
 
 _SHORT_NAMES = {
     "all_gather_into_tensor": "all_gather",
     "reduce_scatter_tensor": "reduce_scatter",
     "shard_dim_alltoall": "all_to_all",
 }
-
-
-class _Counting(TorchDispatchMode):
-    def __init__(self) -> None:
-        super().__init__()
-        self.counts: Counter[object] = Counter()
-
-    def __torch_dispatch__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
-        if DTensor in types:
-            return NotImplemented  # DTensor goes first, and what it turns into comes back here.
-        if is_collective(func):
-            self.counts[func.overloadpacket] += 1
-        return func(*args, **(kwargs or {}))
 
 
 def by_name(counts: Mapping[object, int]) -> dict[str, int]:
@@ -59,9 +43,12 @@ def costs(**expected: int) -> Iterator[None]:
     A lone rank is not held to that, since torch may or may not leave its collectives out.
     """
     __tracebackhide__ = True
-    with _Counting() as mode:
+    with recording() as calls:
         yield
-    issued = by_name(mode.counts)
-    expected = {name: count for name, count in expected.items() if count}
-    if dist.get_world_size() > 1 and issued != expected:
-        raise AssertionError(f"expected the collectives {expected}, but counted {issued}")
+    # A collective may also be named as one of its operators, such as "allreduce_".
+    named = Counter(expected).elements()
+    wanted = Counter(OPERATORS[name][0] if name in OPERATORS else name for name in named)
+    if dist.get_world_size() > 1 and Counter(call.op for call in calls) != wanted:
+        raise AssertionError(
+            f"expected the collectives {dict(wanted)}, but got:\n{calls or 'none'}"
+        )

@@ -9,18 +9,24 @@ from inner_run import PATIENCE, wait_for
 from needs import needs_sim
 
 TESTS = """
-    import pathlib, time, debugpy, torch.distributed as dist
+    import pathlib, pytest, debugpy, torch.distributed as dist
 
-    def test_it(world):
+    @pytest.fixture(scope="module")
+    def attached(world):
         if world.rank == 1:
             _, port = debugpy.listen(("127.0.0.1", 0))
             pathlib.Path("port.tmp").write_text(str(port))
             pathlib.Path("port.tmp").rename("port")
             debugpy.wait_for_client()
             debugpy.breakpoint()
-            pathlib.Path("resumed").touch()
         dist.barrier()
-        time.sleep(1000)
+
+    def test_it(attached):
+        pass
+
+    def test_deadlock(attached, world):
+        if world.rank == 1:
+            dist.barrier()
 """
 DEADLINE = 8
 
@@ -49,7 +55,7 @@ class Ide:
 @pytest.mark.parametrize(
     "device", ["cpu", pytest.param("sim", marks=[needs_sim, pytest.mark.slow])]
 )
-def test_the_deadline_waits_at_a_breakpoint_and_then_runs_on(project, device):
+def test_the_deadline_waits_at_a_breakpoint_and_deadlocks_are_still_proved(project, device):
     project.write(test_it=TESTS)
     run = project.start(
         f"--dist-device={device}", "--dist-world-size=2", f"--dist-timeout={DEADLINE}"
@@ -68,6 +74,6 @@ def test_the_deadline_waits_at_a_breakpoint_and_then_runs_on(project, device):
             run.process.wait(PATIENCE)
     finally:
         run.finish()
-    assert (project.folder / "resumed").exists()
-    assert f"did not finish within {DEADLINE} s" in run.cases["test_it"].message
-    assert "time.sleep(1000)" in run.cases["test_it"].text
+    assert run.cases["test_it"].outcome == "passed"
+    assert run.cases["test_it"].seconds > DEADLINE
+    assert run.cases["test_deadlock"].message.startswith("deadlock")

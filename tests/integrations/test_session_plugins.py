@@ -50,6 +50,30 @@ def test_syrupy_writes_checks_and_keeps_snapshots(project):
     assert snapshots(project) == written
 
 
+def test_syrupy_keeps_the_snapshots_of_a_dead_rank_and_of_an_interrupted_test(project):
+    project.write(
+        test_it="""
+            import os, pytest
+
+            @pytest.mark.world(may_die=[1])
+            def test_mortal(world, snapshot):
+                assert 1 == snapshot(name=f"rank {world.rank}")
+                if world.rank and os.environ.get("END"):
+                    os._exit(0)
+
+            def test_interrupted(world, snapshot):
+                assert 2 == snapshot
+                if os.environ.get("END"):
+                    raise KeyboardInterrupt
+        """
+    )
+    options = (*TWO, "-p", "syrupy", "--snapshot-update")
+    assert "3 snapshots generated" in project.run(*options).output
+    written = snapshots(project)
+    assert project.run(*options, env={"END": "1"}).status == pytest.ExitCode.INTERRUPTED
+    assert snapshots(project) == written
+
+
 @pytest.mark.slow
 @pytest.mark.parametrize("way", [("-p", "xdist", "-n2"), ("--dist-start-method=spawn",)], ids=str)
 def test_syrupy_deletes_only_what_is_unused(project, way):
@@ -119,6 +143,10 @@ def test_any_plugin_can_be_named_as_a_bookkeeper(project):
             def pytest_runtest_setup(item):
                 if failed:
                     pytest.xfail(f"{failed[0]} has failed")
+
+            def pytest_runtest_teardown(item):
+                if item.name == "test_leaky":
+                    pytest.fail("a leak")
         """,
         test_it="""
             def test_first(world): pass
@@ -130,6 +158,8 @@ def test_any_plugin_can_be_named_as_a_bookkeeper(project):
     run = project.run(*TWO, "--dist-bookkeeper=conftest")
     assert list(run.outcomes.values()) == ["passed", "failed", "xfailed", "xfailed"]
     assert run.cases["test_third"].message == "test_second has failed"
+    project.write(test_it="def test_leaky(world): pass")
+    assert "a leak" in project.run(*TWO, "--dist-bookkeeper=conftest").cases["test_leaky"].message
     mistyped = project.run(*TWO, "--dist-bookkeeper=confest")
     assert mistyped.status == pytest.ExitCode.USAGE_ERROR
     assert "--dist-bookkeeper=confest: no plugin of that name" in mistyped.output

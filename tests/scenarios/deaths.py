@@ -139,6 +139,24 @@ def test_failed_survivors_disagreed_before_the_death(world):
     kill(world, 1)
 
 
+@pytest.mark.world(2, may_die=[1])
+def test_failed_the_dead_rank_disagreed(world):
+    group = dist.new_group(backend="gloo")
+    dist.all_reduce(torch.ones(4, dtype=torch.int32 if world.rank else torch.float32), group=group)
+    dist.barrier(group)
+    if world.rank == 1:
+        os._exit(0)
+
+
+@may_die(1)
+def test_failed_exit_in_place_of_a_failure(world):
+    try:
+        assert world.rank != 1
+    finally:
+        if world.rank == 1:
+            sys.exit()
+
+
 @may_die(4)
 def test_error_no_such_rank(world):
     pass

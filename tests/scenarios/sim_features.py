@@ -305,3 +305,18 @@ def test_two_ranks_on_one_device_are_refused(world):
         dist.all_reduce(x)
         x.item()
     pytest.xfail("the device is lost, as it should be")
+
+
+@pytest.mark.world(isolate=True)
+def test_a_queued_kernel_keeps_to_the_ranks_thread_count(world):
+    """BLAS splits this product's sums if it has more threads."""
+    a, b = torch.randn(96, 7), torch.randn(96, 20)
+    left, right, token = (each.to(world.device) for each in (a, b, torch.ones(1)))
+    at_once, gate = left.t() @ right, dist.new_group(backend="gloo")
+    if world.rank:
+        dist.barrier(gate)
+    dist.all_reduce(token)
+    queued = left.t() @ right
+    if not world.rank:
+        dist.barrier(gate)
+    assert torch.equal(queued, at_once)

@@ -1,7 +1,9 @@
 """The tools of `World`, on four ranks of any device. Every test passes."""
 
 import math
+import random
 import re
+import threading
 from collections import namedtuple
 from dataclasses import dataclass
 from types import SimpleNamespace
@@ -27,6 +29,26 @@ Pair = namedtuple("Pair", "left right")
 @dataclass
 class Batch:
     tokens: object
+
+
+class Slotted:
+    __slots__ = ("value",)
+
+    def __init__(self, value):
+        self.value = value
+
+
+class WithExtraState(nn.Module):
+    def __init__(self, value):
+        super().__init__()
+        self.value = value
+
+    def get_extra_state(self):
+        return self.value
+
+
+def ordered(names):
+    return nn.ParameterDict([(name, nn.Parameter(torch.ones(1))) for name in names])
 
 
 def mlp(world):
@@ -68,6 +90,7 @@ def test_equal_values_of_every_kind(world):
             (x[:0], x[0, 0], x.cpu().to_sparse(), torch.tensor([math.nan, zero]), math.nan, zero),
             dict(sorted({"a": 1, "b": None}.items(), reverse=bool(world.rank))),
             ({"x", "y", 3}, b"bytes", numpy.eye(2), numpy.float32(2), torch.float16, cycle),
+            (Slotted(1), random.Random(0), WithExtraState([1]), lambda: x, [1].append),
             (Batch(x), Pair(1, "2"), SimpleNamespace(act=torch.relu), torch.default_generator),
         ]
     )
@@ -96,6 +119,13 @@ def test_one_element_is_named_with_its_ranks(world):
         (lambda odd: dict.fromkeys("ab"[: 1 + odd]), r"value\['b'\].*\n.*missing\n  rank 1 +None"),
         (lambda odd: {"a": {"b": 1} if odd else 1}, r"value\['a'\] differs.*\n.*\n.*a mapping$"),
         (lambda odd: [] if odd else {}, "a mapping\n.*a sequence of 0 items"),
+        (lambda odd: SimpleNamespace(rng=random.Random(odd)), r"value.rng.__getstate__"),
+        (lambda odd: Slotted(odd), r"value.*\['value'\] differs"),
+        (lambda odd: ValueError(odd), r"value.__reduce__"),
+        (lambda odd: lambda: odd, r"value.__closure__\[0\]"),
+        (lambda odd: numpy.ma.array([1, 2], mask=[odd, False]), "value.__getstate__"),
+        (lambda odd: WithExtraState(odd), r"value._extra_state differs"),
+        (lambda odd: ordered("ab" if odd else "ba"), r"value.named_parameters\(\)"),
         (lambda odd: {1, 2 + odd}, r"value\{2\} differs"),
         (lambda odd: torch.zeros(2, 3 + odd), r"float32\[2, 3\]\n.*float32\[2, 4\]"),
         (lambda odd: torch.zeros(2).to(torch.int32 if odd else torch.float32), "int32"),
@@ -128,7 +158,11 @@ def test_dtensors_replicas_are_compared_and_shards_are_not(world):
 @pytest.mark.parametrize(
     ("call", "kind", "message"),
     [
-        (lambda w: w.assert_same([1 if w.rank else object()]), TypeError, r"rank 0: value\[0\]"),
+        (
+            lambda w: w.assert_same([1 if w.rank else threading.Lock()]),
+            TypeError,
+            r"rank 0: value\[0\]",
+        ),
         (lambda w: w.assert_same(torch.ones(1, device="meta")), TypeError, "meta tensor"),
         (lambda w: w.assert_same(1 / w.rank for _ in "a"), RuntimeError, "rank 0: division by"),
         (lambda w: w.subworld(2 + bool(w.rank)), ValueError, r"rank 0 called world.subworld\(2\)"),

@@ -3,10 +3,10 @@
 from __future__ import annotations
 
 import contextlib
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Sequence
 from typing import Any
 
-from pytest_distparallel.internals import of_torch
+from pytest_distparallel.internals import of_torch, of_torch_python_groups
 from pytest_distparallel.internals.originals import functools
 from pytest_distparallel.internals.torch_originals import dist, torch
 from pytest_distparallel.rank.comms.buffers import buffers_of
@@ -15,19 +15,54 @@ from pytest_distparallel.rank.comms.describing import describe_group
 from pytest_distparallel.tools import recording
 
 
-def note_call(name: str, arguments: dict[str, Any]) -> None:
-    """For a call that the backend has accepted. `arguments` are the operator's, in order."""
-    if not recording.is_recording():
-        return
+@contextlib.contextmanager
+def watching(is_tracked: bool) -> Iterator[None]:
+    """Patches what the tracker does not see: with the checks off, that is everything."""
+    with contextlib.ExitStack() as patches:
+        patches.enter_context(of_torch_python_groups.intercepting(_observe_method))
+        if not is_tracked:
+            library = patches.enter_context(of_torch.passing_library("c10d"))
+            for operator, names in of_torch.look_up_operators().items():
+                observer = functools.partial(observe, of_torch.OPERATORS[operator][0], names)
+                of_torch.intercept_operator("c10d", operator, observer, library)
+        yield
+
+
+def observe(name: str, names: list[str], proceed: Callable[[], Any], values: Sequence[Any]) -> Any:
+    """Run one of the dispatcher's operators, and note it if the backend accepts it."""
+    __tracebackhide__ = True
+    result = proceed()
+    if recording.is_recording():
+        given = dict(zip(names, values, strict=False))
+        group = dist.ProcessGroup.unbox(given["process_group"])
+        _note(name, group, values, given.get("root_rank"), given.get("dst", given.get("src")))
+    return result
+
+
+def _observe_method(
+    name: str, proceed: Callable[[], Any], group: Any, values: Sequence[Any]
+) -> Any:
+    __tracebackhide__ = True
+    # The group may build one collective from others.
+    with recording.unrecorded():
+        result = proceed()
+    if recording.is_recording():
+        root = getattr(values[-1], "rootRank", None) if values else None
+        # Tensors, a peer and a tag. A receive from any source names no peer.
+        peer = values[1] if name in ("send", "recv") and len(values) > 2 else None
+        _note(name, group, values or [[]], root, peer)
+    return result
+
+
+def _note(
+    name: str, process_group: Any, values: Sequence[Any], root: int | None, peer: int | None
+) -> None:
     with of_torch.unobserved():
-        process_group = dist.ProcessGroup.unbox(arguments["process_group"])
-        is_root = arguments.get("root_rank") == process_group.rank()
-        buffers = buffers_of(name, list(arguments.values()), is_root)
+        buffers = buffers_of(name, values, root == process_group.rank())
         group, tensors = describe_group(process_group), buffers.inputs or buffers.outputs
         if group is None or (tensors and tensors[0].is_meta):
             return
-        flat = (sum(map(torch.numel, tensors)),) if tensors else ()
-        peer, site = arguments.get("dst", arguments.get("src")), users_line()
+        flat, site = (sum(map(torch.numel, tensors)),) if tensors else (), users_line()
         call = recording.RecordedCall(
             op=name,
             ranks=tuple(group.members),
@@ -38,40 +73,3 @@ def note_call(name: str, arguments: dict[str, Any]) -> None:
             site=f"{site.file}:{site.line}" if site else "",
         )
     recording.add(call)
-
-
-def note_after(name: str, arguments: dict[str, Any], proceed: Callable[[], Any]) -> Any:
-    __tracebackhide__ = True
-    result = proceed()
-    note_call(name, arguments)
-    return result
-
-
-class PassingWatch:
-    """Where the checks are off, torch is patched only while some block is recording."""
-
-    def __init__(self) -> None:
-        self._blocks = 0
-        self._patches = contextlib.ExitStack()
-
-    @contextlib.contextmanager
-    def __call__(self) -> Iterator[None]:
-        if not self._blocks:
-            library = self._patches.enter_context(of_torch.passing_library("c10d"))
-            for operator, names in of_torch.look_up_operators().items():
-                observer = functools.partial(_observe, of_torch.OPERATORS[operator][0], names)
-                of_torch.intercept_operator("c10d", operator, observer, library)
-        self._blocks += 1
-        try:
-            yield
-        finally:
-            self._blocks -= 1
-            if not self._blocks:
-                self._patches.close()
-
-
-def _observe(
-    name: str, names: list[str], proceed: Callable[[], Any], values: tuple[Any, ...]
-) -> Any:
-    __tracebackhide__ = True
-    return note_after(name, dict(zip(names, values, strict=False)), proceed)

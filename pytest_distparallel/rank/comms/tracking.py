@@ -13,6 +13,7 @@ from typing import Any
 from pytest_distparallel.internals import of_torch, of_torch_access
 from pytest_distparallel.internals.originals import functools, time, weakref
 from pytest_distparallel.internals.torch_originals import dist, torch
+from pytest_distparallel.rank.comms import recorder
 from pytest_distparallel.rank.comms.buffers import Buffers, buffers_of, layouts, parcels, tensors_in
 from pytest_distparallel.rank.comms.callers import Caller, Callers
 from pytest_distparallel.rank.comms.delays import Delays
@@ -21,7 +22,6 @@ from pytest_distparallel.rank.comms.flights import Flights
 from pytest_distparallel.rank.comms.futures import Futures
 from pytest_distparallel.rank.comms.group_creation import GroupCreation
 from pytest_distparallel.rank.comms.ledger import WINDOW, Call, Ledger
-from pytest_distparallel.rank.comms.recorder import note_after, note_call
 from pytest_distparallel.rank.comms.reducer_waits import ReducerWaits
 from pytest_distparallel.rank.comms.stores import Stores
 from pytest_distparallel.rank.comms.thread_order import ThreadOrder
@@ -110,13 +110,14 @@ class Tracker:
         values: tuple[Any, ...],
     ) -> Any:
         __tracebackhide__ = True
+        proceed = functools.partial(recorder.observe, name, names, proceed, values)
         # Trailing arguments that have their default value are left out.
         arguments = dict(zip(names, values, strict=False))
         self._delays.pause()
         with of_torch.unobserved():
             recorded = self._record(name, agreed, arguments, values)
         if recorded is None:
-            return note_after(name, arguments, proceed)
+            return proceed()
         call, buffers, caller = recorded
         if self._flights:
             self._flights.check(call, buffers)
@@ -137,7 +138,6 @@ class Tracker:
             if isinstance(error, RuntimeError if is_transfer or timed_out else dist.DistError):
                 self._ledger.note_error([call], error)
             raise
-        note_call(name, arguments)
         if self._flights:
             self._flights.begin(call, buffers)
         self._follow(call, result, values[0], arguments.get("async_op", True), caller.from_cpp)

@@ -1,5 +1,6 @@
 #include "tasks.h"
 
+#include <ATen/Parallel.h>
 #include <Python.h>
 
 #include <algorithm>
@@ -65,6 +66,8 @@ struct Scheduler {
 
   void run(std::function<void()> body) {
     try {
+      // BLAS keeps a thread count for each thread, and the order of its sums depends on that.
+      at::init_num_threads();
       if (!lost) body();
     } catch (const c10::Error& error) {
       lose_device(error.what_without_backtrace());
