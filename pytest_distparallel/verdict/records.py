@@ -147,4 +147,4 @@ def warnings_of(records: Sequence[RankRecord]) -> tuple[m.Warned, ...]:
     for record in records:
         for warned in record.warnings:
             ranks.setdefault(warned, []).append(record.rank)
-    return tuple(replace(w, text=f"[{name_ranks(ranks[w])}] {w.text}") for w in ranks)
+    return tuple(replace(w, text=f"{w.text} [{name_ranks(ranks[w])}]") for w in ranks)

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import socket
+import weakref
 
 LOOPBACK = "127.0.0.1"
 
@@ -26,4 +27,5 @@ class Reservation:
     def __init__(self, address: str) -> None:
         with listen_on(address) as listener:
             self.port: int = listener.getsockname()[1]
-            self._ends = socket.create_connection((LOOPBACK, self.port)), listener.accept()[0]
+            for end in socket.create_connection((LOOPBACK, self.port)), listener.accept()[0]:
+                weakref.finalize(self, end.close)

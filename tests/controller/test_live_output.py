@@ -87,8 +87,8 @@ def test_setup_show(run):
 
 
 def test_warnings_name_their_ranks(run):
-    assert "UserWarning: [ranks 0, 1] on all" in run.output
-    assert "UserWarning: [rank 1] on one" in run.output
+    assert "UserWarning: on all [ranks 0, 1]" in run.output
+    assert "UserWarning: on one [rank 1]" in run.output
 
 
 def test_setup_plan_runs_nothing(project):

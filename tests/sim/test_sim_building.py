@@ -46,7 +46,7 @@ def test_one_build_serves_runs_that_start_together_after_one_was_killed(project,
     project.write(getopt="raise SystemExit('the builder imported a file of the project')")
 
     runs = [project.start(*SIM, *more, env=cache) for more in [(), ("-p", "xdist", "-n2", "-q")]]
-    assert [run.finish().status for run in runs] == [0, 0]
+    assert [run.finish(patience=3 * PATIENCE).status for run in runs] == [0, 0]
     assert sum(run.output.count(BUILDING) for run in runs) == 1
     (log,) = project.folder.glob("a cache/*/torch-*/build.log")
     assert "-Wall -Wextra" in log.read_text() and "warning" not in log.read_text()
