@@ -95,6 +95,8 @@ def test_bad_markers_and_strict_skips_are_errors_of_their_own_tests(project):
         "1, min_size=2": "asks for size 1 and for min_size=2",
         "isolate='yes'": "give True or False",
         "timeout=0": "seconds above 0",
+        "may_die=1": "give a list of ranks",
+        "may_die=[-1]": "give a list of ranks",
         "2": "needs 2 ranks, and --dist-world-size is 1: --dist-strict forbids the skip",
     }
     tests = [f"@pytest.mark.world({a})\ndef test_{i}(): pass\n" for i, a in enumerate(cases)]

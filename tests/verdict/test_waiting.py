@@ -95,3 +95,35 @@ def test_the_stack_of_a_rank_that_the_signal_woke_is_still_awaited():
     assert not taken.is_over
     taken = step(taken.run, [m.FromRank(1, 1, RUN, m.Stack([], False))], now)
     assert (taken.is_over, taken.run.ending.kind) == (True, "deadline")
+
+
+@pytest.mark.parametrize(
+    ("may_die", "first", "second", "kind", "judged"),
+    [
+        ({0}, [CRASH], [PASS, DONE], "finished", [1]),
+        ({0}, [CRASH], [], "deadline", [1]),
+        ({1}, [CRASH], [], "settled", [0, 1]),
+        ({0}, [FAIL, CRASH], [], "settled", [0, 1]),
+        ({0}, [m.Exited(None)], [], "settled", [0, 1]),
+        ({0, 1}, [CRASH], [CRASH], "finished", [1]),
+    ],
+)
+def test_only_a_death_that_is_allowed_leaves_the_test_to_the_others(
+    may_die, first, second, kind, judged
+):
+    run = replace(begin(), may_die=frozenset(may_die))
+    assert wait(run, [first, second], [IDLE, RUNNING])[0] == kind
+    events = [
+        m.FromRank(1, r, RUN, each) for r, said in enumerate([first, second]) for each in said
+    ]
+    assert [record.rank for record in step(run, events, 0).run.evidence] == judged
+
+
+def test_no_time_passes_while_an_ide_holds_a_rank():
+    paused = [m.FromRank(1, 1, RUN, m.Paused(1)), m.FromRank(1, 0, RUN, FAIL)]
+    run = step(begin(), paused, 0).run
+    while run.clock.wake_at < 100:
+        run = step(run, [], run.clock.wake_at).run
+    assert (run.ending, run.clock.elapsed) == (None, 0)
+    run = step(run, [m.FromRank(1, 1, RUN, m.Paused(-1))], run.clock.wake_at).run
+    assert step(run, [], run.clock.wake_at).run.clock.elapsed > 0
