@@ -10,6 +10,9 @@ def pytest_configure(config: pytest.Config) -> None:
         "markers",
         "slow: starts many interpreters that each import torch; only `ci/check --all` runs it",
     )
+    config.addinivalue_line(
+        "markers", "exhaustive: takes minutes to repeat another test; the matrix has a job for it"
+    )
     if not config.pluginmanager.has_plugin("distparallel-sim"):
         raise pytest.UsageError(
             "this checkout's plugin is not installed: run `pip install -e .`, or use ci/suites"

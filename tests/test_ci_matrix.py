@@ -65,7 +65,7 @@ def test_no_self_hosted_job_is_the_text_that_the_workflow_looks_for(matrix):
 
 def test_no_variable_adds_a_self_hosted_job_to_the_hosted_ones(matrix):
     hosted = names(matrix("github", "hosted", **dict.fromkeys(SWITCHES, "true")))
-    on_cpu = ["oldest", "cpu-torch2.8", "cpu-torch2.13", "cpu-torch2.14"]
+    on_cpu = ["oldest", "exhaustive", "cpu-torch2.8", "cpu-torch2.13", "cpu-torch2.14"]
     assert hosted == [*on_cpu, "sim", "sim-torch2.14"]
 
 

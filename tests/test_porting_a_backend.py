@@ -69,7 +69,8 @@ def test_what_the_example_refuses_is_unsupported(example):
 def test_collectives_run_first_and_the_basics_before_the_rest(example):
     files = list(dict.fromkeys(name.partition("::")[0] for name in example[1]))
     assert files[0] == "suites/collectives/test_basics.py"
-    assert files[-2:] == ["suites/tensor_parallel/test_gpt.py", "suites/pipeline/test_gpt.py"]
+    models = ["tensor_parallel/test_gpt", "tensor_parallel/test_volume", "pipeline/test_gpt"]
+    assert files[-3:] == [f"suites/{name}.py" for name in models]
 
 
 @pytest.mark.parametrize("test", FAULTS, ids=[fault.name for fault in FAULTS.values()])

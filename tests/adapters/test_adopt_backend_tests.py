@@ -41,6 +41,7 @@ def test_adopted(project):
 
 
 @pytest.mark.slow
+@pytest.mark.exhaustive
 def test_own_harness_agrees(project):
     names = ["test_all_reduce_sum", "test_all_reduce_group_sum"]
     assert run_tests(project, names).outcomes == {name: OUTCOMES[name] for name in names}

@@ -4,7 +4,7 @@ import re
 import sys
 
 import pytest
-from inner_run import each_start_method
+from inner_run import each_costly_start_method
 from needs import needs_sim
 
 TWO = ("--dist-device=cpu", "--dist-world-size=2")
@@ -25,7 +25,7 @@ LATE_MARKS = """
 """
 
 
-@each_start_method
+@each_costly_start_method
 def test_an_xfail_excuses_only_what_it_names(project, method):
     project.copy("excuses")
     project.write(conftest=LATE_MARKS)

@@ -6,7 +6,7 @@ The timeout is left at its default, which is longer than these tests wait for a 
 import re
 
 import pytest
-from inner_run import START_METHODS, Project, marked_lines
+from inner_run import COSTLY_START_METHODS, Project, marked_lines
 from needs import needs_subtests, needs_visible_reduction
 
 DEADLOCK = "deadlock: no rank can proceed"
@@ -79,7 +79,7 @@ def assert_reports(run, scenario, test, parts):
         assert place in case.text
 
 
-@pytest.fixture(scope="module", params=START_METHODS)
+@pytest.fixture(scope="module", params=COSTLY_START_METHODS)
 def two(request, tmp_path_factory):
     project = Project(tmp_path_factory.mktemp(request.param))
     project.copy("faults")

@@ -1,10 +1,10 @@
 """A correct test passes, however slow or uneven its ranks."""
 
 import torch
-from inner_run import each_start_method
+from inner_run import each_costly_start_method
 
 
-@each_start_method
+@each_costly_start_method
 def test_slow_tests_are_not_deadlocks(project, method):
     project.copy("slow_but_right")
     options = ["--dist-device=cpu", "--dist-world-size=2", f"--dist-start-method={method}"]

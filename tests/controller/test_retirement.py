@@ -3,7 +3,7 @@
 import re
 
 import pytest
-from inner_run import Project, each_start_method
+from inner_run import Project, each_costly_start_method
 
 TWO = ("--dist-device=cpu", "--dist-world-size=2")
 
@@ -135,7 +135,7 @@ LATE_EXCEPTIONS = """
 
 
 @pytest.mark.skipif(pytest.version_tuple < (8, 4), reason="pytest itself drops them before 8.4")
-@each_start_method
+@each_costly_start_method
 @pytest.mark.parametrize(("options", "status"), [([], 0), (["-Werror"], 1)])
 def test_late_exceptions_are_warnings_as_in_pytest(project, method, options, status):
     project.write(test_it=LATE_EXCEPTIONS)

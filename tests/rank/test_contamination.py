@@ -2,10 +2,10 @@
 
 import json
 
-from inner_run import each_start_method
+from inner_run import each_costly_start_method
 
 
-@each_start_method
+@each_costly_start_method
 def test_no_test_sees_what_another_left(project, method):
     project.copy("contamination")
     run = project.run("--dist-device=cpu", "--dist-world-size=2", f"--dist-start-method={method}")

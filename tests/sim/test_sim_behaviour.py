@@ -5,7 +5,7 @@ import re
 from pathlib import Path
 
 import pytest
-from inner_run import Project, each_start_method, marked_lines
+from inner_run import Project, each_costly_start_method, marked_lines
 from needs import needs_sim
 
 SIM = "--dist-device=sim"
@@ -112,7 +112,7 @@ def test_a_busy_host_is_no_deadlock(deadlocks, occupation):
 
 
 @needs_sim
-@each_start_method
+@each_costly_start_method
 def test_no_test_sees_what_another_left_on_the_device(tmp_path_factory, method):
     options = (SIM, "--dist-world-size=4", f"--dist-start-method={method}")
     run = run_scenario(tmp_path_factory, "device_state", *options, "-rP")
