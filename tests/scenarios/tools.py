@@ -15,8 +15,8 @@ import torch.distributed as dist
 import torch.distributed.checkpoint as dcp
 from torch import nn
 from torch.distributed.checkpoint.state_dict import get_state_dict, set_state_dict
-from torch.distributed.fsdp import fully_shard
 from torch.distributed.tensor import DTensor, Replicate, Shard
+from torch.distributed.tensor.parallel import ColwiseParallel, RowwiseParallel, parallelize_module
 
 from pytest_distparallel import WrongResult
 from pytest_distparallel.parity import Reference
@@ -68,6 +68,16 @@ def train(model, optimizer, batch):
     loss_fn(model, batch).backward()
     optimizer.step()
     optimizer.zero_grad()
+
+
+def shard(model, world):
+    plan = {"0": ColwiseParallel(), "2": RowwiseParallel()}
+    return parallelize_module(model, world.mesh(tp=-1), plan)
+
+
+def state_of(model, optimizer):
+    names = "model_state_dict", "optim_state_dict"
+    return dict(zip(names, get_state_dict(model, optimizer), strict=True))
 
 
 def differs(world, value):
@@ -252,13 +262,13 @@ def test_saved_on_four_ranks_and_resumed_on_two(world, dist_tmp_path):
     model, batch = mlp(world), torch.randn(4, 8).to(world.device)
     if small := world.subworld(2):
         reference = Reference(model, batch, loss_fn, group=small)
-    train(model, optimizer := adam(fully_shard(model, mesh=world.mesh(dp=-1))), batch)
-    dcp.save(dict(enumerate(get_state_dict(model, optimizer))), checkpoint_id=dist_tmp_path)
+    train(model, optimizer := adam(shard(model, world)), batch)
+    dcp.save(state_of(model, optimizer), checkpoint_id=dist_tmp_path)
     if small:
-        optimizer = adam(model := fully_shard(mlp(world), mesh=small.mesh(dp=-1)))
-        state = dict(enumerate(get_state_dict(model, optimizer)))
+        optimizer = adam(model := shard(mlp(world), small))
+        state = state_of(model, optimizer)
         dcp.load(state, checkpoint_id=dist_tmp_path, process_group=small.group)
-        set_state_dict(model, optimizer, model_state_dict=state[0], optim_state_dict=state[1])
+        set_state_dict(model, optimizer, **state)
         train(model, optimizer, batch)
         reference.assert_weights_match(model, adam, batches=[batch, batch])
 
