@@ -23,10 +23,11 @@ START_METHODS = [
     *(pytest.param(m, marks=pytest.mark.slow) for m in ("forkserver", "spawn")),
 ]
 each_start_method = pytest.mark.parametrize("method", START_METHODS)
+EXHAUSTIVE = [pytest.mark.slow, pytest.mark.exhaustive]
 # For scenarios that replace their ranks many times: under spawn, each time imports torch again.
 COSTLY_START_METHODS = [
     *START_METHODS[:2],
-    pytest.param("spawn", marks=[pytest.mark.slow, pytest.mark.exhaustive]),
+    pytest.param("spawn", marks=EXHAUSTIVE),
 ]
 each_costly_start_method = pytest.mark.parametrize("method", COSTLY_START_METHODS)
 

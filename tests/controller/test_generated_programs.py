@@ -13,7 +13,7 @@ from dataclasses import asdict
 
 import endings
 import pytest
-from inner_run import PATIENCE
+from inner_run import EXHAUSTIVE, PATIENCE
 
 GROUPS = {"all": [0, 1, 2], "low": [0, 1], "high": [1, 2]}
 FAULTS = ("raise", "exit", "segfault")
@@ -122,7 +122,7 @@ def check(program, case):
 
 
 @pytest.mark.parametrize(
-    ("method", "count"), [("fork", 40), pytest.param("spawn", 5, marks=pytest.mark.slow)]
+    ("method", "count"), [("fork", 40), pytest.param("spawn", 5, marks=EXHAUSTIVE)]
 )
 def test_verdicts_match_the_model(project, method, count):
     # The seeds from here on give every kind of verdict.
@@ -189,7 +189,7 @@ def check_endings(case, reports):
 
 
 @pytest.mark.parametrize(
-    ("method", "count"), [("fork", 40), pytest.param("spawn", 4, marks=pytest.mark.slow)]
+    ("method", "count"), [("fork", 40), pytest.param("spawn", 4, marks=EXHAUSTIVE)]
 )
 def test_endings_and_markers_match_the_model(project, method, count):
     first = int(os.environ.get("FIRST_SEED", 0))
