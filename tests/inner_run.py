@@ -13,6 +13,7 @@ from xml.etree import ElementTree
 
 import psutil
 import pytest
+from needs import needs_sim
 from shell import kept_variables
 
 MARK = "INNER_RUN"
@@ -30,6 +31,15 @@ COSTLY_START_METHODS = [
     pytest.param("spawn", marks=EXHAUSTIVE),
 ]
 each_costly_start_method = pytest.mark.parametrize("method", COSTLY_START_METHODS)
+
+
+def on_cpu_and_sim(also_under):
+    """A fixture's parameters: each device with forked ranks, and CPU under a slower method."""
+    return [
+        pytest.param(("cpu", "fork"), id="cpu-fork"),
+        pytest.param(("sim", "fork"), id="sim-fork", marks=needs_sim),
+        pytest.param(("cpu", also_under), id=f"cpu-{also_under}", marks=pytest.mark.slow),
+    ]
 
 
 @dataclass

@@ -5,7 +5,6 @@ from __future__ import annotations
 import re
 
 from pytest_distparallel.known_failures.entries import TABLE, escape
-from pytest_distparallel.outcomes import Fault
 from pytest_distparallel.reports import limits
 from pytest_distparallel.reports.files import FileError
 from pytest_distparallel.reports.report import Outcome, Report, Result
@@ -38,9 +37,8 @@ def is_markable(test: Result) -> bool:
 
 def _entry(test: Result, report: Report) -> str:
     was_skipped = test.outcome is Outcome.KNOWN_FAILURE and not test.details and not test.fault
-    has_hung = test.outcome is Outcome.HUNG or test.fault is Fault.HUNG
     # An expected hang that cannot be proved would cost the whole timeout in every run.
-    skip = was_skipped or (has_hung and not test.is_deadlock)
+    skip = was_skipped or (test.has_hung and not test.is_deadlock)
     how = "" if test.outcome is Outcome.KNOWN_FAILURE else test.outcome.label
     fields = {
         "test": _quoted(escape(test.id)),

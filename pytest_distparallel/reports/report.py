@@ -63,6 +63,11 @@ class Result:
     details: str = ""
 
     @property
+    def has_hung(self) -> bool:
+        """Whether or not that was expected."""
+        return self.fault is Fault.HUNG or self.outcome is Outcome.HUNG
+
+    @property
     def is_deadlock(self) -> bool:
         """Whether it hung provably, and so ends in seconds. Version 1 keeps that in words alone."""
         return self._hang.startswith(DEADLOCK) or (
@@ -77,9 +82,10 @@ class Result:
 
     @property
     def _hang(self) -> str:
+        if not self.has_hung:
+            return ""
         title = re.search(f"^({DEADLOCK}|{TIMEOUT})", self.details, re.MULTILINE)
-        has_hung = self.fault is Fault.HUNG or self.outcome is Outcome.HUNG
-        return self.details[title.start() :] if title and has_hung else ""
+        return self.details[title.start() :] if title else ""
 
 
 @dataclass(frozen=True)

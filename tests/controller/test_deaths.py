@@ -1,17 +1,10 @@
 """world(may_die=...): the survivors decide the test."""
 
 import pytest
-from inner_run import Project
-from needs import needs_sim
-
-RUNS = [
-    ("cpu", "fork"),
-    pytest.param(("sim", "fork"), marks=needs_sim),
-    pytest.param(("cpu", "forkserver"), marks=pytest.mark.slow),
-]
+from inner_run import Project, on_cpu_and_sim
 
 
-@pytest.fixture(scope="module", params=RUNS, ids="-".join)
+@pytest.fixture(scope="module", params=on_cpu_and_sim(also_under="forkserver"))
 def run(request, tmp_path_factory):
     device, method = request.param
     project = Project(tmp_path_factory.mktemp("deaths"))

@@ -3,8 +3,7 @@
 import re
 
 import pytest
-from inner_run import Project
-from needs import needs_sim
+from inner_run import Project, on_cpu_and_sim
 
 TWO = ("--dist-device=cpu", "--dist-world-size=2")
 TESTS = """
@@ -35,14 +34,9 @@ TESTS = """
             log.error("last words")
             os.abort()
 """
-RUNS = [
-    ("cpu", "fork"),
-    pytest.param(("sim", "fork"), marks=needs_sim),
-    pytest.param(("cpu", "spawn"), marks=pytest.mark.slow),
-]
 
 
-@pytest.fixture(scope="module", params=RUNS, ids="-".join)
+@pytest.fixture(scope="module", params=on_cpu_and_sim(also_under="spawn"))
 def run(request, tmp_path_factory):
     device, method = request.param
     project = Project(tmp_path_factory.mktemp("live"))
