@@ -35,8 +35,9 @@ def as_an_odd_shell_would():
 
 
 def test_ignored_signals_blocked_signals_and_variables_are_not_handed_on(project):
-    for name in ("conftest.py", "inner_run.py", "shell.py"):
-        shutil.copy(Path(__file__).with_name(name), project.folder)
+    helpers = Path(__file__).parent
+    shutil.copy(helpers / "conftest.py", project.folder)
     project.write(test_outer=OUTER)
-    run = project.run(env={"CI": "true"}, preexec_fn=as_an_odd_shell_would)
+    variables = {"CI": "true", "PYTHONPATH": str(helpers)}
+    run = project.run(env=variables, preexec_fn=as_an_odd_shell_would)
     assert list(run.outcomes.values()) == ["passed"] * 2
