@@ -20,6 +20,8 @@ CANCELLED = 1e-11
 """What float64 leaves of terms that cancel, relative to the values around them."""
 MASK_EXPONENT = 13
 """Zeros among values that are all above 2 to this power are the open places of a mask."""
+MASK_GAP = 8
+"""The empty octaves between a mask of -1e4 and logits of up to 32."""
 
 
 @dataclass
@@ -162,9 +164,14 @@ def gaps_in_size(truth: Tensor) -> list[float]:
     zeros, *by_field, _ = histogram.tolist()
     counts = {field - 1022: count for field, count in enumerate(by_field) if count}
     cuts, below = [1.0] if zeros and min(counts, default=0) >= MASK_EXPONENT else [], 0
+    row, nonzero = truth.shape[-1] if truth.ndim > 1 else 1, sum(by_field)
     for lower, upper in pairwise(counts):
         below += counts[lower]
+        empty = upper - lower - 1
+        # In the tail of ordinary values, a row is small by one chance, as where a softmax peaks.
+        is_tail = 2 * below < nonzero and empty < MASK_GAP
+        chances = math.ceil(below / row) if is_tail else below
         # Each empty octave halves the odds of each value below it, and so does each value above.
-        if (empty := upper - lower - 1) >= 3 and empty * below + counts[upper] >= 26:
+        if empty >= 3 and empty * chances + counts[upper] >= 26:
             cuts.append(2.0 ** (lower + 2))
     return cuts[::-1][:3]

@@ -102,6 +102,33 @@ def test_only_a_real_gap_parts_a_tensor():
     assert [int((values.abs() > cut).sum()) for cut in gaps_in_size(values)] == [1, 2]
 
 
+@pytest.mark.parametrize(
+    ("small_rows", "factor", "is_parted"),
+    [(1, 2**-6, False), (1, 2**-12, True), (12, 2**-6, True), (39, 2**-6, True)],
+)
+def test_one_small_row_is_no_gap(small_rows, factor, is_parted):
+    values = torch.linspace(1, 4096, 40 * 16).double().view(40, 16)
+    values[-small_rows:] = factor
+    assert bool(gaps_in_size(values)) == is_parted
+
+
+def test_another_formula_for_attention_raises_no_false_alarm():
+    """Where a softmax peaks, a row of the query's gradient is tiny, and comes of cancellation."""
+    hidden = torch.ones(16, 16).triu(1).bool()
+    torch.manual_seed(150)
+    query, key, value = (2 * torch.randn(2, 4, 16, 16) for _ in range(3))
+    model = nn.ParameterDict({"query": query})
+
+    def spelled_out(model, batch):
+        scores = (model.query @ batch[0].mT * 0.3).masked_fill(hidden, -torch.inf)
+        return (scores.softmax(-1) @ batch[1]).square().sum()
+
+    reference = Reference(model, (key, value), spelled_out)
+    fused = nn.functional.scaled_dot_product_attention
+    fused(model.query, key, value, is_causal=True, scale=0.3).square().sum().backward()
+    reference.assert_matches(model)
+
+
 class Cache:
     def __init__(self, keys):
         self.keys, self.kind, self.itself = keys, "dynamic", self
