@@ -136,14 +136,10 @@ def replace_streams(stdin: io.TextIOBase, stdout: io.TextIOBase, stderr: io.Text
     sys.stdin, sys.stdout, sys.stderr = stdin, stdout, stderr
 
 
-def intercept_exit(last_words: Callable[[], None]) -> None:
-    """Call a function whenever `os._exit` is about to end the process."""
-
-    def _exit(status: int) -> NoReturn:
-        last_words()
-        exit_at_once(status)
-
-    os._exit = _exit
+def exit_for(error: BaseException | None) -> NoReturn:
+    """End there and then, with the status that Python gives for this uncaught exception."""
+    status = error.code if isinstance(error, SystemExit) else error
+    exit_at_once(status if isinstance(status, int) else status is not None)
 
 
 def forget_exit_handlers() -> None:

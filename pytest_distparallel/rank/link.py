@@ -7,7 +7,7 @@ from contextlib import suppress
 from dataclasses import astuple, dataclass
 from typing import NoReturn
 
-from pytest_distparallel.internals import of_python
+from pytest_distparallel.internals import of_exits, of_python
 from pytest_distparallel.internals.originals import ctypes, faulthandler, os, signal, sys
 from pytest_distparallel.wire import lifetime
 from pytest_distparallel.wire.channel import Channel
@@ -59,8 +59,7 @@ class Link:
     def end_if_child(self, error: BaseException | None) -> None:
         """A child that the test forked, and that has run on into pytest, must not report."""
         if self.is_in_child:
-            status = error.code if isinstance(error, SystemExit) else error
-            of_python.exit_at_once(status if isinstance(status, int) else status is not None)
+            of_python.exit_for(error)
 
     def flush_output(self) -> None:
         """Push out what went to the original stdout, or to C's, so that its test gets it."""
@@ -95,11 +94,11 @@ class Link:
             faulthandler.register(signal.SIGTERM, dump, chain=True)
         signal.signal(signal.SIGINT, signal.default_int_handler)
 
-        def dump_stack() -> None:
+        def dump_stack(status: int) -> None:
             if not self.is_in_child:
                 faulthandler.dump_traceback(dump, all_threads=False)
 
-        of_python.intercept_exit(dump_stack)
+        of_exits.intercept_exit(dump_stack)
 
     def abandon(self) -> None:
         """In a fork that outlives the rank: let go of all that ties it to the rank's host."""

@@ -3,11 +3,12 @@
 from __future__ import annotations
 
 import sys
+import threading
 from collections.abc import Collection, Generator
 
 import pytest
 
-from pytest_distparallel.internals import of_python, of_torch
+from pytest_distparallel.internals import of_exits, of_python, of_torch
 from pytest_distparallel.rank.comms.breaking_off import break_off_waits
 from pytest_distparallel.rank.comms.describing import describe_group
 from pytest_distparallel.rank.comms.ledger import Ledger
@@ -34,10 +35,23 @@ def leave_bereaved_groups(ledger: Ledger, may_die: Collection[int]) -> None:
 
 
 class ExitForReal:
-    """A pytest plugin for a rank that may die, on which pytest would make `sys.exit` a failure."""
+    """A pytest plugin for a rank that may die: an exit is a death, unless it hides a failure."""
 
     def __init__(self, link: Link) -> None:
         self._link = link
+
+    @pytest.hookimpl(wrapper=True)
+    def pytest_runtest_protocol(self) -> Generator[None, object, object]:
+        with of_exits.before_sudden_exit(self._unwind_if_failing):
+            return (yield)
+
+    def _unwind_if_failing(self, status: int) -> None:
+        __tracebackhide__ = True
+        request = SystemExit(status)
+        request.__context__ = sys.exc_info()[1]
+        is_the_tests = threading.current_thread() is threading.main_thread()
+        if is_the_tests and not self._link.is_in_child and assertion_behind(request):
+            raise request
 
     @pytest.hookimpl(wrapper=True, tryfirst=True)
     def pytest_runtest_makereport(
@@ -48,5 +62,5 @@ class ExitForReal:
             if not isinstance(error.code, int | None):
                 print(error.code, file=sys.stderr)
             self._link.flush_output()
-            of_python.exit_at_once(error.code if isinstance(error.code, int) else bool(error.code))
+            of_python.exit_for(error)
         return (yield)

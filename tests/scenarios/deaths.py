@@ -76,12 +76,16 @@ def test_passed_all_hear_of_it_in_a_collective(world):
 
 @may_die(2)
 def test_passed_killed_by_a_peer(world):
-    pids = [None] * world.size
-    dist.all_gather_object(pids, os.getpid())
-    dist.barrier()
+    watch = dist.new_group(backend="gloo")
+    dist.barrier(watch)
+    # The victim says when: that the barrier is over on rank 0 does not mean that it is on rank 2.
+    pid = torch.tensor(os.getpid())
+    if world.rank == 2:
+        dist.send(pid, 0, watch)
+        time.sleep(1000)
     if world.rank == 0:
-        os.kill(pids[2], signal.SIGKILL)
-    time.sleep(1000 * (world.rank == 2))
+        dist.recv(pid, 2, watch)
+        os.kill(pid.item(), signal.SIGKILL)
 
 
 @may_die(1)
@@ -149,12 +153,24 @@ def test_failed_the_dead_rank_disagreed(world):
 
 
 @may_die(1)
-def test_failed_exit_in_place_of_a_failure(world):
+@pytest.mark.parametrize("module", [sys, os], ids=["sys", "os"])
+def test_failed_exit_in_place_of_a_failure(world, module):
     try:
         assert world.rank != 1
     finally:
         if world.rank == 1:
-            sys.exit()
+            sys.exit() if module is sys else os._exit(0)
+
+
+@may_die(1)
+def test_passed_exit_while_handling_an_error(world):
+    def leave():
+        try:
+            raise ConnectionError("injected")
+        except ConnectionError:
+            os._exit(1)
+
+    kill(world, 1, leave)
 
 
 @may_die(4)
