@@ -1,5 +1,6 @@
 import pytest
 from inner_run import Project
+from needs import needs_sim
 from shell import shield_children
 
 
@@ -11,6 +12,12 @@ def pytest_configure():
 def project(tmp_path):
     """An empty folder in which to write tests and run pytest on them."""
     return Project(tmp_path)
+
+
+@pytest.fixture(params=["cpu", pytest.param("sim", marks=needs_sim)])
+def two_ranks(request):
+    """The options for a world of two, on each device that needs no hardware."""
+    return f"--dist-device={request.param}", "--dist-world-size=2"
 
 
 @pytest.fixture(scope="module")

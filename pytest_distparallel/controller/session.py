@@ -241,7 +241,7 @@ class _Controller:
         )
 
     def _plan(self, item: pytest.Item, selection: Selection) -> Plan:
-        if marking.LAUNCHES_RANKS not in item.stash and (refusal := plugins.refusal(item)):
+        if marking.LAUNCHES_RANKS not in item.stash and (refusal := plugins.refusal_of_test(item)):
             return Plan(Kind(selection.world_size), error=refusal)
         try:
             return plan_for(marking.demand_of(item), selection, self._settings)

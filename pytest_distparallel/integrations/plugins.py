@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import sys
+from typing import Any
 
 import pytest
 
@@ -12,6 +13,11 @@ from pytest_distparallel.integrations.couriers import Courier
 from pytest_distparallel.integrations.dependency import DependencyResults
 from pytest_distparallel.integrations.syrupy import SyrupyAssertions
 from pytest_distparallel.internals import of_plugins, of_pytest
+
+_UNTIMED = (
+    "pytest-benchmark cannot time a distributed test, as each rank would choose its own "
+    "number of rounds: --benchmark-disable runs it once, untimed"
+)
 
 
 def couriers(config: pytest.Config) -> dict[str, Courier]:
@@ -24,13 +30,24 @@ def couriers(config: pytest.Config) -> dict[str, Courier]:
     return {kind.__name__: kind(config) for kind, is_needed in needed.items() if is_needed}
 
 
-def refusal(item: pytest.Item) -> str | None:
-    if of_plugins.is_timing_benchmarks(item.config) and any(
-        fixture.func.__module__ == "pytest_benchmark.plugin"
-        for fixture in of_pytest.fixture_definitions(item, "benchmark")
-    ):
-        return (
-            "pytest-benchmark cannot time a distributed test, as each rank would choose its own "
-            "number of rounds: --benchmark-disable runs it once, untimed"
-        )
-    return None
+def refusal(config: pytest.Config, fixture: pytest.FixtureDef[Any]) -> str | None:
+    if fixture.argname != "benchmark" or fixture.func.__module__ != "pytest_benchmark.plugin":
+        return None
+    return _UNTIMED if of_plugins.is_timing_benchmarks(config) else None
+
+
+def refusal_of_test(item: pytest.Item) -> str | None:
+    """Before any rank is started for it."""
+    fixtures = of_pytest.fixture_definitions(item, "benchmark")
+    return next(filter(None, (refusal(item.config, fixture) for fixture in fixtures)), None)
+
+
+class LateRefusals:
+    """A pytest plugin on a rank, for a fixture that a test asks for only as it runs."""
+
+    @pytest.hookimpl(tryfirst=True)
+    def pytest_fixture_setup(
+        self, fixturedef: pytest.FixtureDef[Any], request: pytest.FixtureRequest
+    ) -> None:
+        if reason := refusal(request.config, fixturedef):
+            pytest.fail(reason, pytrace=False)

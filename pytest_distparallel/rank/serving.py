@@ -113,7 +113,8 @@ class Rank:
         self._may_die = spec.may_die
         examples = hypothesis.SameExamples(spec.seed)
         exits = ExitForReal(link) if spec.rank in spec.may_die else None
-        for plugin in (self._reset, self._reporter, teardowns, examples, exits):
+        refusals = plugins.LateRefusals()
+        for plugin in (self._reset, self._reporter, teardowns, examples, exits, refusals):
             if plugin is not None:
                 of_pytest.register_hooks(config, plugin)
         of_pytest.register_hooks(config, self, PLUGIN_NAME)

@@ -3,7 +3,8 @@
 import json
 
 import pytest
-from inner_run import each_start_method
+from inner_run import START_METHODS
+from needs import needs_sim
 
 TWO = ("--dist-device=cpu", "--dist-world-size=2")
 SNAPSHOTS = """
@@ -50,7 +51,7 @@ def test_syrupy_writes_checks_and_keeps_snapshots(project):
     assert snapshots(project) == written
 
 
-def test_syrupy_keeps_the_snapshots_of_a_dead_rank_and_of_an_interrupted_test(project):
+def test_syrupy_keeps_the_snapshots_of_a_dead_rank_and_of_an_interrupted_test(project, two_ranks):
     project.write(
         test_it="""
             import os, pytest
@@ -67,7 +68,7 @@ def test_syrupy_keeps_the_snapshots_of_a_dead_rank_and_of_an_interrupted_test(pr
                     raise KeyboardInterrupt
         """
     )
-    options = (*TWO, "-p", "syrupy", "--snapshot-update")
+    options = (*two_ranks, "-p", "syrupy", "--snapshot-update")
     assert "3 snapshots generated" in project.run(*options).output
     written = snapshots(project)
     assert project.run(*options, env={"END": "1"}).status == pytest.ExitCode.INTERRUPTED
@@ -85,7 +86,7 @@ def test_syrupy_deletes_only_what_is_unused(project, way):
     assert b"test_gone" not in snapshots(project)["test_it.ambr"]
 
 
-def test_pytest_dependency_sees_every_verdict(project):
+def test_pytest_dependency_sees_every_verdict(project, two_ranks):
     project.write(
         test_it="""
             import pytest
@@ -124,9 +125,34 @@ def test_pytest_dependency_sees_every_verdict(project):
                 depends(request, ["test_failed_on_one_rank"])
         """
     )
-    run = project.run(*TWO, "-p", "dependency")
+    run = project.run(*two_ranks, "-p", "dependency")
     assert run.outcomes == {name: name.split("_")[1] for name in run.cases}
     assert len(run.cases) == 9
+
+
+def test_pytest_depends_sees_every_verdict(project):
+    project.write(
+        test_it="""
+            import os, pytest
+
+            @pytest.mark.depends(on=["test_passed"])
+            def test_failed_in_a_crash(world): world.rank and os.abort()
+
+            def test_passed(world): pass
+
+            @pytest.mark.depends(on=["test_passed"])
+            def test_failed_here(): assert False
+
+            @pytest.mark.depends(on=["test_failed_in_a_crash"])
+            def test_skipped_here(): pass
+
+            @pytest.mark.depends(on=["test_failed_here"])
+            def test_skipped_on_ranks(world): pass
+        """
+    )
+    run = project.run(*TWO, "-p", "depends")
+    assert run.outcomes == {name: name.split("_")[1] for name in run.cases}
+    assert len(run.cases) == 5
 
 
 def test_any_plugin_can_be_named_as_a_bookkeeper(project):
@@ -165,8 +191,8 @@ def test_any_plugin_can_be_named_as_a_bookkeeper(project):
     assert "--dist-bookkeeper=confest: no plugin of that name" in mistyped.output
 
 
-@each_start_method
-def test_allure_has_one_true_result_for_each_test(project, method):
+@pytest.mark.parametrize("way", [*START_METHODS, pytest.param("sim", marks=needs_sim)])
+def test_allure_has_one_true_result_for_each_test(project, way):
     project.write(
         test_it="""
             import os, allure, pytest, torch.distributed as dist
@@ -193,7 +219,8 @@ def test_allure_has_one_true_result_for_each_test(project, method):
         """
     )
     options = "-p", "allure_pytest", "--alluredir=out", "--clean-alluredir"
-    project.run(*TWO, *options, f"--dist-start-method={method}")
+    choice = "--dist-device=sim" if way == "sim" else f"--dist-start-method={way}"
+    project.run(*TWO, *options, choice)
 
     def read(pattern):
         return [json.loads(file.read_text()) for file in project.folder.glob(f"out/*-{pattern}")]
@@ -212,13 +239,16 @@ def test_allure_has_one_true_result_for_each_test(project, method):
     assert [container["children"] for container in fixtures] == [[passed["uuid"]]] * 2
 
 
-def test_pytest_benchmark_is_refused_unless_it_is_disabled(project):
+def test_pytest_benchmark_is_refused_unless_it_is_disabled(project, two_ranks):
     project.write(
         test_it="""
             import torch.distributed as dist
 
             def test_ranks(world, benchmark):
                 benchmark(dist.barrier)
+
+            def test_asks_as_it_runs(world, request):
+                request.getfixturevalue("benchmark")(dist.barrier)
 
             def test_ordinary(benchmark):
                 benchmark.pedantic(int, rounds=2)
@@ -228,9 +258,12 @@ def test_pytest_benchmark_is_refused_unless_it_is_disabled(project):
                     dist.barrier()
         """
     )
-    run = project.run(*TWO, "-p", "benchmark")
-    assert list(run.outcomes.values()) == ["error", "passed", "failed"]
+    run = project.run(*two_ranks, "-p", "benchmark")
+    assert list(run.outcomes.values()) == ["error", "failed", "passed", "failed"]
     assert run.cases["test_ranks"].text.strip().startswith("pytest-benchmark cannot time")
+    assert "pytest-benchmark cannot time" in run.cases["test_asks_as_it_runs"].message
     assert "benchmark: 1 tests" in run.output
-    untimed = project.run(*TWO, "-p", "benchmark", "--benchmark-disable", "-k", "ranks")
-    assert untimed.outcomes == {"test_ranks": "passed"}
+    untimed = project.run(
+        *two_ranks, "-p", "benchmark", "--benchmark-disable", "-k", "ranks or asks"
+    )
+    assert untimed.outcomes == {"test_ranks": "passed", "test_asks_as_it_runs": "passed"}
