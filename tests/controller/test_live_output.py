@@ -5,7 +5,6 @@ import re
 import pytest
 from inner_run import Project, on_cpu_and_sim
 
-TWO = ("--dist-device=cpu", "--dist-world-size=2")
 TESTS = """
     import logging, os, warnings, pytest, torch.distributed as dist
 
@@ -85,9 +84,9 @@ def test_warnings_name_their_ranks(run):
     assert "UserWarning: on one [rank 1]" in run.output
 
 
-def test_setup_plan_runs_nothing(project):
+def test_setup_plan_runs_nothing(project, two_ranks):
     project.write(test_it=TESTS)
-    run = project.run(*TWO, "--setup-plan", "--log-cli-level=INFO")
+    run = project.run(*two_ranks, "--setup-plan", "--log-cli-level=INFO")
     assert re.search(r"^\[rank 1\] +SETUP +M model", run.output, re.M)
     assert re.search(r"^\[rank 1\] +test_it.py::test_ranks \(fixtures used", run.output, re.M)
     assert ("building" in run.output, run.status) == (False, 0)

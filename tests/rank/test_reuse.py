@@ -5,7 +5,7 @@ import pytest
 TWO = ("--dist-device=cpu", "--dist-world-size=2")
 
 
-def test_a_failure_names_the_tests_before_it(project):
+def test_a_failure_names_the_tests_before_it(project, two_ranks):
     project.write(
         test_it="""
             import pytest
@@ -23,17 +23,17 @@ def test_a_failure_names_the_tests_before_it(project):
                 assert seen
         """
     )
-    cases = project.run(*TWO).cases
+    cases = project.run(*two_ranks).cases
     assert cases["test_finds"].text.splitlines()[-2:] == [
         "These ranks first ran 2 tests that -v lists, then "
         "test_leaves[2], test_leaves[3], test_leaves[4].",
         "--dist-isolate rules out what those left behind.",
     ]
     assert "--dist-isolate" not in cases["test_on_new_ranks"].text
-    assert project.run(*TWO, "--dist-isolate").outcomes["test_finds"] == "passed"
+    assert project.run(*two_ranks, "--dist-isolate").outcomes["test_finds"] == "passed"
 
 
-def test_accelerate_starts_afresh_unless_a_wider_fixture_made_it(project):
+def test_accelerate_starts_afresh_unless_a_wider_fixture_made_it(project, two_ranks):
     project.write(
         test_it="""
             import os, pytest
@@ -62,7 +62,7 @@ def test_accelerate_starts_afresh_unless_a_wider_fixture_made_it(project):
                 assert Accelerator(cpu=True, mixed_precision="no").mixed_precision == "no"
         """
     )
-    cases = project.run(*TWO).cases
+    cases = project.run(*two_ranks).cases
     assert [case.outcome for case in cases.values()] == ["passed"] * 6
     assert len({case.output for case in cases.values() if "process" in case.output}) == 1
 

@@ -5,7 +5,7 @@ import signal
 
 import pytest
 from inner_run import Project, wait_for
-from needs import needs_subtests
+from needs import needs_sim, needs_subtests
 
 from pytest_distparallel.cli.commands import main
 from pytest_distparallel.known_failures.baseline import baseline
@@ -103,6 +103,27 @@ def test_a_baseline_makes_a_strict_run_green_and_is_no_regression(endings):
         assert r"<br>rank 0 waits in recv \#1 from rank 1" in line
         assert line.count(r"test\_it.py:11") == 2
         assert hung.where_it_hung in matrix.page(columns)
+
+
+@needs_sim
+def test_a_baseline_expects_a_deadlock_of_the_device(project):
+    source = """
+        import torch, torch.distributed as dist
+
+        def test_it(world):
+            if world.rank {}:
+                dist.all_reduce(x := torch.ones(1, device=world.device))
+                x.item()
+    """
+    options = "--dist-device=sim", "--dist-world-size=2", "--dist-strict"
+    project.write(test_it=source.format("== 1"))
+    project.run(*options, "--dist-report=first.json")
+    main(["baseline", str(project.folder / "first.json"), "-o", str(project.folder / "k.toml")])
+    options += ("--dist-known-failures=k.toml",)
+    expected = project.run(*options)
+    assert (expected.outcomes, expected.status) == ({"test_it": "xfailed"}, 0)
+    project.write(test_it=source.format("in (0, 1)"))
+    assert project.run(*options).status == pytest.ExitCode.TESTS_FAILED
 
 
 def test_stale_entries_fail_a_strict_run_under_xdist(project):
