@@ -20,8 +20,8 @@ CANCELLED = 1e-11
 """What float64 leaves of terms that cancel, relative to the values around them."""
 MASK_EXPONENT = 13
 """Zeros among values that are all above 2 to this power are the open places of a mask."""
-MASK_GAP = 8
-"""The empty octaves between a mask of -1e4 and logits of up to 32."""
+CANCELLING_EPSILONS = 2**12
+"""An error of this many roundings shows that values are the remainder of much larger terms."""
 
 
 @dataclass
@@ -67,8 +67,7 @@ class Target:
             self.parts += (self._part(below=cut) for cut in gaps_in_size(truth))
         for part, error in zip(self.parts, self.errors(own), strict=True):
             part.noise = error
-        # Small values that are mostly rounding, as where terms cancel, mean nothing alone.
-        self.parts = [p for p in self.parts if p.below is None or 4 * p.noise <= p.signal]
+        self.parts = [p for p in self.parts if p.below is None or not self._is_rounding(p)]
 
     @property
     def whole(self) -> Part:
@@ -106,6 +105,13 @@ class Target:
             if math.isfinite(error):
                 # The errors of a few numbers vary far more from run to run than a norm of many.
                 part.slack = max(part.slack, error * (1.25 if part.elements >= 64 else 3))
+
+    def _is_rounding(self, part: Part) -> bool:
+        """Whether small values mean nothing alone, since another formula would give others."""
+        is_tail = 4 * part.elements < self.whole.elements
+        rounding = max(epsilon(self.dtype), epsilon(self.coarsest)) * part.size
+        has_cancelled = part.noise > CANCELLING_EPSILONS * rounding
+        return 4 * part.noise > part.signal or (is_tail and has_cancelled)
 
     def _rows(self, expert: int | None) -> Any:
         if expert is None:
@@ -164,14 +170,9 @@ def gaps_in_size(truth: Tensor) -> list[float]:
     zeros, *by_field, _ = histogram.tolist()
     counts = {field - 1022: count for field, count in enumerate(by_field) if count}
     cuts, below = [1.0] if zeros and min(counts, default=0) >= MASK_EXPONENT else [], 0
-    row, nonzero = truth.shape[-1] if truth.ndim > 1 else 1, sum(by_field)
     for lower, upper in pairwise(counts):
         below += counts[lower]
-        empty = upper - lower - 1
-        # In the tail of ordinary values, a row is small by one chance, as where a softmax peaks.
-        is_tail = 2 * below < nonzero and empty < MASK_GAP
-        chances = math.ceil(below / row) if is_tail else below
         # Each empty octave halves the odds of each value below it, and so does each value above.
-        if empty >= 3 and empty * chances + counts[upper] >= 26:
+        if (empty := upper - lower - 1) >= 3 and empty * below + counts[upper] >= 26:
             cuts.append(2.0 ** (lower + 2))
     return cuts[::-1][:3]

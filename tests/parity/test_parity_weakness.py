@@ -102,14 +102,23 @@ def test_only_a_real_gap_parts_a_tensor():
     assert [int((values.abs() > cut).sum()) for cut in gaps_in_size(values)] == [1, 2]
 
 
+@pytest.mark.parametrize("factor", [0, 2, -1])
 @pytest.mark.parametrize(
-    ("small_rows", "factor", "is_parted"),
-    [(1, 2**-6, False), (1, 2**-12, True), (12, 2**-6, True), (39, 2**-6, True)],
+    ("dtype", "weight"), [(torch.bfloat16, 1e-4), (torch.float16, 2**-12), (torch.float32, 2**-20)]
 )
-def test_one_small_row_is_no_gap(small_rows, factor, is_parted):
-    values = torch.linspace(1, 4096, 40 * 16).double().view(40, 16)
-    values[-small_rows:] = factor
-    assert bool(gaps_in_size(values)) == is_parted
+def test_a_fault_in_one_lightly_weighted_row_is_caught(dtype, weight, factor):
+    torch.manual_seed(1)
+    model, batch = nn.Linear(16, 8, bias=False).to(dtype), torch.randn(32, 16).to(dtype)
+
+    def weighted(model, batch):
+        return (model(batch).square() * batch.new_tensor([1] * 7 + [weight])).sum()
+
+    reference = Reference(model, batch, weighted)
+    weighted(model, batch).backward()
+    reference.assert_matches(model)
+    model.weight.grad[-1] *= factor
+    with pytest.raises(AssertionError, match="among its values below"):
+        reference.assert_matches(model)
 
 
 def test_another_formula_for_attention_raises_no_false_alarm():
