@@ -39,11 +39,11 @@ def refusal(config: pytest.Config, fixture: pytest.FixtureDef[Any]) -> str | Non
 def refusal_of_test(item: pytest.Item) -> str | None:
     """Before any rank is started for it."""
     fixtures = of_pytest.fixture_definitions(item, "benchmark")
-    return next(filter(None, (refusal(item.config, fixture) for fixture in fixtures)), None)
+    return refusal(item.config, fixtures[-1]) if fixtures else None
 
 
 class LateRefusals:
-    """A pytest plugin on a rank, for a fixture that a test asks for only as it runs."""
+    """A pytest plugin on a rank, for a fixture that is overridden, or asked for as a test runs."""
 
     @pytest.hookimpl(tryfirst=True)
     def pytest_fixture_setup(

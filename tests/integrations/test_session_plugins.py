@@ -242,7 +242,7 @@ def test_allure_has_one_true_result_for_each_test(project, way):
 def test_pytest_benchmark_is_refused_unless_it_is_disabled(project, two_ranks):
     project.write(
         test_it="""
-            import torch.distributed as dist
+            import pytest, torch.distributed as dist
 
             def test_ranks(world, benchmark):
                 benchmark(dist.barrier)
@@ -256,10 +256,16 @@ def test_pytest_benchmark_is_refused_unless_it_is_disabled(project, two_ranks):
             def test_deadlock(world):
                 if world.rank:
                     dist.barrier()
+
+            class TestWrapped:
+                @pytest.fixture
+                def benchmark(self, benchmark): return benchmark
+
+                def test_wrapped(self, world, benchmark): benchmark(dist.barrier)
         """
     )
     run = project.run(*two_ranks, "-p", "benchmark")
-    assert list(run.outcomes.values()) == ["error", "failed", "passed", "failed"]
+    assert list(run.outcomes.values()) == ["error", "failed", "passed", "failed", "error"]
     assert run.cases["test_ranks"].text.strip().startswith("pytest-benchmark cannot time")
     assert "pytest-benchmark cannot time" in run.cases["test_asks_as_it_runs"].message
     assert "benchmark: 1 tests" in run.output
