@@ -5,8 +5,9 @@ from __future__ import annotations
 import contextlib
 import functools
 import os
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterable, Sequence
 from pathlib import Path
+from types import FrameType
 from typing import Any, NamedTuple, TextIO, cast
 
 import pytest
@@ -34,6 +35,20 @@ def late_report(item: pytest.Item, call: pytest.CallInfo[None]) -> pytest.TestRe
     except Exception:
         return pytest.TestReport.from_item_and_call(item, call)
     return report
+
+
+def unreported_errors(item: pytest.Item, frames: Iterable[FrameType]) -> list[BaseException]:
+    """What pytest has caught and keeps for later, while a test case or its fixtures tear down."""
+    errors = [info.value for info in getattr(item, "_excinfo", None) or ()]
+    for frame in frames:
+        module = frame.f_globals.get("__name__")
+        if module in ("_pytest.runner", "_pytest.fixtures"):
+            errors += frame.f_locals.get("exceptions", ())
+            errors += frame.f_locals.get("these_exceptions", ())
+        elif module == "unittest.case":  # Python 3.10's tells pytest only after the clean-ups
+            held = getattr(frame.f_locals.get("outcome"), "errors", ())
+            errors += [info[1] for _, info in held if info]
+    return errors
 
 
 def register_hooks(config: pytest.Config, plugin: object, name: str | None = None) -> None:

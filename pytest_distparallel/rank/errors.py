@@ -37,14 +37,21 @@ def leaves(error: BaseException) -> list[BaseException]:
     return [leaf for inner in cast(Any, error).exceptions for leaf in leaves(inner)]
 
 
+def chain_of(error: BaseException | None) -> list[BaseException]:
+    """The error, then the one in whose handling it was raised, and so on."""
+    seen: list[BaseException] = []
+    while error is not None and error not in seen:
+        seen.append(error)
+        error = error.__context__
+    return seen
+
+
 def assertion_behind(error: BaseException) -> BaseException | None:
     """A failure that was on its way out, as through a `finally`, when `error` took its place.
 
     Any other exception may have been one that the test was handling.
     """
-    seen = [error]
-    while (earlier := seen[-1].__context__) is not None and earlier not in seen:
-        seen.append(earlier)
+    seen = chain_of(error)
     failures = [each for each in seen[1:] if type(each) in (AssertionError, pytest.fail.Exception)]
     # One that was raised because a wait broke has that error behind it.
     return failures[-1] if failures and failures[-1] is seen[-1] else None

@@ -3,17 +3,19 @@
 from __future__ import annotations
 
 import sys
-import threading
-from collections.abc import Collection, Generator
+import traceback
+from collections.abc import Collection, Generator, Iterable
+from types import FrameType
 
 import pytest
 
-from pytest_distparallel.internals import of_exits, of_python, of_torch
+from pytest_distparallel.internals import of_exits, of_pytest, of_python, of_torch
 from pytest_distparallel.rank.comms.breaking_off import break_off_waits
 from pytest_distparallel.rank.comms.describing import describe_group
 from pytest_distparallel.rank.comms.ledger import Ledger
-from pytest_distparallel.rank.errors import assertion_behind
+from pytest_distparallel.rank.errors import chain_of, leaves
 from pytest_distparallel.rank.link import Link
+from pytest_distparallel.rank.reporting import Reporter
 from pytest_distparallel.wire import lanes
 
 
@@ -35,32 +37,47 @@ def leave_bereaved_groups(ledger: Ledger, may_die: Collection[int]) -> None:
 
 
 class ExitForReal:
-    """A pytest plugin for a rank that may die: an exit is a death, unless it hides a failure."""
+    """A pytest plugin for a rank that may die: an exit is a death, and hides no failure."""
 
-    def __init__(self, link: Link) -> None:
-        self._link = link
+    def __init__(self, link: Link, reporter: Reporter) -> None:
+        self._link, self._reporter = link, reporter
 
     @pytest.hookimpl(wrapper=True)
-    def pytest_runtest_protocol(self) -> Generator[None, object, object]:
-        with of_exits.before_sudden_exit(self._unwind_if_failing):
-            return (yield)
+    def pytest_runtest_protocol(self, item: pytest.Item) -> Generator[None, object, object]:
+        def last_words(status: int) -> None:
+            self._report_failure(item, sys.exc_info()[1], traceback.walk_stack(None))
 
-    def _unwind_if_failing(self, status: int) -> None:
-        __tracebackhide__ = True
-        request = SystemExit(status)
-        request.__context__ = sys.exc_info()[1]
-        is_the_tests = threading.current_thread() is threading.main_thread()
-        if is_the_tests and not self._link.is_in_child and assertion_behind(request):
-            raise request
+        with of_exits.before_sudden_exit(last_words):
+            return (yield)
 
     @pytest.hookimpl(wrapper=True, tryfirst=True)
     def pytest_runtest_makereport(
-        self, call: pytest.CallInfo[None]
+        self, item: pytest.Item, call: pytest.CallInfo[None]
     ) -> Generator[None, pytest.TestReport, pytest.TestReport]:
         error = call.excinfo and call.excinfo.value
-        if isinstance(error, SystemExit) and not assertion_behind(error):
+        if isinstance(error, SystemExit):
+            self._report_failure(item, error, traceback.walk_tb(error.__traceback__))
             if not isinstance(error.code, int | None):
                 print(error.code, file=sys.stderr)
             self._link.flush_output()
             of_python.exit_for(error)
         return (yield)
+
+    def _report_failure(
+        self,
+        item: pytest.Item,
+        in_flight: BaseException | None,
+        stack: Iterable[tuple[FrameType, int]],
+    ) -> None:
+        """Of the exceptions in flight only assertions count: a test may inject any other."""
+        errors = (leaf for each in chain_of(in_flight) for leaf in leaves(each))
+        assertions = [e for e in errors if isinstance(e, AssertionError | pytest.fail.Exception)]
+        caught = of_pytest.unreported_errors(item, (frame for frame, _ in stack))
+        failures = [e for e in caught if not isinstance(e, pytest.skip.Exception)] + assertions
+
+        def fail() -> None:
+            __tracebackhide__ = True
+            raise failures[0]
+
+        if failures and not self._link.is_in_child:
+            self._reporter.report_call(item, pytest.CallInfo.from_call(fail, "call"))

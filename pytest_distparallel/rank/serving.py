@@ -112,7 +112,7 @@ class Rank:
         self._parcels: dict[str, Any] = {}
         self._may_die = spec.may_die
         examples = hypothesis.SameExamples(spec.seed)
-        exits = ExitForReal(link) if spec.rank in spec.may_die else None
+        exits = ExitForReal(link, self._reporter) if spec.rank in spec.may_die else None
         refusals = plugins.LateRefusals()
         for plugin in (self._reset, self._reporter, teardowns, examples, exits, refusals):
             if plugin is not None:

@@ -15,7 +15,7 @@ def run(request, tmp_path_factory):
 
 def test_each_ends_as_its_name_says(run):
     assert run.outcomes == {name: name.split("_")[1] for name in run.cases}
-    assert len(run.cases) == 21
+    assert len(run.cases) == 25
     assert "PytestWarning" not in run.output
 
 
@@ -31,8 +31,12 @@ def test_each_ends_as_its_name_says(run):
         ("survivor_waits_for_the_dead_to_make_a_group", "deadlock", "new_group for ranks 0-3"),
         ("survivors_disagreed_before_the_death", "ranks disagree", "rank 0 "),
         ("the_dead_rank_disagreed", "ranks disagree on collective #1", "int32[4]"),
-        ("exit_in_place_of_a_failure[sys]", "rank 1: SystemExit", "assert 1 != 1"),
-        ("exit_in_place_of_a_failure[os]", "rank 1: SystemExit", "assert 1 != 1"),
+        ("exit_in_place_of_a_failure[sys]", "assert 1 != 1", "rank 1 died"),
+        ("exit_in_place_of_a_failure[os]", "assert 1 != 1", "rank 1 died"),
+        ("exit_on_a_thread_after_judging_an_error", "another error was expected", "rank 1 died"),
+        ("teardown_before_one_that_exits[sys]", "assert 1 != 1", "rank 1 died"),
+        ("teardown_before_one_that_exits[os]", "assert 1 != 1", "rank 1 died"),
+        ("case_whose_clean_up_exits", "1 == 1", "rank 1 died"),
     ],
 )
 def test_a_failure_names_its_cause(run, test, message, text):

@@ -4,6 +4,8 @@ import os
 import signal
 import sys
 import time
+import unittest
+from concurrent.futures import ThreadPoolExecutor
 
 import pytest
 import torch
@@ -160,6 +162,46 @@ def test_failed_exit_in_place_of_a_failure(world, module):
     finally:
         if world.rank == 1:
             sys.exit() if module is sys else os._exit(0)
+
+
+class Mismatch(AssertionError):
+    pass
+
+
+@pytest.mark.world(2, may_die=[1])
+def test_failed_exit_on_a_thread_after_judging_an_error(world):
+    def work():
+        try:
+            raise ConnectionError("injected")
+        except ConnectionError as error:
+            raise Mismatch("another error was expected") from error
+        finally:
+            os._exit(0)
+
+    if world.rank == 1:
+        ThreadPoolExecutor().submit(work).exception()
+
+
+@pytest.fixture
+def checked(world):
+    yield
+    assert world.rank != 1
+
+
+@pytest.mark.world(2, may_die=[1])
+@pytest.mark.parametrize("module", [sys, os], ids=["sys", "os"])
+def test_failed_teardown_before_one_that_exits(world, request, module):
+    if world.rank == 1:
+        request.addfinalizer(lambda: sys.exit() if module is sys else os._exit(0))
+    request.getfixturevalue("checked")
+
+
+@pytest.mark.world(2, may_die=[1])
+class TestCase(unittest.TestCase):
+    def test_failed_case_whose_clean_up_exits(self):
+        if dist.get_rank() == 1:
+            self.addCleanup(os._exit, 0)
+        self.assertNotEqual(dist.get_rank(), 1)
 
 
 @may_die(1)
