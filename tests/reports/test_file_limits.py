@@ -123,7 +123,8 @@ def test_strings_and_comments_count_towards_no_limit(tmp_path, quotes):
 def test_doctor_refuses_known_failures_past_a_limit(tmp_path):
     sparse(tmp_path / "k.toml", limits.KNOWN_FAILURES_BYTES + 1)
     command = [sys.executable, "-m", "pytest_distparallel.conformance", "doctor"]
-    command.append("--dist-known-failures=k.toml")
+    # pytest-depends crashes as it unconfigures, after a usage error in any plugin before it.
+    command += ["--dist-known-failures=k.toml", "-p", "no:depends"]
     options = {"capture_output": True, "text": True, "timeout": PATIENCE}
     ended = subprocess.run(command, env=kept_variables(), **options)
     assert ended.returncode == pytest.ExitCode.USAGE_ERROR
