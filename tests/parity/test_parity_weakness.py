@@ -11,7 +11,7 @@ from torch import nn
 from pytest_distparallel import WrongResult
 from pytest_distparallel.parity import CannotCompare, NearTieWarning, Reference, WeakCheckWarning
 from pytest_distparallel.parity.nests import enclosed_in
-from pytest_distparallel.parity.tolerance import experts_in, gaps_in_size
+from pytest_distparallel.parity.tolerance import Target, experts_in, gaps_in_size
 
 pytestmark = pytest.mark.filterwarnings("error::pytest_distparallel.parity.WeakCheckWarning")
 
@@ -119,6 +119,16 @@ def test_a_fault_in_one_lightly_weighted_row_is_caught(dtype, weight, factor):
     model.weight.grad[-1] *= factor
     with pytest.raises(AssertionError, match="among its values below"):
         reference.assert_matches(model)
+
+
+@pytest.mark.parametrize(("small", "is_judged_alone"), [(24, False), (25, True), (90, True)])
+def test_inexact_small_values_are_excused_only_if_they_are_few(small, is_judged_alone):
+    truth = torch.linspace(1, 2, 100).double()
+    truth[small:] = -1e9
+    own = truth.float()
+    own[:small] *= 1.01
+    parts = Target(truth, own, torch.float32).parts
+    assert [part.elements for part in parts[1:]] == [small] * is_judged_alone
 
 
 def test_another_formula_for_attention_raises_no_false_alarm():
