@@ -5,7 +5,7 @@ from importlib import metadata
 import pytest
 from packaging.version import Version
 
-from pytest_distparallel.sim.building import TORCH_RELEASES
+from pytest_distparallel.sim.building import OLDEST_TORCH
 
 TORCH_RELEASE = ".".join(metadata.version("torch").split(".")[:2])
 HAS_SUBTESTS = pytest.version_tuple >= (9,)
@@ -16,6 +16,6 @@ needs_visible_reduction = pytest.mark.skipif(
     reason="before 2.10, torch's dispatcher does not show Python which reduction a call asks for",
 )
 needs_sim = pytest.mark.skipif(
-    TORCH_RELEASE not in TORCH_RELEASES,
-    reason=f"sim needs torch {' or '.join(TORCH_RELEASES)}, and this is {TORCH_RELEASE}",
+    Version(TORCH_RELEASE).release < OLDEST_TORCH,
+    reason=f"torch {TORCH_RELEASE} is too old for sim",
 )

@@ -6,6 +6,7 @@ torch is imported late, so that the caller can say so plainly if it is missing o
 from __future__ import annotations
 
 import importlib.util
+import inspect
 import sys
 from collections.abc import Callable
 from pathlib import Path
@@ -50,11 +51,13 @@ def list_device_for_backend(device_type: str, backend: str) -> None:
     dist.Backend.backend_capability[backend].append(device_type)
 
 
-def backend_to_split(group: Any) -> Any:
-    """The backend of a group that is bound to a device, if new groups are split from it."""
+def backend_to_split(group: Any, wanted: str) -> Any:
+    """The backend of a group that is bound to a device, if `wanted` ones are split from it."""
     import torch.distributed as dist
 
-    return dist.distributed_c10d._get_split_source(group)
+    find = dist.distributed_c10d._get_split_source
+    # Newer releases split only for a group that asks for its parent's backend.
+    return find(*(group, wanted)[: len(inspect.signature(find).parameters)])
 
 
 def prefer_backend_of(device_type: str) -> None:

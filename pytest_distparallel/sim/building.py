@@ -5,6 +5,7 @@ from __future__ import annotations
 import fcntl
 import hashlib
 import os
+import re
 import shutil
 import signal
 import subprocess
@@ -18,8 +19,8 @@ from typing import Any
 
 MODULE = "distparallel_sim"
 SOURCES = Path(__file__).with_name("csrc")
-# The headers of torch's C++ interface change with each release.
-TORCH_RELEASES = ("2.13", "2.14")
+# Older headers lack parts of the C++ interface that the extension uses. Any newer torch is tried.
+OLDEST_TORCH = (2, 13)
 # Optimising would double the build's time, and the CPU's kernels do the real work.
 FLAGS = ("-O0", "-g0", "-DUSE_DISTRIBUTED", "-DUSE_C10D_GLOO")
 
@@ -29,8 +30,9 @@ class Unavailable(Exception):
 
 
 def check_torch(version: str, has_gloo: bool) -> None:
-    if ".".join(version.split(".")[:2]) not in TORCH_RELEASES:
-        raise Unavailable(f"it needs torch {' or '.join(TORCH_RELEASES)}, and this is {version}")
+    if tuple(map(int, re.findall(r"\d+", version)[:2])) < OLDEST_TORCH:
+        oldest = ".".join(map(str, OLDEST_TORCH))
+        raise Unavailable(f"it needs torch {oldest} or later, and this is {version}")
     if not has_gloo:
         raise Unavailable("it needs a torch that was built with torch.distributed and gloo")
 

@@ -46,7 +46,7 @@ def _create_backend(store: Any, rank: int, size: int, timeout: timedelta) -> Any
 
     # torch has ProcessGroupNCCL split a bound default group, and leaves others to do so themselves.
     world = dist.group.WORLD
-    if world is not None and (parent := of_torch_porting.backend_to_split(world)):
+    if world is not None and (parent := of_torch_porting.backend_to_split(world, "simccl")):
         parent.perform_nocolor_split(world.bound_device_id)
     return extension().Simccl(_connect(store, rank, size, timeout), _connect)
 

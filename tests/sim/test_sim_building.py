@@ -76,16 +76,22 @@ def test_a_build_that_cannot_work_is_a_usage_error(project, cache, variables, ca
     assert_refused(project.run(*SIM, env=cache | variables), cause)
 
 
-def test_another_torch_is_a_usage_error(project, cache):
+def test_an_older_torch_is_a_usage_error(project, cache):
     project.write(older="import torch; torch.__version__ = '2.8.0'")
-    assert_refused(project.run(*SIM, "-p", "older", env=cache), "2.13 or 2.14, and this is 2.8.0")
+    assert_refused(project.run(*SIM, "-p", "older", env=cache), "2.13 or later, and this is 2.8.0")
 
 
-@pytest.mark.parametrize("version", ["2.1.3", "2.12.1", "2.15.0.dev1", "2.130.0"])
-def test_only_two_releases_are_supported(version):
-    check_torch("2.14.1+cu130", has_gloo=True)
+@pytest.mark.parametrize("version", ["1.13.1", "2.2.0", "2.12.1"])
+def test_an_older_torch_is_refused(version):
     with pytest.raises(Unavailable, match=version):
         check_torch(version, has_gloo=True)
+
+
+@pytest.mark.parametrize("version", ["2.13.0+cpu", "2.17.0.dev1", "2.130.0", "3.0.0a0+git1f"])
+def test_a_newer_torch_is_held_only_to_having_gloo(version):
+    check_torch(version, has_gloo=True)
+    with pytest.raises(Unavailable, match="gloo"):
+        check_torch(version, has_gloo=False)
 
 
 def test_the_backend_without_its_device_points_to_the_option(project, cache):
