@@ -1,5 +1,6 @@
-"""Runs pytest in a subprocess, as a user would, and checks that it leaves no process behind."""
+"""Runs pytest in a process of its own, as a user would, and checks that it leaves none behind."""
 
+import atexit
 import contextlib
 import subprocess
 import sys
@@ -7,16 +8,21 @@ import textwrap
 import time
 import uuid
 from dataclasses import dataclass
-from functools import cached_property
+from functools import cache, cached_property
 from pathlib import Path
 from xml.etree import ElementTree
 
 import psutil
 import pytest
+from fork_server import MARK, ForkServer
 from needs import needs_sim
-from shell import kept_variables
+from shell import KEPT_NAMES, kept_variables
 
-MARK = "INNER_RUN"
+# Python, the loader, or torch and its libraries may read these as they start.
+START_UP_PREFIXES = (
+    *("PYTHON", "LANG", "LC_", "TZ", "LD_", "MALLOC_", "COVERAGE_"),
+    *("TORCH", "PYTORCH", "CUDA", "OMP_", "MKL_", "OPENBLAS_", "NPY_", "NUMPY_"),
+)
 # Generous: it only turns a hang into a failure.
 PATIENCE = 240
 START_METHODS = [
@@ -51,20 +57,41 @@ class Case:
     seconds: float
 
 
+@cache
+def fork_server():
+    server = ForkServer(["pytest", "torch"], kept_variables())
+    atexit.register(server.close)
+    return server
+
+
+def can_be_forked(command, env, popen_options):
+    """Whether a fork of the server would be like the process that Popen starts."""
+    if sys.platform != "linux" or popen_options or command[:3] != [sys.executable, "-m", "pytest"]:
+        return False
+    inherited = fork_server().env
+    changed = {name for name, _ in env.items() ^ inherited.items()}
+    # A fork has its own folder for temporary files.
+    return not any(n in KEPT_NAMES or n.startswith(START_UP_PREFIXES) for n in changed - {"TMPDIR"})
+
+
 class Run:
-    def __init__(self, command, folder, env, **options):
+    """A fork that has torch already, unless it could differ or `new_interpreter` is asked for."""
+
+    def __init__(self, command, folder, env, new_interpreter=False, **options):
         self.mark = uuid.uuid4().hex
         self.log = folder / f"{self.mark}.log"
         self.junit = folder / f"{self.mark}.xml"
         variables = {"PYTEST_DISABLE_PLUGIN_AUTOLOAD": "1", "COLUMNS": "200", MARK: self.mark}
+        env = kept_variables() | variables | (env or {})
+        command = [*command, f"--junitxml={self.junit}", "-o", "junit_logging=all"]
         with self.log.open("w") as log:
-            self.process = subprocess.Popen(
-                [*command, f"--junitxml={self.junit}", "-o", "junit_logging=all"],
-                cwd=folder,
-                env=kept_variables() | variables | (env or {}),
-                **{"stdin": subprocess.DEVNULL, "stdout": log, "stderr": log} | options,
-                start_new_session=True,
-            )
+            if not new_interpreter and can_be_forked(command, env, options):
+                self.process = fork_server().start(command, folder, env, log)
+            else:
+                options = {"stdin": subprocess.DEVNULL, "stdout": log, "stderr": log} | options
+                self.process = subprocess.Popen(
+                    command, cwd=folder, env=env, start_new_session=True, **options
+                )
 
     def survivors(self):
         found = []
@@ -86,7 +113,7 @@ class Run:
                 with contextlib.suppress(psutil.Error):
                     orphan.kill()
             print(self.output[-100_000:])
-        assert not orphans
+        assert not orphans, f"processes were left behind: {orphans}"
         assert "INTERNALERROR" not in self.output
         return self
 

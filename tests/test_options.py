@@ -77,7 +77,7 @@ def test_usage_error_before_any_rank_starts(project, arguments, error):
         test_it="def test_it(world): open('ran', 'w').close()",
         no_torch="import sys; sys.modules['torch'] = None",
     )
-    run = project.run(*arguments)
+    run = project.run(*arguments, new_interpreter="no_torch" in arguments)
     assert run.status == pytest.ExitCode.USAGE_ERROR
     (line,) = [line for line in run.output.splitlines() if line.startswith("ERROR: ")]
     assert error in line

@@ -38,6 +38,6 @@ def test_ignored_signals_blocked_signals_and_variables_are_not_handed_on(project
     helpers = Path(__file__).parent
     shutil.copy(helpers / "conftest.py", project.folder)
     project.write(test_outer=OUTER)
-    variables = {"CI": "true", "PYTHONPATH": str(helpers)}
-    run = project.run(env=variables, preexec_fn=as_an_odd_shell_would)
+    options = "-o", f"pythonpath={helpers}"
+    run = project.run(*options, env={"CI": "true"}, preexec_fn=as_an_odd_shell_would)
     assert list(run.outcomes.values()) == ["passed"] * 2

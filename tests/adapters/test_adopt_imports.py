@@ -101,7 +101,8 @@ def run(module_project):
     (library := module_project.folder / "src" / "library").mkdir(parents=True)
     for name, source in LIBRARY.items():
         (library / f"{name}.py").write_text(source)
-    return module_project.run(*ADOPT, "-o", "pythonpath=src")
+    # The plugin is to see torch being imported, and which variables that reads.
+    return module_project.run(*ADOPT, "-o", "pythonpath=src", new_interpreter=True)
 
 
 @pytest.mark.parametrize("name", [*ISOLATED, "test_own_seed_stays", "test_others_seeds_go"])

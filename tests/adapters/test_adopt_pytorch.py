@@ -7,7 +7,8 @@ pytest.importorskip("expecttest", reason="PyTorch's harness imports it")
 @pytest.fixture(scope="module")
 def run(module_project):
     add_pytorch(module_project, "compared", "per_test", "per_class", "exits")
-    return module_project.run(*ADOPT, "--dist-world-size=3", "--tb=short")
+    # Whether ranks can be forked depends on all that the harness imports, torch included.
+    return module_project.run(*ADOPT, "--dist-world-size=3", "--tb=short", new_interpreter=True)
 
 
 @pytest.mark.slow

@@ -131,6 +131,6 @@ def test_a_run_without_distributed_tests_pays_nothing(project):
                 assert type(os.environ) is os._Environ
         """,
     )
-    run = project.run("-k", "ordinary", "--dist-world-size=4")
+    run = project.run("-k", "ordinary", "--dist-world-size=4", new_interpreter=True)
     assert run.status == 0
     assert "distparallel:" not in run.output

@@ -39,8 +39,6 @@ def running(request, project):
     run = project.start(
         *("--dist-device=cpu", "--dist-world-size=2", f"--dist-start-method={request.param}"),
         env={"TMPDIR": str(project.folder / "tmp")},
-        # A shell starts background jobs, such as a CI run, with Ctrl-C ignored.
-        preexec_fn=lambda: signal.signal(signal.SIGINT, signal.SIG_DFL),
     )
     try:
         wait_for((project.folder / "host").exists)

@@ -128,6 +128,7 @@ def test_every_forked_rank_reads_on_from_where_collection_stopped(project):
     run = project.run(
         *(CPU, "--dist-world-size=2", "--dist-isolate", "--log-file=run.log", "--debug=debug.log"),
         *("-p", "pytest_cov", "--cov=.", "--cov-context=test"),
+        new_interpreter=True,
     )
     assert list(run.outcomes.values()) == ["passed"] * 3
     assert "spawned" not in run.output
@@ -161,7 +162,7 @@ def test_a_plugin_that_reads_rank_as_it_loads(project, order):
         reader="import os\nRANK = os.environ.get('RANK')",
         test_it="import reader\ndef test_it(world): assert reader.RANK == '0'",
     )
-    run = project.run(CPU, "--dist-world-size=1", env=order)
+    run = project.run(CPU, "--dist-world-size=1", env=order, new_interpreter=True)
     assert run.status == 0
     assert "fork servers because reader.py:2 reads RANK" in run.output
 

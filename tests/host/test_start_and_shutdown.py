@@ -27,7 +27,7 @@ def test_reading_rank_at_import_gives_each_rank_its_own(project):
                 assert RANK == world.rank
         """
     )
-    run = project.run(*TWO)
+    run = project.run(*TWO, new_interpreter=True)
     assert run.outcomes == {"test_it": "passed"}
     assert "fork servers because test_it.py:3 reads RANK during collection" in run.output
 
@@ -47,7 +47,7 @@ def test_an_openmp_pool_from_collection_does_not_hang_ranks(project):
                 assert torch.zeros(4_000_000).exp().sum() == 4_000_000
         """,
     )
-    run = project.run(*TWO)
+    run = project.run(*TWO, new_interpreter=True)
     assert run.outcomes == {"test_it": "passed"}
     assert "spawned because collection started a thread pool" in run.output
 
@@ -206,7 +206,7 @@ def test_what_was_imported_is_finalised_as_pytest_exits(project):
             pass
         """
     )
-    run = project.run(*TWO, "--dist-start-method=fork")
+    run = project.run(*TWO, "--dist-start-method=fork", new_interpreter=True)
     assert run.outcomes == {"test_nothing": "passed"}
     assert run.output.count("finalised") == 1
 
