@@ -10,10 +10,25 @@ import pytest
 from inner_run import wait_for
 
 from pytest_distparallel.rank import threads
+from pytest_distparallel.rank.comms import spinning
 from pytest_distparallel.rank.comms.spinning import spinning_in
 
 PR_SET_NAME = 15
 libc = ctypes.CDLL(None)
+
+
+class OldLibc(ctypes.PyDLL):
+    """glibc before 2.30, as on RHEL 8."""
+
+    def __getitem__(self, name):
+        if name == "tgkill":
+            raise AttributeError(name)
+        return super().__getitem__(name)
+
+
+@pytest.fixture(params=[ctypes.PyDLL, OldLibc], ids=["this-libc", "without-tgkill"])
+def each_libc(request, monkeypatch):
+    monkeypatch.setattr(spinning, "_libc", request.param(None))
 
 
 @pytest.fixture
@@ -37,7 +52,7 @@ def start():
     os.close(writer)
 
 
-def test_a_spinning_thread_is_found_in_its_own_library_only(start):
+def test_a_spinning_thread_is_found_in_its_own_library_only(start, each_libc):
     ident = start(lambda lock, _: libc.pthread_spin_lock(lock)).ident
     wait_for(lambda: spinning_in(["libc.so"], [ident]) == [ident])
     assert not spinning_in(["libm.so", "libcuda.so"], [ident])
@@ -71,7 +86,7 @@ def test_a_thread_that_has_ended_is_passed_over(start):
     assert not spinning_in(["libc.so"], [thread.ident])
 
 
-def test_autograds_thread_is_found_unasked(start):
+def test_autograds_thread_is_found_unasked(start, each_libc):
     def spin(lock, _):
         libc.prctl(PR_SET_NAME, b"pt_autograd_0")
         libc.pthread_spin_lock(lock)
