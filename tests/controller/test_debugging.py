@@ -3,6 +3,7 @@
 import os
 import pty
 import select
+import sys
 import time
 
 import pytest
@@ -66,7 +67,9 @@ def terminal(project):
 @each_start_method
 def test_breakpoint_outlasts_the_deadline(terminal, method):
     session = terminal("-k", "not failure", "--dist-timeout=4", f"--dist-start-method={method}")
-    assert "test_it.py(8)test_breakpoint()" in session.type("p secret")
+    # Before Python 3.13, pdb stops on the line after the call.
+    line = 7 if sys.version_info >= (3, 13) else 8
+    assert f"test_it.py({line})test_breakpoint()" in session.type("p secret")
     session.expect("[rank 1] 42")
     time.sleep(4.5)
     session.type("continue")
