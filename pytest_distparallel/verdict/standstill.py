@@ -21,6 +21,12 @@ from pytest_distparallel.wire.frames import users_line, without_harness
 from pytest_distparallel.wire.messages import OtherThread, Position
 
 _MOST_THREADS = 3
+# Of one core. More than a child takes to poll, and less than a compiler gets on a crowded machine.
+_LEAST_CHILD_LOAD = 0.03
+
+
+def has_busy_child(position: Position) -> bool:
+    return position.child_load >= _LEAST_CHILD_LOAD
 
 
 def looks_stuck(records: Sequence[RankRecord]) -> bool:
@@ -64,7 +70,10 @@ def _obstacles_on(record: RankRecord) -> Iterator[Activity]:
         yield Activity(position.hindrance, site)
     elif record.is_busy and not (position.blocked or position.awaited or position.waits):
         unseen = "is asleep, or in a wait that the plugin cannot see"
-        yield Activity(unseen if position.is_asleep else "is computing or polling", site)
+        if has_busy_child(position):
+            yield Activity("has a child process that is computing", site)
+        else:
+            yield Activity(unseen if position.is_asleep else "is computing or polling", site)
     for thread in able[:_MOST_THREADS]:
         frames = without_harness(thread.frames)
         place = users_line(frames) or (frames[-1] if frames else None)

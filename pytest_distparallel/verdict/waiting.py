@@ -92,6 +92,8 @@ class Run:
     standstill_at: float = 0
     # Since when each wait, and the ranks' counts of events, have been as they are now.
     unchanged: Mapping[object, float] = field(default_factory=dict)
+    # When a rank last told of a child at work.
+    child_worked_at: float = -math.inf
     # When the ranks were asked why that is so long. Infinite once the user has been told.
     asked_why_at: float | None = None
     prompted: tuple[int, float] = (0, -math.inf)
@@ -147,6 +149,8 @@ def hear(run: Run, events: Iterable[m.FromRank], clock: Clock) -> Run:
             records[rank] = records[rank].hearing(message)
             if isinstance(message, m.TimeLimit) and not run.limits.test_timeout:
                 records[rank] = replace(records[rank], timed_from=clock.elapsed)
+            if isinstance(message, m.Position) and standstill.has_busy_child(message):
+                run = replace(run, child_worked_at=clock.elapsed)
     if run.may_die and (dead := departures.departing(list(records.values()), run.may_die)):
         departed = (*run.departed, *(records.pop(record.rank) for record in dead))
         run = replace(run, departed=departed, standstill=None)
@@ -197,8 +201,11 @@ def _watch_quiet(run: Run) -> Step | None:
         return _end(run, Ending("settled"))
     silent = {r.rank for r in run.records if not (r.position and r.position.detailed)}
     records = [replace(r, position=None) if r.rank in silent else r for r in run.evidence]
-    if not standstill.looks_stuck(records):
-        return _sleep(replace(run, asked_why_at=None, unchanged={}), 0)
+    # Any peer may be waiting for that child's rank: a wait for a lock or a file cannot be seen.
+    if now - run.child_worked_at < QUIET_PATIENCE or not standstill.looks_stuck(records):
+        # The signs are kept, since none is noted while a rank owes an answer.
+        unchanged = dict.fromkeys(run.unchanged, now)
+        return _sleep(replace(run, asked_why_at=None, unchanged=unchanged), 0)
     return replace(_sleep(replace(run, asked_why_at=math.inf), 0), notice=records)
 
 

@@ -324,6 +324,8 @@ class Position(Message):
     is_asleep: bool = False
     # The keys that it has written to any store. None if it has children, which could write more.
     keys: Sequence[str] | None = None
+    # How many cores its children and their children have lately kept busy.
+    child_load: float = 0
 
 
 @dataclass(frozen=True)

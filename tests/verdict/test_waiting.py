@@ -5,7 +5,7 @@ from dataclasses import replace
 import pytest
 from sample_records import ANY, CRASH, DONE, FAIL, NAMED, PASS, XFAIL, barrier, records, waiting_in
 
-from pytest_distparallel.verdict.waiting import Clock, Limits, Run, step
+from pytest_distparallel.verdict.waiting import QUIET_PATIENCE, Clock, Limits, Run, step
 from pytest_distparallel.wire import messages as m
 
 RUN = 7
@@ -59,6 +59,62 @@ def test_ending(first, second, position, kind, seconds):
         kind,
         pytest.approx(seconds, abs=0.25),
     )
+
+
+ASLEEP = replace(RUNNING, is_asleep=True)
+
+
+def first_notice(answers_at):
+    """When the user is told of a standstill, if before the deadline."""
+    run, events, now = begin(), [], 0
+    while not (taken := step(run, events, now)).is_over:
+        if taken.notice:
+            return now
+        run = taken.run
+        answers = [(rank, answers_at(now)[rank]) for rank in taken.probe]
+        events = [
+            m.FromRank(1, rank, RUN, replace(answer, detailed=taken.detailed))
+            for rank, answer in answers
+            if answer
+        ]
+        now = now + 0.001 if events else run.clock.wake_at
+    assert taken.run.ending.kind == "deadline"
+    return None
+
+
+@pytest.mark.parametrize("peer", [BLOCKED, ASLEEP], ids=["in a collective", "at a lock"])
+@pytest.mark.parametrize("parent", [ASLEEP, RUNNING], ids=["waits", "polls"])
+@pytest.mark.parametrize("load", [0.05, 1, 16])
+def test_a_busy_child_is_progress_for_its_rank_and_the_peers(load, parent, peer):
+    assert first_notice(lambda _: [replace(parent, child_load=load), peer]) is None
+
+
+@pytest.mark.parametrize("peer", [BLOCKED, ASLEEP], ids=["in a collective", "at a lock"])
+@pytest.mark.parametrize("load", [0, 0.01])
+def test_a_child_that_sleeps_or_polls_is_no_progress(load, peer):
+    told_at = first_notice(lambda _: [replace(ASLEEP, child_load=load), peer])
+    assert told_at == pytest.approx(QUIET_PATIENCE + 1, abs=1)
+
+
+def test_children_may_come_and_go():
+    assert first_notice(lambda now: [replace(ASLEEP, child_load=now % 9 < 1), BLOCKED]) is None
+
+
+@pytest.mark.parametrize("afterwards", [ASLEEP, None], ids=["asleep", "silent"])
+def test_a_standstill_after_a_childs_work_is_told(afterwards):
+    working = replace(ASLEEP, child_load=1)
+    told_at = first_notice(lambda now: [working if now < 25 else afterwards, BLOCKED])
+    assert 25 + QUIET_PATIENCE <= told_at <= 25 + 2 * QUIET_PATIENCE + 2
+
+
+@pytest.mark.parametrize("stall", [1, 30])
+def test_a_busy_child_does_not_delay_a_proof(stall):
+    def ending(load):
+        answers = [replace(position, child_load=load) for position in (IDLE, BLOCKED)]
+        return wait(begin(stall=stall), [[PASS, DONE], []], answers)
+
+    assert ending(1) == ending(0)
+    assert ending(1)[0] == "deadlock"
 
 
 def test_without_diagnosis_a_deadlock_meets_the_deadline():

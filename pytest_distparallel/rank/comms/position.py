@@ -14,6 +14,7 @@ from pytest_distparallel.rank.comms.breaking_off import break_off_waits
 from pytest_distparallel.rank.comms.callers import Callers
 from pytest_distparallel.rank.comms.ledger import WINDOW, Call, Ledger
 from pytest_distparallel.rank.comms.spinning import spinning_in
+from pytest_distparallel.rank.descendants import LoadMeter
 from pytest_distparallel.rank.link import Link
 from pytest_distparallel.rank.teardowns import Teardowns
 from pytest_distparallel.rank.threads import Place
@@ -32,7 +33,7 @@ class Responder:
     ) -> None:
         self._teardowns, self._callers, self._is_blind = teardowns, callers, spec.checks == "off"
         self._link, self._ledger, self._asynchronous = link, ledger, spec.asynchronous
-        self._main = threading.get_ident()
+        self._main, self._descendants = threading.get_ident(), LoadMeter()
         self._device: tuple[pytest.Config, World] | None = None
         self.phase = "start-up"
         # Why this rank's deadlocks may go unseen, in words that fit a reason to replace it.
@@ -71,7 +72,7 @@ class Responder:
             of_python.stay_unlisted()
 
     def _position(self, detailed: bool) -> Position:
-        ledger = self._ledger
+        ledger, child_load = self._ledger, self._descendants.load()
         is_at_large = detailed and self.phase != FINISHED and self._main not in ledger.waits
         is_asleep = (threads.is_resting if is_at_large else threads.is_asleep)(self._main)
         with ledger.lock:
@@ -90,7 +91,7 @@ class Responder:
             own = needs[self._main] or self._awaited_by(self._main)
             awaited = own[-1].operation.issued if own else 0
             if not detailed:
-                return Position(clock, phase, blocked, awaited=awaited)
+                return Position(clock, phase, blocked, awaited=awaited, child_load=child_load)
             if blocked or (self._is_on_future(self._main) and not waits):
                 waits += filter(None, futures)
             if not waits and self._is_on_future(self._main):
@@ -116,6 +117,7 @@ class Responder:
                 hindrance=self._hindrance(self._main in able),
                 is_asleep=is_asleep,
                 keys=keys,
+                child_load=child_load,
             )
 
     def _needs(self, ident: int, place: Place, on_device: bool) -> Sequence[Call]:
