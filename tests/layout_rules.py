@@ -32,7 +32,6 @@ LAYERS = [
     "adapters",
     "plugin",
     "cli",
-    "conformance",
 ]
 # What a vendor's own plugin could import.
 PORTING_SURFACE = {"__init__", "hookspecs", "outcomes", "world"}

@@ -1,9 +1,10 @@
-"""The source keeps the rules of the layout, and what has been released stays where it was."""
+"""The source keeps the rules of the layout, and what the user docs show stays where it is."""
 
 import importlib
 import re
 import subprocess
 import sys
+from pathlib import Path
 
 import layout_rules as rules
 import pytest
@@ -54,17 +55,23 @@ def test_the_page_of_patches_is_in_step_with_internals():
     assert not sorted(listed - defined), "the page names these, and they are gone"
 
 
+# What the user docs show. The suites are public as tests to run, and their helpers are not.
 RELEASED = {
     "": ["Device", "World", "WrongResult", "unsupported"],
-    ".parity": ["CannotCompare", "Fused", "Reference", "Shards", "WeakCheckWarning"],
-    ".plugin": ["dist_tmp_path", "pytest_addoption", "world"],
-    ".world": ["CAPABILITIES", "World"],
-    ".outcomes": ["Environment", "Fault", "RunFacts", "WrongResult", "unsupported"],
+    ".parity": [
+        "CannotCompare",
+        "Fused",
+        "NearTieWarning",
+        "Reference",
+        "Shards",
+        "WeakCheckWarning",
+    ],
 }
 SUITES = [
     "collectives",
+    "context_parallel",
     "debug",
-    "gpt",
+    "expert_parallel",
     "hybrid",
     "megatron",
     "models",
@@ -84,8 +91,8 @@ def test_released_suites_can_be_imported(suite):
     importlib.import_module(f"{PACKAGE}.suites.{suite}")
 
 
-def test_the_released_command_runs_as_a_module():
-    command = [sys.executable, "-m", f"{PACKAGE}.conformance", "--help"]
+def test_the_released_command_runs():
+    command = [Path(sys.executable).with_name("distparallel"), "--help"]
     usage = subprocess.run(command, capture_output=True, text=True, check=True).stdout
     assert all(name in usage for name in ("baseline", "compare", "doctor", "matrix"))
 

@@ -88,7 +88,7 @@ def test_gloos_strided_broadcast_shows_as_wrong(project):
 
 
 def doctor(folder, *options):
-    command = [sys.executable, "-m", "pytest_distparallel.conformance", "doctor"]
+    command = [Path(sys.executable).with_name("distparallel"), "doctor"]
     return subprocess.run(
         [*command, "-p", "distparallel", *options],
         cwd=folder,

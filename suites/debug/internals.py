@@ -16,12 +16,6 @@ from torch.utils._python_dispatch import TorchDispatchMode
 __all__ = ["FakeTensorMode", "TorchDispatchMode", "functional_collectives"]
 
 
-def is_collective(operator: Any) -> bool:
-    namespace, _, name = operator.name().partition("::")
-    is_bookkeeping = name in ("wait_tensor", "_wrap_tensor_autograd")
-    return name == "shard_dim_alltoall" or ("c10d" in namespace and not is_bookkeeping)
-
-
 def find_debug_mode() -> Any:
     """The DebugMode class, or None if this torch has none that can hash tensors."""
     try:

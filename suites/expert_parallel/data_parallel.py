@@ -7,7 +7,6 @@ the number of ranks that share the batch.
 
 from __future__ import annotations
 
-from collections.abc import Callable
 from functools import partial
 from typing import Any
 
@@ -20,9 +19,6 @@ from torch.nn.parallel import DistributedDataParallel
 from pytest_distparallel.suites.expert_parallel.meshes import Meshes
 from pytest_distparallel.suites.gpt.dtensors import local
 from pytest_distparallel.suites.gpt.experts import mixtures
-
-Wrap = Callable[[nn.Module, Meshes], nn.Module]
-"""Returns the module to call."""
 
 
 def ddp(model: nn.Module, meshes: Meshes) -> nn.Module:

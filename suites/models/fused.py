@@ -8,8 +8,8 @@ from __future__ import annotations
 from torch import Tensor
 
 
-def to_blocked(per_head: Tensor, heads: int, dim: int = 0) -> Tensor:
-    return _swap_groups(per_head, heads, 3, dim)
+def to_blocked(per_head: Tensor, heads: int) -> Tensor:
+    return _swap_groups(per_head, heads, 3, 0)
 
 
 def to_per_head(blocked: Tensor, heads: int, dim: int = 0) -> Tensor:

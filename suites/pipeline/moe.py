@@ -2,25 +2,8 @@
 
 from __future__ import annotations
 
-from pytest_distparallel.suites.gpt.experts import (
-    EXPERTS_PER_TOKEN,
-    Mixture,
-    MoEStage,
-    make_moe_stage,
-    moe_loss,
-)
+from pytest_distparallel.suites.gpt.experts import Mixture
 from pytest_distparallel.suites.gpt.model import GPT, GPTConfig, randomize
-
-__all__ = [
-    "EXPERTS",
-    "EXPERTS_PER_TOKEN",
-    "EXPERT_INTERVAL",
-    "Experts",
-    "MoEStage",
-    "add_experts",
-    "make_moe_stage",
-    "moe_loss",
-]
 
 EXPERTS = 3
 EXPERT_INTERVAL = 2

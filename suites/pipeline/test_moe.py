@@ -7,13 +7,9 @@ import torch
 
 from pytest_distparallel import WrongResult
 from pytest_distparallel.parity import Reference
+from pytest_distparallel.suites.gpt.experts import make_moe_stage, moe_loss
 from pytest_distparallel.suites.pipeline.driver import Pipeline, cut, model_and_batch
-from pytest_distparallel.suites.pipeline.moe import (
-    EXPERT_INTERVAL,
-    add_experts,
-    make_moe_stage,
-    moe_loss,
-)
+from pytest_distparallel.suites.pipeline.moe import EXPERT_INTERVAL, add_experts
 from pytest_distparallel.suites.pipeline.schedules import GPIPE, ONE_F_ONE_B, ZERO_BUBBLE_V
 
 

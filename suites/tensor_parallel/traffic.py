@@ -12,7 +12,6 @@ from contextlib import contextmanager
 import torch.distributed as dist
 
 from pytest_distparallel import World
-from pytest_distparallel.internals.of_torch import OPERATORS
 from pytest_distparallel.tools.recording import recording
 
 _SHORT_NAMES = {
@@ -45,9 +44,7 @@ def costs(**expected: int) -> Iterator[None]:
     __tracebackhide__ = True
     with recording() as calls:
         yield
-    # A collective may also be named as one of its operators, such as "allreduce_".
-    named = Counter(expected).elements()
-    wanted = Counter(OPERATORS[name][0] if name in OPERATORS else name for name in named)
+    wanted = Counter(expected)
     if dist.get_world_size() > 1 and Counter(call.op for call in calls) != wanted:
         raise AssertionError(
             f"expected the collectives {dict(wanted)}, but got:\n{calls or 'none'}"

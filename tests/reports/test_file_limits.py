@@ -5,6 +5,7 @@ import os
 import subprocess
 import sys
 from dataclasses import replace
+from pathlib import Path
 
 import pytest
 from inner_run import PATIENCE
@@ -122,7 +123,7 @@ def test_strings_and_comments_count_towards_no_limit(tmp_path, quotes):
 
 def test_doctor_refuses_known_failures_past_a_limit(tmp_path):
     sparse(tmp_path / "k.toml", limits.KNOWN_FAILURES_BYTES + 1)
-    command = [sys.executable, "-m", "pytest_distparallel.conformance", "doctor"]
+    command = [Path(sys.executable).with_name("distparallel"), "doctor"]
     # pytest-depends crashes as it unconfigures, after a usage error in any plugin before it.
     command += ["--dist-known-failures=k.toml", "-p", "no:depends"]
     options = {"capture_output": True, "text": True, "timeout": PATIENCE}

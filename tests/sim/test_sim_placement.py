@@ -3,6 +3,7 @@
 import json
 import subprocess
 import sys
+from pathlib import Path
 
 import pytest
 from inner_run import PATIENCE
@@ -119,7 +120,7 @@ def test_ordinary_tests_on_the_simulated_device_are_labelled_too(project):
 
 def test_every_report_says_that_the_device_is_simulated(project):
     def command(*words):
-        full = [sys.executable, "-m", "pytest_distparallel.conformance", *words]
+        full = [Path(sys.executable).with_name("distparallel"), *words]
         options = {"capture_output": True, "text": True, "check": True, "timeout": PATIENCE}
         return subprocess.run(full, cwd=project.folder, **options).stdout
 

@@ -1,1 +1,0 @@
-"""Keeps `python -m pytest_distparallel.conformance` working. The command is in `cli`."""
