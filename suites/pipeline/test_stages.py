@@ -21,7 +21,7 @@ from pytest_distparallel.suites.pipeline.schedules import (
     ONE_F_ONE_B,
     ZERO_BUBBLE,
 )
-from pytest_distparallel.suites.pipeline.watching import Activations, record_passes
+from pytest_distparallel.suites.pipeline.watching import Activations, record_passes, watch_outputs
 
 
 @pytest.mark.parametrize("schedule", [GPIPE, ONE_F_ONE_B], ids=str)
@@ -61,13 +61,14 @@ def test_only_the_last_stage_keeps_outputs(world):
     reference = Reference(model, batch, lambda model, batch: model(batch.tokens))
     [stage] = cut(world, model, GPIPE)
 
-    pipeline = Pipeline(GPIPE, [stage])
+    pipeline, outputs = Pipeline(GPIPE, [stage]), watch_outputs(stage.submod)
     pipeline.step(batch)
 
     reference.assert_outputs_match([stage], pipeline.output)
     assert (pipeline.output is not None) == stage.is_last
-    assert len(stage.output_chunks) == (pipeline.microbatches if stage.is_last else 0)
-    assert not stage.fwd_cache
+    # Any before these come from the passes that find the shapes.
+    kept = [output() is not None for output in outputs[-pipeline.microbatches :]]
+    assert kept == [stage.is_last] * pipeline.microbatches
 
 
 @pytest.mark.parametrize("schedule", [INTERLEAVED, LOOPED, ZERO_BUBBLE], ids=str)

@@ -33,6 +33,15 @@ class Activations:
         self.most_alive = max(self.most_alive, self.alive)
 
 
+def watch_outputs(module: nn.Module) -> list[weakref.ref[Any]]:
+    """A list that gains a weak reference to the memory of each output of `module`."""
+    storages: list[weakref.ref[Any]] = []
+    module.register_forward_hook(
+        lambda module, args, output: storages.append(weakref.ref(output.untyped_storage()))
+    )
+    return storages
+
+
 def record_passes(module: nn.Module) -> list[str]:
     """A list that gains "F" at each forward pass of `module`, and "B" at each backward pass."""
     passes: list[str] = []
