@@ -15,7 +15,7 @@ import pytest
 
 from pytest_distparallel.host.detaching import fork
 from pytest_distparallel.integrations import coverage
-from pytest_distparallel.internals import of_pytest, of_python, of_torch
+from pytest_distparallel.internals import of_pytest, of_python, of_torch_operators
 from pytest_distparallel.rank import late_imports
 from pytest_distparallel.rank.link import Descriptors, Link
 from pytest_distparallel.rank.open_files import open_files, reopen
@@ -42,8 +42,7 @@ class Template:
     def take_over(self) -> None:
         """In the process that keeps it: do once what every new rank would otherwise do."""
         coverage.stop_inherited()
-        of_torch.look_up_operators()
-        of_torch.library_for("c10d")
+        of_torch_operators.prepare()
         self._tests = index_tests(self._items)
         self._announcer = None
         if self._is_one_of_many:

@@ -4,11 +4,11 @@ from __future__ import annotations
 
 import importlib
 import inspect
-from collections.abc import Callable, Collection
+from collections.abc import Callable, Collection, Sequence
 from contextlib import AbstractContextManager
 from datetime import timedelta
 from types import CodeType
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch as real_torch
 from torch._C._dynamo import eval_frame
@@ -17,29 +17,6 @@ from torch.distributed import distributed_c10d
 from pytest_distparallel.internals.originals import ctypes, functools, sys
 from pytest_distparallel.internals.torch_originals import dist, torch
 
-# Operator: its public name, and the argument whose dtype and size all members must agree on.
-OPERATORS: dict[str, tuple[str, int | None]] = {
-    "allreduce_": ("all_reduce", 0),
-    "allreduce_coalesced_": ("all_reduce", 0),
-    "broadcast_": ("broadcast", 0),
-    "reduce_": ("reduce", 0),
-    "allgather_": ("all_gather", 0),
-    "_allgather_base_": ("all_gather", 0),
-    "allgather_coalesced_": ("all_gather", 0),
-    "allgather_into_tensor_coalesced_": ("all_gather", 0),
-    "reduce_scatter_": ("reduce_scatter", 1),
-    "_reduce_scatter_base_": ("reduce_scatter", 1),
-    "reduce_scatter_tensor_coalesced_": ("reduce_scatter", 1),
-    "gather_": ("gather", 1),
-    "scatter_": ("scatter", 0),
-    "alltoall_": ("all_to_all", None),
-    "alltoall_base_": ("all_to_all", None),
-    "barrier": ("barrier", None),
-    "monitored_barrier_": ("monitored_barrier", None),
-    "send": ("send", 0),
-    "recv_": ("recv", 0),
-    "recv_any_source_": ("recv", 0),
-}
 # The function in which a thread sits while the autograd engine works for it.
 BACKWARD_FUNCTION = "_engine_run_backward"
 COMPILER_MODULE = "torch._dynamo"
@@ -72,70 +49,29 @@ def hide_from_compiler(function: Callable[..., Any], with_callees: bool = True) 
     function._torchdynamo_disable = True  # type: ignore[attr-defined]
 
 
-@functools.cache
-def operator_arguments(namespace: str, name: str) -> list[str] | None:
-    """An operator's argument names, or None if this torch lacks it."""
-    packet = getattr(getattr(torch.ops, namespace), name, None)
-    return packet and [argument.name for argument in packet.default._schema.arguments]
+class GroupRequest(NamedTuple):
+    """Some arguments of `_new_process_group_helper`, under their names there."""
 
-
-def look_up_operators() -> dict[str, list[str]]:
-    """The argument names of each c10d operator that this torch has."""
-    found = {operator: operator_arguments("c10d", operator) for operator in OPERATORS}
-    return {operator: names for operator, names in found.items() if names}
-
-
-def intercept_operator(
-    namespace: str,
-    name: str,
-    observer: Callable[[Callable[[], Any], tuple[Any, ...]], Any],
-    library: torch.library.Library | None = None,
-) -> None:
-    """Call `observer(proceed, arguments)` whenever an operator is about to reach its backend.
-
-    BackendSelect comes after dispatch modes, tensor subclasses and autograd, and is never
-    switched off, so the observer sees each real call once, from Python or from C++.
-    """
-    operator = getattr(getattr(torch.ops, namespace), name).default
-    below = torch._C._dispatch_keyset_full_after(torch._C.DispatchKey.BackendSelect)
-
-    def kernel(keyset: Any, *arguments: Any) -> Any:
-        return observer(lambda: operator.redispatch(keyset & below, *arguments), arguments)
-
-    hide_from_compiler(kernel)
-    (library or library_for(namespace)).impl(name, kernel, "BackendSelect", with_keyset=True)
-
-
-def intercept_tensor_wait(observer: Callable[[Callable[[], Any], tuple[Any, ...]], Any]) -> None:
-    """The same for the operator with which functional collectives are waited for."""
-    intercept_operator("_c10d_functional", "wait_tensor", observer)
-
-
-@functools.cache
-def library_for(namespace: str) -> torch.library.Library:
-    """Our kernels stay registered for as long as this lives."""
-    return torch.library.Library(namespace, "IMPL")
-
-
-def passing_library(namespace: str) -> AbstractContextManager[torch.library.Library]:
-    """One whose kernels are gone when the context ends."""
-    return torch.library._scoped_library(namespace, "IMPL")
+    group_name: str
+    # Empty for a default group.
+    global_ranks_in_group: Sequence[int]
+    group_rank: int | None
+    group_size: int
+    backend: str
+    backend_options: object
+    timeout: timedelta | None
 
 
 def intercept_group_creation(observer: Callable[..., Any]) -> None:
-    """Call `observer(proceed, name, members, rank, size, backend, timeout)` for each new group.
-
-    `members` is empty for a default group.
-    """
+    """Call `observer(proceed, request)` for each new group."""
     create = distributed_c10d._new_process_group_helper
     signature = inspect.signature(create)
-    wanted = ("group_name", "global_ranks_in_group", "group_rank", "group_size", "backend")
 
     @functools.wraps(create)
     def observed(*arguments: Any, **keywords: Any) -> Any:
         given = signature.bind(*arguments, **keywords).arguments
         proceed = functools.partial(create, *arguments, **keywords)
-        return observer(proceed, *(given[name] for name in wanted), given.get("timeout"))
+        return observer(proceed, GroupRequest(*map(given.get, GroupRequest._fields)))  # type: ignore[arg-type]
 
     distributed_c10d._new_process_group_helper = observed
 
@@ -163,16 +99,33 @@ def intercept_group_split(observer: Callable[..., Any]) -> None:
         intercept_method(dist.ProcessGroup, "split_group", observer)
 
 
-def splitting_backend() -> str | None:
-    """The backend for which `new_group` splits the default group, which takes all of its ranks."""
-    group = dist.group.WORLD
-    source = group and group.bound_device_id and distributed_c10d._get_split_source(group)
-    return str(source.name()) if source else None
+def splits_default_group(request: GroupRequest, is_member: bool) -> bool:
+    """Whether this rank makes a new group by splitting the default one, which takes all ranks."""
+    world, find = dist.group.WORLD, distributed_c10d._get_split_source
+    if world is None or world.bound_device_id is None:
+        return False
+    knows_backend = len(inspect.signature(find).parameters) > 1
+    if knows_backend and getattr(request.backend_options, "lazy_init", False):
+        return False
+    source = find(world, *[request.backend] * knows_backend)
+    # gloo can be split by `split_group` alone.
+    if not hasattr(source, "perform_nocolor_split"):
+        return False
+    # An older torch has those who stay out of a group split whatever its backend is.
+    if knows_backend or not is_member:
+        return True
+    # By the name under which it is registered, which need not be the one that it gives itself.
+    parent, child = (
+        distributed_c10d.BackendConfig(dist.Backend(backend)).get_device_backend_map()
+        for backend in (dist.get_backend(world), request.backend)
+    )
+    return parent.get(world.bound_device_id.type) == child.get(world.bound_device_id.type)
 
 
-def intercept_batch_end(observer: Callable[..., Any]) -> None:
-    """Call `observer(proceed, ...)` when a backend is to launch the calls it has coalesced."""
-    intercept_method(dist.ProcessGroup, "_end_coalescing", observer)
+def intercept_batches(start: Callable[..., Any], end: Callable[..., Any]) -> None:
+    """Call `start(proceed, group, ...)` as a backend is to hold its calls back, and `end` after."""
+    intercept_method(dist.ProcessGroup, "_start_coalescing", start)
+    intercept_method(dist.ProcessGroup, "_end_coalescing", end)
 
 
 def intercept_wait(observer: Callable[..., Any]) -> None:

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import re
 from collections.abc import Callable, Iterator, Sequence
 from typing import Any
 
@@ -20,15 +21,6 @@ Observer = Callable[..., Any]
 # Whether a tensor is written, and whether perhaps only some of its elements are touched.
 Access = tuple[real_torch.Tensor, bool, bool]
 
-# The methods of a process group that return a work, as different releases name them.
-GROUP_CALLS = (
-    *("allreduce", "allreduce_coalesced", "broadcast", "reduce", "gather", "scatter", "barrier"),
-    *("allgather", "allgather_coalesced", "allgather_into_tensor_coalesced", "_allgather_base"),
-    *("all_gather_single", "all_gather_single_coalesced", "gather_single"),
-    *("reduce_scatter", "reduce_scatter_tensor_coalesced", "_reduce_scatter_base"),
-    *("reduce_scatter_single", "reduce_scatter_single_coalesced"),
-    *("alltoall", "alltoall_base", "all_to_all_single", "send", "recv", "recv_anysource"),
-)
 # These read a tensor's memory without any operator.
 _READERS = ("tolist", "numpy", "__repr__", "__reduce_ex__")
 # Operators that look at no element, although their schemas do not say so.
@@ -49,14 +41,20 @@ _PICKING = (
     *("index", "_index", "_unsafe_index", "gather", "scatter", "take", "put"),
     *("masked_", "embedding"),
 )
+_RETURNS_WORK = re.compile(r"\) -> [\w:.]*\bWork\b")
 _COMPOSITE = real_torch._C.DispatchKey.CompositeImplicitAutograd
 
 
 def intercept_group_calls(observer: Observer) -> None:
     """Call `observer(proceed, group, ...)` for each call whose work goes to Python."""
-    for name in GROUP_CALLS:
-        if hasattr(dist.ProcessGroup, name):
-            intercept_method(dist.ProcessGroup, name, observer)
+    for name in group_calls():
+        intercept_method(dist.ProcessGroup, name, observer)
+
+
+def group_calls() -> list[str]:
+    """The methods of a process group that return a work, by the signatures that pybind11 writes."""
+    methods = vars(dist.ProcessGroup)
+    return [name for name in methods if _RETURNS_WORK.search(methods[name].__doc__ or "")]
 
 
 def intercept_completion(poll: Observer, order: Observer) -> None:

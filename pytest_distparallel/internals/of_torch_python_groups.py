@@ -7,7 +7,7 @@ import inspect
 from collections.abc import Callable, Iterator
 from typing import Any
 
-from pytest_distparallel.internals.of_torch import OPERATORS
+from pytest_distparallel.internals.of_torch_operators import OPERATORS
 from pytest_distparallel.internals.originals import functools
 from pytest_distparallel.internals.torch_originals import dist
 

@@ -10,14 +10,31 @@ import torch.distributed as dist
 import torch.distributed.tensor
 
 from pytest_distparallel import devices
-from pytest_distparallel.internals import of_dtensor, of_pytest, of_torch
+from pytest_distparallel.internals import (
+    of_dtensor,
+    of_pytest,
+    of_torch,
+    of_torch_access,
+    of_torch_operators,
+)
 from pytest_distparallel.rank import switches
 
 
 def test_every_c10d_operator_is_tracked():
-    names = torch._C._dispatch_get_all_op_names()
-    operators = {name.removeprefix("c10d::") for name in names if name.startswith("c10d::")}
-    assert operators - {"check_for_nan"} == set(of_torch.OPERATORS)
+    found = {operator.name: operator.kind for operator in of_torch_operators.c10d_operators()}
+    expected = {name: kind for name, (kind, _) in of_torch_operators.OPERATORS.items()}
+    if torch.__version__ < "2.14":
+        del expected["gather_into_tensor_"]
+    assert found == expected
+    came_later = ["wait_tensors"] * (torch.__version__ >= "2.15")
+    assert of_torch_operators.tensor_waits() == ["wait_tensor", *came_later]
+
+
+def test_the_methods_that_return_a_work_are_found():
+    found = set(of_torch_access.group_calls())
+    assert {"allreduce", "_allgather_base", "alltoall_base", "send", "recv_anysource"} <= found
+    assert ("gather_single" in found) == (torch.__version__ >= "2.14")
+    assert not found & {"rank", "monitored_barrier", "split_group", "_register_on_completion_hook"}
 
 
 def test_every_dtensor_cache_is_found():

@@ -3,13 +3,15 @@
 from __future__ import annotations
 
 import math
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any
 
+from pytest_distparallel.internals.of_torch_operators import Operator
 from pytest_distparallel.internals.torch_originals import torch
 from pytest_distparallel.wire.calls import Parcel
 
+_STAGING = ("all_gather", "reduce_scatter")
 _CHANNELS_LAST = {4: torch.channels_last, 5: torch.channels_last_3d}
 
 
@@ -25,21 +27,21 @@ class Buffers:
         return sum(map(_nbytes, self.inputs or self.outputs))
 
 
-def buffers_of(name: str, values: Sequence[Any], is_root: bool) -> Buffers:
-    """`values` are the operator's arguments."""
-    first = list(tensors_in(values[0]))
-    if name.endswith("barrier"):
+def buffers_of(operator: Operator, arguments: Mapping[str, Any], is_root: bool) -> Buffers:
+    def tensors(names: Sequence[str]) -> list[torch.Tensor]:
+        return list(tensors_in([arguments[name] for name in names]))
+
+    kind, in_place = operator.kind, tensors(operator.in_place)
+    if kind in ("barrier", "monitored_barrier"):
         return Buffers([], [])
-    if name == "send" or (name == "broadcast" and is_root):
-        return Buffers(first, [])
-    if name in ("recv", "broadcast"):
-        return Buffers([], first)
-    if name in ("all_reduce", "reduce"):
-        return Buffers(first, first)
-    second = list(tensors_in(values[1]))
-    if name == "all_gather" and _is_nested(values[0]):
-        return Buffers(second, first, first)
-    return Buffers(second, first, second * (name == "reduce_scatter" and _is_nested(values[1])))
+    inputs, outputs = tensors(operator.inputs), tensors(operator.outputs)
+    # Of an operator that we know only by its schema, a root may well be the one that sends.
+    if kind != "send" and not (is_root and kind != "reduce"):
+        outputs += in_place
+    if kind != "recv" and (is_root or kind != "broadcast"):
+        inputs += in_place
+    lists = [name for name in (*operator.inputs, *operator.outputs) if _is_nested(arguments[name])]
+    return Buffers(inputs, outputs, tensors(lists) if kind in _STAGING else ())
 
 
 def tensors_in(value: Any) -> Iterator[torch.Tensor]:

@@ -56,9 +56,9 @@ def describe_call(
     group: Group,
     arguments: dict[str, Any],
     tensors: list[torch.Tensor],
-    agreed: int | None,
+    must_agree: bool,
 ) -> dict[str, Any]:
-    data = _show(tensors) if agreed is not None else ""
+    data = _show(tensors) if must_agree else ""
     fields = {"name": name, "group": group.title, "lane": group.lane, "members": group.members}
     if name in ("send", "recv"):
         index = arguments.get("dst", arguments.get("src"))

@@ -30,18 +30,10 @@ class GroupCreation:
         of_torch.intercept_group_creation(self._create)
         of_torch.intercept_group_split(self._split)
 
-    def _create(
-        self,
-        proceed: Callable[[], Any],
-        name: str,
-        members: Sequence[int],
-        rank: int | None,
-        size: int,
-        backend: object,
-        timeout: timedelta | None,
-    ) -> Any:
+    def _create(self, proceed: Callable[[], Any], request: of_torch.GroupRequest) -> Any:
         __tracebackhide__ = True
-        members = list(map(int, members))
+        name, ranks, rank, size, backend, _, timeout = request
+        members = list(map(int, ranks))
         world, is_default = self._world, not members
         if is_default:
             self.renumbered = (rank, size) != (world.rank, world.size)
@@ -57,9 +49,7 @@ class GroupCreation:
         calls, is_member = [], world.rank in members
         if not is_default and backend != "fake":
             self._note_members(name, members)
-        # torch has those who stay out of a group split whatever its backend is.
-        splitter = of_torch.splitting_backend()
-        if splitter and (not is_member or splitter in str(backend)):
+        if of_torch.splits_default_group(request, is_member):
             calls += self._issue_split("new_group", dist.group.WORLD, timeout)
         if is_member and backend != "fake":
             kind = "init_process_group" if is_default else "new_group"

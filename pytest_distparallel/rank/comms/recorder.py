@@ -3,16 +3,23 @@
 from __future__ import annotations
 
 import contextlib
-from collections.abc import Callable, Iterator, Sequence
+import warnings
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from typing import Any
 
-from pytest_distparallel.internals import of_torch, of_torch_python_groups
+import pytest
+
+from pytest_distparallel.internals import of_torch, of_torch_operators, of_torch_python_groups
+from pytest_distparallel.internals.of_torch_operators import Operator
 from pytest_distparallel.internals.originals import functools
 from pytest_distparallel.internals.torch_originals import dist, torch
 from pytest_distparallel.rank.comms.buffers import buffers_of
 from pytest_distparallel.rank.comms.callers import users_line
 from pytest_distparallel.rank.comms.describing import describe_group
 from pytest_distparallel.tools import recording
+from pytest_distparallel.wire.frames import Frame
+
+_WITH_TWO_BUFFERS = ("all_gather", "reduce_scatter", "gather", "scatter", "all_to_all")
 
 
 @contextlib.contextmanager
@@ -21,26 +28,37 @@ def watching(is_tracked: bool) -> Iterator[None]:
     with contextlib.ExitStack() as patches:
         patches.enter_context(of_torch_python_groups.intercepting(_observe_method))
         if not is_tracked:
-            library = patches.enter_context(of_torch.passing_library("c10d"))
-            for operator, names in of_torch.look_up_operators().items():
-                observer = functools.partial(observe, of_torch.OPERATORS[operator][0], names)
-                of_torch.intercept_operator("c10d", operator, observer, library)
+            library = patches.enter_context(of_torch_operators.passing_library("c10d"))
+            for operator in of_torch_operators.c10d_operators():
+                observer = functools.partial(observe, operator)
+                of_torch_operators.intercept_operator(operator.name, observer, library=library)
         yield
 
 
-def observe(name: str, names: list[str], proceed: Callable[[], Any], values: Sequence[Any]) -> Any:
+def observe(operator: Operator, proceed: Callable[[], Any], arguments: Mapping[str, Any]) -> Any:
     """Run one of the dispatcher's operators, and note it if the backend accepts it."""
     __tracebackhide__ = True
+    if operator.kind is None:
+        _say_that_it_is_unknown(operator)
+        return proceed()
     result = proceed()
     if recording.is_recording():
-        given = dict(zip(names, values, strict=False))
-        group = dist.ProcessGroup.unbox(given["process_group"])
-        _note(name, group, values, given.get("root_rank"), given.get("dst", given.get("src")))
+        _note(operator, dist.ProcessGroup.unbox(arguments[operator.group]), arguments)
     return result
 
 
+def _say_that_it_is_unknown(operator: Operator) -> None:
+    text = (
+        f"distparallel does not know torch's operator c10d::{operator.name}, so this test's "
+        "communication is not checked or recorded whole, and a hang lasts until the deadline; "
+        "upgrade pytest-distparallel"
+    )
+    site = users_line() or Frame("distparallel", 0, "")
+    warnings.warn_explicit(text, pytest.PytestWarning, site.file, site.line)
+
+
 def _observe_method(
-    name: str, proceed: Callable[[], Any], group: Any, values: Sequence[Any]
+    kind: str, proceed: Callable[[], Any], group: Any, values: Sequence[Any]
 ) -> Any:
     __tracebackhide__ = True
     # The group may build one collective from others.
@@ -49,22 +67,27 @@ def _observe_method(
     if recording.is_recording():
         root = getattr(values[-1], "rootRank", None) if values else None
         # Tensors, a peer and a tag. A receive from any source names no peer.
-        peer = values[1] if name in ("send", "recv") and len(values) > 2 else None
-        _note(name, group, values or [[]], root, peer)
+        peer = values[1] if kind in ("send", "recv") and len(values) > 2 else None
+        arguments = dict(zip(("first", "second"), (*values, [], []), strict=False))
+        operator = Operator(kind, kind, in_place=["first"])
+        if kind in _WITH_TWO_BUFFERS:
+            operator = Operator(kind, kind, outputs=["first"], inputs=["second"])
+        _note(operator, group, arguments | {"root_rank": root, "dst": peer})
     return result
 
 
-def _note(
-    name: str, process_group: Any, values: Sequence[Any], root: int | None, peer: int | None
-) -> None:
+def _note(operator: Operator, process_group: Any, arguments: Mapping[str, Any]) -> None:
+    assert operator.kind is not None
+    peer = arguments.get("dst", arguments.get("src"))
     with of_torch.unobserved():
-        buffers = buffers_of(name, values, root == process_group.rank())
+        is_root = arguments.get("root_rank") == process_group.rank()
+        buffers = buffers_of(operator, arguments, is_root)
         group, tensors = describe_group(process_group), buffers.inputs or buffers.outputs
         if group is None or (tensors and tensors[0].is_meta):
             return
         flat, site = (sum(map(torch.numel, tensors)),) if tensors else (), users_line()
         call = recording.RecordedCall(
-            op=name,
+            op=operator.kind,
             ranks=tuple(group.members),
             peer=None if peer is None else group.members[peer],
             dtype=tensors[0].dtype if tensors else None,

@@ -10,7 +10,8 @@ import math
 from collections.abc import Callable
 from typing import Any
 
-from pytest_distparallel.internals import of_torch, of_torch_access
+from pytest_distparallel.internals import of_torch, of_torch_access, of_torch_operators
+from pytest_distparallel.internals.of_torch_operators import Operator
 from pytest_distparallel.internals.originals import functools, time, weakref
 from pytest_distparallel.internals.torch_originals import dist, torch
 from pytest_distparallel.rank.comms import recorder
@@ -47,7 +48,8 @@ class Tracker:
         # By address, so that a work that the test drops dies as it would without us.
         self._by_work: dict[int, list[Call]] = {}
         self._by_storage: dict[int, Call] = {}
-        # The transfers of the batch that is being put together.
+        # The groups whose backends hold their calls back for a batch, and those calls.
+        self._batching: set[dist.ProcessGroup] = set()
         self._coalesced: list[Call] = []
         # The last `batch_isend_irecv`, and the id of its first transfer.
         self._batch: tuple[int | None, int] = None, 0
@@ -62,13 +64,13 @@ class Tracker:
         self._synchronize = aimed_at(world.device, "synchronize") if spec.asynchronous else None
 
     def install(self) -> None:
-        for operator, names in of_torch.look_up_operators().items():
-            observer = functools.partial(self._launch, *of_torch.OPERATORS[operator], names)
-            of_torch.intercept_operator("c10d", operator, observer)
-        of_torch.intercept_tensor_wait(self._wait_for_tensor)
+        for operator in of_torch_operators.c10d_operators():
+            observer = functools.partial(self._launch, operator)
+            of_torch_operators.intercept_operator(operator.name, observer)
+        of_torch_operators.intercept_tensor_waits(self._wait_for_tensors)
         self._creation.install()
         self._callers.install()
-        of_torch.intercept_batch_end(self._end_batch)
+        of_torch.intercept_batches(self._start_batch, self._end_batch)
         of_torch.intercept_wait(self._wait)
         of_torch.intercept_futures(self._hand_out_future)
         self._futures.install()
@@ -91,6 +93,7 @@ class Tracker:
             self._flights.finish(is_clean and self._ledger.broken == [])
         self._by_work.clear()
         self._by_storage.clear()
+        self._batching.clear()
         self._coalesced.clear()
 
     def drain_device(self) -> None:
@@ -102,20 +105,18 @@ class Tracker:
             ledger.block_on(pending, self._synchronize, is_wait=True)
 
     def _launch(
-        self,
-        name: str,
-        agreed: int | None,
-        names: list[str],
-        proceed: Callable[[], Any],
-        values: tuple[Any, ...],
+        self, operator: Operator, proceed: Callable[[], Any], arguments: dict[str, Any]
     ) -> Any:
         __tracebackhide__ = True
-        proceed = functools.partial(recorder.observe, name, names, proceed, values)
-        # Trailing arguments that have their default value are left out.
-        arguments = dict(zip(names, values, strict=False))
+        proceed = functools.partial(recorder.observe, operator, proceed, arguments)
+        if (name := operator.kind) is None:
+            # It may be the other half of a call that we do count.
+            self._ledger.broken = None
+            return proceed()
+        process_group = dist.ProcessGroup.unbox(arguments[operator.group])
         self._delays.pause()
         with of_torch.unobserved():
-            recorded = self._record(name, agreed, arguments, values)
+            recorded = self._record(name, operator, process_group, arguments)
         if recorded is None:
             return proceed()
         call, buffers, caller = recorded
@@ -132,6 +133,8 @@ class Tracker:
                 self._ledger.break_off([call], error)
                 raise
             self._ledger.retract(call)
+            # Some backends give up the batch. Those that keep it open hand out no works.
+            self._batching.discard(process_group)
             # A transfer finds at once that its peer has gone; a backend's first call may wait.
             timed_out = time.monotonic() - started >= (call.timeout() or math.inf)
             is_transfer = name in ("send", "recv")
@@ -140,25 +143,34 @@ class Tracker:
             raise
         if self._flights:
             self._flights.begin(call, buffers)
-        self._follow(call, result, values[0], arguments.get("async_op", True), caller.from_cpp)
+        is_async, is_held_back = arguments.get("async_op", True), process_group in self._batching
+        self._follow(call, result, is_async, is_held_back, caller.from_cpp)
+        self._note_tensors(call, [arguments[n] for n in (*operator.outputs, *operator.in_place)])
         if self._spec.is_traced and caller.module and caller.module.wrapper == "DDP":
             self._reducer_waits.trace(call)
         return result
 
     def _record(
-        self, name: str, agreed: int | None, arguments: dict[str, Any], values: tuple[Any, ...]
+        self,
+        name: str,
+        operator: Operator,
+        process_group: dist.ProcessGroup,
+        arguments: dict[str, Any],
     ) -> tuple[Call, Buffers, Caller] | None:
         """None for a call that moves no real data, or cannot be placed."""
-        process_group = dist.ProcessGroup.unbox(arguments["process_group"])
-        tensors = list(tensors_in(values[agreed or 0]))
+        data = (*operator.outputs, *operator.in_place, *operator.inputs)
+        tensors = list(tensors_in(arguments[operator.agreed or data[0]]))
         group = self._describe_group(process_group)
         if group is None or (tensors and tensors[0].is_meta):
             return None
         world, timeout = self._world, arguments.get("timeout", -1)
         device_type = tensors[0].device.type if tensors else world.device.type
-        buffers = buffers_of(name, values, arguments.get("root_rank") == process_group.rank())
+        is_root = arguments.get("root_rank") == process_group.rank()
+        buffers = buffers_of(operator, arguments, is_root)
         caller = self._callers.trace()
-        operation = describe_call(world.rank, name, group, arguments, tensors, agreed)
+        operation = describe_call(
+            world.rank, name, group, arguments, tensors, bool(operator.agreed)
+        )
         operation |= caller.fields() | parcels(name, arguments, buffers, len(group.members))
         is_transfer = "peer" in operation
         operation["nbytes"] = buffers.nbytes
@@ -192,15 +204,23 @@ class Tracker:
     def _place_in_queue(
         self, process_group: dist.ProcessGroup, group: Group, peer: int | None
     ) -> dict[str, Any]:
-        if process_group in of_torch.groups_in_a_batch():
+        if process_group in self._batching:
             first = {"batch": self._coalesced[0].operation.batch} if self._coalesced else {}
             return {"queue": group.lane} | first
         # With no bound device, each pair of ranks gets a communicator for its lone transfers.
         is_apart = peer is not None and process_group.bound_device_id is None
         return {"queue": f"{group.lane}/{peer}" if is_apart else group.lane}
 
-    def _end_batch(self, proceed: Callable[[], Any], *_: object) -> Any:
+    def _start_batch(
+        self, proceed: Callable[[], Any], group: dist.ProcessGroup, *_: object
+    ) -> None:
         __tracebackhide__ = True
+        proceed()
+        self._batching.add(group)
+
+    def _end_batch(self, proceed: Callable[[], Any], group: dist.ProcessGroup, *_: object) -> Any:
+        __tracebackhide__ = True
+        self._batching.discard(group)
         calls, self._coalesced = self._coalesced, []
         work = self._ledger.block_on(calls or None, proceed)
         if work is not None:
@@ -216,13 +236,17 @@ class Tracker:
             self._end_flights(self._by_work.pop(next(iter(self._by_work)), []))
 
     def _follow(
-        self, call: Call, result: Any, outputs: Any, async_op: bool, from_cpp: bool
+        self, call: Call, result: Any, async_op: bool, is_held_back: bool, from_cpp: bool
     ) -> None:
         """Arrange to recognise the wait for a call, in whichever way it comes."""
         boxed = result[-1] if isinstance(result, tuple) else result
-        work = None if boxed is None else dist.Work.unbox(boxed)
+        # In a batch a backend gives no work, or one that stands for nothing.
+        work = None if boxed is None or is_held_back else dist.Work.unbox(boxed)
         if work is not None:
-            self._remember(work, [call])
+            # An operator that is built from others may hand on the work of one of them.
+            known = self._by_work.get(of_torch.address_of(work), [])
+            inner = [each for each in known if each.operation.issued > call.operation.issued]
+            self._remember(work, [call, *inner])
         if boxed is None or (work is None and not async_op):
             self._settle(call)
         elif work is None:
@@ -230,6 +254,9 @@ class Tracker:
         elif from_cpp and call.streamed:
             # DDP waits in C++, by the end of the backward pass.
             self._ledger.settle(call, holds_up_later_calls=False)
+
+    def _note_tensors(self, call: Call, outputs: list[Any]) -> None:
+        """Functional collectives are waited for by their tensors."""
         if len(self._by_storage) > WINDOW:
             self._by_storage.clear()
         for tensor in tensors_in(outputs):
@@ -282,10 +309,11 @@ class Tracker:
         if self._flights:
             self._flights.end(calls)
 
-    def _wait_for_tensor(self, proceed: Callable[[], Any], values: tuple[Any, ...]) -> Any:
+    def _wait_for_tensors(self, proceed: Callable[[], Any], arguments: dict[str, Any]) -> Any:
         __tracebackhide__ = True
-        call = self._by_storage.pop(_storage_of(values[0]), None)
-        return self._block([call] if call else [], False, proceed)
+        tensors = tensors_in(next(iter(arguments.values())))
+        calls = (self._by_storage.pop(_storage_of(tensor), None) for tensor in tensors)
+        return self._block(list(dict.fromkeys(filter(None, calls))), False, proceed)
 
     def _block(self, calls: list[Call], timed: bool, proceed: Callable[[], Any]) -> Any:
         __tracebackhide__ = True
