@@ -12,6 +12,11 @@ _DTYPES = frozenset({"bfloat16", "float16", "float64"})
 _IPEX = "intel_extension_for_pytorch"
 _CCL_BINDINGS = "oneccl_bindings_for_pytorch"
 _VISIBILITY_VARIABLES = {"cuda": "CUDA_VISIBLE_DEVICES", "xpu": "ZE_AFFINITY_MASK"}
+# The variable that a driver reads if this one is not set.
+_SECOND_CHOICES = {"HIP_VISIBLE_DEVICES": "CUDA_VISIBLE_DEVICES"}
+# torch's builds for these always have them, so nobody expects them to be used for lack of a choice.
+_WITHOUT_A_BACKEND = ("mps",)
+_BACKEND_ENTRY_POINTS = "torch.distributed.backends"
 # Where a thread spins while it waits for the device, by the start of the file's name.
 DRIVER_LIBRARIES = {
     "cuda": ("libcuda.so", "libamdhip64.so", "libhsa-runtime64.so"),
@@ -95,6 +100,10 @@ class Survey:
     default_backends: Mapping[str, str]
     ipex_version: str | None = None
     has_ccl_bindings: bool = False
+    # The backends that torch would load if they were named.
+    unloaded_backends: Sequence[str] = ()
+    # The device type that a new interpreter could use, and a fork of the pytest process could not.
+    lost_in_forks: str | None = None
 
     def extensions(self) -> Iterator[tuple[str, str]]:
         """Each vendor's extension of torch that is installed, and what becomes of it."""
@@ -118,6 +127,8 @@ class Selection:
     torch_version: str = ""
     # Whether ranks that share devices are laid out as machines with one rank for each device.
     poses_as_machines: bool = False
+    # Whether no fork of the pytest process can use the device.
+    is_lost_in_forks: bool = False
 
     @property
     def device_backend(self) -> str:
@@ -128,17 +139,18 @@ class Selection:
     def binds_group_to_device(self) -> bool:
         # With a bound device, meshes make their groups by splitting, which XCCL cannot do.
         is_own = self.backend == self.device.backend
-        return self.backend == "nccl" or (is_own and self.device.binds_groups)
+        return _is_nccl(self.backend) or (is_own and self.device.binds_groups)
 
     @property
     def runs_in_order(self) -> bool:
         is_own = self.device_backend == self.device.backend
-        return self.device_backend in ("nccl", "xccl") or (is_own and self.device.runs_in_order)
+        is_known = _is_nccl(self.device_backend) or self.device_backend == "xccl"
+        return is_known or (is_own and self.device.runs_in_order)
 
     @property
     def host_id_variable(self) -> str | None:
         # NCCL looks for duplicate GPUs only among ranks of one host (initTransportsRank).
-        return "NCCL_HOSTID" if self.device_backend == "nccl" else self.device.host_id_variable
+        return "NCCL_HOSTID" if _is_nccl(self.device_backend) else self.device.host_id_variable
 
     @property
     def backends_with_tags(self) -> tuple[str, ...]:
@@ -157,7 +169,7 @@ class Selection:
         backend, found = self.device_backend, self.device.capabilities
         # XCCL got its recorder in torch 2.9.
         is_old_xccl = backend == "xccl" and self.torch_version.startswith("2.8.")
-        if backend in ("gloo", "nccl", "xccl") and not is_old_xccl:
+        if (backend in ("gloo", "xccl") or _is_nccl(backend)) and not is_old_xccl:
             found |= {"flight_recorder"}
         if backend == "gloo" and self.device.tensor_type != "cpu":
             found -= {"point_to_point", "shard_all_to_all"}
@@ -187,9 +199,10 @@ def select(
         backends["ccl"] = ["xpu"]
     for name in _backend_names(backend):
         if name not in backends:
+            known = sorted({*backends, *survey.unloaded_backends})
             raise DeviceError(
                 f"--dist-backend={backend}: torch {survey.torch_version} has no {name} backend "
-                f"here; use {_one_of(sorted(backends))}, name its device with --dist-device, "
+                f"here; use {_one_of(known)}, name its device with --dist-device, "
                 "or register it with --dist-import"
             )
 
@@ -219,6 +232,7 @@ def select(
             rank_imports=(*imports, _CCL_BINDINGS) if name == "ccl" and imports else imports,
             torch_version=survey.torch_version,
             poses_as_machines=share,
+            is_lost_in_forks=candidate.type == survey.lost_in_forks,
         )
 
     accelerator = survey.accelerator
@@ -240,7 +254,7 @@ def select(
                 * isinstance(error, _TooFewDevices)
             ) from None
     fallback = None
-    if accelerator is not None:
+    if accelerator is not None and _counts_as_accelerator(accelerator.tensor_type, backends):
         try:
             return attempt(accelerator, may_share=False)
         except DeviceError as error:
@@ -250,6 +264,16 @@ def select(
     except DeviceError as error:
         causes = f"{fallback}, and {error}" if fallback else error
         raise DeviceError(f"{causes}; change --dist-backend or --dist-world-size") from None
+
+
+def _is_nccl(backend: str) -> bool:
+    """torch has it under several names, such as nccl2 and nccl-lazy."""
+    return backend.startswith("nccl")
+
+
+def _counts_as_accelerator(device_type: str, backends: Mapping[str, Sequence[str]]) -> bool:
+    is_served = any(device_type in backends[name] for name in backends.keys() - {"fake"})
+    return is_served or device_type not in _WITHOUT_A_BACKEND
 
 
 def _one_of(names: Sequence[str]) -> str:
@@ -296,7 +320,7 @@ def default_variables(
     if selection.device.tensor_type == "cuda":
         # The RAS service listens on a fixed port, which worlds side by side would fight over.
         local_only |= {"NCCL_SOCKET_IFNAME": loopback, "NCCL_RAS_ENABLE": "0"}
-    if selection.device_backend == "nccl" and selection.shares_devices(local_size):
+    if _is_nccl(selection.device_backend) and selection.shares_devices(local_size):
         variables |= _NCCL_ON_A_SHARED_DEVICE
     if selection.device.tensor_type == "xpu":
         # Without these oneCCL expects to have been started by MPI.
@@ -313,8 +337,22 @@ def default_variables(
 
 def visibility_mask(variable: str, indices: Sequence[int], environ: Mapping[str, str]) -> str:
     """The value that narrows a whole world to some of the devices that are visible now."""
-    current = environ.get(variable, "").replace(" ", "")
+    current = environ.get(variable) or environ.get(_SECOND_CHOICES.get(variable, variable), "")
+    current = current.replace(" ", "")
     return ",".join(current.split(",")[index] if current else str(index) for index in indices)
+
+
+def load_backends(backend: str | None) -> None:
+    """From 2.14 on, torch registers a backend that has an entry point only as it is asked for."""
+    import torch.distributed as dist
+
+    for name in _backend_names(backend):
+        try:
+            dist.is_backend_available(name)
+        except Exception as error:
+            cause = error.__cause__ or error
+            text = f"{type(cause).__name__}: {cause}".partition("\n")[0]
+            raise DeviceError(f"torch cannot load the {name} backend: {text}") from None
 
 
 def survey_machine(named: str | None) -> Survey:
@@ -333,27 +371,32 @@ def survey_machine(named: str | None) -> Survey:
     device_type = None if named == "cpu" else built_in_accelerator()
     if named not in (None, "cpu") and hasattr(getattr(torch, named, None), "device_count"):
         device_type = named
+    registered = dist.Backend.backend_capability
     return Survey(
         str(torch.__version__),
         _describe(device_type) if device_type else None,
         {
             name: list(served)
-            for name, served in dist.Backend.backend_capability.items()
+            for name, served in list(registered.items())
             # The fake backend moves no data, so nothing would be tested.
             if name != "fake" and dist.is_backend_available(name)
         },
         dict(dist.Backend.default_device_backend_map),
         ipex_version,
         util.find_spec(_CCL_BINDINGS) is not None,
+        sorted({*metadata.entry_points(group=_BACKEND_ENTRY_POINTS).names} - {*registered, "fake"}),
     )
 
 
 def built_in_accelerator() -> str | None:
     """The accelerator type that torch was built or extended for. Touches no driver."""
     import torch
+    import torch.distributed as dist
 
     accelerator = torch.accelerator.current_accelerator()
-    return accelerator.type if accelerator else None
+    if accelerator and _counts_as_accelerator(accelerator.type, dist.Backend.backend_capability):
+        return accelerator.type
+    return None
 
 
 def imports_may_start_a_driver() -> bool:

@@ -57,7 +57,6 @@ def test_choice(survey, options, expected):
     [
         (cuda(2), "4 ranks need 4 cuda devices, and 2 are visible"),
         (cuda(0), "no cuda device is visible"),
-        (machine("mps", 4), "no available gloo backend serves mps"),
         (machine("hpu", 4), "no available fake backend serves hpu"),
     ],
 )
@@ -80,6 +79,107 @@ def test_auto_falls_back_to_cpu_and_says_why(survey, why):
 def test_what_was_named_is_never_replaced(survey, options, error):
     with pytest.raises(DeviceError, match=error):
         select(survey, *options)
+
+
+def test_apple_silicon_is_a_machine_with_no_accelerator(monkeypatch):
+    chosen = select(machine("mps", 1), None, None, None)
+    assert (chosen.device.type, chosen.world_size, chosen.fallback) == ("cpu", 4, None)
+    monkeypatch.setattr(torch.accelerator, "current_accelerator", lambda: torch.device("mps"))
+    assert devices.built_in_accelerator() is None
+    monkeypatch.setitem(torch.distributed.Backend.backend_capability, "metal", ["mps"])
+    assert devices.built_in_accelerator() == "mps"
+    assert select(machine("mps", 1, metal=["mps"]), None, "metal", None).device.type == "mps"
+
+
+@pytest.mark.parametrize("name", ["nccl", "nccl2", "nccl-lazy"])
+def test_nccl_is_known_under_each_of_its_names(name):
+    chosen = select(machine("cuda", 1, **{name: ["cuda"]}), None, name, 2, share=True)
+    assert chosen.binds_group_to_device
+    assert chosen.runs_in_order
+    assert chosen.host_id_variable == "NCCL_HOSTID"
+    assert devices.default_variables(chosen, 0, 2, one_machine=True)["NCCL_NET"] == "Socket"
+
+
+@pytest.mark.parametrize(
+    ("variables", "expected"),
+    [
+        ({}, "1,2"),
+        ({"CUDA_VISIBLE_DEVICES": "4,5,6"}, "5,6"),
+        ({"CUDA_VISIBLE_DEVICES": "4,5,6", "HIP_VISIBLE_DEVICES": "3,2,1"}, "2,1"),
+    ],
+)
+def test_a_lease_on_rocm_stays_within_either_of_the_users_masks(variables, expected):
+    assert devices.visibility_mask("HIP_VISIBLE_DEVICES", [1, 2], variables) == expected
+
+
+def install_backend(project, source):
+    project.write(vendor=source, test_it="def test_it(world): assert world.backend == 'vccl'")
+    (info := project.folder / "vendor-1.dist-info").mkdir()
+    (info / "METADATA").write_text("Name: vendor\nVersion: 1\n")
+    (info / "entry_points.txt").write_text("[torch.distributed.backends]\nvccl = vendor:register")
+
+
+needs_entry_points = pytest.mark.skipif(
+    torch.__version__ < "2.14", reason="backends have entry points from torch 2.14 on"
+)
+
+
+@needs_entry_points
+def test_a_backend_is_found_by_its_entry_point(project):
+    source = """
+        import torch.distributed as dist
+
+        def register():
+            dist.Backend.register_backend("vccl", dist.ProcessGroupGloo, devices=["cpu"])
+    """
+    install_backend(project, source)
+    options = "--dist-device=cpu", "--dist-world-size=2"
+    assert project.run(*options, "--dist-backend=vccl").outcomes == {"test_it": "passed"}
+    assert " or vccl, name its device" in project.run(*options, "--dist-backend=vcl").output
+
+
+@needs_entry_points
+def test_an_entry_point_that_fails_is_a_usage_error(project):
+    install_backend(project, "import libvendor")
+    run = project.run("--dist-backend=vccl")
+    assert run.status == pytest.ExitCode.USAGE_ERROR
+    assert "cannot load the vccl backend: ModuleNotFoundError: No module named" in run.output
+
+
+@pytest.mark.parametrize("is_broken", [False, True])
+def test_a_driver_that_another_library_started_rules_out_a_fork(project, is_broken):
+    project.write(
+        vendor=f"""
+            import os, torch
+
+            class Module:
+                started_in = None
+
+                def device_count(self):
+                    if {is_broken} or self.started_in not in (None, os.getpid()):
+                        raise RuntimeError("initialization error")
+                    return 1
+
+                def is_available(self):
+                    return False
+
+            torch.utils.rename_privateuse1_backend("toy")
+            torch._register_device_module("toy", Module())
+            torch.distributed.Backend.register_backend("toyccl", print, devices=["toy"])
+        """,
+        conftest="""
+            import os, pytest, torch, vendor
+
+            torch.toy.started_in = os.getpid()
+
+            def pytest_distparallel_planned():
+                pytest.exit("no rank can run on it")
+        """,
+        test_it="def test_it(world): pass",
+    )
+    output = project.run("--dist-import=vendor", "--dist-device=toy").output
+    assert ("spawned because collection initialised the toy driver" in output) != is_broken
+    assert ("looking for devices failed: RuntimeError: initialization" in output) == is_broken
 
 
 def test_only_this_machines_share_needs_devices_here():

@@ -76,12 +76,14 @@ def doctor(pytest_arguments: Sequence[str]) -> int:
 def findings(survey: Survey, described: Device | None) -> Iterator[Row]:
     yield "torch", survey.torch_version
     if (device := described or survey.accelerator) is None:
-        yield "accelerator", "none: this torch is neither built nor extended for one"
+        yield "accelerator", "none that this torch can communicate on"
     else:
         count = "shared by all ranks" if device.count is None else f"{device.count} visible"
         yield "accelerator", ", ".join(filter(None, [device.type, device.name, count]))
     served = (f"{name} ({', '.join(types)})" for name, types in sorted(survey.backends.items()))
     yield "backends", ", ".join(served) or "none: this torch has no distributed support"
+    if survey.unloaded_backends:
+        yield "when named", ", ".join(survey.unloaded_backends)
     yield from survey.extensions()
 
 

@@ -22,6 +22,7 @@ from pytest_distparallel.host.detaching import fork
 from pytest_distparallel.host.hazards import Hazards
 from pytest_distparallel.host.import_watch import ImportWatch
 from pytest_distparallel.host.spawn import python_command
+from pytest_distparallel.rank import threads
 from pytest_distparallel.settings import Settings
 from pytest_distparallel.wire import lifetime
 from pytest_distparallel.wire.rank_variables import Torchrun
@@ -52,6 +53,14 @@ def import_requirements(config: pytest.Config, settings: Settings) -> None:
             raise pytest.UsageError(
                 f"--dist-import={module}: {cause}; give a module that Python can import"
             ) from None
+    _load_backends(settings.backend)
+
+
+def _load_backends(backend: str | None) -> None:
+    try:
+        devices.load_backends(backend)
+    except devices.DeviceError as error:
+        raise pytest.UsageError(f"{error}; repair its package, or change --dist-backend") from None
 
 
 def select_device(
@@ -67,6 +76,7 @@ def select_device(
     if described is None:
         survey = _survey(settings)
     else:
+        _load_backends(described.backend)
         # Only the backends are wanted, and listing them touches no driver.
         survey = replace(devices.survey_machine("cpu"), accelerator=described)
     size = settings.world_size
@@ -112,25 +122,45 @@ def _survey(settings: Settings) -> Survey:
     named = settings.device
     if named == "cpu" or (named is None and devices.built_in_accelerator() is None):
         return devices.survey_machine(named)
+    may_fork = sys.platform != "darwin" and not hazards.initialised_driver()
+    found = _survey_elsewhere(settings, may_fork)
+    # Another library can start the driver without torch's knowledge, which spoils it for a fork.
+    if may_fork and (isinstance(found, str) or _misses_a_loaded_driver(found)):
+        afresh = _survey_elsewhere(settings, may_fork=False)
+        if isinstance(afresh, Survey) and afresh.accelerator and afresh.accelerator.count:
+            return replace(afresh, lost_in_forks=afresh.accelerator.type)
+    if isinstance(found, str):
+        raise pytest.UsageError(
+            f"looking for devices failed: {found}; check the driver, or pass --dist-device=cpu"
+        )
+    return found
+
+
+def _misses_a_loaded_driver(survey: Survey) -> bool:
+    device = survey.accelerator
+    libraries = devices.DRIVER_LIBRARIES.get(device.type, ()) if device and not device.count else ()
+    return any(f"/{library}" in threads.read_proc("maps") for library in libraries)
+
+
+def _survey_elsewhere(settings: Settings, may_fork: bool) -> Survey | str:
+    """Or what went wrong."""
     with tempfile.TemporaryFile("w+") as answer:
-        if sys.platform == "darwin" or hazards.initialised_driver():
-            command = python_command(__name__, sys.path, named, settings.imports, answer.fileno())
-            status = subprocess.run(command, pass_fds=[answer.fileno()], check=False).returncode
-        else:
-            child = fork(lambda: main(named, (), answer.fileno()))
+        arguments = settings.device, settings.backend, settings.imports, answer.fileno()
+        if may_fork:
+            child = fork(lambda: main(*arguments))
             status = os.waitstatus_to_exitcode(os.waitpid(child, 0)[1])
+        else:
+            command = python_command(__name__, sys.path, *arguments)
+            status = subprocess.run(command, pass_fds=[answer.fileno()], check=False).returncode
         answer.seek(0)
         fields = json.loads(answer.read() or "{}")
     if status != 0 or "error" in fields:
-        cause = fields.get("error") or describe_exit(status)
-        raise pytest.UsageError(
-            f"looking for devices failed: {cause}; check the driver, or pass --dist-device=cpu"
-        )
+        return str(fields.get("error") or describe_exit(status))
     accelerator = fields.pop("accelerator")
     return Survey(accelerator=accelerator and Device(**accelerator), **fields)
 
 
-def main(named: str | None, imports: tuple[str, ...], descriptor: int) -> int:
+def main(named: str | None, backend: str | None, imports: tuple[str, ...], descriptor: int) -> int:
     """The throwaway process."""
     signal.signal(signal.SIGALRM, signal.SIG_DFL)
     signal.alarm(_SURVEY_PATIENCE)
@@ -139,6 +169,7 @@ def main(named: str | None, imports: tuple[str, ...], descriptor: int) -> int:
     try:
         for module in imports:
             importlib.import_module(module)
+        devices.load_backends(backend)
         fields = asdict(devices.survey_machine(named))
     except Exception as error:
         fields = {"error": f"{type(error).__name__}: {error}".partition("\n")[0]}

@@ -113,6 +113,8 @@ class _Controller:
         only_workers = all(marking.LAUNCHES_RANKS in item.stash for item in self._items)
         self._hazards = detection.find_hazards(config, settings, self._watch, only_workers)
         selection = detection.select_device(config, settings, self._torchrun)
+        if selection.is_lost_in_forks:
+            self._hazards = replace(self._hazards, driver=selection.device.type, only_asked=False)
         self._method = methods.choose_start_method(settings.start_method, self._hazards)
         self._on_cpu = selection.device.tensor_type == "cpu"
         return selection
