@@ -64,7 +64,17 @@ def is_resting(ident: int) -> bool:
     clock = time.pthread_getcpuclockid(ident)
     used = time.clock_gettime(clock)
     time.sleep(_MOMENT)
-    return is_asleep(ident) and time.clock_gettime(clock) - used < _MOMENT / 20
+    # On a loaded machine a busy thread can spend the whole moment queued for a core.
+    is_queued = state_of(task_of(ident)) not in ("S", None)
+    return not is_queued and time.clock_gettime(clock) - used < _MOMENT / 20
+
+
+def task_of(ident: int) -> int:
+    """Linux's id for a living thread, which is part of the id of its clock.
+
+    `native_id` is missing for a thread that Python did not start, and can be stale after a fork.
+    """
+    return ~time.pthread_getcpuclockid(ident) >> 3
 
 
 def state_of(task: int | None) -> str | None:

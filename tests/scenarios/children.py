@@ -6,7 +6,6 @@ import multiprocessing
 import subprocess
 import sys
 import time
-from pathlib import Path
 
 import pytest
 import torch
@@ -76,9 +75,8 @@ def test_peer_at_a_file_lock(world, dist_tmp_path):
 def test_sleeping_child(world):
     if world.rank:
         subprocess.run(spinner(0.2), check=True)
-        with subprocess.Popen(["cat"], stdin=subprocess.PIPE):
-            while not Path("seen").exists():
-                time.sleep(0.05)
+        poll = "import os, time\nwhile not os.path.exists('seen'): time.sleep(0.1)"
+        subprocess.run(python(poll), check=True)
     dist.barrier()
 
 

@@ -8,7 +8,7 @@ from __future__ import annotations
 
 from collections.abc import Iterable, Sequence
 
-from pytest_distparallel.internals.originals import ctypes, functools, os, signal, sys, time
+from pytest_distparallel.internals.originals import ctypes, functools, os, signal, sys
 from pytest_distparallel.rank import threads
 
 _SAMPLES = 64
@@ -36,11 +36,10 @@ def spinning_in(libraries: Sequence[str], idents: Iterable[int]) -> list[int]:
         return []
     names = threads.names()
     tasks = {task: task for task in names if names[task].startswith(threads.AUTOGRAD_NAME)}
-    # Linux's clock for a thread has that id in it, also for threads that Python did not start.
     for ident in idents:
         # Asking about a thread that has ended since is undefined.
         if ident in threads.innermost_frames():
-            tasks[~time.pthread_getcpuclockid(ident) >> 3] = ident
+            tasks[threads.task_of(ident)] = ident
     # A signal would cut short a sleeper's system call.
     running = [task for task in tasks if threads.state_of(task) == "R"]
     code = _code_of(tuple(libraries)) if running else []
