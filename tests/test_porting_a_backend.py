@@ -119,6 +119,16 @@ def test_doctor_fails_on_a_wrong_all_reduce(project):
     assert result.returncode == 1 and "not [2, 1]" in result.stdout
 
 
+def test_doctor_lists_the_private_names_and_any_that_is_missing(project):
+    project.write(
+        conftest="import torch.distributed.distributed_c10d as c; del c._get_split_source"
+    )
+    result = doctor(project.folder, "--dist-device=cpu")
+    assert result.returncode == pytest.ExitCode.USAGE_ERROR
+    assert "_create_c10d_store" in result.stdout
+    assert "distributed_c10d._get_split_source is missing in torch" in result.stdout
+
+
 def test_doctor_lists_what_there_is_when_the_backend_is_absent(project):
     result = doctor(project.folder, "--dist-backend=absent")
     assert result.returncode == pytest.ExitCode.USAGE_ERROR

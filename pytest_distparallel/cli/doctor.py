@@ -4,6 +4,8 @@ from __future__ import annotations
 
 import os
 import platform
+import sys
+import textwrap
 from collections import defaultdict
 from collections.abc import Generator, Iterator, Sequence
 
@@ -11,6 +13,7 @@ import pytest
 
 from pytest_distparallel import devices
 from pytest_distparallel.devices import Device, Survey
+from pytest_distparallel.internals import name_check, relied_on
 from pytest_distparallel.outcomes import Environment, RunFacts
 from pytest_distparallel.settings import Settings
 from pytest_distparallel.wording import simulation_notice
@@ -58,6 +61,7 @@ def doctor(pytest_arguments: Sequence[str]) -> int:
     status = int(pytest.main([*_SESSION, *pytest_arguments], plugins=[witness]))
     if witness.settings is None:
         return status
+    _show_private_names()
     _show("Found", _found(witness.settings, witness.described))
     if witness.environment is None:
         print("\nNo all-reduce was tried, for the reason given above.")
@@ -74,7 +78,8 @@ def doctor(pytest_arguments: Sequence[str]) -> int:
 
 
 def findings(survey: Survey, described: Device | None) -> Iterator[Row]:
-    yield "torch", survey.torch_version
+    is_newer = name_check.is_newer_than_tested("torch", survey.torch_version)
+    yield "torch", survey.torch_version + ", which is newer than any tested" * is_newer
     if (device := described or survey.accelerator) is None:
         yield "accelerator", "none that this torch can communicate on"
     else:
@@ -115,6 +120,18 @@ def _found(settings: Settings, described: Device | None) -> Iterator[Row]:
         yield "torch", f"cannot be asked: {type(error).__name__}: {error}"
     else:
         yield from findings(survey, described)
+
+
+def _show_private_names() -> None:
+    if "torch" not in sys.modules:
+        return
+    print("\nPrivate names that the plugin relies on")
+    for feature in relied_on.FEATURES:
+        names, problems = name_check.needed_names(feature), name_check.problems(feature)
+        found = f"{len(names) - len(problems)} of {len(names)} found"
+        listed = " ".join(name.path for name in names)
+        print(f"  {feature.title}: {found}")
+        print(textwrap.indent("\n".join(problems) or textwrap.fill(listed, 96), "    "))
 
 
 def _show(title: str, rows: Iterator[Row]) -> None:

@@ -9,6 +9,7 @@ import signal
 import subprocess
 import sys
 import tempfile
+from collections.abc import Set
 from dataclasses import asdict, replace
 from typing import Any
 
@@ -22,6 +23,7 @@ from pytest_distparallel.host.detaching import fork
 from pytest_distparallel.host.hazards import Hazards
 from pytest_distparallel.host.import_watch import ImportWatch
 from pytest_distparallel.host.spawn import python_command
+from pytest_distparallel.internals import name_check, relied_on
 from pytest_distparallel.rank import threads
 from pytest_distparallel.settings import Settings
 from pytest_distparallel.wire import lifetime
@@ -43,6 +45,7 @@ def import_requirements(config: pytest.Config, settings: Settings) -> None:
             f"torch {torch.__version__} will not do: "
             "install torch 2.8 or later, built with torch.distributed"
         )
+    require(relied_on.RANKS)
     if settings.imports and str(config.invocation_params.dir) not in sys.path:
         sys.path.append(str(config.invocation_params.dir))
     for module in settings.imports:
@@ -54,6 +57,28 @@ def import_requirements(config: pytest.Config, settings: Settings) -> None:
                 f"--dist-import={module}: {cause}; give a module that Python can import"
             ) from None
     _load_backends(settings.backend)
+
+
+def require(feature: relied_on.Feature) -> None:
+    for problem in name_check.problems(feature):
+        raise pytest.UsageError(problem)
+
+
+def check_names(settings: Settings, levels: Set[str]) -> list[str]:
+    """For a run with these levels of checks. Gives the problems with which it can go on."""
+    is_used = {
+        relied_on.CHECKS: bool(levels - {"off"}),
+        relied_on.RACES: "all" in levels,
+        relied_on.FSDP: bool(levels - {"off"}),
+        relied_on.DTENSOR: True,
+        relied_on.PARITY: "pytest_distparallel.parity" in sys.modules,
+        relied_on.ADOPTION: settings.adopt,
+    }
+    used = [feature for feature in is_used if is_used[feature]]
+    for feature in used:
+        if settings.strict or not feature.fallback:
+            require(feature)
+    return [problem for feature in used for problem in name_check.problems(feature)[:1]]
 
 
 def _load_backends(backend: str | None) -> None:

@@ -75,6 +75,8 @@ class _Controller:
         self._hosts = Hosts()
         self._method, self._hazards = methods.StartMethod("spawn"), Hazards()
         self._on_cpu = True
+        self._plans: dict[pytest.Item, Plan] = {}
+        self._shortcomings: list[str] = []
 
     def start(self) -> None:
         config = self._config
@@ -117,6 +119,11 @@ class _Controller:
             self._hazards = replace(self._hazards, driver=selection.device.type, only_asked=False)
         self._method = methods.choose_start_method(settings.start_method, self._hazards)
         self._on_cpu = selection.device.tensor_type == "cpu"
+        self._plans = {item: self._plan(item, selection) for item in self._items}
+        levels = {plan.kind.checks for plan in self._plans.values()}
+        self._shortcomings = detection.check_names(
+            settings, levels or {check_level(None, selection, settings)}
+        )
         return selection
 
     def _keys(self) -> list[str]:
@@ -176,7 +183,7 @@ class _Controller:
     def _take_over(self, selection: Selection) -> None:
         import torch
 
-        config, settings, hosts = self._config, self._settings, self._hosts
+        config, settings, hosts, plans = self._config, self._settings, self._hosts, self._plans
         here = min(self._torchrun.local_size if self._torchrun else math.inf, selection.world_size)
         environment = Environment(
             selection.device.type,
@@ -194,8 +201,8 @@ class _Controller:
         if terminal := config.pluginmanager.get_plugin("terminalreporter"):
             summary.announce(terminal, environment)
             summary.announce_checks(terminal, check_level(None, selection, settings), settings.vary)
-        if self._method.warning:
-            notify(config, self._method.warning)
+        for warning in filter(None, [self._method.warning, *self._shortcomings]):
+            notify(config, warning)
         basetemp, console = self._basetemp(), Console(config)
         narrator = Narrator(
             str(config.invocation_params.dir),
@@ -224,7 +231,6 @@ class _Controller:
             pools.close(hurry=kind is KeyboardInterrupt)
             report_at_the_end(self._session, pools.take_aftermath(), settings.strict, error)
 
-        plans = {item: self._plan(item, selection) for item in self._items}
         borrowers = {i: p.kind.size for i, p in plans.items() if marking.LAUNCHES_RANKS in i.stash}
         dispatched = {item: plan for item, plan in plans.items() if item not in borrowers}
         dispatcher = Dispatcher(

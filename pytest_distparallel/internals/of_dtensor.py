@@ -1,4 +1,4 @@
-"""Private names of DTensor and its meshes. tests/internals/test_internals.py notices a move."""
+"""Private names of DTensor and its meshes."""
 
 from __future__ import annotations
 
@@ -26,9 +26,13 @@ def watch_new_meshes(observer: Callable[[], None]) -> None:
     DeviceMesh.__init__ = watched  # type: ignore[method-assign,assignment]
 
 
+def is_loaded() -> bool:
+    return "torch.distributed.tensor" in sys.modules
+
+
 def sharding_caches() -> Iterator[Callable[[], None]]:
     """A function that clears each of DTensor's caches that is keyed by a mesh."""
-    if "torch.distributed.tensor" not in sys.modules:
+    if not is_loaded():
         return
     from torch.distributed.tensor import DTensor, _redistribute
 
@@ -69,10 +73,10 @@ class EmbeddingMasks:
         self._used = used = {}
         materialize = buffer_class.materialize_mask
 
-        def materialize_mask(buffer: Any, mask: torch.Tensor) -> None:
+        def materialize_mask(buffer: Any, *arguments: Any, **keywords: Any) -> Any:
             if not is_compiling():
                 used[id(buffer)] = buffer
-            materialize(buffer, mask)
+            return materialize(buffer, *arguments, **keywords)
 
         buffer_class.materialize_mask = materialize_mask
 

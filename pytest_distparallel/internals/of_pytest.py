@@ -1,4 +1,4 @@
-"""Private names of pytest and pluggy. tests/internals/test_internals.py fails when one moves."""
+"""Private names of pytest and pluggy."""
 
 from __future__ import annotations
 

@@ -1,4 +1,4 @@
-"""Private names of torch. tests/internals/test_internals.py fails when one moves."""
+"""Private names of torch."""
 
 from __future__ import annotations
 
@@ -14,6 +14,7 @@ import torch as real_torch
 from torch._C._dynamo import eval_frame
 from torch.distributed import distributed_c10d
 
+from pytest_distparallel.internals.of_torch_porting import backend_to_split
 from pytest_distparallel.internals.originals import ctypes, functools, sys
 from pytest_distparallel.internals.torch_originals import dist, torch
 
@@ -104,10 +105,10 @@ def splits_default_group(request: GroupRequest, is_member: bool) -> bool:
     world, find = dist.group.WORLD, distributed_c10d._get_split_source
     if world is None or world.bound_device_id is None:
         return False
-    knows_backend = len(inspect.signature(find).parameters) > 1
+    knows_backend = "requested_backend" in inspect.signature(find).parameters
     if knows_backend and getattr(request.backend_options, "lazy_init", False):
         return False
-    source = find(world, *[request.backend] * knows_backend)
+    source = backend_to_split(world, request.backend)
     # gloo can be split by `split_group` alone.
     if not hasattr(source, "perform_nocolor_split"):
         return False
@@ -176,7 +177,7 @@ def groups_in_a_batch() -> Collection[dist.ProcessGroup]:
 
 def set_default_group_timeout(timeout: timedelta) -> None:
     """New groups do not inherit the default group's timeout, and NCCL's own is 10 minutes."""
-    distributed_c10d._get_default_timeout = lambda backend: timeout
+    distributed_c10d._get_default_timeout = lambda *_, **__: timeout
 
 
 def intercept_rendezvous(store_at: Callable[[int, int], dist.Store | None]) -> None:
@@ -184,11 +185,10 @@ def intercept_rendezvous(store_at: Callable[[int, int], dist.Store | None]) -> N
     module: Any = importlib.import_module("torch.distributed.rendezvous")
     create = module._create_c10d_store
 
-    def create_or_reuse(
-        host: str, port: int, rank: int, size: int, *rest: Any, **named: Any
-    ) -> Any:
-        store = store_at(port, size)
-        return create(host, port, rank, size, *rest, **named) if store is None else store
+    def create_or_reuse(*arguments: Any, **keywords: Any) -> Any:
+        given = inspect.signature(create).bind(*arguments, **keywords).arguments
+        store = store_at(given["port"], given["world_size"])
+        return create(*arguments, **keywords) if store is None else store
 
     module._create_c10d_store = create_or_reuse
 

@@ -71,14 +71,16 @@ def after_each_comm_hook(observer: Callable[[object], None]) -> None:
     distributed: Any = real_torch.distributed
     register = distributed._register_comm_hook
 
-    def observed(reducer: object, state: object, hook: Callable[..., object]) -> None:
+    def observed(
+        reducer: object, state: object, hook: Callable[..., object], *rest: object
+    ) -> None:
         @functools.wraps(hook)
         def run(state: object, bucket: object) -> object:
             __tracebackhide__ = True
             observer(future := hook(state, bucket))
             return future
 
-        register(reducer, state, run)
+        register(reducer, state, run, *rest)
 
     distributed._register_comm_hook = observed
 

@@ -9,6 +9,7 @@ from typing import Any
 
 from torch.distributed import _composable_state
 
+from pytest_distparallel.internals import name_check, relied_on
 from pytest_distparallel.internals.originals import sys, weakref
 from pytest_distparallel.internals.torch_originals import torch
 
@@ -41,6 +42,7 @@ def note_each_sharding(note: Callable[[], object]) -> None:
 
 class WrappedModules:
     def __init__(self) -> None:
+        self._knows_fsdp = not name_check.problems(relied_on.FSDP)
         self._units: weakref.WeakKeyDictionary[Any, Found] = weakref.WeakKeyDictionary()
         # Each DDP that has been seen, with the ids of its parameters.
         self._replicas: list[tuple[weakref.ref[Any], set[int]]] = []
@@ -48,6 +50,8 @@ class WrappedModules:
     def of_frame(self, frame: FrameType) -> Found | None:
         """For a frame in one of MODULES. None if a frame further out may know."""
         module, names = frame.f_globals["__name__"], frame.f_code.co_varnames
+        if module != DDP and not self._knows_fsdp:
+            return None
         if module == FSDP1 and "state" in names and "handle" in names:
             return _flat_unit(frame.f_locals["state"], frame.f_locals.get("handle"))
         owner = frame.f_locals.get("self") if names[:1] == ("self",) else None

@@ -7,7 +7,7 @@ from typing import Any
 
 import pytest
 
-from pytest_distparallel.internals import of_dtensor, of_python, of_torch
+from pytest_distparallel.internals import name_check, of_dtensor, of_python, of_torch, relied_on
 from pytest_distparallel.internals.torch_originals import dist, torch
 from pytest_distparallel.rank.baseline import Baseline, changes_between, read_state
 from pytest_distparallel.rank.import_effects import ImportEffects
@@ -32,6 +32,8 @@ class Reset:
         self._leaked_groups = 0
         self._made_mesh = False
         self._wider_fixtures: set[pytest.FixtureDef[Any]] = set()
+        self._knows_dtensor = not name_check.problems(relied_on.DTENSOR)
+        may_patch &= self._knows_dtensor
         self._masks = of_dtensor.EmbeddingMasks() if may_patch else None
         if may_patch:
             of_dtensor.watch_new_meshes(self._before_new_mesh)
@@ -74,6 +76,8 @@ class Reset:
             return "a batch of calls was left open"
         if set(active_threads()) - self._known_threads - self._imports.threads:
             return "a thread is still running"
+        if not self._knows_dtensor and of_dtensor.is_loaded():
+            return "DTensor's caches cannot be cleared on this torch"
         made_group = self._group_seeds != of_torch.group_name_seeds()
         has_masks = self._masks is not None and self._masks.any_left_over()
         if has_masks or self._made_mesh or made_group:

@@ -24,6 +24,15 @@ def announce(terminal: Any, environment: Environment) -> None:
         f"world size {environment.world_size}{machines}{sharing}, "
         f"start method {environment.start_method}, torch {environment.torch_version}"
     )
+    # Here, as every pytest run imports this module.
+    from pytest_distparallel.internals import name_check, relied_on
+
+    if name_check.is_newer_than_tested("torch", environment.torch_version):
+        newest = relied_on.NEWEST_TESTED["torch"]
+        terminal.write_line(
+            f"distparallel: this torch is newer than any tested, of which {newest} is the newest",
+            yellow=True,
+        )
     if environment.simulated:
         terminal.write_line(f"distparallel: {simulation_notice(environment.device)}", yellow=True)
     if environment.spawn_reason:

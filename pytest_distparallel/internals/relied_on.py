@@ -1,0 +1,220 @@
+"""The private names of torch, pytest and Python that each feature relies on.
+
+A name that is only used where it exists is not here. tests/internals keeps this list in step with
+the code beside it.
+"""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+
+# The newest release of each that the project's tests have passed on.
+NEWEST_TESTED = {"torch": "2.16", "pytest": "9.2", "Python": "3.15"}
+
+
+@dataclass(frozen=True)
+class Name:
+    module: str
+    # Within the module, such as "Work._source_rank".
+    path: str
+    # The release of its library from which it is needed.
+    since: str = "0"
+    # Only instances have it, so it is looked for in the module's source.
+    is_of_instances: bool = False
+    # For a function that we call, how many arguments we give it by position.
+    arguments: int | None = None
+    # The parameters that we know by name, and those that only some releases have.
+    parameters: Sequence[str] = ()
+    optional_parameters: Sequence[str] = ()
+
+    @property
+    def library(self) -> str:
+        root = self.module.partition(".")[0]
+        return {"torch": "torch", "_pytest": "pytest", "pluggy": "pytest"}.get(root, "Python")
+
+    def __str__(self) -> str:
+        return f"{self.module}.{self.path}"
+
+
+@dataclass(frozen=True, eq=False)
+class Feature:
+    title: str
+    # How to do without it, if that is up to the user.
+    way_round: str | None
+    names: Sequence[Name]
+    # What a run does without it, if it need not stop.
+    fallback: str | None = None
+
+
+def _in(module: str, paths: str, since: str = "0") -> list[Name]:
+    return [Name(module, path, since) for path in paths.split()]
+
+
+def _on_instances(module: str, attributes: str, since: str = "0") -> list[Name]:
+    return [Name(module, attribute, since, True) for attribute in attributes.split()]
+
+
+_C10D = "torch.distributed.distributed_c10d"
+_HARNESS = "torch.testing._internal.common_distributed"
+_SPLIT_SOURCE = Name(
+    _C10D, "_get_split_source", arguments=1, optional_parameters=["requested_backend"]
+)
+
+RANKS = Feature(
+    "running tests on ranks",
+    None,
+    [
+        *_in("torch", "_GLOBAL_DEVICE_CONTEXT _tensor_str.PRINT_OPTS library._scoped_library"),
+        *_in("torch", "_ops.OpOverload.redispatch"),
+        *_on_instances("torch._ops", "_schema"),
+        *_in("torch._C", "_current_graph_task_id _DisableTorchDispatch DisableTorchFunction"),
+        *_in("torch._C", "_len_torch_dispatch_stack _len_torch_function_stack"),
+        *_in("torch._C", "_dispatch_get_all_op_names _dispatch_keyset_full_after"),
+        *_in("torch._C", "DispatchKey.BackendSelect DispatchKey.CompositeImplicitAutograd"),
+        *_in("torch._C._dynamo.eval_frame", "_FrameAction _FrameExecStrategy"),
+        *_in("torch._C._dynamo.eval_frame", "set_code_exec_strategy"),
+        *_in("torch._dynamo.convert_frame", "input_codes.seen"),
+        *_in("torch.utils._python_dispatch", "TorchDispatchMode"),
+        *_in("torch.distributed._composable_state", "_module_state_mapping _get_module_state"),
+        *_in("torch.distributed.device_mesh", "_mesh_resources.mesh_stack"),
+        *_in(_C10D, "_world.pg_map _world.pg_names _world.pg_group_ranks _world.group_count"),
+        *_in(_C10D, "_world.pg_backend_config _world.pg_coalesce_state"),
+        *_in(_C10D, "ProcessGroup._get_backend ProcessGroup.unbox"),
+        Name(
+            "torch.distributed.rendezvous", "_create_c10d_store", parameters=["port", "world_size"]
+        ),
+        Name("_pytest.runner", "runtestprotocol", arguments=1, parameters=["nextitem"]),
+        Name("_pytest.runner", "SetupState.teardown_exact", arguments=2),
+        Name("_pytest.skipping", "evaluate_skip_marks", arguments=1),
+        Name("_pytest.skipping", "evaluate_xfail_marks", arguments=1),
+        Name("_pytest.warnings", "catch_warnings_for_item", arguments=4),
+        Name("_pytest.logging", "catching_logs", arguments=1, parameters=["level"]),
+        Name("pluggy", "HookCaller._remove_plugin", arguments=2),
+        *_on_instances("_pytest.capture", "_global_capturing _method"),
+        *_on_instances("_pytest._io.terminalwriter", "_file"),
+        *_on_instances("_pytest.logging", "_when"),
+        *_on_instances("_pytest.python", "_calls _idlist _request"),
+        *_on_instances("_pytest.runner", "_setupstate"),
+        *_on_instances("_pytest.tmpdir", "_basetemp _given_basetemp"),
+        *_in("atexit", "_clear _run_exitfuncs"),
+        *_in("importlib._bootstrap", "_ModuleLockManager"),
+        *_in("logging", "_handlerList"),
+        *_in("os", "environb._data"),
+        *_in("subprocess", "_args_from_interpreter_flags"),
+        *_in("sys", "_xoptions"),
+        *_in("threading", "_active _DummyThread _shutdown"),
+    ],
+)
+CHECKS = Feature(
+    "the checks",
+    "pass --dist-checks=off",
+    [
+        Name(
+            _C10D,
+            "_new_process_group_helper",
+            parameters=[
+                *("group_name", "global_ranks_in_group", "group_rank", "group_size"),
+                *("backend", "backend_options", "timeout"),
+            ],
+        ),
+        _SPLIT_SOURCE,
+        *_in(_C10D, "_get_default_timeout BackendConfig.get_device_backend_map"),
+        *_in(_C10D, "ProcessGroup._start_coalescing ProcessGroup._end_coalescing"),
+        *_in(_C10D, "ProcessGroup.split_group", since="2.9"),
+        *_in(_C10D, "Work.unbox Work._source_rank Work.get_future_result"),
+        *_in("torch._C._distributed_c10d", "Backend.Options._timeout"),
+        *_in("torch.distributed.c10d_logger", "_c10d_logger"),
+        *_in("torch", "autograd._engine_run_backward autograd.Variable._execution_engine"),
+        *_in("torch._C", "Future _collect_all _current_autograd_node"),
+        *_in("torch.distributed.rpc.api", "_is_current_rpc_agent_set"),
+    ],
+)
+RACES = Feature(
+    "the checks at the level all",
+    "pass --dist-checks=default",
+    [
+        *_in("torch._C", "_get_dispatch_stack_at _has_storage _dispatch_keys"),
+        *_in("torch._C", "_push_on_torch_dispatch_stack _pop_torch_dispatch_stack"),
+        *_in("torch._C", "_dispatch_has_kernel_for_dispatch_key"),
+        *_in("torch", "distributed._register_comm_hook"),
+        *_on_instances("torch._ops", "_op_dk"),
+        *_in("concurrent.futures._base", "_AcquireFutures Future._invoke_callbacks"),
+        *_on_instances("concurrent.futures._base", "_state __get_result"),
+        *_in("concurrent.futures.thread", "_WorkItem.run"),
+        *_in("queue", "Queue._put Queue._get"),
+    ],
+)
+FSDP = Feature(
+    "the check of FSDP's modules",
+    None,
+    [
+        *_in("torch", "nn.Module._call_impl"),
+        *_on_instances("torch.distributed.fsdp._fully_shard._fsdp_param_group", "_module_fqn"),
+        *_on_instances("torch.distributed.fsdp._fully_shard._fsdp_state", "_state_ctx all_states"),
+        *_on_instances("torch.distributed.fsdp._fully_shard._fsdp_state", "_modules"),
+        *_on_instances("torch.distributed.fsdp._runtime_utils", "_exec_order_data"),
+        *_on_instances("torch.distributed.fsdp._flat_param", "_fqns"),
+    ],
+    fallback="FSDP's modules are not compared",
+)
+DTENSOR = Feature(
+    "clearing DTensor's caches",
+    None,
+    [
+        *_in("torch.distributed.tensor._api", "DTensor._op_dispatcher"),
+        *_on_instances("torch.distributed.tensor._dispatch", "sharding_propagator"),
+        *_on_instances("torch.distributed.tensor._sharding_prop", "propagate_op_sharding cache"),
+        *_in("torch.distributed.tensor._redistribute", "_gen_transform_infos"),
+        *_in("torch.distributed.tensor._redistribute", "clear_redistribute_planner_cache", "2.10"),
+        *_in("torch._C", "_clear_DTensor_sharding_propagator_cache", since="2.10"),
+        *_in("torch.distributed.tensor._ops._mask_buffer", "MaskBuffer.materialize_mask", "2.11"),
+        *_on_instances("torch.distributed.tensor._ops._mask_buffer", "refcount", since="2.11"),
+        *_in("torch.distributed.tensor._random", "_rng_tracker"),
+    ],
+    fallback="ranks that have imported DTensor are replaced after each test",
+)
+PARITY = Feature(
+    "parity",
+    "deselect the tests that import it",
+    [
+        *_in("torch._decomp", "decomposition_table"),
+        *_in("torch._higher_order_ops.flex_attention", "math_attention"),
+        *_in("torch._library.custom_ops", "CustomOpDef"),
+        *_in("torch.utils._python_dispatch", "_disable_current_modes"),
+    ],
+)
+ADOPTION = Feature(
+    "adopting other harnesses' tests",
+    "leave out --dist-adopt",
+    [
+        *_in(_HARNESS, "get_timeout TEST_SKIPS MultiProcessTestCase._current_test_name"),
+        *_in(_HARNESS, "MultiProcessTestCase.destroy_pg_upon_exit"),
+        Name(_HARNESS, "MultiProcessTestCase._start_processes", arguments=2),
+        Name(_HARNESS, "MultiProcessTestCase._join_processes", arguments=2),
+        Name(_HARNESS, "MultiProcessTestCase._run", arguments=4),
+        Name(_HARNESS, "MultiProcessTestCase.run_test", arguments=3),
+        Name(_HARNESS, "MultiProcContinuousTest._spawn_processes", "2.9", arguments=1),
+        Name(_HARNESS, "MultiProcContinuousTest._init_pg", "2.9", arguments=3),
+        Name(_HARNESS, "MultiProcContinuousTest._run_test_given_id", "2.9", arguments=1),
+        *_on_instances(_HARNESS, "_processes_spawned", since="2.9"),
+        *_in("torch.testing._internal.common_utils", "set_rng_seed SEED"),
+        *_in("multiprocessing.process", "BaseProcess._bootstrap"),
+        *_on_instances("multiprocessing.process", "_config _target"),
+        *_on_instances("multiprocessing.resource_tracker", "_resource_tracker _fd _pid"),
+        *_on_instances("threading", "_daemonic"),
+        *_in("warnings", "_processoptions"),
+    ],
+)
+SIM = Feature(
+    "the simulated device",
+    "pass --dist-device=cpu",
+    [
+        _SPLIT_SOURCE,
+        Name("torch", "_register_device_module", arguments=2),
+        *_in("torch._C", "_get_privateuse1_backend_name"),
+        *_in(_C10D, "Backend.backend_capability ProcessGroup._device_types"),
+        *_in(_C10D, "ProcessGroup._register_backend ProcessGroup._set_default_backend"),
+    ],
+)
+FEATURES = (RANKS, CHECKS, RACES, FSDP, DTENSOR, PARITY, ADOPTION, SIM)
