@@ -14,22 +14,25 @@ from pathlib import Path
 from typing import Any
 
 CI = Path(__file__).resolve().parent
+NEWEST_TORCH = (CI.parent / "requirements-newest.txt").read_text().split("torch==")[1].strip()
 
 
 @dataclass(frozen=True)
 class Job:
     name: str
     device: str
+    # A release, "newest" or "nightly".
     torch: str
-    # The workflow installs this Python. A local run uses the one at hand, unless `pytest` is set.
+    # The workflow installs this Python. A local run uses the one at hand, unless `needs_python`.
     python: str
     extras: str
     arguments: list[str]
     runner: list[str]
     # The repository variable that must be "true" for the workflow to run this job.
     enabled_by: str | None = None
-    # A job that names a pytest vouches for versions, so it must run on this one and on `python`.
+    # A job that vouches for these versions must run on them.
     pytest: str | None = None
+    needs_python: bool = False
 
     @property
     def enabled(self) -> bool:
@@ -40,12 +43,14 @@ class Job:
         """What ci/environment.sh is to install."""
         chosen = {"TORCH_VERSION": self.torch, "EXTRAS": self.extras}
         chosen["WITH_PYTEST"] = self.pytest or ""
-        if self.pytest:
+        if self.needs_python:
             chosen["PYTHON"] = os.environ.get("PYTHON") or f"python{self.python}"
         return chosen
 
     @property
     def hosting(self) -> str:
+        if self.torch == "nightly":
+            return "scheduled"
         return "self-hosted" if "self-hosted" in self.runner else "hosted"
 
 
@@ -74,9 +79,14 @@ def shortfalls(
     if environment is None:
         yield "reported no distributed test"
         return
-    versions = [("torch", job.torch, environment["torch_version"])]
-    if job.pytest:
+    torch, versions = environment["torch_version"], []
+    if job.torch != "nightly":
+        versions.append(("torch", NEWEST_TORCH if job.torch == "newest" else job.torch, torch))
+    elif ".dev" not in torch:
+        yield f"is for a nightly torch but ran on {torch}: set PIP_EXTRA_INDEX_URL to their index"
+    if job.needs_python:
         versions.append(("Python", job.python, software["python"]))
+    if job.pytest:
         versions.append(("pytest", job.pytest, software["pytest"]))
     for name, wanted, found in versions:
         if not f"{found.partition('+')[0]}.".startswith(f"{wanted}."):
@@ -97,7 +107,7 @@ def main() -> int:
     commands = parser.add_subparsers(dest="command", required=True)
     commands.add_parser("list", help="show every job")
     github = commands.add_parser("github", help="print the enabled jobs for a workflow's matrix")
-    github.add_argument("hosting", choices=["hosted", "self-hosted"])
+    github.add_argument("hosting", choices=["hosted", "self-hosted", "scheduled"])
     runner = commands.add_parser("run", help="run one job and write REPORTS/JOB.json")
     runner.add_argument("--reports", type=Path, default=CI.parent / "reports")
     runner.add_argument("job", choices=jobs)
@@ -112,7 +122,8 @@ def main() -> int:
         return 0
     for job in jobs.values():
         condition = f", in the workflow if {job.enabled_by} is true" if job.enabled_by else ""
-        pins = f", Python {job.python}, pytest {job.pytest}" if job.pytest else ""
+        pins = f", Python {job.python}" * job.needs_python
+        pins += f", pytest {job.pytest}" if job.pytest else ""
         print(f"{job.name:16}{job.device}, torch {job.torch}{pins}{condition}")
     return 0
 

@@ -10,6 +10,9 @@ import pytest
 from report_samples import ROOT
 from shell import kept_variables
 
+from pytest_distparallel.internals.relied_on import NEWEST_TESTED
+
+NEWEST = (ROOT / "requirements-newest.txt").read_text().split("==")[1].strip()
 JOBS = json.loads((ROOT / "ci/matrix.json").read_text())
 SWITCHES = {job["enabled_by"]: job["name"] for job in JOBS if "enabled_by" in job}
 WORKFLOWS = {
@@ -35,6 +38,7 @@ sys.exit(int(os.environ.get("STATUS", 0 if found else 4)))
 @pytest.fixture
 def matrix(tmp_path):
     shutil.copytree(ROOT / "ci", tmp_path / "ci")
+    shutil.copy(ROOT / "requirements-newest.txt", tmp_path)
     (tmp_path / "ci/suites").write_text(RECORDING_SUITES)
     (tmp_path / "ci/suites").chmod(0o755)
     (tmp_path / "reports").mkdir()
@@ -65,8 +69,24 @@ def test_no_self_hosted_job_is_the_text_that_the_workflow_looks_for(matrix):
 
 def test_no_variable_adds_a_self_hosted_job_to_the_hosted_ones(matrix):
     hosted = names(matrix("github", "hosted", **dict.fromkeys(SWITCHES, "true")))
-    on_cpu = ["oldest", "exhaustive", "cpu-torch2.8", "cpu-torch2.13", "cpu-torch2.14"]
-    assert hosted == [*on_cpu, "sim", "sim-torch2.14"]
+    assert {"oldest", "newest", "cpu-newest", "sim-newest"} <= set(hosted)
+    assert not {*SWITCHES.values(), "nightly"} & set(hosted)
+
+
+def test_only_the_scheduled_workflow_tries_the_nightly_torch(matrix):
+    assert names(matrix("github", "scheduled")) == ["nightly", "cpu-nightly", "sim-nightly"]
+    assert [name for name, text in WORKFLOWS.items() if "scheduled" in text] == ["nightly.yml"]
+    assert matrix("run", "cpu-nightly", FOUND="2.99.0.dev20300101+cpu").returncode == 0
+    result = matrix("run", "cpu-nightly", FOUND=NEWEST)
+    assert result.returncode == 1 and f"is for a nightly torch but ran on {NEWEST}" in result.stderr
+
+
+def test_the_newest_job_runs_on_what_the_plugin_calls_the_newest_tested(matrix):
+    assert NEWEST.startswith(f"{NEWEST_TESTED['torch']}.")
+    python = f"{NEWEST_TESTED['Python']}.0"
+    assert matrix("run", "newest", FOUND=NEWEST, FOUND_PYTHON=python).returncode == 0
+    assert matrix("run", "newest", FOUND=NEWEST, FOUND_PYTHON="3.11.7").returncode == 1
+    assert matrix("run", "newest", FOUND="2.13.0", FOUND_PYTHON=python).returncode == 1
 
 
 def test_only_a_workflow_that_no_fork_can_start_has_self_hosted_jobs():
@@ -123,13 +143,13 @@ def test_the_oldest_job_fails_on_any_other_version(matrix, variable, version):
 
 @pytest.mark.parametrize("job", ["cuda", "xpu", "cuda-shared"])
 def test_a_job_needs_two_ranks_to_pass(matrix, tmp_path, job):
-    assert matrix("run", job, FOUND="2.14.1", RANKS="2").returncode == 0
-    result = matrix("run", job, FOUND="2.14.1", RANKS="1")
+    assert matrix("run", job, FOUND=NEWEST, RANKS="2").returncode == 0
+    result = matrix("run", job, FOUND=NEWEST, RANKS="1")
     assert result.returncode == 1 and f"{job} ran at world size 1" in result.stderr
     assert (tmp_path / f"reports/{job}.json").exists()
 
 
-@pytest.mark.parametrize("variables", [{"FOUND": "2.14.1", "RANKS": "0"}, {"STATUS": "0"}])
+@pytest.mark.parametrize("variables", [{"FOUND": NEWEST, "RANKS": "0"}, {"STATUS": "0"}])
 def test_a_job_cannot_pass_without_showing_its_world(matrix, variables):
     result = matrix("run", "cuda", **variables)
     assert result.returncode == 1 and "no distributed test" in result.stderr
@@ -137,7 +157,7 @@ def test_a_job_cannot_pass_without_showing_its_world(matrix, variables):
 
 @pytest.mark.parametrize("ranks", ["1", "4"])
 def test_a_job_keeps_the_status_of_a_run_that_failed(matrix, ranks):
-    assert matrix("run", "cuda", FOUND="2.14.1", RANKS=ranks, STATUS="2").returncode == 2
+    assert matrix("run", "cuda", FOUND=NEWEST, RANKS=ranks, STATUS="2").returncode == 2
 
 
 @pytest.mark.parametrize(
@@ -145,11 +165,11 @@ def test_a_job_keeps_the_status_of_a_run_that_failed(matrix, ranks):
     [
         ("sim", "2.13.0", "sim", "--dist-world-size=4 suites"),
         ("sim-torch2.14", "2.14.1", "sim", "--dist-world-size=4 suites"),
-        ("cuda-shared", "2.14.1", "cuda", "--dist-world-size=4 --dist-share-devices suites"),
+        ("cuda-shared", "newest", "cuda", "--dist-world-size=4 --dist-share-devices suites"),
     ],
 )
 def test_jobs_without_four_devices_still_run_four_ranks(matrix, job, torch, device, arguments):
-    result = matrix("run", job, FOUND=torch)
+    result = matrix("run", job, FOUND=torch.replace("newest", NEWEST))
     assert result.returncode == 0
     assert result.stdout.startswith(f"{torch} suites --dist-strict --dist-device={device} ")
     assert result.stdout.endswith(f" {arguments}\n")

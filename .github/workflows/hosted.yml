@@ -4,14 +4,14 @@ name: Hosted
 on: workflow_call
 
 env:
-  # PyPI's torch is the 5.5 GB CUDA build, and `check` installs torch twice on a 14 GB disk.
+  # PyPI's torch is the 5.5 GB CUDA build, and `check` installs torch three times on a 14 GB disk.
   # pip ranks this index's 2.13.0+cpu above PyPI's 2.13.0.
   PIP_EXTRA_INDEX_URL: ${{ vars.CPU_INDEX_URL || 'https://download.pytorch.org/whl/cpu' }}
 
 jobs:
   check:
     runs-on: ubuntu-latest
-    timeout-minutes: 45
+    timeout-minutes: 60
     steps:
       - uses: actions/checkout@v5
       - uses: actions/setup-python@v6
