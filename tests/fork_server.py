@@ -10,6 +10,7 @@ The server never imports the plugin, so each run loads that afresh.
 
 import contextlib
 import ctypes
+import gc
 import importlib
 import json
 import multiprocessing.process
@@ -155,6 +156,8 @@ def _main(descriptor, *modules):
     for module in modules:
         importlib.import_module(module)
     sys.stdout.flush()
+    # Or each run would spend half its time collecting torch's objects, most of it as it exits.
+    gc.freeze()
     connection, log = _serve(socket.socket(fileno=int(descriptor)))
     with socket.socket(fileno=connection) as tests:
         _take_on(**json.loads(_read_line(tests)))

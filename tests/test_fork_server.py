@@ -34,7 +34,7 @@ DESCRIBES_ITSELF = """
             "descriptors": sorted(os.listdir("/proc/self/fd")),
             "streams": [(s.encoding, s.line_buffering) for s in (sys.__stdout__, sys.__stderr__)],
             "threads": threading.active_count(),
-            "collector": [gc.isenabled(), gc.get_freeze_count()],
+            "collector": gc.isenabled(),
             "plugin": sorted(name for name in sys.modules if "distparallel" in name),
         }
         with open("facts", "w") as file:
@@ -116,6 +116,9 @@ def test_the_exit_waits_for_threads_calls_handlers_and_flushes(project):
         conftest="""
             import atexit, threading
 
+            NEVER_CLOSED = open("file", "w")
+            NEVER_CLOSED.write("buffered")
+
             def pytest_unconfigure():
                 threading.Timer(0.2, print, ["from a thread"]).start()
                 atexit.register(print, "from a handler", end="")
@@ -125,6 +128,7 @@ def test_the_exit_waits_for_threads_calls_handlers_and_flushes(project):
     run = project.run()
     assert run.status == 1
     assert run.output.endswith("from a thread\nfrom a handler")
+    assert (project.folder / "file").read_text() == "buffered"
 
 
 def test_the_server_ends_with_tests_that_are_killed(project):
