@@ -2,6 +2,8 @@
 
 from __future__ import annotations
 
+import functools
+import os
 from collections.abc import Callable
 from datetime import timedelta
 from typing import Any
@@ -32,7 +34,10 @@ def load(announce: Callable[[str], None]) -> None:
         "sim", device_module, extension().initialize, extension().is_in_bad_fork
     )
     torch.utils.generate_methods_for_privateuse1_backend(for_storage=True)
-    dist.Backend.register_backend("simccl", _create_backend, devices=["sim"])
+    # The first becomes the device's default.
+    for name in dict.fromkeys([backend_name(), "simccl"]):
+        create = functools.partial(_create_backend, name)
+        dist.Backend.register_backend(name, create, extended_api=True, devices=["sim"])
     # A bound world can make a gloo group only if gloo lists its device, as it lists CUDA.
     of_torch_porting.list_device_for_backend("sim", "gloo")
     # As torch does for NCCL (_new_process_group_helper). With no backend named it would choose
@@ -41,14 +46,33 @@ def load(announce: Callable[[str], None]) -> None:
     of_torch_porting.before_each_split(_tell_gloo_its_ranks)
 
 
-def _create_backend(store: Any, rank: int, size: int, timeout: timedelta) -> Any:
+def backend_name() -> str:
+    """Reports and known failures must be able to tell when the release's default is overridden."""
+    is_rewritten = extension().is_rewritten()
+    if is_rewritten == extension().is_rewritten_by_default():
+        return "simccl"
+    return "simccl2" if is_rewritten else "simccl-legacy"
+
+
+def _create_backend(name: str, request: Any, _options: object) -> Any:
+    import torch
     import torch.distributed as dist
 
     # torch has ProcessGroupNCCL split a bound default group, and leaves others to do so themselves.
     world = dist.group.WORLD
-    if world is not None and (parent := of_torch_porting.backend_to_split(world, "simccl")):
+    if (
+        world
+        and world.bound_device_id
+        and (parent := of_torch_porting.backend_to_split(world, name))
+    ):
         parent.perform_nocolor_split(world.bound_device_id)
-    return extension().Simccl(_connect(store, rank, size, timeout), _connect)
+    rank, members = request.group_rank, request.global_ranks_in_group
+    global_rank = members[rank] if members else rank
+    if extension().binds_itself() and request.process_group.bound_device_id is None:
+        index = int(os.environ.get("LOCAL_RANK", global_rank)) % extension().device_count()
+        request.process_group.bound_device_id = torch.device("sim", index)
+    wire = _connect(request.store, rank, request.group_size, request.timeout)
+    return extension().Simccl(wire, _connect, global_rank)
 
 
 def _connect(store: Any, rank: int, size: int, timeout: timedelta) -> Any:

@@ -42,11 +42,12 @@ def pytest_distparallel_device(name: str) -> Device | None:
         return None
     from pytest_distparallel import Device
     from pytest_distparallel.sim import device_module
+    from pytest_distparallel.sim.loading import backend_name
 
     return Device(
         NAME,
         count=device_module.device_count(),
-        backend="simccl",
+        backend=backend_name(),
         name=device_module.get_device_name(),
         capabilities=frozenset(
             {

@@ -1,5 +1,6 @@
 // simccl: a c10d backend that keeps NCCL's rules. Names in comments are those of the functions in
-// torch/csrc/distributed/c10d/ProcessGroupNCCL.cpp that have the rule.
+// torch/csrc/distributed/c10d/ProcessGroupNCCL.cpp that have the rule, or in c10d/nccl2 for the
+// rewritten backend.
 #pragma once
 
 #include <torch/version.h>
@@ -9,6 +10,7 @@
 #include <torch/csrc/distributed/c10d/Store.hpp>
 
 #include "algorithms.h"
+#include "release.h"
 #include "rules.h"
 #include "work.h"
 
@@ -22,6 +24,7 @@ using Connect = std::function<Wire(const Store&, int, int, std::chrono::millisec
 
 // ncclGroupStart counts for each thread, and nothing is launched until the count is back at 0
 // (NCCL's src/group.cc). ProcessGroupNCCL does not close a group when a check inside it raises.
+// Its rewrite does.
 void check_inside_group(const std::function<void()>& check);
 
 // A class of our own, so that Python can copy it, as split_group does.
@@ -31,10 +34,12 @@ struct GroupOptions final : c10d::Backend::Options {
 
 class Simccl final : public c10d::Backend {
  public:
-  Simccl(Wire wire, Connect connect);
+  Simccl(Wire wire, Connect connect, int global_rank);
 
   // backend.cpp: groups, and the order of their calls.
-  const std::string getBackendName() const override { return "simccl"; }
+  const std::string getBackendName() const override {
+    return is_rewritten() ? "simccl2" : "simccl";
+  }
   c10::intrusive_ptr<Options> getBackendOptions() override {
     return c10::make_intrusive<GroupOptions>(wire_->getBackendOptions()->timeout);
   }
@@ -57,6 +62,8 @@ class Simccl final : public c10d::Backend {
   Handle allreduce_coalesced(Tensors&, const c10d::AllreduceCoalescedOptions&) override;
   Handle reduce(Tensors&, const c10d::ReduceOptions&) override;
   Handle allgather(std::vector<Tensors>&, Tensors&, const c10d::AllgatherOptions&) override;
+  Handle allgather_coalesced(std::vector<Tensors>&, Tensors&,
+                             const c10d::AllgatherOptions&) override;
   Handle _allgather_base(at::Tensor&, at::Tensor&, const c10d::AllgatherOptions&) override;
   Handle allgather_into_tensor_coalesced(Tensors&, Tensors&,
                                          const c10d::AllgatherOptions&) override;
@@ -87,10 +94,25 @@ class Simccl final : public c10d::Backend {
     // Set for a send or a receive.
     int peer = kWholeGroup;
     bool is_barrier = false;
+
+    void add(const Call& other);
+  };
+
+  struct Batch {
+    Call held_back{{}, {}, {}, true};
+    // The rewritten backend looks at a batch's transfers only as it ends, and launches its
+    // collectives at once.
+    std::vector<std::function<Call()>> transfers;
+    sim::Tasks launched;
   };
 
   Handle launch(Call call);
+  bool hold_back(const Call& call);
   c10::Device device_of(const Call& call) const;
+  c10::Device likely_device() const;
+  void connect_first(int communicator, c10::Device device);
+  Exchange gather_list(const Tensors& outputs, const at::Tensor& input) const;
+  Call transfer_call(const Tensors& tensors, int peer, bool is_send) const;
   Handle transfer(Tensors& tensors, int peer, bool is_send);
   // One buffer for each rank: the same for all, for one alone, or equal parts of a whole.
   Buffers for_all(const at::Tensor& tensor) const;
@@ -99,10 +121,12 @@ class Simccl final : public c10d::Backend {
 
   Wire wire_;
   Connect connect_;
-  std::mutex mutex_;
+  int global_rank_;
+  mutable std::mutex mutex_;
+  std::optional<c10::Device> first_device_;
   // The last call of each communicator.
   std::map<int, sim::Tasks> last_;
-  std::optional<Call> batch_;
+  std::optional<Batch> batch_;
   uint64_t launches_ = 0;
 };
 

@@ -9,7 +9,7 @@ namespace {
 Buffers buffers_of(const Tensors& tensors, const char* call) {
   Buffers buffers;
   for (auto& tensor : tensors) {
-    warn_if_strided(tensor, call);
+    check_or_ignore_strides(tensor, call);
     buffers.push_back(buffer_of(tensor));
   }
   return buffers;
@@ -19,7 +19,8 @@ bool have_one_shape(const Tensors& tensors) {
   return std::ranges::all_of(tensors, [&](auto& t) { return t.sizes() == tensors[0].sizes(); });
 }
 
-// Lists of one shape go through a flat copy, so their strides count (allgather, reduce_scatter).
+// On the old backend, lists of one shape go through a flat copy, so their strides count (allgather,
+// reduce_scatter).
 Buffers staging_for(const Tensors& tensors) {
   Buffers staging;
   for (auto& tensor : tensors) {
@@ -59,8 +60,9 @@ Buffers Simccl::parts_of(const at::Tensor& whole) const {
 
 // An all-reduce for which the host waits too.
 Handle Simccl::barrier(const c10d::BarrierOptions& options) {
-  c10::Device device = getBoundDeviceId().value_or(c10::Device(sim::kDeviceType, -1));
-  if (!options.device_ids.empty()) device.set_index(options.device_ids[0]);
+  c10::Device device = likely_device();
+  if (!options.device_ids.empty() && !(is_rewritten() && getBoundDeviceId()))
+    device.set_index(options.device_ids[0]);
   at::Tensor token = at::empty({1}, at::device(device).dtype(at::kFloat));
   Exchange exchange =
       reduce_to("all_reduce", for_all(token), buffer_of(token), c10d::ReduceOp::SUM);
@@ -106,25 +108,43 @@ Handle Simccl::reduce(Tensors& tensors, const c10d::ReduceOptions& options) {
   return launch({exchange, tensors, tensors, options.asyncOp});
 }
 
-Handle Simccl::allgather(std::vector<Tensors>& lists, Tensors& inputs,
-                         const c10d::AllgatherOptions& options) {
-  const at::Tensor& input = only(inputs);
-  const Tensors& outputs = lists.at(0);
+Exchange Simccl::gather_list(const Tensors& outputs, const at::Tensor& input) const {
   check_contiguous(input);
   check_list(outputs, size_);
-  Exchange exchange;
-  if (have_one_shape(outputs)) {
+  if (is_rewritten()) {
+    check_beside(outputs, input);
+    TORCH_CHECK(outputs[rank_].numel() == input.numel(),
+                "Input tensor must have the same size as the output tensor for its rank");
+  } else if (have_one_shape(outputs)) {
     check_dtype(input);
-    Buffers own = staging_for(inputs), staging = staging_for(outputs);
-    exchange = all_to_all("all_gather", Buffers(size_, own[0]), staging);
-    exchange.before.push_back(copying(own, inputs));
+    Buffers own = staging_for({input}), staging = staging_for(outputs);
+    Exchange exchange = all_to_all("all_gather", Buffers(size_, own[0]), staging);
+    exchange.before.push_back(copying(own, {input}));
     exchange.after.push_back(copying(outputs, staging));
-  } else {
-    // One broadcast from each rank, in a batch.
-    check_inside_group([&] { check_dtype(input); });
-    exchange = all_to_all("uneven all_gather", for_all(input), buffers_of(outputs, "all_gather"));
+    return exchange;
   }
-  return launch({exchange, inputs, outputs, options.asyncOp});
+  // One broadcast from each rank, in a batch.
+  check_inside_group([&] { check_dtype(input); });
+  warn_if_orders_differ(outputs, input, "all_gather");
+  return all_to_all("all_gather by broadcasts", for_all(input), buffers_of(outputs, "all_gather"));
+}
+
+Handle Simccl::allgather(std::vector<Tensors>& lists, Tensors& inputs,
+                         const c10d::AllgatherOptions& options) {
+  return launch({gather_list(lists.at(0), only(inputs)), inputs, lists[0], options.asyncOp});
+}
+
+// The rewrite takes a list for each input, where torch documents one for each rank.
+Handle Simccl::allgather_coalesced(std::vector<Tensors>& lists, Tensors& inputs,
+                                   const c10d::AllgatherOptions& options) {
+  TORCH_CHECK_NOT_IMPLEMENTED(is_rewritten(), "simccl does not support allgather_coalesced");
+  TORCH_CHECK(!inputs.empty() && lists.size() == inputs.size(),
+              "Input and output tensor lists must have the same nonzero size");
+  Call call{{}, {}, {}, options.asyncOp};
+  for (size_t i = 0; i < inputs.size(); ++i) {
+    call.add({gather_list(lists[i], inputs[i]), {inputs[i]}, lists[i], options.asyncOp});
+  }
+  return launch(std::move(call));
 }
 
 Handle Simccl::_allgather_base(at::Tensor& output, at::Tensor& input,
@@ -141,7 +161,9 @@ Handle Simccl::allgather_into_tensor_coalesced(Tensors& outputs, Tensors& inputs
   for (size_t i = 0; i < inputs.size(); ++i) {
     check_parts(outputs.at(i), inputs[i], size_);
     check_dtype(inputs[i]);
-    warn_if_strided(inputs[i], "all_gather");
+    check_or_ignore_strides(inputs[i], "all_gather");
+    check_or_ignore_strides(outputs[i], "all_gather");
+    warn_if_orders_differ({outputs[i]}, inputs[i], "all_gather");
     exchange.add(all_to_all("all_gather", for_all(inputs[i]), parts_of(outputs[i])));
   }
   return launch({exchange, inputs, outputs, options.asyncOp});
@@ -153,16 +175,28 @@ Handle Simccl::reduce_scatter(Tensors& outputs, std::vector<Tensors>& lists,
   const Tensors& inputs = lists.at(0);
   check_contiguous(output);
   check_list(inputs, size_);
+  if (is_rewritten()) {
+    check_beside(inputs, output);
+    TORCH_CHECK(inputs[rank_].numel() == output.numel(),
+                "Output tensor must have the same size as the input tensor for its rank");
+  }
   Exchange exchange;
-  if (have_one_shape(inputs)) {
+  if (!is_rewritten() && have_one_shape(inputs)) {
     check_reduction(output, options.reduceOp);
     Buffers staging = staging_for(inputs);
-    exchange = reduce_to("reduce_scatter", staging, buffer_of(output), options.reduceOp);
+    at::Tensor result = buffer_of(output);
+    // It reduces into output.contiguous(), which for channels_last is a copy that nobody reads.
+    if (!output.is_contiguous()) {
+      TORCH_WARN("simccl: as on NCCL, reduce_scatter never writes an output with channels last");
+      result = at::empty_like(result);
+    }
+    exchange = reduce_to("reduce_scatter", staging, result, options.reduceOp);
     exchange.before.push_back(copying(staging, inputs));
   } else {
     // One reduce to each rank, in a batch.
     check_inside_group([&] { check_reduction(output, options.reduceOp); });
-    exchange = reduce_to("uneven reduce_scatter", buffers_of(inputs, "reduce_scatter"),
+    warn_if_orders_differ(inputs, output, "reduce_scatter");
+    exchange = reduce_to("reduce_scatter by reduces", buffers_of(inputs, "reduce_scatter"),
                          buffer_of(output), options.reduceOp);
   }
   return launch({exchange, inputs, outputs, options.asyncOp});
@@ -173,9 +207,10 @@ Handle Simccl::_reduce_scatter_base(at::Tensor& output, at::Tensor& input,
   Tensors outputs{output}, inputs{input};
   // With one rank it copies between flattened tensors (pytorch#170922). A strided output is then
   // right if it can be viewed flat, and is left as it was if not.
-  if (size_ == 1 && !(input.is_contiguous() && output.is_contiguous())) {
+  if (!is_rewritten() && size_ == 1 && !(input.is_contiguous() && output.is_contiguous())) {
     check_parts(input, output, size_);
-    warn_if_strided(output, "reduce_scatter");
+    if (!output.is_contiguous())
+      TORCH_WARN("simccl: as on NCCL, reduce_scatter may not write a strided output");
     Exchange exchange;
     exchange.after.push_back(copying({output.flatten()}, {input.flatten()}));
     return launch({exchange, inputs, outputs, options.asyncOp});
@@ -189,8 +224,9 @@ Handle Simccl::reduce_scatter_tensor_coalesced(Tensors& outputs, Tensors& inputs
   for (size_t i = 0; i < inputs.size(); ++i) {
     check_parts(inputs[i], outputs.at(i), size_);
     check_reduction(inputs[i], options.reduceOp);
-    warn_if_strided(inputs[i], "reduce_scatter");
-    warn_if_strided(outputs[i], "reduce_scatter");
+    check_or_ignore_strides(inputs[i], "reduce_scatter");
+    check_or_ignore_strides(outputs[i], "reduce_scatter");
+    warn_if_orders_differ({outputs[i]}, inputs[i], "reduce_scatter");
     exchange.add(
         reduce_to("reduce_scatter", parts_of(inputs[i]), buffer_of(outputs[i]), options.reduceOp));
   }
@@ -204,8 +240,17 @@ Handle Simccl::gather(std::vector<Tensors>& lists, Tensors& inputs,
   Tensors outputs = rank_ == options.rootRank ? lists.at(0) : Tensors();
   if (rank_ == options.rootRank) check_list(outputs, size_, &input);
   check_convertible(input);
-  Exchange exchange =
-      all_to_all("gather", for_one(options.rootRank, input), buffers_of(outputs, "gather"));
+  Exchange exchange;
+  if (rank_ == options.rootRank) {
+    // The root's own part is an ordinary copy, here and in scatter.
+    Buffers parts = buffers_of(outputs, "gather");
+    warn_if_orders_differ(outputs, input, "gather");
+    parts[rank_].reset();
+    exchange = all_to_all("gather", {}, parts);
+    exchange.after.push_back(copying({outputs[rank_]}, inputs));
+  } else {
+    exchange = all_to_all("gather", for_one(options.rootRank, input), {});
+  }
   return launch({exchange, inputs, outputs, options.asyncOp});
 }
 
@@ -217,6 +262,7 @@ Handle Simccl::gather_single(at::Tensor& output, at::Tensor& input,
   if (is_root) {
     check_contiguous(output);
     check_parts(output, input, size_);
+    warn_if_orders_differ({output}, input, "gather");
   }
   check_dtype(input);
   Exchange exchange = all_to_all("gather", for_one(options.rootRank, input),
@@ -231,11 +277,11 @@ Handle Simccl::scatter(Tensors& outputs, std::vector<Tensors>& lists,
   Tensors inputs = rank_ == options.rootRank ? lists.at(0) : Tensors();
   if (rank_ == options.rootRank) check_list(inputs, size_, &output);
   check_convertible(output);
-  warn_if_strided(output, "scatter");
+  check_or_ignore_strides(output, "scatter");
   Exchange exchange;
   if (rank_ == options.rootRank) {
-    // The root's own part is an ordinary copy (scatter in torch/csrc/cuda/nccl.cpp).
     Buffers parts = buffers_of(inputs, "scatter");
+    warn_if_orders_differ(inputs, output, "scatter");
     parts[rank_].reset();
     exchange = all_to_all("scatter", parts, {});
     exchange.after.push_back(copying(outputs, {inputs[rank_]}));
@@ -250,6 +296,11 @@ Handle Simccl::alltoall(Tensors& outputs, Tensors& inputs, const c10d::AllToAllO
     check_list(*tensors, size_);
     std::ranges::for_each(*tensors, check_contiguous);
   }
+  if (is_rewritten()) {
+    check_beside(inputs, inputs[0]);
+    check_beside(outputs, inputs[0]);
+  }
+  warn_if_orders_differ(outputs, inputs[0], "all_to_all");
   // all2all in torch/csrc/cuda/nccl.cpp looks at each dtype inside its group.
   check_inside_group([&] { std::ranges::for_each(inputs, check_convertible); });
   Exchange exchange =
@@ -263,30 +314,34 @@ Handle Simccl::alltoall_base(at::Tensor& output, at::Tensor& input,
   check_contiguous(output);
   check_contiguous(input);
   check_convertible(input);
+  if (is_rewritten()) check_beside({output}, input);
+  warn_if_orders_differ({output}, input, "all_to_all");
   bool is_even = output_rows.empty() && input_rows.empty();
   auto split = [&](const at::Tensor& whole, std::vector<int64_t> rows) {
-    if (!is_even) c10d::checkSplitSizes(rows, whole, size_);
+    if (!is_even || is_rewritten()) c10d::checkSplitSizes(rows, whole, size_);
     if (rows.empty()) return parts_of(whole);
     for (auto& count : rows) count *= whole.size(0) ? whole.numel() / whole.size(0) : 0;
     sim::BareOperators bare;
     return buffer_of(whole).split_with_sizes(rows);
   };
-  TORCH_CHECK_VALUE(!is_even || input.numel() % size_ == 0,
+  TORCH_CHECK_VALUE(!is_even || is_rewritten() || input.numel() % size_ == 0,
                     "Tensor's dim 0 does not divide equally across group size");
+  TORCH_CHECK(!(is_even && is_rewritten()) || input.numel() == output.numel(),
+              "Input and output tensors must have same size");
   Exchange exchange =
       all_to_all("all_to_all", split(input, input_rows), split(output, output_rows));
   return launch({exchange, {input}, {output}, options.asyncOp});
 }
 
 // A send ends only when its receive runs. NCCL may buffer a small one, but does not promise to.
-Handle Simccl::transfer(Tensors& tensors, int peer, bool is_send) {
+Simccl::Call Simccl::transfer_call(const Tensors& tensors, int peer, bool is_send) const {
   const at::Tensor& tensor = only(tensors);
   check_transferable(tensor);
   // pointToPoint opens a group before it looks at the dtype.
   check_inside_group([&] { check_dtype(tensor); });
   Buffers one = for_one(peer, tensor);
   Exchange exchange = is_send ? all_to_all("", one, {}) : all_to_all("", {}, one);
-  return launch({exchange, tensors, tensors, true, peer});
+  return {exchange, tensors, tensors, true, peer};
 }
 
 }  // namespace simccl

@@ -20,7 +20,7 @@ using Works = std::vector<c10::intrusive_ptr<c10d::Work>>;
 
 // Transfers never pair up with collectives, nor a large message's data with an envelope.
 int tag_of(const Message& message, bool is_envelope) {
-  return 2 * message.call.empty() + is_envelope;
+  return 4 * (message.call == kPairing) + 2 * message.call.empty() + is_envelope;
 }
 
 at::Tensor seal(const Message& message, size_t place) {

@@ -5,6 +5,9 @@
 
 namespace simccl {
 
+// The call in which two ranks make their own communicator.
+constexpr const char* kPairing = "a first transfer";
+
 struct Message {
   int peer;
   // Flat, on the host.

@@ -20,6 +20,9 @@ PYBIND11_MODULE(TORCH_EXTENSION_NAME, module) {
   module.def("current_device", []() -> int { return sim::current_device(); });
   module.def("default_generator", [](int device) { return sim::default_generator(device); });
   module.def("blocked_threads", sim::blocked_threads);
+  module.def("is_rewritten", simccl::is_rewritten);
+  module.def("is_rewritten_by_default", [] { return simccl::kIsRewrittenByDefault; });
+  module.def("binds_itself", simccl::binds_itself);
 
   py::class_<GroupOptions, c10d::Backend::Options, c10::intrusive_ptr<GroupOptions>>(module,
                                                                                      "Options")
@@ -27,8 +30,8 @@ PYBIND11_MODULE(TORCH_EXTENSION_NAME, module) {
         return c10::make_intrusive<GroupOptions>(options.timeout);
       });
   py::class_<Simccl, c10d::Backend, c10::intrusive_ptr<Simccl>>(module, "Simccl")
-      .def(py::init([](simccl::Wire wire, simccl::Connect connect) {
-        return c10::make_intrusive<Simccl>(std::move(wire), std::move(connect));
+      .def(py::init([](simccl::Wire wire, simccl::Connect connect, int global_rank) {
+        return c10::make_intrusive<Simccl>(std::move(wire), std::move(connect), global_rank);
       }))
       .def_property_readonly("options", &Simccl::getBackendOptions)
       .def(

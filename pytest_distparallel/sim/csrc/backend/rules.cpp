@@ -4,6 +4,8 @@
 
 #include <algorithm>
 
+#include "release.h"
+
 namespace simccl {
 namespace {
 
@@ -22,7 +24,14 @@ bool is_foreign_float8(const at::Tensor& tensor) {
   return is_among(tensor, {at::kFloat8_e4m3fnuz, at::kFloat8_e5m2fnuz});
 }
 
+bool is_float4(const at::Tensor& tensor) { return is_among(tensor, {at::kFloat4_e2m1fn_x2}); }
+
+bool is_packed(const at::Tensor& tensor) {
+  return tensor.is_contiguous(tensor.suggest_memory_format());
+}
+
 bool has_nccl_type(const at::Tensor& tensor) {
+  if (is_float4(tensor)) return is_rewritten();
   return is_wide_float(tensor) || is_foreign_float8(tensor) ||
          is_among(tensor, {at::kBool, at::kByte, at::kChar, at::kInt, at::kLong, at::kFloat8_e4m3fn,
                            at::kFloat8_e5m2});
@@ -49,19 +58,24 @@ void check_on_device(const at::Tensor& tensor) {
 
 void check_contiguous(const at::Tensor& tensor) {
   check_on_device(tensor);
-  TORCH_CHECK_VALUE(tensor.is_contiguous(tensor.suggest_memory_format()),
-                    "Tensors must be contiguous");
+  TORCH_CHECK_VALUE(is_packed(tensor), "Tensors must be contiguous");
 }
 
 void check_transferable(const at::Tensor& tensor) {
+  if (is_rewritten()) return check_contiguous(tensor);
   check_on_device(tensor);
   TORCH_CHECK_VALUE(tensor.is_non_overlapping_and_dense(),
                     "Tensors for P2P must be non-overlapping and dense");
-  if (!tensor.is_contiguous(tensor.suggest_memory_format())) warn_if_strided(tensor, "a transfer");
+  check_or_ignore_strides(tensor, "a transfer");
 }
 
 void check_coalesced(const Tensors& tensors) {
   TORCH_CHECK_VALUE(!tensors.empty(), "Tensor list must be nonempty");
+  // The rewrite makes one all-reduce of each, so their dtypes may differ.
+  if (is_rewritten()) {
+    std::ranges::for_each(tensors, check_contiguous);
+    return;
+  }
   for (auto& tensor : tensors) {
     check_on_device(tensor);
     TORCH_CHECK_TYPE(tensor.dtype() == tensors[0].dtype(), "Tensors must have identical type");
@@ -71,18 +85,22 @@ void check_coalesced(const Tensors& tensors) {
 }
 
 void check_dtype(const at::Tensor& tensor) {
+  TORCH_CHECK(!is_rewritten() || has_nccl_type(tensor),
+              "Unsupported tensor data type for NCCL: ", tensor.scalar_type());
   TORCH_CHECK_TYPE(
       has_nccl_type(tensor),
       "Input tensor data type is not supported for NCCL process group: ", tensor.scalar_type());
 }
 
 void check_convertible(const at::Tensor& tensor) {
+  if (is_rewritten()) return check_dtype(tensor);
   TORCH_CHECK(has_nccl_type(tensor), "Unconvertible NCCL type ", tensor.scalar_type());
 }
 
 void check_reduction(const at::Tensor& tensor, const ReduceOp& op) {
   TORCH_CHECK(!is_foreign_float8(tensor), "Unsupported Float8 type for NCCL reduction");
   check_dtype(tensor);
+  TORCH_CHECK(!is_float4(tensor), "Unsupported Float4 type for NCCL reduction");
   TORCH_CHECK_VALUE(op != ReduceOp::BAND, "Cannot use ReduceOp.BAND with NCCL");
   TORCH_CHECK_VALUE(op != ReduceOp::BOR, "Cannot use ReduceOp.BOR with NCCL");
   TORCH_CHECK_VALUE(op != ReduceOp::BXOR, "Cannot use ReduceOp.BXOR with NCCL");
@@ -91,9 +109,21 @@ void check_reduction(const at::Tensor& tensor, const ReduceOp& op) {
   TORCH_CHECK_TYPE(op != ReduceOp::PREMUL_SUM || is_wide_float(tensor),
                    "PreMulSum Data type must be half, float, bfloat16 or double");
   TORCH_CHECK_VALUE(op != ReduceOp::PREMUL_SUM || op.supplement_, "PREMUL_SUM needs its factor");
+  if (op == ReduceOp::PREMUL_SUM && is_rewritten()) {
+    auto& factor = static_cast<const c10d::PreMulSumSupplement&>(*op.supplement_).tensor_factor;
+    TORCH_CHECK(!factor.defined() || factor.dtype() == tensor.dtype(),
+                "PreMulSum factor type must match input data type");
+  }
 }
 
 void check_parts(const at::Tensor& whole, const at::Tensor& part, int group_size) {
+  if (is_rewritten()) {
+    check_beside({whole}, part);
+    TORCH_CHECK(whole.numel() == part.numel() * group_size,
+                "the larger tensor's size must be "
+                "the smaller's times the group's, but ",
+                whole.numel(), " is not ", group_size, " x ", part.numel());
+  }
   TORCH_CHECK_TYPE(whole.dtype() == part.dtype(),
                    "output tensor must have the same type as input tensor");
   TORCH_CHECK_VALUE(
@@ -117,10 +147,25 @@ void check_rank(int64_t rank, int group_size) {
                     group_size);
 }
 
-void warn_if_strided(const at::Tensor& tensor, const char* call) {
-  if (tensor.is_contiguous()) return;
+void check_beside(const Tensors& tensors, const at::Tensor& other) {
+  check_contiguous(other);
+  for (auto& tensor : tensors) {
+    check_contiguous(tensor);
+    TORCH_CHECK_TYPE(tensor.dtype() == other.dtype(), "Tensors must have identical type");
+  }
+}
+
+void check_or_ignore_strides(const at::Tensor& tensor, const char* call) {
+  if (is_rewritten()) return check_contiguous(tensor);
+  if (is_packed(tensor)) return;
   TORCH_WARN("simccl: as on NCCL, ", call, " ignores strides, and this tensor of shape ",
              tensor.sizes(), " has strides ", tensor.strides());
+}
+
+void warn_if_orders_differ(const Tensors& tensors, const at::Tensor& other, const char* call) {
+  auto differs = [&](auto& t) { return t.numel() && t.is_contiguous() != other.is_contiguous(); };
+  if (!other.numel() || std::ranges::none_of(tensors, differs)) return;
+  TORCH_WARN("simccl: as on NCCL, ", call, " ignores that its tensors differ in memory format");
 }
 
 }  // namespace simccl

@@ -1,6 +1,7 @@
 // What NCCL and torch's ProcessGroupNCCL refuse. Each rule names the function that has it there,
-// in torch/csrc/distributed/c10d/ProcessGroupNCCL.cpp unless it says otherwise. The messages
-// begin with torch's own, so that a test that expects one passes on both.
+// in torch/csrc/distributed/c10d/ProcessGroupNCCL.cpp unless it says otherwise, and follows
+// c10d/nccl2 where that is installed. The messages begin with torch's own, so that a test that
+// expects one passes on both.
 #pragma once
 
 #include <ATen/core/Tensor.h>
@@ -37,7 +38,13 @@ void check_list(const Tensors& tensors, int group_size, const at::Tensor* like =
 // ArgsCheck in NCCL's src/misc/argcheck.cc
 void check_rank(int64_t rank, int group_size);
 
+// The rewritten backend's checks of the tensors that it hands NCCL beside one another.
+void check_beside(const Tensors& tensors, const at::Tensor& other);
+
 // Where ProcessGroupNCCL has no check, it hands NCCL a pointer and a count: strides are ignored.
-void warn_if_strided(const at::Tensor& tensor, const char* call);
+// Its rewrite checks every tensor (ensureTensorContiguous).
+void check_or_ignore_strides(const at::Tensor& tensor, const char* call);
+// Both take channels_last as contiguous, and move its bytes as they lie.
+void warn_if_orders_differ(const Tensors& tensors, const at::Tensor& other, const char* call);
 
 }  // namespace simccl

@@ -2,6 +2,7 @@
 
 #include <c10/core/StreamGuard.h>
 
+#include <thread>
 #include <torch/csrc/distributed/c10d/ProcessGroup.hpp>
 
 #include "../device/streams.h"
@@ -35,6 +36,24 @@ c10::intrusive_ptr<c10::ivalue::Future> Work::getFuture() {
   auto future =
       c10::make_intrusive<c10::ivalue::Future>(c10::ListType::ofTensors(), std::vector{device_});
   future->markCompleted(outputs_);
+  return future;
+}
+
+c10::intrusive_ptr<c10::ivalue::Future> Work::getFutureResult() {
+  auto future = c10::make_intrusive<c10::ivalue::Future>(c10::AnyEnumType::get());
+  auto watch = [future, tasks = tasks_] {
+    auto result = c10d::WorkResult::SUCCESS;
+    try {
+      // A wait with no end would count as one of the host's.
+      while (!sim::wait_for(tasks, std::chrono::hours(1))) {
+      }
+    } catch (const c10::Error&) {
+      result = c10d::WorkResult::COMM_ERROR;
+    }
+    future->markCompleted(static_cast<int64_t>(result));
+  };
+  // On a thread of its own, as on the watchdog's, so that a callback may wait for the device.
+  sim::unfinished(tasks_).empty() ? watch() : std::thread(watch).detach();
   return future;
 }
 

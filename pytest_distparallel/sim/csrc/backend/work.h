@@ -25,6 +25,8 @@ class Work final : public c10d::Work {
   bool wait(std::chrono::milliseconds timeout) override;
   // Complete from the start, with an event that its users' streams wait for (`collective`).
   c10::intrusive_ptr<c10::ivalue::Future> getFuture() override;
+  // Complete once the call has run, with a WorkResult.
+  c10::intrusive_ptr<c10::ivalue::Future> getFutureResult() override;
 
  private:
   sim::Tasks tasks_;

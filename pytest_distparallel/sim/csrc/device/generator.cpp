@@ -61,6 +61,8 @@ const at::Generator& default_generator(c10::DeviceIndex device) {
     auto* all = new std::vector<at::Generator>;
     for (int index = 0; index < kInstalledDevices; ++index) {
       all->push_back(at::make_generator<CountingGenerator>(index));
+      // Until they are seeded, devices draw different numbers (getDefaultCUDAGenerator).
+      all->back().seed();
     }
     return all;
   }();

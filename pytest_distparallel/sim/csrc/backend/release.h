@@ -1,0 +1,33 @@
+// torch has two NCCL backends: ProcessGroupNCCL, and its rewrite in c10d/nccl2. simccl follows the
+// one that "nccl" stands for in the installed release (_register_builtin_nccl_backend).
+#pragma once
+
+#include <torch/version.h>
+
+#include <cstdlib>
+#include <string_view>
+
+namespace simccl {
+
+constexpr bool is_torch_from(int major, int minor) {
+  return TORCH_VERSION_MAJOR > major ||
+         (TORCH_VERSION_MAJOR == major && TORCH_VERSION_MINOR >= minor);
+}
+
+constexpr bool kIsRewrittenByDefault = is_torch_from(2, 15);
+
+inline bool is_rewritten() {
+  static const bool answer = [] {
+    // Only 2.14 and 2.15 have both backends.
+    if (!is_torch_from(2, 14) || is_torch_from(2, 16)) return kIsRewrittenByDefault;
+    const char* given = std::getenv("TORCH_DIST_USE_NCCL2");
+    std::string_view choice = given ? given : "";
+    return kIsRewrittenByDefault ? choice != "0" : choice == "1";
+  }();
+  return answer;
+}
+
+// Whether a group that is given no device picks one as it is made (_nccl2_device).
+inline bool binds_itself() { return is_rewritten() && is_torch_from(2, 15); }
+
+}  // namespace simccl
