@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import re
 import sys
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, replace
@@ -22,6 +23,8 @@ DRIVER_LIBRARIES = {
     "cuda": ("libcuda.so", "libamdhip64.so", "libhsa-runtime64.so"),
     "xpu": ("libze_intel_gpu.so",),
 }
+# The names that stand for one of torch's two NCCL backends in every release.
+_IS_REWRITTEN = {"nccl2": True, "nccl-lazy": True, "nccl-legacy": False}
 # Hints for NCCL between ranks on one GPU, which talk over sockets and take turns on the device.
 _NCCL_ON_A_SHARED_DEVICE = {
     "NCCL_NET": "Socket",
@@ -144,7 +147,7 @@ class Selection:
     @property
     def runs_in_order(self) -> bool:
         is_own = self.device_backend == self.device.backend
-        is_known = _is_nccl(self.device_backend) or self.device_backend == "xccl"
+        is_known = _is_nccl(self.device_backend) or self.device_backend in ("xccl", "xccl2")
         return is_known or (is_own and self.device.runs_in_order)
 
     @property
@@ -159,6 +162,16 @@ class Selection:
         if device.honours_tags and device.backend:
             return "gloo", _backend_for(device.backend, device.tensor_type)
         return ("gloo",)
+
+    def follows_rewrite(self, environ: Mapping[str, str]) -> bool:
+        """Whether NCCL means c10d/nccl2 here, as in torch's `_register_builtin_nccl_backend`."""
+        if self.device_backend in _IS_REWRITTEN:
+            return _IS_REWRITTEN[self.device_backend]
+        release = tuple(map(int, re.findall(r"\d+", self.torch_version)[:2]))
+        by_default = release >= (2, 15)
+        # Only these have both backends.
+        choice = environ.get("TORCH_DIST_USE_NCCL2") if release in ((2, 14), (2, 15)) else None
+        return {"0": False, "1": True}.get(choice or "", by_default)
 
     def shares_devices(self, local_size: int) -> bool:
         """Whether a machine with this many ranks has more of them than devices."""
@@ -269,6 +282,17 @@ def select(
 def _is_nccl(backend: str) -> bool:
     """torch has it under several names, such as nccl2 and nccl-lazy."""
     return backend.startswith("nccl")
+
+
+def has_queues_for_pairs(
+    backends: str, device_type: str, is_bound: bool, follows_rewrite: bool
+) -> bool:
+    """Whether a group gives each pair of ranks a communicator for their lone transfers."""
+    backend = _backend_for(backends, device_type)
+    if backend in ("nccl-lazy", "xccl"):
+        return True
+    has_one = backend.endswith("ccl2") or (follows_rewrite and backend in ("nccl", "simccl"))
+    return not (is_bound or has_one)
 
 
 def _counts_as_accelerator(device_type: str, backends: Mapping[str, Sequence[str]]) -> bool:

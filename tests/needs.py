@@ -8,6 +8,8 @@ from packaging.version import Version
 from pytest_distparallel.sim.building import OLDEST_TORCH
 
 TORCH_RELEASE = ".".join(metadata.version("torch").split(".")[:2])
+# By default, that is: tests/sim/test_sim_releases.py also tries the other backend.
+IS_NCCL_REWRITTEN = Version(TORCH_RELEASE) >= Version("2.15")
 HAS_SUBTESTS = pytest.version_tuple >= (9,)
 
 needs_subtests = pytest.mark.skipif(not HAS_SUBTESTS, reason="subtests came with pytest 9")

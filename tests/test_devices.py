@@ -369,3 +369,41 @@ def test_xccl_has_a_flight_recorder_from_torch_2_9(version, expected):
 def test_a_port_says_whether_its_backend_honours_tags(traits, expected):
     survey = Survey("2.13.0", Device("acme", 2, **traits), GLOO | {"accl": ["acme"]}, DEFAULTS)
     assert set(select(survey, "acme", None, None).backends_with_tags) == expected
+
+
+@pytest.mark.parametrize(
+    ("version", "backend", "unset", "zero", "one"),
+    [
+        ("2.13.0+cpu", "gloo", False, False, False),
+        ("2.14.1", "nccl", False, False, True),
+        ("2.14.1", "cpu:gloo,cuda:nccl-lazy", True, True, True),
+        ("2.15.0.dev1", "nccl", True, False, True),
+        ("2.15.0", "nccl-legacy", False, False, False),
+        ("2.16.0", "gloo", True, True, True),
+        ("3.0.0", "nccl", True, True, True),
+    ],
+)
+def test_which_nccl_backend_the_rules_follow(version, backend, unset, zero, one):
+    chosen = devices.Selection(Device("cuda"), backend, 2, None, True, torch_version=version)
+    environments = [{}, {"TORCH_DIST_USE_NCCL2": "0"}, {"TORCH_DIST_USE_NCCL2": "1"}]
+    assert list(map(chosen.follows_rewrite, environments)) == [unset, zero, one]
+
+
+@pytest.mark.parametrize(
+    ("backend", "is_rewritten", "unbound", "bound"),
+    [
+        ("nccl", False, True, False),
+        ("nccl", True, False, False),
+        ("nccl2", False, False, False),
+        ("nccl-legacy", True, True, False),
+        ("nccl-lazy", True, True, True),
+        ("xccl", True, True, True),
+        ("a-vendors", True, True, False),
+    ],
+)
+def test_which_groups_have_a_queue_for_each_pair(backend, is_rewritten, unbound, bound):
+    found = [
+        devices.has_queues_for_pairs(f"cpu:gloo,gpu:{backend}", "gpu", is_bound, is_rewritten)
+        for is_bound in (False, True)
+    ]
+    assert found == [unbound, bound]

@@ -110,6 +110,7 @@ class Placement:
             seed=self._seed,
             is_worker=kind.is_worker,
             checks=kind.checks,
+            follows_rewrite=selection.follows_rewrite(os.environ),
             variation=kind.variation,
             is_traced=self._is_traced,
             may_die=sorted(kind.may_die),

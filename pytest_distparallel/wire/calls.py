@@ -42,6 +42,15 @@ class Module(Message):
 
 
 @dataclass(frozen=True)
+class Flaw(Message):
+    """What NCCL would refuse or get wrong in one rank's call."""
+
+    kind: Literal["strided", "formats", "unwritten", "dtype", "bitwise", "rows"]
+    # The argument at fault, in words.
+    given: str
+
+
+@dataclass(frozen=True)
 class Operation(Message):
     """One collective or point-to-point call. Ranks are numbered as in the whole world."""
 
@@ -79,8 +88,7 @@ class Operation(Message):
     is_portable: bool = False
     # The shapes that all members should share, each with its number of elements.
     shapes: Sequence[tuple[int, str]] = ()
-    # A tensor of the call that is not contiguous, in words.
-    strided: str = ""
+    flaw: Flaw | None = None
     # For each thread, the last of its calls that is sure to come before this one.
     follows: Mapping[str, int] | None = None
 

@@ -77,6 +77,8 @@ class RankSpec(Message):
     checks: str = "default"
     # The seed of its variation, under --dist-vary.
     variation: int | None = None
+    # Whether the rules follow torch's newer NCCL backend.
+    follows_rewrite: bool = False
     is_traced: bool = False
     may_die: Sequence[int] = ()
     # Those of pytest's logs that the controller shows or writes.

@@ -79,8 +79,10 @@ def all_gather_single(t: Trial) -> Any:
 
 @_form(COLLECTIVES)
 def all_gather_coalesced(t: Trial) -> Any:
-    outputs = [[t.output(t.value(rank, n, n)) for n in (2, 1)] for rank in range(t.size)]
-    inputs = [t.input(t.value(t.rank, n, n)) for n in (2, 1)]
+    # As many tensors as ranks is a test of its own.
+    lengths = (2, 1, 3) if t.size == 2 else (2, 1)
+    outputs = [[t.output(t.value(rank, n, n)) for n in lengths] for rank in range(t.size)]
+    inputs = [t.input(t.value(t.rank, n, n)) for n in lengths]
     return dist.all_gather_coalesced(outputs, inputs, **t.options)
 
 

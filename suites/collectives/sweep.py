@@ -20,7 +20,9 @@ from pytest_distparallel.suites.collectives.trial import Case, Form, Trial
 _REFUSAL = re.compile(
     r"unsupported|(not|n't) (\w+ )?(support|implement)|only (\w+ )?(support|implement)"
     r"|cannot use|invalid (scalar type|tensor size|device type)|type must be"
-    r"|requires (a group|oneCCL|NCCL)|contiguous|dense|unconvertible|support begins with",
+    r"|requires (a group|oneCCL|NCCL)|contiguous|dense|unconvertible|support begins with"
+    # nccl2 has all_gather_coalesced only with a list for each input, and not for each rank.
+    r"|lists must have the same nonzero size",
     re.IGNORECASE,
 )
 

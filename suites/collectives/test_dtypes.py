@@ -2,13 +2,13 @@
 
 import pytest
 
-from pytest_distparallel.suites.collectives.dtypes import DTYPES, require
+from pytest_distparallel.suites.collectives.dtypes import EACH_DTYPE, require
 from pytest_distparallel.suites.collectives.forms import MOVES
 from pytest_distparallel.suites.collectives.sweep import name_of, sweep
 from pytest_distparallel.suites.collectives.trial import Case
 
 
-@pytest.mark.parametrize("dtype", DTYPES, ids=name_of)
+@pytest.mark.parametrize("dtype", EACH_DTYPE, ids=name_of)
 def test_moves(world, dtype):
     require(world, dtype)
     # Transports that work in words have to pad odd lengths of one-byte types.

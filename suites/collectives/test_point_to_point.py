@@ -5,7 +5,13 @@ import torch
 import torch.distributed as dist
 
 from pytest_distparallel import unsupported
-from pytest_distparallel.suites.collectives.dtypes import FLOATS, INTEGERS, RARE, available
+from pytest_distparallel.suites.collectives.dtypes import (
+    FLOATS,
+    INTEGERS,
+    RARE,
+    available,
+    beyond_the_rules,
+)
 from pytest_distparallel.suites.collectives.forms import POINT_TO_POINT, send_recv
 from pytest_distparallel.suites.collectives.sweep import (
     check,
@@ -17,8 +23,6 @@ from pytest_distparallel.suites.collectives.sweep import (
 from pytest_distparallel.suites.collectives.trial import Case, Trial
 
 each_form = pytest.mark.parametrize("form", POINT_TO_POINT, ids=name_of)
-# These ask whether the backend has a freedom that NCCL lacks.
-beyond_the_rules = pytest.mark.world(checks="default")
 
 
 @pytest.fixture(autouse=True)
@@ -44,7 +48,11 @@ def test_empty(world, form):
     sweep(world, [Case(form, (0,)), Case(form, (3, 0)), Case(form)])
 
 
-@pytest.mark.parametrize("dtypes", [[*FLOATS, *INTEGERS, torch.bool], RARE], ids=["common", "rare"])
+@pytest.mark.parametrize(
+    "dtypes",
+    [[*FLOATS, *INTEGERS, torch.bool], pytest.param(RARE, marks=beyond_the_rules)],
+    ids=["common", "rare"],
+)
 def test_dtypes(world, dtypes):
     usable = [dtype for dtype in dtypes if available(world, dtype)]
     # The plain case comes first: XCCL connects a pair of ranks before it looks at the dtype, so

@@ -4,10 +4,11 @@ import pytest
 import torch
 
 from pytest_distparallel.suites.collectives.dtypes import (
-    DTYPES,
+    EACH_DTYPE,
     FLOATS,
     INTEGERS,
     available,
+    beyond_the_rules,
     require,
 )
 from pytest_distparallel.suites.collectives.forms import REDUCE_SCATTERS, REDUCES, REDUCTIONS
@@ -27,26 +28,32 @@ DTYPES_OF = {
 }
 
 
+def with_op(op, *more):
+    return pytest.param(op, *more, marks=beyond_the_rules if op in ("BAND", "BOR", "BXOR") else ())
+
+
 def short_and_long(forms, op, dtype):
     cases = [Case(form, (67,), dtype, op) for form in forms]
     return cases + [Case(form, (3,), dtype, op, async_op=True) for form in forms]
 
 
-@pytest.mark.parametrize("dtype", DTYPES, ids=name_of)
+@pytest.mark.parametrize("dtype", EACH_DTYPE, ids=name_of)
 def test_sum(world, dtype):
     require(world, dtype)
     sweep(world, short_and_long(REDUCTIONS, "SUM", dtype))
 
 
 @pytest.mark.parametrize(
-    ("op", "dtype"), [(op, dtype) for op in DTYPES_OF for dtype in DTYPES_OF[op]], ids=name_of
+    ("op", "dtype"),
+    [with_op(op, dtype) for op in DTYPES_OF for dtype in DTYPES_OF[op]],
+    ids=name_of,
 )
 def test_reduce(world, op, dtype):
     require(world, dtype)
     sweep(world, short_and_long(REDUCES, op, dtype))
 
 
-@pytest.mark.parametrize("op", DTYPES_OF)
+@pytest.mark.parametrize("op", [with_op(op) for op in DTYPES_OF])
 def test_reduce_scatter(world, op):
     dtypes = [dtype for dtype in DTYPES_OF[op] if available(world, dtype)]
     sweep(world, [Case(form, (67,), dtype, op) for dtype in dtypes for form in REDUCE_SCATTERS])

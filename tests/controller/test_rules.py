@@ -58,6 +58,8 @@ AT_ALL = {
     "test_shapes_of_a_transfer": "the shape of a transfer...[2, 4]...[4, 2]",
     "test_memory_formats": "the shape in collective #1...with channels last",
     "test_strided": "not contiguous...shape [4, 2] with strides [1, 4]",
+    "test_mixed_memory_formats": "differ in memory format...[60, 1, 15, 3]...[60, 20, 5, 1]",
+    "test_missing_dtype": "a call that NCCL refuses...gave int16 to send",
 }
 EVERY_RULE = BY_DEFAULT | AT_ALL
 # On gloo these two hang or abort by themselves, now and then.

@@ -61,15 +61,16 @@ def test_still_has_the_same_ranks(world):
 
 
 def test_refusal_that_leaves_a_group_open(world):
-    with pytest.raises(TypeError, match="not supported"):
+    with pytest.raises((TypeError, RuntimeError), match="data type"):
         dist.send(torch.ones(1, dtype=torch.int16, device=world.device), world.rank ^ 1)
 
 
 def test_refusal_that_leaves_a_subgroups_batch_open(world):
-    assert not seen
+    # Ranks whose backend is still usable are kept.
+    assert bool(seen) == bool(os.environ["CLOSES_BATCHES"])
     seen["pid"], group = os.getpid(), dist.new_group()
     column = torch.ones(2, 2, device=world.device)[:, 0]
-    with pytest.raises(ValueError, match="dense"):
+    with pytest.raises(ValueError, match=r"dense|contiguous"):
         dist.batch_isend_irecv([dist.P2POp(dist.isend, column, world.rank ^ 1, group)])
 
 

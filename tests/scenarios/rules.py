@@ -406,3 +406,14 @@ def test_memory_formats(world, ones, faulty):
 def test_strided(world, ones, faulty):
     x = ones(2, 4).t()
     dist.all_reduce(x if faulty else x.contiguous())  # at fault
+
+
+def test_mixed_memory_formats(ones, faulty):
+    x = ones(2, 3, 4, 5).to(memory_format=torch.channels_last)
+    gather = getattr(dist, "all_gather_single", None) or dist.all_gather_into_tensor
+    gather(ones(4, 3, 4, 5), x if faulty else x.contiguous())  # at fault
+
+
+def test_missing_dtype(world, ones, faulty):
+    x = ones(4).to(torch.int16 if faulty else torch.int32)
+    (dist.recv if world.rank else dist.send)(x, 1 - world.rank)  # at fault

@@ -172,10 +172,10 @@ def test_an_encoder_evaluates_with_padding(world):
     torch.testing.assert_close(found[:, :2].cpu(), wanted)
 
 
-@pytest.mark.parametrize("backend", ["cpu:gloo,sim:simccl", "sim:simccl,cpu:gloo"])
+@pytest.mark.parametrize("backend", ["cpu:gloo,sim:{}", "sim:{},cpu:gloo"])
 @pytest.mark.world(init_process_group=False)
 def test_a_group_with_gloo_beside_simccl_splits(world, backend):
-    dist.init_process_group(backend, device_id=world.device)
+    dist.init_process_group(backend.format(world.backend), device_id=world.device)
     for _ in range(5):
         group = dist.split_group(split_ranks=[[0, 1]])
         for x in (torch.ones(1), torch.ones(1, device=world.device)):
@@ -284,22 +284,8 @@ def test_a_forked_child_cannot_use_the_device(world, capfd):
 
 
 @pytest.mark.world(init_process_group=False)
-def test_lone_transfers_overlap_without_a_bound_device(world):
-    dist.init_process_group(world.backend)
-    x, y = torch.ones(2, 1, device=world.device) * world.rank
-    if world.rank == 0:
-        works = [dist.isend(x, 1), dist.all_reduce(y, async_op=True)]
-    else:
-        dist.all_reduce(y)
-        works = [dist.irecv(x, 0)]
-    for work in works:
-        work.wait()
-    assert (x.item(), y.item()) == (0, 1)
-
-
-@pytest.mark.world(init_process_group=False)
 def test_two_ranks_on_one_device_are_refused(world):
-    dist.init_process_group(world.backend)
+    dist.init_process_group(world.backend, device_id=torch.device("sim:0"))
     x = torch.ones(1, device="sim:0")
     with pytest.raises(RuntimeError, match="Duplicate GPU"):
         dist.all_reduce(x)

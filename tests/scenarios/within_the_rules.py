@@ -196,12 +196,6 @@ def test_ranks_take_turns_to_send(world, x):
         work.wait()
 
 
-def test_all_gather_fills_a_list_of_columns(world, x):
-    whole = x.new_zeros(4, 8)
-    dist.all_gather(list(whole.chunk(2, dim=1)), x)
-    assert whole.sum() == 32
-
-
 def test_groups_made_by_their_members_alone(world):
     dist.new_group([world.rank], backend="gloo", use_local_synchronization=True)
 

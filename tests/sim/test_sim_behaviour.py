@@ -6,7 +6,7 @@ from pathlib import Path
 
 import pytest
 from inner_run import Project, each_costly_start_method, marked_lines
-from needs import needs_sim
+from needs import IS_NCCL_REWRITTEN, needs_sim
 
 SIM = "--dist-device=sim"
 DEADLOCK = "deadlock: no rank can proceed"
@@ -22,11 +22,15 @@ CAUSES = {
     "test_numpy_of_a_device_tensor": "can't convert sim:. device type tensor to numpy",
     "test_product_of_integers": "not implemented for 'Long'",
     "test_index_error_is_caught_and_forgotten": "device-side assert triggered",
-    "test_first_device_on_every_rank": "not on device passed to init_process_group",
+    "test_first_device_on_every_rank": (
+        "Expected tensor on sim:1"
+        if IS_NCCL_REWRITTEN
+        else "not on device passed to init_process_group"
+    ),
     "test_cpu_tensor_in_a_collective": "No backend type associated with device type cpu",
     "test_transposed_tensor_in_a_collective": "Tensors must be contiguous",
     "test_bitwise_reduction": "Cannot use ReduceOp.BOR",
-    "test_int16_transfer": "not supported for NCCL process group: Short",
+    "test_int16_transfer": "data type .*for NCCL.*: Short",
     "test_receive_from_any_rank": "does not support recvAnysource",
     "test_messages_told_apart_by_their_tags": "assert 2 == 1",
     "test_every_rank_sends_first": f"{DEADLOCK}.*behind send #1.*in one batch_isend_irecv",
@@ -115,8 +119,9 @@ def test_a_busy_host_is_no_deadlock(deadlocks, occupation):
 @each_costly_start_method
 def test_no_test_sees_what_another_left_on_the_device(tmp_path_factory, method):
     options = (SIM, "--dist-world-size=4", f"--dist-start-method={method}")
-    run = run_scenario(tmp_path_factory, "device_state", *options, "-rP")
-    assert "a refusal left the backend unusable" in run.output
+    variables = {"CLOSES_BATCHES": "1" * IS_NCCL_REWRITTEN}
+    run = run_scenario(tmp_path_factory, "device_state", *options, "-rP", env=variables)
+    assert ("a refusal left the backend unusable" in run.output) != IS_NCCL_REWRITTEN
     outcomes = run.outcomes
     assert outcomes.pop("test_expected_device_assert") == "xfailed"
     assert list(outcomes.values()) == ["passed"] * 10
@@ -128,7 +133,7 @@ def test_what_the_device_models(tmp_path_factory):
     assert outcomes.pop("test_an_assert_in_a_queued_kernel_is_raised_later") == "xfailed"
     assert outcomes.pop("test_sampling_from_nans_is_an_assert") == "xfailed"
     assert outcomes.pop("test_two_ranks_on_one_device_are_refused") == "xfailed"
-    assert list(outcomes.values()) == ["passed"] * 32
+    assert list(outcomes.values()) == ["passed"] * 31
 
 
 @needs_sim

@@ -11,16 +11,15 @@ from pytest_distparallel.internals.of_torch_operators import Operator
 from pytest_distparallel.internals.torch_originals import torch
 from pytest_distparallel.wire.calls import Parcel
 
-_STAGING = ("all_gather", "reduce_scatter")
-_CHANNELS_LAST = {4: torch.channels_last, 5: torch.channels_last_3d}
+_WITH_A_LIST = ("all_gather", "reduce_scatter")
 
 
 @dataclass(frozen=True)
 class Buffers:
     inputs: Sequence[torch.Tensor]
     outputs: Sequence[torch.Tensor]
-    # Those that NCCL copies to or from a flat buffer, so that their strides do no harm.
-    staged: Sequence[torch.Tensor] = ()
+    # Those of an all-gather or a reduce-scatter that are given as a list, with one for each rank.
+    listed: Sequence[torch.Tensor] = ()
 
     @property
     def nbytes(self) -> int:
@@ -41,7 +40,7 @@ def buffers_of(operator: Operator, arguments: Mapping[str, Any], is_root: bool) 
     if kind != "recv" and (is_root or kind != "broadcast"):
         inputs += in_place
     lists = [name for name in (*operator.inputs, *operator.outputs) if _is_nested(arguments[name])]
-    return Buffers(inputs, outputs, tensors(lists) if kind in _STAGING else ())
+    return Buffers(inputs, outputs, tensors(lists) if kind in _WITH_A_LIST else ())
 
 
 def tensors_in(value: Any) -> Iterator[torch.Tensor]:
@@ -84,28 +83,3 @@ def _split(tensor: torch.Tensor, rows: Sequence[int], size: int) -> list[Parcel]
     row = math.prod(tensor.shape[1:])
     counts = [n * row for n in rows] if rows else [torch.numel(tensor) // size] * size
     return [(dtype_of(tensor), [count], count * tensor.dtype.itemsize) for count in counts]
-
-
-def layouts(name: str, arguments: dict[str, Any], buffers: Buffers) -> dict[str, Any]:
-    """The `shapes` and `strided` of an Operation."""
-    shared = buffers.inputs or buffers.outputs
-    if name == "scatter" or (name == "all_gather" and buffers.staged):
-        shared = buffers.outputs
-    elif name == "all_to_all" and "input" not in arguments:
-        shared = []
-    shapes = {(torch.numel(t), f"{list(t.shape)}{_order(t) or ''}"): None for t in shared}
-    exempt = set(map(id, buffers.staged))
-    for tensor in (*buffers.inputs, *buffers.outputs):
-        if _order(tensor) is None and id(tensor) not in exempt:
-            strided = f"shape {list(tensor.shape)} with strides {list(tensor.stride())}"
-            return {"shapes": list(shapes), "strided": strided}
-    return {"shapes": list(shapes)}
-
-
-def _order(tensor: torch.Tensor) -> str | None:
-    """How its elements lie in memory, if in a way that NCCL accepts."""
-    if tensor.layout is not torch.strided or tensor.is_contiguous():
-        return ""
-    memory_format = _CHANNELS_LAST.get(tensor.ndim)
-    is_packed = memory_format and tensor.is_contiguous(memory_format=memory_format)
-    return " with channels last" if is_packed else None

@@ -10,18 +10,20 @@ import math
 from collections.abc import Callable
 from typing import Any
 
+from pytest_distparallel import devices
 from pytest_distparallel.internals import of_torch, of_torch_access, of_torch_operators
 from pytest_distparallel.internals.of_torch_operators import Operator
 from pytest_distparallel.internals.originals import functools, time, weakref
 from pytest_distparallel.internals.torch_originals import dist, torch
 from pytest_distparallel.rank.comms import recorder
-from pytest_distparallel.rank.comms.buffers import Buffers, buffers_of, layouts, parcels, tensors_in
+from pytest_distparallel.rank.comms.buffers import Buffers, buffers_of, parcels, tensors_in
 from pytest_distparallel.rank.comms.callers import Caller, Callers
 from pytest_distparallel.rank.comms.delays import Delays
 from pytest_distparallel.rank.comms.describing import Group, describe_call, describe_group
 from pytest_distparallel.rank.comms.flights import Flights
 from pytest_distparallel.rank.comms.futures import Futures
 from pytest_distparallel.rank.comms.group_creation import GroupCreation
+from pytest_distparallel.rank.comms.layouts import layouts
 from pytest_distparallel.rank.comms.ledger import WINDOW, Call, Ledger
 from pytest_distparallel.rank.comms.reducer_waits import ReducerWaits
 from pytest_distparallel.rank.comms.stores import Stores
@@ -186,7 +188,14 @@ class Tracker:
                 self._in_order and device_type in group.tagged
             )
             is_portable = not is_aside and name != "monitored_barrier"
-            operation |= layouts(name, arguments, buffers)
+            operation |= layouts(
+                operator,
+                arguments,
+                buffers,
+                len(group.members),
+                is_portable,
+                self._spec.follows_rewrite,
+            )
             operation |= {"follows": self._order.now(), "is_portable": is_portable}
             operation["site"] = caller.site or self._order.origin()
         call = self._ledger.issue(
@@ -207,8 +216,12 @@ class Tracker:
         if process_group in self._batching:
             first = {"batch": self._coalesced[0].operation.batch} if self._coalesced else {}
             return {"queue": group.lane} | first
-        # With no bound device, each pair of ranks gets a communicator for its lone transfers.
-        is_apart = peer is not None and process_group.bound_device_id is None
+        is_apart = peer is not None and devices.has_queues_for_pairs(
+            dist.get_backend_config(process_group),
+            self._world.device.type,
+            process_group.bound_device_id is not None,
+            self._spec.follows_rewrite,
+        )
         return {"queue": f"{group.lane}/{peer}" if is_apart else group.lane}
 
     def _start_batch(
@@ -222,7 +235,16 @@ class Tracker:
         __tracebackhide__ = True
         self._batching.discard(group)
         calls, self._coalesced = self._coalesced, []
-        work = self._ledger.block_on(calls or None, proceed)
+        try:
+            work = self._ledger.block_on(calls or None, proceed)
+        except BaseException as error:
+            # The rewritten NCCL backend looks at a batch's tensors only now.
+            for call in reversed(calls):
+                self._ledger.retract(call)
+            self._end_flights(calls)
+            if isinstance(error, dist.DistError):
+                self._ledger.note_error(calls, error)
+            raise
         if work is not None:
             self._remember(work, calls)
         return work

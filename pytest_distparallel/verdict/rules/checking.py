@@ -22,7 +22,7 @@ RULES: Sequence[Callable[[Evidence], Iterator[Breach]]] = (
     portability.any_source,
     portability.larger_receives,
     portability.shapes,
-    portability.strides,
+    portability.flaws,
     order.cycles,
 )
 

@@ -12,6 +12,27 @@ from pytest_distparallel.wire import lanes
 from pytest_distparallel.wire.calls import Operation, Parcel
 
 _ONE_SHAPE = "Elements pair up by their place in memory, whatever the shape: use one shape."
+_ONE_FORMAT = "NCCL moves the bytes as they lie, so values change places: use one memory format."
+_REFUSED = "a call that NCCL refuses"
+_FLAWS = {
+    "strided": (
+        "a call was given a tensor that is not contiguous",
+        "NCCL refuses it or ignores its strides: pass tensor.contiguous(), and copy "
+        "the result back.",
+    ),
+    "formats": ("a call's tensors differ in memory format", _ONE_FORMAT),
+    "unwritten": (
+        "a call was given an output that is not contiguous",
+        "This torch's NCCL backend reduces into a copy, and never writes it: pass a plain one.",
+    ),
+    "dtype": (_REFUSED, "It has no such dtype: convert the tensor, or move a view of it as uint8."),
+    "bitwise": (_REFUSED, "It has no bitwise reductions: use MIN or MAX on one flag an element."),
+    "rows": (
+        _REFUSED,
+        "This torch's NCCL backend splits the first dimension evenly: flatten the tensor, or give "
+        "the split sizes.",
+    ),
+}
 
 
 def any_source(evidence: Evidence) -> Iterator[Breach]:
@@ -62,6 +83,13 @@ def shapes(evidence: Evidence) -> Iterator[Breach]:
         if is_checked and any(map(_differ_in_shape, send.sends, receive.receives)):
             title = "ranks disagree on the shape of a transfer"
             yield Breach.of(title, ends_of(send, receive), _ONE_SHAPE)
+        elif _differ_in_order(send, receive):
+            steps = {
+                rank: (Activity(f"gave shape {call.shapes[0][1]} to {call.name}", call.site),)
+                for rank, call in ends_of(send, receive).items()
+            }
+            title = "ranks disagree on the memory format of a transfer"
+            yield Breach(title, steps, _ONE_FORMAT, ends_of(send, receive))
     for calls in evidence.collectives:
         first = calls[min(calls)]
         if shown := _differing_shapes(calls):
@@ -86,6 +114,12 @@ def _differ_in_shape(sent: Parcel, expected: Parcel) -> bool:
     return differs and math.prod(sent[1]) > 1 and not is_view
 
 
+def _differ_in_order(send: Operation, receive: Operation) -> bool:
+    sent, expected = ([(p[0], *p[1]) for p in parts] for parts in (send.sends, receive.receives))
+    shown = [[shape for _, shape in call.shapes] for call in (send, receive)]
+    return sent == expected and all(shown) and shown[0] != shown[1]
+
+
 def _differing_shapes(calls: Mapping[int, Operation]) -> dict[int, str]:
     if len({call.signature for call in calls.values()}) > 1:
         return {}
@@ -100,13 +134,10 @@ def _differing_shapes(calls: Mapping[int, Operation]) -> dict[int, str]:
     return {}
 
 
-def strides(evidence: Evidence) -> Iterator[Breach]:
+def flaws(evidence: Evidence) -> Iterator[Breach]:
     for rank, calls in evidence.calls.items():
         for call in calls:
-            if call.strided:
-                yield Breach(
-                    "a call was given a tensor that is not contiguous",
-                    {rank: (Activity(f"gave {call.strided} to {call.name}", call.site),)},
-                    "NCCL refuses it or ignores its strides: pass tensor.contiguous(), and copy "
-                    "the result back.",
-                )
+            if call.flaw:
+                title, advice = _FLAWS[call.flaw.kind]
+                step = Activity(f"gave {call.flaw.given} to {call.name}", call.site)
+                yield Breach(title, {rank: (step,)}, advice)
