@@ -55,7 +55,7 @@ def backend_to_split(group: Any, wanted: str) -> Any:
     """The backend of a group that is bound to a device, if `wanted` ones are split from it."""
     import torch.distributed as dist
 
-    find = dist.distributed_c10d._get_split_source
+    find: Any = dist.distributed_c10d._get_split_source
     # Newer releases split only for a group that asks for its parent's backend.
     return find(*(group, wanted)[: len(inspect.signature(find).parameters)])
 

@@ -45,7 +45,7 @@ class Module(Message):
 class Flaw(Message):
     """What NCCL would refuse or get wrong in one rank's call."""
 
-    kind: Literal["strided", "formats", "unwritten", "dtype", "bitwise", "rows"]
+    kind: Literal["strided", "formats", "unwritten", "dtype", "bitwise"]
     # The argument at fault, in words.
     given: str
 

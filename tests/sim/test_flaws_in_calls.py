@@ -28,7 +28,7 @@ def describe(name, *data, is_rewritten, is_portable=True, **more):
     names = (*operator.outputs, *operator.in_place, *operator.inputs)
     arguments = dict(zip(names, data, strict=True), **more)
     buffers = buffers_of(operator, arguments, is_root=True)
-    return layouts(operator, arguments, buffers, 2, is_portable, is_rewritten)
+    return layouts(operator, arguments, buffers, is_portable, is_rewritten)
 
 
 @pytest.mark.parametrize(
@@ -57,8 +57,7 @@ def describe(name, *data, is_rewritten, is_portable=True, **more):
         ("scatter_", [[PLAIN], [[LAST] * 2]], {}, "formats", "formats"),
         ("alltoall_", [[PLAIN] * 2, [LAST] * 2], {}, "formats", "formats"),
         ("alltoall_base_", [LAST, LAST], EVEN, None, None),
-        ("alltoall_base_", [ROWS, ROWS.flatten()], EVEN, None, "rows"),
-        ("alltoall_base_", [ROWS, ROWS], dict.fromkeys(EVEN, (1, 2)), None, None),
+        ("alltoall_base_", [PLAIN, LAST], EVEN, "formats", "formats"),
     ],
 )
 def test_the_flaw_in_a_call(name, data, more, old, new):

@@ -18,6 +18,8 @@ BACKENDS |= {(2, 14): {"new": "1"}, (2, 15): {"old": "0"}}.get(RELEASE, {})
 
 STRIDED = "a tensor that is not contiguous", "Tensors must be contiguous"
 MIXED = "differ in memory format", "assert False"
+# From 2.14 on, gloo and both of NCCL's backends refuse it.
+UNEVEN = ("RuntimeError.*divi", "dim 0 does not divide") if RELEASE >= (2, 14) else None
 # For the old backend and the new: what the rules say, and what simccl does with no rule to help.
 CALLS = {
     "test_one_image": (STRIDED, STRIDED),
@@ -28,7 +30,7 @@ CALLS = {
     "test_reduce_scatter_with_channels_last": (("never writes it", "assert False"), None),
     "test_all_gather_into_columns": (None, STRIDED),
     "test_reduce_scatter_from_columns": (None, STRIDED),
-    "test_first_dimension_does_not_divide": (None, ("first dimension", "dim 0 does not divide")),
+    "test_first_dimension_does_not_divide": (UNEVEN, UNEVEN),
     "test_transposed_in_a_coalesced_call": (None, STRIDED),
     "test_int16": (("no such dtype", "TypeError.*Short"), ("no such dtype", "RuntimeError.*Short")),
 }

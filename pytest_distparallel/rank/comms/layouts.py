@@ -27,17 +27,16 @@ def layouts(
     operator: Operator,
     arguments: Mapping[str, Any],
     buffers: Buffers,
-    size: int,
     is_portable: bool,
     is_rewritten: bool,
 ) -> dict[str, Any]:
-    """The `shapes` and `flaw` of an Operation, in a group of `size` ranks."""
+    """The `shapes` and `flaw` of an Operation."""
     is_rewritten &= is_portable
     staged = _staged(operator, buffers, is_rewritten)
     flaw = next(_in_strides(operator, buffers, staged, is_rewritten), None)
     if is_portable:
         flaw = flaw or next(_in_formats(operator, buffers, staged), None)
-        flaw = flaw or next(_refusals(operator, arguments, buffers, size, is_rewritten), None)
+        flaw = flaw or next(_refusals(operator, arguments, buffers), None)
     shapes = {
         (torch.numel(t), f"{list(t.shape)}{'' if id(t) in staged else _order(t)}"): None
         for t in _shared(operator, arguments, buffers)
@@ -99,13 +98,7 @@ def _in_formats(operator: Operator, buffers: Buffers, staged: set[int]) -> Itera
                     yield Flaw("formats", f"{_show(last)} and {_show(other)}")
 
 
-def _refusals(
-    operator: Operator,
-    arguments: Mapping[str, Any],
-    buffers: Buffers,
-    size: int,
-    is_rewritten: bool,
-) -> Iterator[Flaw]:
+def _refusals(operator: Operator, arguments: Mapping[str, Any], buffers: Buffers) -> Iterator[Flaw]:
     for tensor in (*buffers.inputs, *buffers.outputs):
         is_viewed = tensor.dtype.is_complex and operator.kind in _VIEW_COMPLEX_AS_REAL
         if dtype_of(tensor) not in _DTYPES and not is_viewed:
@@ -113,11 +106,6 @@ def _refusals(
     # Older versions of torch do not let Python see which it is.
     if (read := getattr(arguments.get("reduce_op"), "op", None)) and read() in _BITWISE:
         yield Flaw("bitwise", f"ReduceOp.{_BITWISE[read()]}")
-    for side in ("input", "output") if is_rewritten and operator.kind == "all_to_all" else ():
-        if side in arguments and not arguments[f"{side}_split_sizes"]:
-            shape = list(arguments[side].shape)
-            if not shape or shape[0] % size:
-                yield Flaw("rows", f"shape {shape} for {size} ranks")
 
 
 def is_packed(tensor: torch.Tensor) -> bool:

@@ -192,7 +192,6 @@ class Tracker:
                 operator,
                 arguments,
                 buffers,
-                len(group.members),
                 is_portable,
                 self._spec.follows_rewrite,
             )

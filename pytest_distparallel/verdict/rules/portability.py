@@ -27,11 +27,6 @@ _FLAWS = {
     ),
     "dtype": (_REFUSED, "It has no such dtype: convert the tensor, or move a view of it as uint8."),
     "bitwise": (_REFUSED, "It has no bitwise reductions: use MIN or MAX on one flag an element."),
-    "rows": (
-        _REFUSED,
-        "This torch's NCCL backend splits the first dimension evenly: flatten the tensor, or give "
-        "the split sizes.",
-    ),
 }
 
 

@@ -318,13 +318,13 @@ Handle Simccl::alltoall_base(at::Tensor& output, at::Tensor& input,
   warn_if_orders_differ({output}, input, "all_to_all");
   bool is_even = output_rows.empty() && input_rows.empty();
   auto split = [&](const at::Tensor& whole, std::vector<int64_t> rows) {
-    if (!is_even || is_rewritten()) c10d::checkSplitSizes(rows, whole, size_);
+    if (!is_even || is_torch_from(2, 14)) c10d::checkSplitSizes(rows, whole, size_);
     if (rows.empty()) return parts_of(whole);
     for (auto& count : rows) count *= whole.size(0) ? whole.numel() / whole.size(0) : 0;
     sim::BareOperators bare;
     return buffer_of(whole).split_with_sizes(rows);
   };
-  TORCH_CHECK_VALUE(!is_even || is_rewritten() || input.numel() % size_ == 0,
+  TORCH_CHECK_VALUE(!is_even || is_torch_from(2, 14) || input.numel() % size_ == 0,
                     "Tensor's dim 0 does not divide equally across group size");
   TORCH_CHECK(!(is_even && is_rewritten()) || input.numel() == output.numel(),
               "Input and output tensors must have same size");
