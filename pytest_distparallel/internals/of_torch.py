@@ -14,7 +14,7 @@ import torch as real_torch
 from torch._C._dynamo import eval_frame
 from torch.distributed import distributed_c10d
 
-from pytest_distparallel.internals.of_torch_porting import backend_to_split
+from pytest_distparallel.internals.of_torch_porting import backend_to_split, splits_only_for_its_own
 from pytest_distparallel.internals.originals import ctypes, functools, sys
 from pytest_distparallel.internals.torch_originals import dist, torch
 
@@ -67,6 +67,8 @@ def intercept_group_creation(observer: Callable[..., Any]) -> None:
     """Call `observer(proceed, request)` for each new group."""
     create = distributed_c10d._new_process_group_helper
     signature = inspect.signature(create)
+    # Now, before a test can mock what it calls.
+    splits_only_for_its_own()
 
     @functools.wraps(create)
     def observed(*arguments: Any, **keywords: Any) -> Any:
@@ -102,25 +104,21 @@ def intercept_group_split(observer: Callable[..., Any]) -> None:
 
 def splits_default_group(request: GroupRequest, is_member: bool) -> bool:
     """Whether this rank makes a new group by splitting the default one, which takes all ranks."""
-    world, find = dist.group.WORLD, distributed_c10d._get_split_source
+    world = dist.group.WORLD
     if world is None or world.bound_device_id is None:
         return False
-    knows_backend = "requested_backend" in inspect.signature(find).parameters
-    if knows_backend and getattr(request.backend_options, "lazy_init", False):
-        return False
-    source = backend_to_split(world, request.backend)
     # gloo can be split by `split_group` alone.
-    if not hasattr(source, "perform_nocolor_split"):
+    if not hasattr(backend_to_split(world, request.backend), "perform_nocolor_split"):
         return False
-    # An older torch has those who stay out of a group split whatever its backend is.
-    if knows_backend or not is_member:
-        return True
-    # By the name under which it is registered, which need not be the one that it gives itself.
-    parent, child = (
-        distributed_c10d.BackendConfig(dist.Backend(backend)).get_device_backend_map()
-        for backend in (dist.get_backend(world), request.backend)
-    )
-    return parent.get(world.bound_device_id.type) == child.get(world.bound_device_id.type)
+    if splits_only_for_its_own():
+        return not getattr(request.backend_options, "lazy_init", False)
+    # An older torch has those who stay out of a group split whatever its backend is. Backends go
+    # by the names under which they are registered, which need not be those they give themselves.
+    device = f"{world.bound_device_id.type}:"
+    pairs = distributed_c10d._world.pg_backend_config[world].split(",")
+    pair = next(pair for pair in pairs if pair.startswith(device))
+    asked_for = {pair, pair.removeprefix(device), dist.Backend.UNDEFINED}
+    return not is_member or not asked_for.isdisjoint(request.backend.split(","))
 
 
 def intercept_batches(start: Callable[..., Any], end: Callable[..., Any]) -> None:
@@ -184,9 +182,10 @@ def intercept_rendezvous(store_at: Callable[[int, int], dist.Store | None]) -> N
     """Let `store_at(port, world_size)` supply the store for an env:// or tcp:// initialisation."""
     module: Any = importlib.import_module("torch.distributed.rendezvous")
     create = module._create_c10d_store
+    signature = inspect.signature(create)
 
     def create_or_reuse(*arguments: Any, **keywords: Any) -> Any:
-        given = inspect.signature(create).bind(*arguments, **keywords).arguments
+        given = signature.bind(*arguments, **keywords).arguments
         store = store_at(given["port"], given["world_size"])
         return create(*arguments, **keywords) if store is None else store
 

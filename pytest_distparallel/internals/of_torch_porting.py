@@ -5,6 +5,7 @@ torch is imported late, so that the caller can say so plainly if it is missing o
 
 from __future__ import annotations
 
+import functools
 import importlib.util
 import inspect
 import sys
@@ -56,8 +57,16 @@ def backend_to_split(group: Any, wanted: str) -> Any:
     import torch.distributed as dist
 
     find: Any = dist.distributed_c10d._get_split_source
-    # Newer releases split only for a group that asks for its parent's backend.
-    return find(*(group, wanted)[: len(inspect.signature(find).parameters)])
+    return find(group, requested_backend=wanted) if splits_only_for_its_own() else find(group)
+
+
+@functools.cache
+def splits_only_for_its_own() -> bool:
+    """Whether torch splits a group only for a new one that asks for the same backend."""
+    import torch.distributed as dist
+
+    find = dist.distributed_c10d._get_split_source
+    return "requested_backend" in inspect.signature(find).parameters
 
 
 def prefer_backend_of(device_type: str) -> None:

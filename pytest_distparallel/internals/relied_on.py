@@ -119,7 +119,7 @@ CHECKS = Feature(
             ],
         ),
         _SPLIT_SOURCE,
-        *_in(_C10D, "_get_default_timeout BackendConfig.get_device_backend_map"),
+        *_in(_C10D, "_get_default_timeout"),
         *_in(_C10D, "ProcessGroup._start_coalescing ProcessGroup._end_coalescing"),
         *_in(_C10D, "ProcessGroup.split_group", since="2.9"),
         *_in(_C10D, "Work.unbox Work._source_rank Work.get_future_result"),

@@ -54,3 +54,6 @@ def join(config: pytest.Config, spec: RankSpec, world: World, listener: int) -> 
             timeout=master_port.PATIENCE,
             device_id=world.device if spec.bind_group_to_device else None,
         )
+        if spec.may_die:
+            # The rewritten NCCL binds a group unasked, and the dead would have to join each split.
+            world.group.bound_device_id = None

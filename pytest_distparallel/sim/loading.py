@@ -8,7 +8,7 @@ from collections.abc import Callable
 from datetime import timedelta
 from typing import Any
 
-from pytest_distparallel.internals import of_torch_porting
+from pytest_distparallel.internals import name_check, of_torch_porting, relied_on
 from pytest_distparallel.sim import building
 from pytest_distparallel.sim.extension import extension, import_from, is_imported
 
@@ -23,6 +23,8 @@ def load(announce: Callable[[str], None]) -> None:
     except ImportError as error:
         raise building.Unavailable(f"torch cannot be imported ({error})") from None
     building.check_torch(torch.__version__, dist.is_available() and dist.is_gloo_available())
+    if problems := name_check.problems(relied_on.SIM):
+        raise building.Unavailable(problems[0])
     if other := of_torch_porting.outside_device():
         raise building.Unavailable(f"torch has room for one outside device, and {other} has it")
     import_from(building.built(announce))

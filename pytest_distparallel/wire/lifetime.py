@@ -18,6 +18,11 @@ DUMP_SIGNAL = getattr(signal, "SIGRTMAX", signal.SIGUSR2)
 
 _PR_SET_PDEATHSIG = 1
 _PR_SET_CHILD_SUBREAPER = 36
+# Linux's numbers for tgkill, which glibc has a function for only from 2.30.
+_TGKILL_BY_MACHINE = {"x86_64": 234, "aarch64": 131, "riscv64": 131, "ppc64le": 250, "s390x": 241}
+_SYS_TGKILL = _TGKILL_BY_MACHINE.get(os.uname().machine) if sys.platform == "linux" else None
+
+_libc = ctypes.PyDLL(None)
 
 
 def _prctl(option: int, value: int) -> None:
@@ -58,10 +63,18 @@ def is_running(pid: int) -> bool:
         return exists(pid)
 
 
+def signal_thread(pid: int, task: int, number: int) -> bool:
+    """Whether the thread with this id in the kernel could be signalled. Keeps the GIL."""
+    if hasattr(_libc, "tgkill"):
+        return bool(_libc.tgkill(pid, task, int(number)) == 0)
+    if _SYS_TGKILL is None:
+        return False
+    return bool(_libc.syscall(*map(ctypes.c_long, (_SYS_TGKILL, pid, task, number))) == 0)
+
+
 def signal_main_thread(pid: int, number: int) -> None:
     """Where threads cannot be addressed, any of the process's may get the signal."""
-    tgkill = getattr(ctypes.CDLL(None), "tgkill", None)
-    if tgkill is None or tgkill(pid, pid, int(number)) != 0:
+    if not signal_thread(pid, pid, number):
         send_signal(pid, number)
 
 

@@ -10,8 +10,8 @@ import pytest
 from inner_run import wait_for
 
 from pytest_distparallel.rank import threads
-from pytest_distparallel.rank.comms import spinning
 from pytest_distparallel.rank.comms.spinning import spinning_in
+from pytest_distparallel.wire import lifetime
 
 PR_SET_NAME = 15
 libc = ctypes.CDLL(None)
@@ -28,7 +28,7 @@ class OldLibc(ctypes.PyDLL):
 
 @pytest.fixture(params=[ctypes.PyDLL, OldLibc], ids=["this-libc", "without-tgkill"])
 def each_libc(request, monkeypatch):
-    monkeypatch.setattr(spinning, "_libc", request.param(None))
+    monkeypatch.setattr(lifetime, "_libc", request.param(None))
 
 
 @pytest.fixture

@@ -11,6 +11,7 @@ from types import SimpleNamespace
 import numpy
 import pytest
 import torch
+import torch._dynamo  # Or each of the many new ranks would.
 import torch.distributed as dist
 import torch.distributed.checkpoint as dcp
 from torch import nn

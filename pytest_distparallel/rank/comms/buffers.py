@@ -11,6 +11,8 @@ from pytest_distparallel.internals.of_torch_operators import Operator
 from pytest_distparallel.internals.torch_originals import torch
 from pytest_distparallel.wire.calls import Parcel
 
+# The calls whose inputs are not their outputs.
+WITH_TWO_BUFFERS = ("all_gather", "reduce_scatter", "gather", "scatter", "all_to_all")
 _WITH_A_LIST = ("all_gather", "reduce_scatter")
 
 

@@ -10,7 +10,7 @@ from typing import Any
 
 from pytest_distparallel.internals.of_torch_operators import Operator
 from pytest_distparallel.internals.torch_originals import dist, torch
-from pytest_distparallel.rank.comms.buffers import Buffers, dtype_of
+from pytest_distparallel.rank.comms.buffers import WITH_TWO_BUFFERS, Buffers, dtype_of
 from pytest_distparallel.wire.calls import Flaw
 
 _DTYPES = {
@@ -19,8 +19,6 @@ _DTYPES = {
 }
 _VIEW_COMPLEX_AS_REAL = ("all_reduce", "reduce", "broadcast")
 _BITWISE = {dist.ReduceOp.RedOpType.__members__[op].value: op for op in ("BAND", "BOR", "BXOR")}
-# Whose tensors are copied to one another, and not each to its like on another rank.
-_WITH_TWO_BUFFERS = ("all_gather", "reduce_scatter", "gather", "scatter", "all_to_all")
 
 
 def layouts(
@@ -86,7 +84,7 @@ def _in_formats(operator: Operator, buffers: Buffers, staged: set[int]) -> Itera
     if staged:
         if operator.kind == "reduce_scatter" and _order(buffers.outputs[0]):
             yield Flaw("unwritten", f"an output of {_show(buffers.outputs[0])}")
-    elif operator.kind in _WITH_TWO_BUFFERS:
+    elif operator.kind in WITH_TWO_BUFFERS:
         together: list[Sequence[torch.Tensor]] = [(*buffers.inputs, *buffers.outputs)]
         if _is_coalesced(operator):
             together = list(zip(buffers.inputs, buffers.outputs, strict=False))

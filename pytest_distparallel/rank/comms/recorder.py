@@ -13,13 +13,11 @@ from pytest_distparallel.internals import of_torch, of_torch_operators, of_torch
 from pytest_distparallel.internals.of_torch_operators import Operator
 from pytest_distparallel.internals.originals import functools
 from pytest_distparallel.internals.torch_originals import dist, torch
-from pytest_distparallel.rank.comms.buffers import buffers_of
+from pytest_distparallel.rank.comms.buffers import WITH_TWO_BUFFERS, buffers_of
 from pytest_distparallel.rank.comms.callers import users_line
 from pytest_distparallel.rank.comms.describing import describe_group
 from pytest_distparallel.tools import recording
 from pytest_distparallel.wire.frames import Frame
-
-_WITH_TWO_BUFFERS = ("all_gather", "reduce_scatter", "gather", "scatter", "all_to_all")
 
 
 @contextlib.contextmanager
@@ -68,11 +66,11 @@ def _observe_method(
         root = getattr(values[-1], "rootRank", None) if values else None
         # Tensors, a peer and a tag. A receive from any source names no peer.
         peer = values[1] if kind in ("send", "recv") and len(values) > 2 else None
-        arguments = dict(zip(("first", "second"), (*values, [], []), strict=False))
+        first, second = (values[place] if place < len(values) else [] for place in (0, 1))
         operator = Operator(kind, kind, in_place=["first"])
-        if kind in _WITH_TWO_BUFFERS:
+        if kind in WITH_TWO_BUFFERS:
             operator = Operator(kind, kind, outputs=["first"], inputs=["second"])
-        _note(operator, group, arguments | {"root_rank": root, "dst": peer})
+        _note(operator, group, {"first": first, "second": second, "root_rank": root, "dst": peer})
     return result
 
 

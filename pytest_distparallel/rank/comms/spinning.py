@@ -10,6 +10,7 @@ from collections.abc import Iterable, Sequence
 
 from pytest_distparallel.internals.originals import ctypes, functools, os, signal, sys
 from pytest_distparallel.rank import threads
+from pytest_distparallel.wire.lifetime import signal_thread
 
 _SAMPLES = 64
 _SAMPLE_MICROSECONDS = 100
@@ -19,8 +20,6 @@ _MOST_PAGES = 1 << 18
 _SIGACTION_BYTES = 512
 # profil() counts a sample in bucket (address - start) / 2 * scale / 65536: one for each page.
 _SCALE = 2 * 65536 // _PAGE
-# Linux's number for tgkill, which glibc has a function for only from 2.30.
-_SYS_TGKILL = {"x86_64": 234, "aarch64": 131, "riscv64": 131, "ppc64le": 250, "s390x": 241}
 
 # Its calls keep the GIL.
 _libc = ctypes.PyDLL(None)
@@ -32,7 +31,10 @@ def spinning_in(libraries: Sequence[str], idents: Iterable[int]) -> list[int]:
     A thread of autograd's that is not in `idents` is returned by its id in the kernel.
     """
     # A test's own profiler is left alone.
-    if not _can_sample() or signal.getitimer(signal.ITIMER_PROF)[0]:
+    if (
+        not (sys.platform == "linux" and hasattr(_libc, "profil"))
+        or signal.getitimer(signal.ITIMER_PROF)[0]
+    ):
         return []
     names = threads.names()
     tasks = {task: task for task in names if names[task].startswith(threads.AUTOGRAD_NAME)}
@@ -44,21 +46,6 @@ def spinning_in(libraries: Sequence[str], idents: Iterable[int]) -> list[int]:
     running = [task for task in tasks if threads.state_of(task) == "R"]
     code = _code_of(tuple(libraries)) if running else []
     return [tasks[task] for task in running if any(_is_seen_within(task, part) for part in code)]
-
-
-def _can_sample() -> bool:
-    if sys.platform != "linux" or not hasattr(_libc, "profil"):
-        return False
-    return hasattr(_libc, "tgkill") or os.uname().machine in _SYS_TGKILL
-
-
-def _signal_thread(task: int, number: int) -> None:
-    """pthread_kill would not do: autograd's threads are known only by their ids in the kernel."""
-    if hasattr(_libc, "tgkill"):
-        _libc.tgkill(os.getpid(), task, number)
-    else:
-        call = _SYS_TGKILL[os.uname().machine]
-        _libc.syscall(*map(ctypes.c_long, (call, os.getpid(), task, number)))
 
 
 def _code_of(libraries: tuple[str, ...]) -> list[range]:
@@ -98,7 +85,7 @@ def _is_seen_within(task: int, code: range) -> bool:
         # Its own timer would sample every thread.
         signal.setitimer(signal.ITIMER_PROF, 0)
         for _ in range(_SAMPLES):
-            _signal_thread(task, signal.SIGPROF)
+            signal_thread(os.getpid(), task, signal.SIGPROF)
             _libc.usleep(_SAMPLE_MICROSECONDS)
     finally:
         _libc.sigaction(signal.SIGPROF, action, None)

@@ -189,11 +189,7 @@ class Tracker:
             )
             is_portable = not is_aside and name != "monitored_barrier"
             operation |= layouts(
-                operator,
-                arguments,
-                buffers,
-                is_portable,
-                self._spec.follows_rewrite,
+                operator, arguments, buffers, is_portable, self._spec.follows_rewrite
             )
             operation |= {"follows": self._order.now(), "is_portable": is_portable}
             operation["site"] = caller.site or self._order.origin()
@@ -216,7 +212,7 @@ class Tracker:
             first = {"batch": self._coalesced[0].operation.batch} if self._coalesced else {}
             return {"queue": group.lane} | first
         is_apart = peer is not None and devices.has_queues_for_pairs(
-            dist.get_backend_config(process_group),
+            group.backends,
             self._world.device.type,
             process_group.bound_device_id is not None,
             self._spec.follows_rewrite,
