@@ -8,8 +8,6 @@ from concurrent.futures import ThreadPoolExecutor
 import pytest
 import torch
 import torch.distributed as dist
-from torch.distributed.pipelining import PipelineStage, ScheduleGPipe
-from torch.distributed.tensor import Shard, distribute_tensor
 
 
 def test_one_of_four_omits(world):
@@ -18,12 +16,17 @@ def test_one_of_four_omits(world):
 
 
 def test_dtensor_in_a_subgroup(world):
+    # Here, so that ranks which are spawned for the other tests are spared the seconds.
+    from torch.distributed.tensor import Shard, distribute_tensor
+
     x = distribute_tensor(torch.ones(4), world.mesh(dp=2, tp=2)["tp"], [Shard(0)])
     if world.rank != 3:
         x.full_tensor()  # waits
 
 
 def test_pipeline(world):
+    from torch.distributed.pipelining import PipelineStage, ScheduleGPipe
+
     stage = PipelineStage(torch.nn.Linear(2, 2), world.rank, world.size, world.device)
     schedule = ScheduleGPipe(stage, 4)
     for _ in range(1 if world.rank == 0 else 2):

@@ -66,11 +66,15 @@ def _observe_method(
         root = getattr(values[-1], "rootRank", None) if values else None
         # Tensors, a peer and a tag. A receive from any source names no peer.
         peer = values[1] if kind in ("send", "recv") and len(values) > 2 else None
-        first, second = (values[place] if place < len(values) else [] for place in (0, 1))
+        padded: list[Any] = [*values, [], []]
         operator = Operator(kind, kind, in_place=["first"])
         if kind in WITH_TWO_BUFFERS:
             operator = Operator(kind, kind, outputs=["first"], inputs=["second"])
-        _note(operator, group, {"first": first, "second": second, "root_rank": root, "dst": peer})
+        _note(
+            operator,
+            group,
+            {"first": padded[0], "second": padded[1], "root_rank": root, "dst": peer},
+        )
     return result
 
 
