@@ -43,7 +43,7 @@ class Test(MultiProcContinuousTest):
     world_size = 4
 
     @classmethod
-    def backend_str(cls):
+    def backend_str(cls, *device):
         return "gloo"
 
     def body(self):

@@ -18,7 +18,7 @@ def shared_by_fork(from_imports: Set[str]) -> Iterator[str]:
     streams = {target for descriptor, target in targets().items() if descriptor <= 2}
     for file in open_files():
         # pytest keeps copies of the standard streams, and a rank gets its own.
-        if file.target in streams:
+        if file.target in streams or file.descriptor == of_start_up.resource_tracker_descriptor():
             continue
         if what := _describe(file, file.target in from_imports, file.descriptor in logs):
             yield what

@@ -126,6 +126,15 @@ def progress_lock_address() -> int | None:
         return None
 
 
+def resource_tracker_descriptor() -> int | None:
+    """The pipe to multiprocessing's tracker, which a process's forks are meant to share.
+
+    From Python 3.14 any lock of multiprocessing's opens it, such as a progress bar's.
+    """
+    module: Any = sys.modules.get("multiprocessing.resource_tracker")
+    return module and module._resource_tracker._fd
+
+
 def is_measuring_coverage(config: pytest.Config) -> bool:
     return config.pluginmanager.has_plugin("_cov")
 

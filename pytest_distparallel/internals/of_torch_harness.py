@@ -31,6 +31,7 @@ PER_CLASS_MACHINERY = (
     "_spawn_processes",
     "_worker_loop",
     "_worker_run_main_wait",
+    "_cleanup_worker",
 )
 # The parent's handles on its workers, which ranks do not give it.
 HANDLES = ("processes", "pid_to_pipe", "task_queues", "completion_queues")
@@ -119,7 +120,13 @@ def be_worker(cls: Any, rank: int, name: str, file_name: str, fake_pg: bool) -> 
     base.run_test = _run_test
     ours, theirs = multiprocessing.Pipe()
     with ours, theirs:
-        cls._run(rank, name, file_name, theirs, fake_pg=fake_pg)
+        _as_worker(functools.partial(cls._run, rank, name, file_name, theirs, fake_pg=fake_pg))
+
+
+def _as_worker(work: Callable[[], None]) -> None:
+    """Newer harnesses give their workers another setting of the compiler's."""
+    __tracebackhide__ = True
+    getattr(sys.modules[MODULE], "_run_with_nested_graph_breaks", lambda work: work())(work)
 
 
 def _run_test(self: Any, test_name: str, parent_pipe: object) -> None:
@@ -189,4 +196,4 @@ def join_class_group(cls: Any, rank: int, size: int, file: Path) -> None:
 
 def run_class_test(cls: Any, test_id: str) -> None:
     __tracebackhide__ = True
-    cls._run_test_given_id(test_id)
+    _as_worker(functools.partial(cls._run_test_given_id, test_id))

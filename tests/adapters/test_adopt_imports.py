@@ -54,7 +54,7 @@ class TestRegisters(MultiProcessTestCase):
 
 class TestClassRegisters(Continuous):
     world_size = 1
-    backend_str = staticmethod(lambda: "gloo")
+    backend_str = staticmethod(lambda *device: "gloo")
 
     @classmethod
     def setUpClass(cls):

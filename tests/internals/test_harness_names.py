@@ -5,6 +5,8 @@ import importlib.util
 from pathlib import Path
 
 import pytest
+from needs import TORCH_RELEASE
+from packaging.version import Version
 
 from pytest_distparallel.internals import of_torch_harness
 
@@ -51,7 +53,8 @@ def test_continuous_test(source):
     assert {"processes", "task_queues", "completion_queues", "rdvz_file", "timeout"} <= used
     # torch 2.8 starts the workers in setUpClass, and has neither name.
     lazy = "_ensure_processes_spawned"
-    assert {*of_torch_harness.PER_CLASS_MACHINERY} - {lazy} <= methods.keys()
+    assert {*of_torch_harness.PER_CLASS_MACHINERY} - {lazy, "_cleanup_worker"} <= methods.keys()
+    assert ("_cleanup_worker" in methods) == (Version(TORCH_RELEASE) >= Version("2.16"))
     assert (lazy in methods) == ("_processes_spawned" in used)
 
 

@@ -17,4 +17,4 @@ class PerTest(DTensorTestBase):
 
 class PerClass(Continuous):
     world_size = 2
-    backend_str = staticmethod(lambda: "gloo")
+    backend_str = staticmethod(lambda *device: "gloo")

@@ -10,9 +10,14 @@ from torch.testing._internal.common_distributed import skip_if_lt_x_gpu
 from torch.testing._internal.distributed._tensor.common_dtensor import with_comms
 
 
+def check_the_compilers_setting():
+    assert torch.__version__ < "2.16" or torch._dynamo.config.nested_graph_breaks
+
+
 class TestPerTest(PerTest):
     @with_comms
     def test_passes(self):
+        check_the_compilers_setting()
         whole = torch.randn(4, 4)
         sharded = distribute_tensor(whole, self.build_device_mesh(), [Shard(0)])
         self.assertEqual((sharded @ sharded).full_tensor(), whole @ whole)
@@ -28,6 +33,7 @@ class TestPerTest(PerTest):
 
 class TestPerClass(PerClass):
     def test_sums(self):
+        check_the_compilers_setting()
         total = torch.ones(1)
         dist.all_reduce(total)
         self.assertEqual(total.item(), 2)
