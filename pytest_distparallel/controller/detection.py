@@ -45,7 +45,7 @@ def import_requirements(config: pytest.Config, settings: Settings) -> None:
             f"torch {torch.__version__} will not do: "
             "install torch 2.8 or later, built with torch.distributed"
         )
-    require(relied_on.RANKS)
+    name_check.require(relied_on.RANKS, pytest.UsageError)
     if settings.imports and str(config.invocation_params.dir) not in sys.path:
         sys.path.append(str(config.invocation_params.dir))
     for module in settings.imports:
@@ -59,11 +59,6 @@ def import_requirements(config: pytest.Config, settings: Settings) -> None:
     _load_backends(settings.backend)
 
 
-def require(feature: relied_on.Feature) -> None:
-    for problem in name_check.problems(feature):
-        raise pytest.UsageError(problem)
-
-
 def check_names(settings: Settings, levels: Set[str]) -> list[str]:
     """For a run with these levels of checks. Gives the problems with which it can go on."""
     is_used = {
@@ -71,13 +66,12 @@ def check_names(settings: Settings, levels: Set[str]) -> list[str]:
         relied_on.RACES: "all" in levels,
         relied_on.FSDP: bool(levels - {"off"}),
         relied_on.DTENSOR: True,
-        relied_on.PARITY: "pytest_distparallel.parity" in sys.modules,
         relied_on.ADOPTION: settings.adopt,
     }
     used = [feature for feature in is_used if is_used[feature]]
     for feature in used:
         if settings.strict or not feature.fallback:
-            require(feature)
+            name_check.require(feature, pytest.UsageError)
     return [problem for feature in used for problem in name_check.problems(feature)[:1]]
 
 

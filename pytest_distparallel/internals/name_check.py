@@ -12,6 +12,7 @@ import inspect
 import platform
 import re
 import sys
+from collections.abc import Callable
 from pathlib import Path
 from typing import Any
 
@@ -43,6 +44,11 @@ def problems(feature: Feature) -> list[str]:
     return [_line(feature, name, fault) for name, fault in faults if fault]
 
 
+def require(feature: Feature, error: Callable[[str], Exception]) -> None:
+    if found := problems(feature):
+        raise error(found[0])
+
+
 def _line(feature: Feature, name: Name, fault: str) -> str:
     library, version = name.library, installed(name.library)
     effect = f"so {feature.fallback}" if feature.fallback else f"and is needed for {feature.title}"
@@ -63,11 +69,23 @@ def fault_of(name: Name) -> str | None:
         return "is missing"
     if name.arguments is None and not name.parameters:
         return None
+    if not callable(found):
+        return "is not a function"
     try:
-        signature = inspect.signature(found)  # type: ignore[arg-type]
-    except (TypeError, ValueError):
-        return "is not a Python function"
+        signature = inspect.signature(found)
+    except ValueError:
+        return _fault_of_native(found, name)
     return None if _fits(signature, name) else f"takes ({', '.join(signature.parameters)})"
+
+
+def _fault_of_native(function: object, name: Name) -> str | None:
+    """pybind11 writes a signature into the docstring. Other native functions tell nothing."""
+    if not (match := re.match(r"\w+\(([^*\n]*)\) -> ", function.__doc__ or "")):
+        return None
+    listed = re.findall(r"(?:^|, )(\w+): (.*?)(?=, \w+: |$)", match[1])
+    required = sum(" = " not in rest for _, rest in listed)
+    fits = name.arguments is not None and required <= name.arguments <= len(listed)
+    return None if fits else f"takes ({', '.join(parameter for parameter, _ in listed)})"
 
 
 def _fits(signature: inspect.Signature, name: Name) -> bool:
@@ -83,7 +101,9 @@ def _fits(signature: inspect.Signature, name: Name) -> bool:
 
 def _is_in_source(name: Name) -> bool:
     source = _source_of(name.module)
-    return source is None or all(_has_word(source, part) for part in name.path.split("."))
+    # functools gives a cached function this method.
+    parts = name.path.removesuffix(".cache_clear").split(".")
+    return source is None or all(_has_word(source, part) for part in parts)
 
 
 def _has_word(text: str, word: str) -> bool:

@@ -182,11 +182,14 @@ def intercept_rendezvous(store_at: Callable[[int, int], dist.Store | None]) -> N
     """Let `store_at(port, world_size)` supply the store for an env:// or tcp:// initialisation."""
     module: Any = importlib.import_module("torch.distributed.rendezvous")
     create = module._create_c10d_store
-    signature = inspect.signature(create)
+    names = list(inspect.signature(create).parameters)
+    if "port" not in names:
+        # Somebody's wrapper, which passes them on.
+        names = ["hostname", "port", "rank", "world_size"]
 
     def create_or_reuse(*arguments: Any, **keywords: Any) -> Any:
-        given = signature.bind(*arguments, **keywords).arguments
-        store = store_at(given["port"], given["world_size"])
+        given = dict(zip(names, arguments, strict=False), **keywords)
+        store = store_at(given.get("port", 0), given.get("world_size", 0))
         return create(*arguments, **keywords) if store is None else store
 
     module._create_c10d_store = create_or_reuse

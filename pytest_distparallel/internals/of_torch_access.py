@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import re
 from collections.abc import Callable, Iterator, Sequence
+from types import FunctionType
 from typing import Any
 
 import torch as real_torch
@@ -52,9 +53,15 @@ def intercept_group_calls(observer: Observer) -> None:
 
 
 def group_calls() -> list[str]:
-    """The methods of a process group that return a work, by the signatures that pybind11 writes."""
-    methods = vars(dist.ProcessGroup)
-    return [name for name in methods if _RETURNS_WORK.search(methods[name].__doc__ or "")]
+    """The methods of a process group that return a work, by the signatures that pybind11 writes.
+
+    One that somebody has wrapped may have lost its signature.
+    """
+    return [
+        name
+        for name, method in vars(dist.ProcessGroup).items()
+        if _RETURNS_WORK.search(method.__doc__ or "") or isinstance(method, FunctionType)
+    ]
 
 
 def intercept_completion(poll: Observer, order: Observer) -> None:

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import re
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import AbstractContextManager
 from dataclasses import dataclass
@@ -37,7 +38,7 @@ OPERATORS: dict[str, tuple[str, int | None]] = {
     "recv_": ("recv", 0),
     "recv_any_source_": ("recv", 0),
 }
-_PEERS = {"dst", "src", "peer", "tag"}
+_OF_A_TRANSFER = re.compile(r"(^|_)(dst|dest|destination|target|src|source|peer|tag)s?(_|$)")
 
 
 @dataclass(frozen=True)
@@ -77,6 +78,24 @@ def prepare() -> None:
     library_for("c10d")
 
 
+class NewOperators:
+    """Finds those that have been defined since `c10d_operators` was first asked."""
+
+    def __init__(self) -> None:
+        self._known = {operator.name for operator in c10d_operators()}
+        self._in_use = len(vars(torch.ops.c10d))
+
+    def take(self) -> list[Operator]:
+        # Listing the operators takes milliseconds. The namespace keeps each that Python has used.
+        before, self._in_use = self._in_use, len(vars(torch.ops.c10d))
+        if self._in_use == before:
+            return []
+        new = [each for each in c10d_operators.__wrapped__() if each.name not in self._known]
+        self._known.update(operator.name for operator in new)
+        self._in_use = len(vars(torch.ops.c10d))
+        return new
+
+
 def _schemas(namespace: str) -> Iterator[tuple[str, Any]]:
     for qualified in sorted(torch._C._dispatch_get_all_op_names()):
         if qualified.startswith(f"{namespace}::"):
@@ -104,7 +123,8 @@ def describe(name: str, schema: Any) -> Operator | None:
     packet = name.partition(".")[0]
     kind, agreed = OPERATORS.get(packet, (None, None))
     # Each of torch's collectives takes this argument, and none of its transfers does.
-    is_collective = returns_work and "async_op" in types and not _PEERS & types.keys()
+    is_collective = returns_work and "async_op" in types
+    is_collective &= not any(_OF_A_TRANSFER.search(name) for name in types if name not in data)
     if kind is None and is_collective:
         kind = packet.strip("_")
     needed = {"send": {"dst", "tag"}, "recv": {"tag"}}.get(kind or "", set())
@@ -146,6 +166,12 @@ def intercept_operator(
 def intercept_tensor_waits(observer: Observer) -> None:
     for name in tensor_waits():
         intercept_operator(name, observer, "_c10d_functional")
+
+
+def intercept_functional_batches(observer: Observer) -> None:
+    """The operator that `batch_isend_irecv` is compiled to, where torch has it."""
+    if hasattr(torch.ops._c10d_functional, "batch_p2p_ops"):
+        intercept_operator("batch_p2p_ops", observer, "_c10d_functional")
 
 
 @functools.cache

@@ -16,7 +16,7 @@ NEWEST_TESTED = {"torch": "2.16", "pytest": "9.2", "Python": "3.15"}
 @dataclass(frozen=True)
 class Name:
     module: str
-    # Within the module, such as "Work._source_rank".
+    # Within the module, such as "Work._source_rank/1".
     path: str
     # The release of its library from which it is needed.
     since: str = "0"
@@ -48,7 +48,9 @@ class Feature:
 
 
 def _in(module: str, paths: str, since: str = "0") -> list[Name]:
-    return [Name(module, path, since) for path in paths.split()]
+    """`name/2` is a function that we call with two arguments."""
+    parts = (path.partition("/") for path in paths.split())
+    return [Name(module, path, since, arguments=int(n) if n else None) for path, _, n in parts]
 
 
 def _on_instances(module: str, attributes: str, since: str = "0") -> list[Name]:
@@ -65,46 +67,44 @@ RANKS = Feature(
     "running tests on ranks",
     None,
     [
-        *_in("torch", "_GLOBAL_DEVICE_CONTEXT _tensor_str.PRINT_OPTS library._scoped_library"),
+        *_in("torch", "_GLOBAL_DEVICE_CONTEXT _tensor_str.PRINT_OPTS library._scoped_library/2"),
         *_in("torch", "_ops.OpOverload.redispatch"),
         *_on_instances("torch._ops", "_schema"),
-        *_in("torch._C", "_current_graph_task_id _DisableTorchDispatch DisableTorchFunction"),
-        *_in("torch._C", "_len_torch_dispatch_stack _len_torch_function_stack"),
-        *_in("torch._C", "_dispatch_get_all_op_names _dispatch_keyset_full_after"),
+        *_in("torch._C", "_current_graph_task_id/0 _DisableTorchDispatch DisableTorchFunction"),
+        *_in("torch._C", "_len_torch_dispatch_stack/0 _len_torch_function_stack/0"),
+        *_in("torch._C", "_dispatch_get_all_op_names/0 _dispatch_keyset_full_after/1"),
         *_in("torch._C", "DispatchKey.BackendSelect DispatchKey.CompositeImplicitAutograd"),
         *_in("torch._C._dynamo.eval_frame", "_FrameAction _FrameExecStrategy"),
-        *_in("torch._C._dynamo.eval_frame", "set_code_exec_strategy"),
+        *_in("torch._C._dynamo.eval_frame", "set_code_exec_strategy/2"),
         *_in("torch._dynamo.convert_frame", "input_codes.seen"),
         *_in("torch.utils._python_dispatch", "TorchDispatchMode"),
-        *_in("torch.distributed._composable_state", "_module_state_mapping _get_module_state"),
+        *_in("torch.distributed._composable_state", "_module_state_mapping _get_module_state/1"),
         *_in("torch.distributed.device_mesh", "_mesh_resources.mesh_stack"),
         *_in(_C10D, "_world.pg_map _world.pg_names _world.pg_group_ranks _world.group_count"),
         *_in(_C10D, "_world.pg_backend_config _world.pg_coalesce_state"),
-        *_in(_C10D, "ProcessGroup._get_backend ProcessGroup.unbox"),
-        Name(
-            "torch.distributed.rendezvous", "_create_c10d_store", parameters=["port", "world_size"]
-        ),
+        *_in(_C10D, "ProcessGroup._get_backend/2 ProcessGroup.unbox/1"),
+        *_in("torch.distributed.rendezvous", "_create_c10d_store"),
         Name("_pytest.runner", "runtestprotocol", arguments=1, parameters=["nextitem"]),
-        Name("_pytest.runner", "SetupState.teardown_exact", arguments=2),
-        Name("_pytest.skipping", "evaluate_skip_marks", arguments=1),
-        Name("_pytest.skipping", "evaluate_xfail_marks", arguments=1),
-        Name("_pytest.warnings", "catch_warnings_for_item", arguments=4),
+        *_in("_pytest.runner", "SetupState.teardown_exact/2"),
+        *_in("_pytest.skipping", "evaluate_skip_marks/1"),
+        *_in("_pytest.skipping", "evaluate_xfail_marks/1"),
+        *_in("_pytest.warnings", "catch_warnings_for_item/4"),
         Name("_pytest.logging", "catching_logs", arguments=1, parameters=["level"]),
-        Name("pluggy", "HookCaller._remove_plugin", arguments=2),
+        *_in("pluggy", "HookCaller._remove_plugin/2"),
         *_on_instances("_pytest.capture", "_global_capturing _method"),
         *_on_instances("_pytest._io.terminalwriter", "_file"),
         *_on_instances("_pytest.logging", "_when"),
         *_on_instances("_pytest.python", "_calls _idlist _request"),
         *_on_instances("_pytest.runner", "_setupstate"),
         *_on_instances("_pytest.tmpdir", "_basetemp _given_basetemp"),
-        *_in("atexit", "_clear _run_exitfuncs"),
+        *_in("atexit", "_clear _run_exitfuncs/0"),
         *_in("importlib._bootstrap", "_ModuleLockManager"),
         *_in("logging", "_handlerList"),
         *_in("multiprocessing.resource_tracker", "_resource_tracker._fd"),
         *_in("os", "environb._data"),
-        *_in("subprocess", "_args_from_interpreter_flags"),
+        *_in("subprocess", "_args_from_interpreter_flags/0"),
         *_in("sys", "_xoptions"),
-        *_in("threading", "_active _DummyThread _shutdown"),
+        *_in("threading", "_active _DummyThread _shutdown/0"),
     ],
 )
 CHECKS = Feature(
@@ -123,22 +123,27 @@ CHECKS = Feature(
         *_in(_C10D, "_get_default_timeout"),
         *_in(_C10D, "ProcessGroup._start_coalescing ProcessGroup._end_coalescing"),
         *_in(_C10D, "ProcessGroup.split_group", since="2.9"),
-        *_in(_C10D, "Work.unbox Work._source_rank Work.get_future_result"),
+        *_in(_C10D, "Work.unbox/1 Work._source_rank/1 Work.get_future_result"),
         *_in("torch._C._distributed_c10d", "Backend.Options._timeout"),
+        *_in(_C10D, "Work.wait Work.get_future Store.get Store.multi_get Store.wait Store.set"),
+        *_in(_C10D, "Store.multi_set Store.add Store.append Store.compare_set Store.queue_push"),
+        *_in("torch._C", "Future.wait Future.then Future.add_done_callback"),
+        *_in("torch", "ops.c10d.allreduce_ ops._c10d_functional.wait_tensor"),
         *_in("torch.distributed.c10d_logger", "_c10d_logger"),
         *_in("torch", "autograd._engine_run_backward autograd.Variable._execution_engine"),
-        *_in("torch._C", "Future _collect_all _current_autograd_node"),
-        *_in("torch.distributed.rpc.api", "_is_current_rpc_agent_set"),
+        *_in("torch._C", "_collect_all/1 _current_autograd_node/0"),
+        *_in("torch.distributed.rpc.api", "_is_current_rpc_agent_set/0"),
     ],
 )
 RACES = Feature(
     "the checks at the level all",
     "pass --dist-checks=default",
     [
-        *_in("torch._C", "_get_dispatch_stack_at _has_storage _dispatch_keys"),
-        *_in("torch._C", "_push_on_torch_dispatch_stack _pop_torch_dispatch_stack"),
-        *_in("torch._C", "_dispatch_has_kernel_for_dispatch_key"),
-        *_in("torch", "distributed._register_comm_hook"),
+        *_in("torch._C", "_get_dispatch_stack_at/1 _has_storage/1 _dispatch_keys/1"),
+        *_in("torch._C", "_push_on_torch_dispatch_stack/1 _pop_torch_dispatch_stack/1"),
+        *_in("torch._C", "_dispatch_has_kernel_for_dispatch_key/2"),
+        *_in("torch", "distributed._register_comm_hook distributed.Work.is_completed"),
+        *_in("torch._C", "Future.done"),
         *_on_instances("torch._ops", "_op_dk"),
         *_in("concurrent.futures._base", "_AcquireFutures Future._invoke_callbacks"),
         *_on_instances("concurrent.futures._base", "_state __get_result"),
@@ -166,9 +171,11 @@ DTENSOR = Feature(
         *_in("torch.distributed.tensor._api", "DTensor._op_dispatcher"),
         *_on_instances("torch.distributed.tensor._dispatch", "sharding_propagator"),
         *_on_instances("torch.distributed.tensor._sharding_prop", "propagate_op_sharding cache"),
-        *_in("torch.distributed.tensor._redistribute", "_gen_transform_infos"),
-        *_in("torch.distributed.tensor._redistribute", "clear_redistribute_planner_cache", "2.10"),
-        *_in("torch._C", "_clear_DTensor_sharding_propagator_cache", since="2.10"),
+        *_in("torch.distributed.tensor._redistribute", "_gen_transform_infos.cache_clear"),
+        *_in(
+            "torch.distributed.tensor._redistribute", "clear_redistribute_planner_cache/0", "2.10"
+        ),
+        *_in("torch._C", "_clear_DTensor_sharding_propagator_cache/0", since="2.10"),
         *_in("torch.distributed.tensor._ops._mask_buffer", "MaskBuffer.materialize_mask", "2.11"),
         *_on_instances("torch.distributed.tensor._ops._mask_buffer", "refcount", since="2.11"),
         *_in("torch.distributed.tensor._random", "_rng_tracker"),
@@ -177,34 +184,34 @@ DTENSOR = Feature(
 )
 PARITY = Feature(
     "parity",
-    "deselect the tests that import it",
+    None,
     [
         *_in("torch._decomp", "decomposition_table"),
         *_in("torch._higher_order_ops.flex_attention", "math_attention"),
         *_in("torch._library.custom_ops", "CustomOpDef"),
-        *_in("torch.utils._python_dispatch", "_disable_current_modes"),
+        *_in("torch.utils._python_dispatch", "_disable_current_modes/0"),
     ],
 )
 ADOPTION = Feature(
     "adopting other harnesses' tests",
     "leave out --dist-adopt",
     [
-        *_in(_HARNESS, "get_timeout TEST_SKIPS MultiProcessTestCase._current_test_name"),
+        *_in(_HARNESS, "get_timeout/1 TEST_SKIPS MultiProcessTestCase._current_test_name"),
         *_in(_HARNESS, "MultiProcessTestCase.destroy_pg_upon_exit"),
-        Name(_HARNESS, "MultiProcessTestCase._start_processes", arguments=2),
-        Name(_HARNESS, "MultiProcessTestCase._join_processes", arguments=2),
-        Name(_HARNESS, "MultiProcessTestCase._run", arguments=4),
-        Name(_HARNESS, "MultiProcessTestCase.run_test", arguments=3),
-        Name(_HARNESS, "MultiProcContinuousTest._spawn_processes", "2.9", arguments=1),
-        Name(_HARNESS, "MultiProcContinuousTest._init_pg", "2.9", arguments=3),
-        Name(_HARNESS, "MultiProcContinuousTest._run_test_given_id", "2.9", arguments=1),
+        *_in(_HARNESS, "MultiProcessTestCase._start_processes/2"),
+        *_in(_HARNESS, "MultiProcessTestCase._join_processes/2"),
+        *_in(_HARNESS, "MultiProcessTestCase._run/4"),
+        *_in(_HARNESS, "MultiProcessTestCase.run_test/3"),
+        *_in(_HARNESS, "MultiProcContinuousTest._spawn_processes/1", "2.9"),
+        *_in(_HARNESS, "MultiProcContinuousTest._init_pg/3", "2.9"),
+        *_in(_HARNESS, "MultiProcContinuousTest._run_test_given_id/1", "2.9"),
         *_on_instances(_HARNESS, "_processes_spawned", since="2.9"),
-        *_in("torch.testing._internal.common_utils", "set_rng_seed SEED"),
+        *_in("torch.testing._internal.common_utils", "set_rng_seed/1 SEED"),
         *_in("multiprocessing.process", "BaseProcess._bootstrap"),
         *_on_instances("multiprocessing.process", "_config _target"),
         *_on_instances("multiprocessing.resource_tracker", "_pid"),
         *_on_instances("threading", "_daemonic"),
-        *_in("warnings", "_processoptions"),
+        *_in("warnings", "_processoptions/1"),
     ],
 )
 SIM = Feature(
@@ -212,10 +219,10 @@ SIM = Feature(
     "pass --dist-device=cpu",
     [
         _SPLIT_SOURCE,
-        Name("torch", "_register_device_module", arguments=2),
-        *_in("torch._C", "_get_privateuse1_backend_name"),
+        *_in("torch", "_register_device_module/2"),
+        *_in("torch._C", "_get_privateuse1_backend_name/0"),
         *_in(_C10D, "Backend.backend_capability ProcessGroup._device_types"),
-        *_in(_C10D, "ProcessGroup._register_backend ProcessGroup._set_default_backend"),
+        *_in(_C10D, "ProcessGroup._register_backend ProcessGroup._set_default_backend/2"),
     ],
 )
 FEATURES = (RANKS, CHECKS, RACES, FSDP, DTENSOR, PARITY, ADOPTION, SIM)

@@ -1,5 +1,11 @@
 """Say whether a sharded model computes what the unsharded one does. Needs torch, not pytest."""
 
+from pytest_distparallel.internals import name_check, relied_on
+
+# Before the modules that import those names.
+name_check.require(relied_on.PARITY, ImportError)
+# ruff: noqa: E402
+
 from pytest_distparallel.parity.conclusion import CannotCompare, NearTieWarning, WeakCheckWarning
 from pytest_distparallel.parity.reference import Reference
 from pytest_distparallel.parity.sharded.declarations import Shards

@@ -333,6 +333,7 @@ class Rank:
             yield
         if not (self._reporter.failed or self._ledger.refuses_calls):
             self._tracker.drain_device()
+        self._tracker.catch_up()
 
     @pytest.hookimpl(optionalhook=True, tryfirst=True)
     def pytest_timeout_set_timer(self, item: pytest.Item, settings: Any) -> bool:

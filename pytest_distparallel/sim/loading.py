@@ -23,8 +23,7 @@ def load(announce: Callable[[str], None]) -> None:
     except ImportError as error:
         raise building.Unavailable(f"torch cannot be imported ({error})") from None
     building.check_torch(torch.__version__, dist.is_available() and dist.is_gloo_available())
-    if problems := name_check.problems(relied_on.SIM):
-        raise building.Unavailable(problems[0])
+    name_check.require(relied_on.SIM, building.Unavailable)
     if other := of_torch_porting.outside_device():
         raise building.Unavailable(f"torch has room for one outside device, and {other} has it")
     import_from(building.built(announce))

@@ -78,7 +78,7 @@ def _drift(records: Sequence[RankRecord]) -> str | None:
     """Why ranks that all finished may be unable to go on communicating."""
     tallies = {record.rank: record.finished.tally for record in records if record.finished}
     if broken := [rank for rank, tally in tallies.items() if not tally.comparable]:
-        return f"{name_ranks(broken)}: a wait raised, or the ranks were renumbered"
+        return f"{name_ranks(broken)}: a wait raised, or calls could not be tracked"
     if len({tuple(tally.step) for tally in tallies.values()}) > 1:
         return "the ranks differ in how many groups they have made, or in which calls were refused"
     return None

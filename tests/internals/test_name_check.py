@@ -8,6 +8,7 @@ import sys
 import types
 
 import pytest
+import torch
 from package_source import package
 from shell import kept_variables
 
@@ -84,7 +85,10 @@ def test_what_is_read_of_a_new_group_is_checked():
         (lambda *a, **k: 0, {"arguments": 1, "parameters": ["b"]}, None),
         (lambda new, b: 0, {"parameters": ["b"]}, None),
         (lambda a: 0, {"parameters": ["b"]}, "takes (a)"),
-        (None, {"arguments": 1}, "is not a Python function"),
+        (None, {"arguments": 1}, "is not a function"),
+        (torch._C._dispatch_has_kernel_for_dispatch_key, {"arguments": 2}, None),
+        (torch._C._dispatch_has_kernel_for_dispatch_key, {"arguments": 1}, "takes (arg0, arg1)"),
+        (torch._C._dispatch_get_all_op_names, {"arguments": 1}, "takes ()"),
     ],
 )
 def test_signatures(monkeypatch, function, use, fault):
@@ -137,9 +141,42 @@ def test_a_changed_signature_gives_one_line_and_its_way_round_works(project):
     assert "pass --dist-checks=off" in line
     run = project.run(*CPU, "--dist-checks=off")
     assert run.outcomes == {"test_it": "passed"}
-    assert "newer than any tested" not in run.output or name_check.is_newer_than_tested(
-        "torch", name_check.installed("torch")
+    is_newer = name_check.is_newer_than_tested("torch", torch.__version__)
+    assert ("newer than any tested" in run.output) == is_newer
+
+
+def test_another_plugins_wrappers_do_no_harm(project):
+    project.write(
+        conftest="""
+            import importlib, torch.distributed as dist
+
+            def wrap(owner, name):
+                function = getattr(owner, name)
+                setattr(owner, name, lambda *args, **kwargs: function(*args, **kwargs))
+
+            wrap(importlib.import_module("torch.distributed.rendezvous"), "_create_c10d_store")
+            wrap(dist.ProcessGroup, "allreduce")
+        """,
+        test_it="""
+            import pytest, torch, torch.distributed as dist
+
+            @pytest.mark.world(init_process_group=False, checks="all")
+            def test_it():
+                dist.init_process_group("gloo")
+                work = dist.all_reduce(x := torch.ones(1), async_op=True)
+                x.sum()
+                work.wait()
+        """,
     )
+    assert "a result was read before its wait()" in project.run(*CPU).cases["test_it"].text
+
+
+def test_parity_checks_its_names_as_it_is_imported(project):
+    project.write(
+        conftest="from torch._library import custom_ops; del custom_ops.CustomOpDef",
+        test_it="import pytest_distparallel.parity",
+    )
+    assert "ImportError: torch._library.custom_ops.CustomOpDef is missing" in project.run().output
 
 
 def test_a_name_that_every_rank_needs(project):

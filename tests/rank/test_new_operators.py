@@ -31,6 +31,7 @@ def test_an_overload_is_of_its_operators_kind():
     ("name", "arguments", "returns"),
     [
         ("put", f"Tensor data, {GROUP}, int dst, bool async_op", WORK),
+        ("put", f"Tensor data, {GROUP}, int dst_rank, bool async_op", WORK),
         ("signal", f"Tensor data, {GROUP}", "()"),
         ("by_name", "Tensor data, str group_name", "Tensor"),
         ("no_data", f"{GROUP}, bool async_op", WORK),
@@ -71,7 +72,7 @@ def test_an_unknown_collective_is_tracked(run):
 def test_a_test_is_told_of_an_operator_that_cannot_be_tracked(run):
     assert run.outcomes["test_novel_transfer"] == "passed"
     assert "test_new_operators.py::test_novel_transfer\n" in run.output
-    assert "does not know torch's operator c10d::novel_send, so this test's" in run.output
+    assert "does not know the operator c10d::novel_send, so this test's" in run.output
 
 
 @pytest.mark.skipif(torch.__version__ < "2.14", reason="gather_single came with torch 2.14")
@@ -87,3 +88,19 @@ def test_gather_single(run):
 def test_wait_tensors(run):
     assert run.outcomes["test_wait_tensors"] == "passed"
     assert DEADLOCK in run.cases["test_wait_tensors_on_one_rank"].text
+
+
+def test_a_test_is_told_of_an_operator_that_it_has_just_defined(run):
+    assert run.outcomes["test_late_definition"] == "passed"
+    assert "does not know the operator c10d::late_sum_, so this test's" in run.output
+
+
+def test_a_functional_batch_is_one_batch(run):
+    has_it = hasattr(torch.ops._c10d_functional, "batch_p2p_ops")
+    assert run.outcomes["test_functional_batch"] == ("passed" if has_it else "skipped")
+
+
+@pytest.mark.parametrize("run", [pytest.param("sim", marks=needs_sim)], indirect=True)
+def test_a_batch_inside_another_groups_batch_has_only_its_own_calls(run):
+    """gloo has no batches."""
+    assert "a result was read before its wait()" in run.cases["test_nested_batches"].text

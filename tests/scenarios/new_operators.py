@@ -106,3 +106,38 @@ def test_wait_tensors(world):
 def test_wait_tensors_on_one_rank(world):
     if world.rank == 0:
         sum_twice(world)
+
+
+def test_late_definition(world):
+    library.define(
+        f"late_sum_(Tensor output, Tensor input, {CLASSES}.ProcessGroup team, bool async_op=True)"
+        f" -> {CLASSES}.Work"
+    )
+    library.impl("late_sum_", novel_sum, "CompositeExplicitAutograd")
+    out, x = torch.zeros(2, device=world.device), torch.ones(2, device=world.device)
+    dist.Work.unbox(torch.ops.c10d.late_sum_(out, x, world.group.boxed())).wait()
+    assert out.tolist() == [2, 2]
+
+
+@pytest.mark.skipif(not hasattr(torch.ops._c10d_functional, "batch_p2p_ops"), reason="too old")
+def test_functional_batch(world):
+    operators, peers = torch.ops._c10d_functional, [1 - world.rank] * 2
+    buffers = [torch.ones(2, device=world.device), torch.zeros(2, device=world.device)]
+    name = world.group.group_name
+    for tensor in operators.batch_p2p_ops(["isend", "irecv"], peers, [0, 0], buffers, name):
+        operators.wait_tensor(tensor)
+    assert buffers[1].tolist() == [1, 1]
+
+
+def test_nested_batches(world):
+    group, peer = dist.new_group(), 1 - world.rank
+    a, b, c, d = (torch.ones(2, device=world.device) for _ in range(4))
+    with dist._coalescing_manager(device=world.device, async_ops=True) as outer:
+        dist.isend(a, peer)
+        dist.irecv(b, peer)
+        with dist._coalescing_manager(group, device=world.device, async_ops=True) as inner:
+            dist.isend(c, peer, group)
+            dist.irecv(d, peer, group)
+    inner.wait()
+    b.sum()
+    outer.wait()

@@ -37,7 +37,7 @@ def observe(operator: Operator, proceed: Callable[[], Any], arguments: Mapping[s
     """Run one of the dispatcher's operators, and note it if the backend accepts it."""
     __tracebackhide__ = True
     if operator.kind is None:
-        _say_that_it_is_unknown(operator)
+        say_that_it_is_unknown(operator)
         return proceed()
     result = proceed()
     if recording.is_recording():
@@ -45,11 +45,11 @@ def observe(operator: Operator, proceed: Callable[[], Any], arguments: Mapping[s
     return result
 
 
-def _say_that_it_is_unknown(operator: Operator) -> None:
+def say_that_it_is_unknown(operator: Operator) -> None:
     text = (
-        f"distparallel does not know torch's operator c10d::{operator.name}, so this test's "
+        f"distparallel does not know the operator c10d::{operator.name}, so this test's "
         "communication is not checked or recorded whole, and a hang lasts until the deadline; "
-        "upgrade pytest-distparallel"
+        "if it is torch's own, upgrade pytest-distparallel"
     )
     site = users_line() or Frame("distparallel", 0, "")
     warnings.warn_explicit(text, pytest.PytestWarning, site.file, site.line)

@@ -7,7 +7,7 @@ collectives, of pipelining, and of C++ callers such as DDP's reducer.
 from __future__ import annotations
 
 import math
-from collections.abc import Callable
+from collections.abc import Callable, Iterable
 from typing import Any
 
 from pytest_distparallel import devices
@@ -16,6 +16,7 @@ from pytest_distparallel.internals.of_torch_operators import Operator
 from pytest_distparallel.internals.originals import functools, time, weakref
 from pytest_distparallel.internals.torch_originals import dist, torch
 from pytest_distparallel.rank.comms import recorder
+from pytest_distparallel.rank.comms.batches import Batches
 from pytest_distparallel.rank.comms.buffers import Buffers, buffers_of, parcels, tensors_in
 from pytest_distparallel.rank.comms.callers import Caller, Callers
 from pytest_distparallel.rank.comms.delays import Delays
@@ -50,9 +51,8 @@ class Tracker:
         # By address, so that a work that the test drops dies as it would without us.
         self._by_work: dict[int, list[Call]] = {}
         self._by_storage: dict[int, Call] = {}
-        # The groups whose backends hold their calls back for a batch, and those calls.
-        self._batching: set[dist.ProcessGroup] = set()
-        self._coalesced: list[Call] = []
+        self._batches = Batches()
+        self._new_operators = of_torch_operators.NewOperators()
         # The last `batch_isend_irecv`, and the id of its first transfer.
         self._batch: tuple[int | None, int] = None, 0
         self._reducer_waits = ReducerWaits(ledger)
@@ -66,13 +66,12 @@ class Tracker:
         self._synchronize = aimed_at(world.device, "synchronize") if spec.asynchronous else None
 
     def install(self) -> None:
-        for operator in of_torch_operators.c10d_operators():
-            observer = functools.partial(self._launch, operator)
-            of_torch_operators.intercept_operator(operator.name, observer)
+        self._intercept(of_torch_operators.c10d_operators())
         of_torch_operators.intercept_tensor_waits(self._wait_for_tensors)
+        of_torch_operators.intercept_functional_batches(self._batches.run_functional)
         self._creation.install()
         self._callers.install()
-        of_torch.intercept_batches(self._start_batch, self._end_batch)
+        of_torch.intercept_batches(self._batches.start, self._end_batch)
         of_torch.intercept_wait(self._wait)
         of_torch.intercept_futures(self._hand_out_future)
         self._futures.install()
@@ -83,6 +82,19 @@ class Tracker:
             self._flights.install()
             self._order.install()
             of_torch_access.intercept_completion(self._poll, self._order_after)
+
+    def _intercept(self, operators: Iterable[Operator]) -> None:
+        for operator in operators:
+            observer = functools.partial(self._launch, operator)
+            of_torch_operators.intercept_operator(operator.name, observer)
+
+    def catch_up(self) -> None:
+        """With operators that a test has defined, too late for its own calls to be seen."""
+        if self._spec.checks != "off" and (late := self._new_operators.take()):
+            self._intercept(late)
+            self._ledger.broken = None
+            for operator in late:
+                recorder.say_that_it_is_unknown(operator)
 
     def begin_test(self) -> None:
         self._callers.begin_test()
@@ -95,8 +107,7 @@ class Tracker:
             self._flights.finish(is_clean and self._ledger.broken == [])
         self._by_work.clear()
         self._by_storage.clear()
-        self._batching.clear()
-        self._coalesced.clear()
+        self._batches.forget()
 
     def drain_device(self) -> None:
         """Wait for the device, so that its errors and hangs are charged to the test at fault."""
@@ -135,8 +146,6 @@ class Tracker:
                 self._ledger.break_off([call], error)
                 raise
             self._ledger.retract(call)
-            # Some backends give up the batch. Those that keep it open hand out no works.
-            self._batching.discard(process_group)
             # A transfer finds at once that its peer has gone; a backend's first call may wait.
             timed_out = time.monotonic() - started >= (call.timeout() or math.inf)
             is_transfer = name in ("send", "recv")
@@ -145,7 +154,12 @@ class Tracker:
             raise
         if self._flights:
             self._flights.begin(call, buffers)
-        is_async, is_held_back = arguments.get("async_op", True), process_group in self._batching
+        if (batch := self._batches.open_for(process_group)) is not None:
+            batch.append(call)
+        is_async, is_held_back = (
+            arguments.get("async_op", True),
+            self._batches.holds_back(process_group),
+        )
         self._follow(call, result, is_async, is_held_back, caller.from_cpp)
         self._note_tensors(call, [arguments[n] for n in (*operator.outputs, *operator.in_place)])
         if self._spec.is_traced and caller.module and caller.module.wrapper == "DDP":
@@ -177,7 +191,9 @@ class Tracker:
         is_transfer = "peer" in operation
         operation["nbytes"] = buffers.nbytes
         operation["blocks"] = caller.blocks if is_transfer else not arguments.get("async_op", True)
-        if caller.batch is not None and caller.batch == self._batch[0]:
+        if batch := self._batches.open_for(process_group):
+            operation["batch"] = batch[0].operation.batch
+        elif caller.batch is not None and caller.batch == self._batch[0]:
             operation["batch"] = self._batch[1]
         streamed = self._asynchronous and device_type == world.device.type
         if streamed and self._in_order and device_type not in group.tagged:
@@ -208,9 +224,8 @@ class Tracker:
     def _place_in_queue(
         self, process_group: dist.ProcessGroup, group: Group, peer: int | None
     ) -> dict[str, Any]:
-        if process_group in self._batching:
-            first = {"batch": self._coalesced[0].operation.batch} if self._coalesced else {}
-            return {"queue": group.lane} | first
+        if self._batches.open_for(process_group) is not None:
+            return {"queue": group.lane}
         is_apart = peer is not None and devices.has_queues_for_pairs(
             group.backends,
             self._world.device.type,
@@ -219,17 +234,9 @@ class Tracker:
         )
         return {"queue": f"{group.lane}/{peer}" if is_apart else group.lane}
 
-    def _start_batch(
-        self, proceed: Callable[[], Any], group: dist.ProcessGroup, *_: object
-    ) -> None:
-        __tracebackhide__ = True
-        proceed()
-        self._batching.add(group)
-
     def _end_batch(self, proceed: Callable[[], Any], group: dist.ProcessGroup, *_: object) -> Any:
         __tracebackhide__ = True
-        self._batching.discard(group)
-        calls, self._coalesced = self._coalesced, []
+        calls = self._batches.end(group)
         try:
             work = self._ledger.block_on(calls or None, proceed)
         except BaseException as error:
@@ -257,7 +264,6 @@ class Tracker:
     ) -> None:
         """Arrange to recognise the wait for a call, in whichever way it comes."""
         boxed = result[-1] if isinstance(result, tuple) else result
-        # In a batch a backend gives no work, or one that stands for nothing.
         work = None if boxed is None or is_held_back else dist.Work.unbox(boxed)
         if work is not None:
             # An operator that is built from others may hand on the work of one of them.
@@ -266,9 +272,7 @@ class Tracker:
             self._remember(work, [call, *inner])
         if boxed is None or (work is None and not async_op):
             self._settle(call)
-        elif work is None:
-            self._coalesced = [*self._coalesced[-WINDOW:], call]
-        elif from_cpp and call.streamed:
+        elif work is not None and from_cpp and call.streamed:
             # DDP waits in C++, by the end of the backward pass.
             self._ledger.settle(call, holds_up_later_calls=False)
 

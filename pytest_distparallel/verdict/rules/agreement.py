@@ -108,8 +108,8 @@ def group_members(evidence: Evidence) -> Iterator[Breach]:
                     rank: (Activity(f"called new_group for {_roster(call)}", call.site),)
                     for rank, call in given.items()
                 },
-                "Every rank must call new_group for every group, in one order, member or not; "
-                "or pass use_local_synchronization=True.",
+                "Every rank must call new_group for every group, in one order, member or not. "
+                "A gloo group may pass use_local_synchronization=True instead.",
             )
 
 
