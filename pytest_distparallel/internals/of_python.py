@@ -112,7 +112,14 @@ def watch_imports(begin: Callable[[str], None], end: Callable[[], None] = lambda
     would misdirect the module's warnings, and no finder to `sys.meta_path`.
     """
     machinery: Any = importlib.import_module("importlib._bootstrap")
-    lock_for, modules = machinery._ModuleLockManager, sys.modules
+    # From Python 3.15, the second is for modules within a package.
+    for manager in ("_ModuleLockManager", "_HierarchicalLockManager"):
+        if hasattr(machinery, manager):
+            setattr(machinery, manager, _watched(getattr(machinery, manager), begin, end))
+
+
+def _watched(lock_for: Any, begin: Callable[[str], None], end: Callable[[], None]) -> type:
+    modules = sys.modules
 
     class WatchedLock:
         def __init__(self, name: str) -> None:
@@ -129,7 +136,7 @@ def watch_imports(begin: Callable[[str], None], end: Callable[[], None] = lambda
             if self._is_new:
                 end()
 
-    machinery._ModuleLockManager = WatchedLock
+    return WatchedLock
 
 
 def replace_streams(stdin: io.TextIOBase, stdout: io.TextIOBase, stderr: io.TextIOBase) -> None:

@@ -99,6 +99,7 @@ RANKS = Feature(
         *_on_instances("_pytest.tmpdir", "_basetemp _given_basetemp"),
         *_in("atexit", "_clear _run_exitfuncs/0"),
         *_in("importlib._bootstrap", "_ModuleLockManager"),
+        *_in("importlib._bootstrap", "_HierarchicalLockManager", since="3.15"),
         *_in("logging", "_handlerList"),
         *_in("multiprocessing.resource_tracker", "_resource_tracker._fd"),
         *_in("os", "environb._data"),
