@@ -14,7 +14,7 @@ import torch as real_torch
 from torch._C._dynamo import eval_frame
 from torch.distributed import distributed_c10d
 
-from pytest_distparallel.internals.of_torch_porting import backend_to_split, splits_only_for_its_own
+from pytest_distparallel.internals.of_torch_porting import splits_only_for_its_own
 from pytest_distparallel.internals.originals import ctypes, functools, sys
 from pytest_distparallel.internals.torch_originals import dist, torch
 
@@ -107,18 +107,22 @@ def splits_default_group(request: GroupRequest, is_member: bool) -> bool:
     world = dist.group.WORLD
     if world is None or world.bound_device_id is None:
         return False
+    # Not by asking torch's `_get_split_source`, which calls functions that a test may have mocked.
+    device_type = world.bound_device_id.type
+    parent = backend_of(world, device_type)
     # gloo can be split by `split_group` alone.
-    if not hasattr(backend_to_split(world, request.backend), "perform_nocolor_split"):
+    can_split = hasattr(getattr(parent, "wrapped_pg", parent), "perform_nocolor_split")
+    if not (parent.supports_splitting and can_split):
         return False
-    if splits_only_for_its_own():
-        return not getattr(request.backend_options, "lazy_init", False)
-    # An older torch has those who stay out of a group split whatever its backend is. Backends go
-    # by the names under which they are registered, which need not be those they give themselves.
-    device = f"{world.bound_device_id.type}:"
+    # Backends go by the names under which they are registered, not by those they give themselves.
     pairs = distributed_c10d._world.pg_backend_config[world].split(",")
-    pair = next(pair for pair in pairs if pair.startswith(device))
-    asked_for = {pair, pair.removeprefix(device), dist.Backend.UNDEFINED}
-    return not is_member or not asked_for.isdisjoint(request.backend.split(","))
+    pair = next(pair for pair in pairs if pair.startswith(f"{device_type}:"))
+    spellings = {pair, pair.partition(":")[2], dist.Backend.UNDEFINED}
+    is_same = not spellings.isdisjoint(request.backend.split(","))
+    if splits_only_for_its_own():
+        return is_same and not getattr(request.backend_options, "lazy_init", False)
+    # An older torch has those who stay out of a group split whatever its backend is.
+    return is_same or not is_member
 
 
 def intercept_batches(start: Callable[..., Any], end: Callable[..., Any]) -> None:

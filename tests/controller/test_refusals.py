@@ -2,7 +2,7 @@
 
 import pytest
 import torch.distributed as dist
-from needs import needs_sim
+from needs import IS_NCCL_REWRITTEN, needs_sim
 
 from pytest_distparallel.reports import report
 from pytest_distparallel.suites.collectives.sweep import refusal_in
@@ -50,4 +50,7 @@ def test_a_refusal_that_leaves_the_backend_unusable_costs_only_its_own_test(proj
     assert project.run("--pyargs", *modules, *options).status == 0
     tests = report.load(project.folder / "r.json").tests
     broke = {t.id.partition("::")[2]: t.outcome for t in tests if "backend unusable" in t.message}
-    assert broke == dict.fromkeys(["test_moves[int16]", *others], "unsupported")
+    # The rewritten backend refuses the same calls, and goes on working.
+    refused = dict.fromkeys(["test_moves[int16]", *others], "unsupported")
+    assert broke == ({} if IS_NCCL_REWRITTEN else refused)
+    assert refused.items() <= {t.id.partition("::")[2]: t.outcome for t in tests}.items()

@@ -1,5 +1,6 @@
 """Tests that write no file of their own are not harmed by a full disk."""
 
+import os
 import shutil
 import subprocess
 import sys
@@ -40,7 +41,8 @@ def test_a_full_disk_ends_no_rank(project, files_in_memory):
     if not shutil.which("unshare") or subprocess.run(trial, check=False).returncode:
         pytest.skip("this system does not let us mount a file system of our own")
     project.write(
-        test_it=TESTS, conftest="" if files_in_memory else "import os; del os.memfd_create"
+        test_it=TESTS,
+        conftest="" if files_in_memory else "import os; vars(os).pop('memfd_create', 0)",
     )
     run = project.run(
         *("--dist-device=cpu", "--dist-world-size=2"),
@@ -50,4 +52,6 @@ def test_a_full_disk_ends_no_rank(project, files_in_memory):
     assert list(run.outcomes.values()) == ["passed", "passed", "failed", "passed"]
     crash = run.cases["test_crashes"].text
     assert "rank 1 died: SIGKILL" in crash
-    assert ("its last call was barrier #1" in crash) == files_in_memory
+    # conda-forge builds Python for a C library that has no such files.
+    has_journal = files_in_memory and hasattr(os, "memfd_create")
+    assert ("its last call was barrier #1" in crash) == has_journal
