@@ -14,7 +14,6 @@ import torch as real_torch
 from torch._C._dynamo import eval_frame
 from torch.distributed import distributed_c10d
 
-from pytest_distparallel.internals.of_torch_porting import splits_only_for_its_own
 from pytest_distparallel.internals.originals import ctypes, functools, sys
 from pytest_distparallel.internals.torch_originals import dist, torch
 
@@ -68,7 +67,7 @@ def intercept_group_creation(observer: Callable[..., Any]) -> None:
     create = distributed_c10d._new_process_group_helper
     signature = inspect.signature(create)
     # Now, before a test can mock what it calls.
-    splits_only_for_its_own()
+    _splits_only_for_its_own()
 
     @functools.wraps(create)
     def observed(*arguments: Any, **keywords: Any) -> Any:
@@ -119,10 +118,16 @@ def splits_default_group(request: GroupRequest, is_member: bool) -> bool:
     pair = next(pair for pair in pairs if pair.startswith(f"{device_type}:"))
     spellings = {pair, pair.partition(":")[2], dist.Backend.UNDEFINED}
     is_same = not spellings.isdisjoint(request.backend.split(","))
-    if splits_only_for_its_own():
+    if _splits_only_for_its_own():
         return is_same and not getattr(request.backend_options, "lazy_init", False)
     # An older torch has those who stay out of a group split whatever its backend is.
     return is_same or not is_member
+
+
+@functools.cache
+def _splits_only_for_its_own() -> bool:
+    """Whether torch splits a group only for a new one that asks for the same backend."""
+    return "requested_backend" in inspect.signature(distributed_c10d._get_split_source).parameters
 
 
 def intercept_batches(start: Callable[..., Any], end: Callable[..., Any]) -> None:

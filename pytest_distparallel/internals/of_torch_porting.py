@@ -5,9 +5,7 @@ torch is imported late, so that the caller can say so plainly if it is missing o
 
 from __future__ import annotations
 
-import functools
 import importlib.util
-import inspect
 import sys
 from collections.abc import Callable
 from pathlib import Path
@@ -52,21 +50,16 @@ def list_device_for_backend(device_type: str, backend: str) -> None:
     dist.Backend.backend_capability[backend].append(device_type)
 
 
-def backend_to_split(group: Any, wanted: str) -> Any:
-    """The backend of a group that is bound to a device, if `wanted` ones are split from it."""
+def backend_to_split(request: Any) -> Any:
+    """The default group's backend, if torch means the one that it asks for to be split from it."""
     import torch.distributed as dist
 
+    # torch tells a backend from outside only from 2.14.
+    if hasattr(request, "split_from"):
+        return request.split_from
     find: Any = dist.distributed_c10d._get_split_source
-    return find(group, requested_backend=wanted) if splits_only_for_its_own() else find(group)
-
-
-@functools.cache
-def splits_only_for_its_own() -> bool:
-    """Whether torch splits a group only for a new one that asks for the same backend."""
-    import torch.distributed as dist
-
-    find = dist.distributed_c10d._get_split_source
-    return "requested_backend" in inspect.signature(find).parameters
+    world = dist.group.WORLD
+    return find(world) if world and world.bound_device_id else None
 
 
 def prefer_backend_of(device_type: str) -> None:

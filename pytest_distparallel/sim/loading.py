@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import functools
 import os
 from collections.abc import Callable
 from datetime import timedelta
@@ -37,8 +36,7 @@ def load(announce: Callable[[str], None]) -> None:
     torch.utils.generate_methods_for_privateuse1_backend(for_storage=True)
     # The first becomes the device's default.
     for name in dict.fromkeys([backend_name(), "simccl"]):
-        create = functools.partial(_create_backend, name)
-        dist.Backend.register_backend(name, create, extended_api=True, devices=["sim"])
+        dist.Backend.register_backend(name, _create_backend, extended_api=True, devices=["sim"])
     # A bound world can make a gloo group only if gloo lists its device, as it lists CUDA.
     of_torch_porting.list_device_for_backend("sim", "gloo")
     # As torch does for NCCL (_new_process_group_helper). With no backend named it would choose
@@ -55,18 +53,12 @@ def backend_name() -> str:
     return "simccl2" if is_rewritten else "simccl-legacy"
 
 
-def _create_backend(name: str, request: Any, _options: object) -> Any:
+def _create_backend(request: Any, _options: object) -> Any:
     import torch
-    import torch.distributed as dist
 
     # torch has ProcessGroupNCCL split a bound default group, and leaves others to do so themselves.
-    world = dist.group.WORLD
-    if (
-        world
-        and world.bound_device_id
-        and (parent := of_torch_porting.backend_to_split(world, name))
-    ):
-        parent.perform_nocolor_split(world.bound_device_id)
+    if parent := of_torch_porting.backend_to_split(request):
+        parent.perform_nocolor_split(torch.device("sim", extension().current_device()))
     rank, members = request.group_rank, request.global_ranks_in_group
     global_rank = members[rank] if members else rank
     if extension().binds_itself() and request.process_group.bound_device_id is None:
