@@ -1,3 +1,5 @@
+import os
+
 import pytest
 from inner_run import Project
 from needs import needs_sim
@@ -6,6 +8,8 @@ from shell import shield_children
 
 def pytest_configure():
     shield_children()
+    # On busy cores OpenMP's threads would spin for longer than the tests' small models compute.
+    os.environ.setdefault("OMP_WAIT_POLICY", "passive")
 
 
 @pytest.fixture

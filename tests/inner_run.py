@@ -23,6 +23,8 @@ START_UP_PREFIXES = (
     *("PYTHON", "LANG", "LC_", "TZ", "LD_", "MALLOC_", "COVERAGE_"),
     *("TORCH", "PYTORCH", "CUDA", "OMP_", "MKL_", "OPENBLAS_", "NPY_", "NUMPY_"),
 )
+# Read only once they are needed: a fork finds its own temporary folder, and builds for itself.
+READ_LATER = {"TMPDIR", "CXX", "TORCH_EXTENSIONS_DIR"}
 # Generous: it only turns a hang into a failure.
 PATIENCE = 240
 START_METHODS = [
@@ -70,8 +72,7 @@ def can_be_forked(command, env, popen_options):
         return False
     inherited = fork_server().env
     changed = {name for name, _ in env.items() ^ inherited.items()}
-    # A fork has its own folder for temporary files.
-    return not any(n in KEPT_NAMES or n.startswith(START_UP_PREFIXES) for n in changed - {"TMPDIR"})
+    return not any(n in KEPT_NAMES or n.startswith(START_UP_PREFIXES) for n in changed - READ_LATER)
 
 
 class Run:
