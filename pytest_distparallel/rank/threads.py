@@ -53,8 +53,10 @@ def active_threads() -> list[threading.Thread]:
 
 def is_asleep(ident: int) -> bool:
     """False for a thread that is on a core or queued for one, as on a loaded machine."""
-    task = next((t.native_id for t in listed_threads() if t.ident == ident), None)
-    return state_of(task) in ("S", None)
+    tasks = {thread.ident: thread.native_id for thread in listed_threads()}
+    # After a fork, the main thread's `native_id` can still be the parent's.
+    tasks[threading.main_thread().ident] = os.getpid()
+    return state_of(tasks.get(ident)) in ("S", None)
 
 
 def is_resting(ident: int) -> bool:

@@ -10,7 +10,7 @@ from pytest_distparallel.rank.threads import is_resting
 
 CROWDED = """
 import hashlib, os, subprocess, sys, threading, time
-from pytest_distparallel.rank.threads import is_resting
+from pytest_distparallel.rank.threads import is_asleep, is_resting
 
 # As a rank is. Most releases of Python leave the parent's id in the main thread's `native_id`.
 if child := os.fork():
@@ -19,7 +19,8 @@ if child := os.fork():
 def look():
     while time.clock_gettime(clock) < start + 0.05:
         time.sleep(0.01)
-    print(sum(is_resting(threading.main_thread().ident) for _ in range(40)), flush=True)
+    main = threading.main_thread().ident
+    print(sum(is_resting(main) + is_asleep(main) for _ in range(40)), flush=True)
     hog.kill(), hog.wait(), os._exit(0)
 
 os.sched_setaffinity(0, {min(os.sched_getaffinity(0))})
@@ -33,7 +34,7 @@ hashlib.pbkdf2_hmac("sha256", b"", b"", 2**31 - 1)
 """
 
 
-def test_a_thread_that_waits_for_a_core_is_not_resting():
+def test_a_thread_that_waits_for_a_core_is_neither_resting_nor_asleep():
     output = subprocess.check_output([sys.executable, "-c", CROWDED], timeout=PATIENCE)
     assert int(output) == 0
 
