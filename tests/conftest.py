@@ -5,11 +5,19 @@ from inner_run import Project
 from needs import needs_sim
 from shell import shield_children
 
+from pytest_distparallel.sim.building import built
+
 
 def pytest_configure():
     shield_children()
     # On busy cores OpenMP's threads would spin for longer than the tests' small models compute.
     os.environ.setdefault("OMP_WAIT_POLICY", "passive")
+
+
+def pytest_runtest_setup(item):
+    # Or the build would count against the time that is allowed to whichever run needs it first.
+    if needs_sim.mark in item.iter_markers():
+        built(announce=print)
 
 
 @pytest.fixture
