@@ -20,7 +20,8 @@ def test_examples_pass(project, more):
     examples = blocks("README.md", "python") + blocks("docs/writing-tests.md", "python")
     project.write(**{f"test_{index}": source for index, source in enumerate(examples)})
     options = "--dist-world-size=4", "--dist-device=cpu", "--dist-strict", "-W", "error"
-    run = project.run(*options, *more)
+    # torch 2.8's checkpoint writer calls torch's own deprecated Tensor.storage().
+    run = project.run(*options, "-W", "ignore:TypedStorage is deprecated", *more)
     assert run.status == 0
     assert set(run.outcomes.values()) == {"passed"}
     assert len(run.outcomes) >= "".join(examples).count("def test_")

@@ -120,8 +120,8 @@ def test_which_torch_is_newer(version, is_newer):
 
 
 def test_a_newer_torch_is_tried_and_the_header_says_so(project):
-    version = "import torch; torch.__version__ = type(torch.__version__)('2.99.0')"
-    project.write(conftest=version, test_it=NEW_GROUP)
+    fallen_behind = f"import {relied_on.__name__} as r; r.NEWEST_TESTED['torch'] = '2.0'"
+    project.write(conftest=fallen_behind, test_it=NEW_GROUP)
     run = project.run(*CPU, "--dist-strict", "-q")
     assert run.outcomes == {"test_it": "passed"}
     assert "distparallel: this torch is newer than any tested" in run.output

@@ -8,6 +8,7 @@ import torch.distributed as dist
 from parity_models import backward, fsdp, make_mlp, make_rows, sgd, squares
 from torch import nn
 from torch.distributed._composable.replicate import replicate
+from torch.distributed.device_mesh import DeviceMesh
 from torch.distributed.pipelining import PipelineStage, ScheduleInterleaved1F1B
 from torch.distributed.tensor import DTensor, Replicate, Shard
 from torch.distributed.tensor.parallel import ColwiseParallel, RowwiseParallel, parallelize_module
@@ -249,7 +250,8 @@ def test_bytes_travel_on_a_device_that_the_backend_takes(config, device):
 
 @pytest.mark.parametrize("as_mesh", [True, False])
 def test_each_group_checks_a_model_of_its_own(world, as_mesh):
-    mesh = world.mesh(tp=2, side=2)["tp"]
+    # With no parent, since torch 2.8 allows tensor parallelism only on a mesh's last dimension.
+    mesh = DeviceMesh.from_group(world.mesh(tp=2, side=2).get_group("tp"), world.device.type)
     side = world.rank % 2
     model, x = make_mlp(hidden=12 + 2 * side), make_rows(seed=side)
     reference = Reference(model, x, squares, group=mesh if as_mesh else mesh.get_group())
