@@ -5,6 +5,7 @@ import functools
 import pytest
 import torch
 import torch.nn.functional as F
+from needs import TORCH_RELEASE
 from parity_models import backward, fsdp, make_mlp, make_rows, squares
 from torch import nn
 from torch.nn.attention.flex_attention import create_block_mask, flex_attention
@@ -105,8 +106,10 @@ def test_the_gradients_of_flex_attention_are_known_even_on_cpu():
     model.slopes.grad *= 1.001
     with pytest.raises(WrongResult, match="slopes"):
         reference.assert_matches(model)
-    with pytest.raises(NotImplementedError, match="backward on CPU"):
-        flex_attention(*torch.randn(3, 1, 1, 8, 16, requires_grad=True))
+    # torch's own refusal must be back in place. 2.8 has none.
+    if TORCH_RELEASE != "2.8":
+        with pytest.raises(NotImplementedError, match="backward on CPU"):
+            flex_attention(*torch.randn(3, 1, 1, 8, 16, requires_grad=True))
 
 
 def test_the_compiler_never_learns_of_the_reference():

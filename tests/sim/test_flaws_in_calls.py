@@ -4,7 +4,6 @@ import itertools
 
 import pytest
 import torch
-from torch._prims_common import suggest_memory_format
 
 from pytest_distparallel.internals.of_torch_operators import c10d_operators
 from pytest_distparallel.rank.comms.buffers import buffers_of
@@ -79,6 +78,12 @@ def test_ranks_may_differ_in_the_format_of_a_list_only_if_it_is_copied(is_rewrit
         for x in (PLAIN, LAST)
     )
     assert (one != other) == is_rewritten
+
+
+def suggest_memory_format(x):
+    """What the C++ method of that name gives, which shows in the format of an upsampled tensor."""
+    is_last = torch.nn.functional.interpolate(x, size=(3, 3)).stride(1) == 1
+    return torch.channels_last if is_last else torch.contiguous_format
 
 
 def test_contiguous_means_what_it_does_to_torchs_backends():
