@@ -1,5 +1,7 @@
 """What libraries leave behind on reused ranks is put back, and a failure tells of the reuse."""
 
+import re
+
 import pytest
 
 TWO = ("--dist-device=cpu", "--dist-world-size=2")
@@ -64,7 +66,8 @@ def test_accelerate_starts_afresh_unless_a_wider_fixture_made_it(project, two_ra
     )
     cases = project.run(*two_ranks).cases
     assert [case.outcome for case in cases.values()] == ["passed"] * 6
-    assert len({case.output for case in cases.values() if "process" in case.output}) == 1
+    processes = re.findall(r"process (\d+)", "".join(case.output for case in cases.values()))
+    assert (len(processes), len(set(processes))) == (8, 2)
 
 
 @pytest.mark.slow
