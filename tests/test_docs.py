@@ -4,6 +4,7 @@ import re
 from pathlib import Path
 
 import pytest
+from needs import TORCH_RELEASE
 
 ROOT = Path(__file__).parent.parent
 PAGES = [ROOT / "README.md", *sorted((ROOT / "docs").glob("*.md"))]
@@ -20,8 +21,10 @@ def test_examples_pass(project, more):
     examples = blocks("README.md", "python") + blocks("docs/writing-tests.md", "python")
     project.write(**{f"test_{index}": source for index, source in enumerate(examples)})
     options = "--dist-world-size=4", "--dist-device=cpu", "--dist-strict", "-W", "error"
-    # torch 2.8's checkpoint writer calls torch's own deprecated Tensor.storage().
-    run = project.run(*options, "-W", "ignore:TypedStorage is deprecated", *more)
+    if TORCH_RELEASE == "2.8":
+        # Its checkpoint writer calls torch's own deprecated Tensor.storage().
+        options += "-W", "ignore:TypedStorage is deprecated"
+    run = project.run(*options, *more)
     assert run.status == 0
     assert set(run.outcomes.values()) == {"passed"}
     assert len(run.outcomes) >= "".join(examples).count("def test_")
