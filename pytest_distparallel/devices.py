@@ -332,6 +332,8 @@ def _ipex_matches(survey: Survey) -> bool:
 
 # With these, asking whether there is a device leaves the driver alone, and the process forkable.
 FORK_SAFE_VARIABLES = {"PYTORCH_NVML_BASED_CUDA_CHECK": "1"}
+# The installed folders that hold the native libraries of torch's builds for GPUs.
+VENDORS_PACKAGES = ("nvidia", "cusparselt", "cuda")
 
 
 def default_variables(

@@ -54,6 +54,8 @@ class Environment:
     simulated: bool = False
     # How many devices a machine has, if that is fewer than its ranks at the run's world size.
     shared_devices: int | None = None
+    # Which tests have ranks that are all forks of the pytest process, and why.
+    one_hash_order: str | None = None
 
 
 @dataclass(frozen=True)

@@ -12,7 +12,7 @@ import pytest
 from pytest_distparallel import hookspecs, rank
 from pytest_distparallel.controller import marking
 from pytest_distparallel.controller.guard import Guard, OutsideRank
-from pytest_distparallel.host.import_watch import IMPORT_WATCH, ImportWatch
+from pytest_distparallel.host.collection_watch import COLLECTION_WATCH, CollectionWatch
 from pytest_distparallel.known_failures import plugin as known_failures
 from pytest_distparallel.reports.summary import Summary
 from pytest_distparallel.settings import MARKER_SIGNATURE, Settings, add_options
@@ -35,7 +35,8 @@ def pytest_addhooks(pluginmanager: pytest.PytestPluginManager) -> None:
     # The earliest moment: the plugins that load after this one may read RANK too.
     if config := pluginmanager.get_plugin("pytestconfig"):
         pytest_variables.remember(config)
-        config.stash[IMPORT_WATCH] = watch = ImportWatch()
+        spawned: Any = pluginmanager.get_plugin(rank.SPAWNED_PLUGIN_NAME)
+        config.stash[COLLECTION_WATCH] = watch = spawned.watch if spawned else CollectionWatch()
         config.add_cleanup(watch.stop)
 
 
@@ -52,22 +53,19 @@ def _load_device(config: pytest.Config, settings: Settings) -> None:
     options = config.known_args_namespace
     if settings.device and _LOADED_DEVICE not in config.stash and not options.help:
         load = config.hook.pytest_distparallel_load_device
-        config.stash[_LOADED_DEVICE] = load(name=settings.device, config=config)
+        with config.stash[COLLECTION_WATCH].ignoring():
+            config.stash[_LOADED_DEVICE] = load(name=settings.device, config=config)
 
 
 @pytest.hookimpl(wrapper=True, trylast=True)
 def pytest_load_initial_conftests(early_config: pytest.Config) -> Generator[None, None, None]:
-    early_config.stash[IMPORT_WATCH].imports_begin()
     settings = Settings.read(early_config)
     _load_device(early_config, settings)
-    if settings.adopt:
-        early_config.stash[IMPORT_WATCH].keep_history(early_config)
     if settings.all_tests and not _is_spawned_rank(early_config) and Torchrun.detect() is None:
         from pytest_distparallel.controller.impersonation import pose_as_first_rank
 
         pose_as_first_rank(early_config, settings)
     yield
-    early_config.stash[IMPORT_WATCH].conftests_loaded()
 
 
 def pytest_configure(config: pytest.Config) -> None:
@@ -79,7 +77,6 @@ def pytest_configure(config: pytest.Config) -> None:
 
         adapters.register(config)
     if _is_spawned_rank(config):
-        config.stash[IMPORT_WATCH].stop()
         return
     config.pluginmanager.register(Guard(settings), "distparallel-guard")
     loaded = config.stash.get(_LOADED_DEVICE, None)
@@ -102,11 +99,6 @@ def pytest_configure(config: pytest.Config) -> None:
         config.pluginmanager.register(HeldOutput())
 
 
-@pytest.hookimpl(tryfirst=True)
-def pytest_collection(session: pytest.Session) -> None:
-    session.config.stash[IMPORT_WATCH].imports_begin()
-
-
 def pytest_generate_tests(metafunc: pytest.Metafunc) -> None:
     marking.expand_sizes(metafunc)
     parameters.remember(metafunc)
@@ -122,7 +114,7 @@ def pytest_itemcollected(item: pytest.Item) -> None:
 @pytest.hookimpl(wrapper=True, trylast=True)
 def pytest_runtestloop(session: pytest.Session) -> Generator[None, object, object]:
     config = session.config
-    settings, watch = config.stash[_SETTINGS], config.stash[IMPORT_WATCH]
+    settings, watch = config.stash[_SETTINGS], config.stash[COLLECTION_WATCH]
     if config.option.collectonly or not marking.needs_ranks(session, settings):
         watch.stop()
         return (yield)

@@ -44,8 +44,7 @@ _VALUES = {
     "report": ("FILE", "write the run as JSON"),
 }
 _FLAGS = {
-    "strict": "fail on a fall-back to CPU, a skip for lack of ranks, a crash outside a test "
-    "or a stale known failure",
+    "strict": "fail on a fall-back to CPU, a skip for lack of ranks or a stale known failure",
     "share-devices": "let ranks share accelerators, so that one GPU runs a world of several",
     "isolate": "give every test ranks of its own",
     "all": "run every test on the ranks, for a suite written for `torchrun -m pytest`",
@@ -101,7 +100,7 @@ class Settings:
     known_failures: tuple[Path, ...] = ()
     report: Path | None = None
     checks: str | None = None
-    # How many variations of each test to run; with 0 the ranks are alike.
+    # How many variations of each test to run; with 0 it runs once, with no delays.
     vary: int = 0
     seed: int = 0
     trace: Path | None = None

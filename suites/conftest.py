@@ -19,10 +19,10 @@ for _name, _value in FORK_SAFE_VARIABLES.items():
 
 @pytest.fixture(scope="package", autouse=True)
 def same_seed() -> None:
-    """Each rank builds the same models and batches for itself, also under --dist-vary."""
-    from pytest_distparallel.rank.switches import seed_everything
+    """Each rank builds the same models and batches for itself."""
+    from pytest_distparallel.rank import seeds
 
-    seed_everything()
+    seeds.seed(0)
 
 
 @pytest.fixture

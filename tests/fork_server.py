@@ -140,7 +140,8 @@ def _take_on(command, folder, env):
     libc.getenv.restype = ctypes.c_void_p
     assert len(env[MARK]) == MARK_LENGTH
     ctypes.memmove(libc.getenv(MARK.encode()), env[MARK].encode(), MARK_LENGTH)
-    os.environ.pop("TMPDIR", None)
+    for name in ("TMPDIR", "PYTHONHASHSEED"):
+        os.environ.pop(name, None)
     os.environ.update(env)
     sys.orig_argv, sys.argv = command, command[2:]
     sys.path.insert(0, os.getcwd())

@@ -25,6 +25,9 @@ START_UP_PREFIXES = (
 )
 # Read only once they are needed: a fork finds its own temporary folder, and builds for itself.
 READ_LATER = {"TMPDIR", "CXX", "TORCH_EXTENSIONS_DIR"}
+# Most runs have no need of a second hash order, which costs an import of torch.
+ONE_TEMPLATE = {"PYTHONHASHSEED": "1"}
+TWO_TEMPLATES = {"PYTHONHASHSEED": None}
 # Generous: it only turns a hang into a failure.
 PATIENCE = 240
 START_METHODS = [
@@ -61,7 +64,10 @@ class Case:
 
 @cache
 def fork_server():
-    server = ForkServer(["pytest", "torch"], kept_variables())
+    server = ForkServer(
+        ["pytest", "torch", "torch.distributed.tensor", "torch._dynamo"],
+        kept_variables() | ONE_TEMPLATE,
+    )
     atexit.register(server.close)
     return server
 
@@ -71,7 +77,8 @@ def can_be_forked(command, env, popen_options):
     if sys.platform != "linux" or popen_options or command[:3] != [sys.executable, "-m", "pytest"]:
         return False
     inherited = fork_server().env
-    changed = {name for name, _ in env.items() ^ inherited.items()}
+    # A run with no hash seed could have drawn the server's.
+    changed = {name for name, _ in (ONE_TEMPLATE | env).items() ^ inherited.items()}
     return not any(n in KEPT_NAMES or n.startswith(START_UP_PREFIXES) for n in changed - READ_LATER)
 
 
@@ -83,7 +90,8 @@ class Run:
         self.log = folder / f"{self.mark}.log"
         self.junit = folder / f"{self.mark}.xml"
         variables = {"PYTEST_DISABLE_PLUGIN_AUTOLOAD": "1", "COLUMNS": "200", MARK: self.mark}
-        env = kept_variables() | variables | (env or {})
+        env = kept_variables() | ONE_TEMPLATE | variables | (env or {})
+        env = {name: value for name, value in env.items() if value is not None}
         command = [*command, f"--junitxml={self.junit}", "-o", "junit_logging=all"]
         with self.log.open("w") as log:
             if not new_interpreter and can_be_forked(command, env, options):

@@ -11,8 +11,6 @@ from pytest_distparallel import devices
 from pytest_distparallel.controller.placement import Placement, apparent_machines
 from pytest_distparallel.controller.planning import Kind
 from pytest_distparallel.devices import Device, DeviceError, Survey, select
-from pytest_distparallel.host.hazards import Hazards
-from pytest_distparallel.host.methods import choose_start_method
 from pytest_distparallel.settings import Settings
 
 DEFAULTS = {"cpu": "gloo", "cuda": "nccl", "xpu": "xccl", "mps": "gloo", "hpu": "fake"}
@@ -248,25 +246,6 @@ def test_an_intel_gpu_without_float64_says_so(monkeypatch):
     assert (found.count, found.name, found.visibility_variable) == (2, "Arc", "ZE_AFFINITY_MASK")
     assert "bfloat16" in found.capabilities
     assert "float64" not in found.capabilities
-
-
-@pytest.mark.parametrize(
-    ("hazards", "why"),
-    [
-        (Hazards(platform="darwin"), "macOS"),
-        (Hazards(driver="cuda"), "initialised the cuda driver"),
-        (Hazards(group_made=True), "made a process group"),
-    ],
-)
-def test_auto_spawns_when_forking_would_be_wrong(hazards, why):
-    method = choose_start_method(None, hazards)
-    assert method.name == "spawn"
-    assert why in method.reason
-
-
-def test_fork_cannot_be_forced_on_an_initialised_driver():
-    with pytest.raises(pytest.UsageError, match="use spawn or auto"):
-        choose_start_method("fork", Hazards(driver="cuda"))
 
 
 def test_a_registered_device_is_counted_outside_the_controller(project):

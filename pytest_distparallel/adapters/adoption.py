@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import unittest
 from collections.abc import Iterable
 from typing import TYPE_CHECKING, Any
 
@@ -12,8 +11,7 @@ from pytest_distparallel.adapters.leftovers import Leftovers
 from pytest_distparallel.controller.marking import LAUNCHES_RANKS
 
 if TYPE_CHECKING:
-    from pytest_distparallel.controller.lending import Launch, Lender
-    from pytest_distparallel.rank.jobs import Work
+    from pytest_distparallel.controller.lending import Lender
 
 
 def adopt(item: pytest.Item, size: object) -> None:
@@ -37,22 +35,6 @@ def lender_of(item: pytest.Item) -> Lender:
 
     lender: Any = item.config.pluginmanager.get_plugin(PLUGIN_NAME)
     return lender
-
-
-def try_on_ranks(
-    item: pytest.Item, launch: Launch, work: Work, error: type[Exception]
-) -> str | None:
-    """Raises `error` for a failure. Returns the reason if the ranks give the test back."""
-    __tracebackhide__ = True
-    from pytest_distparallel.rank.jobs import refusal_in
-
-    try:
-        lender_of(item).run(item, launch, work, error)
-    except unittest.SkipTest as skip:
-        if reason := refusal_in(skip):
-            return reason
-        raise
-    return None
 
 
 def find_override(cls: type, harness: type, names: Iterable[str]) -> str | None:

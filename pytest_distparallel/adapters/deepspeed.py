@@ -11,9 +11,8 @@ import inspect
 import os
 import sys
 from collections.abc import Callable, Generator, Mapping, Sequence
-from pathlib import Path
 from types import ModuleType
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 import pytest
 
@@ -23,11 +22,13 @@ from pytest_distparallel.adapters.adoption import (
     is_adopted,
     leave,
     lender_of,
-    try_on_ranks,
 )
 from pytest_distparallel.internals import of_deepspeed, of_pytest
 from pytest_distparallel.wire import rank_variables
 from pytest_distparallel.world import World
+
+if TYPE_CHECKING:
+    from pytest_distparallel.rank.jobs import Worker
 
 _TEST, _FIXTURE = "is_dist_test", "is_dist_fixture"
 _DEFAULT_SIZE, _DEFAULT_TIMEOUT = 2, 600.0
@@ -149,7 +150,7 @@ def _launch(
 ) -> bool:
     """Run a method at each world size in turn. False if it is left to its own harness."""
     __tracebackhide__ = True
-    from pytest_distparallel.controller.lending import Launch, RanksFailed
+    from pytest_distparallel.controller.lending import Launch
 
     if not sizes:
         pytest.skip("the test's body did not run: it lists no world size")
@@ -158,16 +159,14 @@ def _launch(
     kept_for = ""
     if getattr(instance, "reuse_dist_env", False):
         kept_for = f"reuse_dist_env {_set_up_of(instance)}"
-    launches = [Launch(size, timeout, kept_for) for size in sizes]
+    launches = [Launch(size, timeout, kept_for, seeds_by_rank=True) for size in sizes]
     if reason := next(filter(None, map(lender.obstacle, launches)), None):
         leave(item, reason)
         return False
     work = functools.partial(_run_on_rank, instance, method, arguments)
     for launch in launches:
         _skip_for_lack_of_devices(instance, launch.size)
-        if reason := try_on_ranks(item, launch, work, RanksFailed):
-            leave(item, reason)
-            return False
+        lender.run(item, launch, work)
     return True
 
 
@@ -205,14 +204,12 @@ def _skip_for_lack_of_devices(instance: Any, size: int) -> None:
         pytest.skip("needs an accelerator (requires_cuda_env)")
 
 
-def _run_on_rank(
-    instance: Any, method: str, arguments: Mapping[str, Any], _: object, world: World, folder: Path
-) -> None:
+def _run_on_rank(instance: Any, method: str, arguments: Mapping[str, Any], worker: Worker) -> None:
     __tracebackhide__ = True
     import torch.distributed as dist
 
     if not dist.is_initialized():
-        _set_up_rank(instance, world)
+        _set_up_rank(instance, worker.world)
     getattr(instance, method)(**arguments)
 
 
@@ -221,11 +218,8 @@ def _set_up_rank(instance: Any, world: World) -> None:
     import torch.distributed as dist
 
     from pytest_distparallel.rank import master_port
-    from pytest_distparallel.rank.reimport.seeds import seed_the_unseeded
 
     backend, init_distributed, set_dist_env = _set_up_of(instance)
-    # The harness's workers are unseeded, so tests count on each drawing numbers of its own.
-    seed_the_unseeded(world.rank)
     variables = rank_variables.for_rank(world.rank, world.size, world.rank, world.size, 0)
     variables |= master_port.variables()
     os.environ.update(variables, LOCAL_SIZE=str(world.size))

@@ -6,11 +6,9 @@ import contextlib
 import functools
 import inspect
 import multiprocessing
-import pickle
 import unittest
 from collections.abc import Generator
 from dataclasses import replace
-from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
 import pytest
@@ -21,15 +19,14 @@ from pytest_distparallel.adapters.adoption import (
     is_adopted,
     leave,
     lender_of,
-    try_on_ranks,
 )
 from pytest_distparallel.adapters.worker_exits import WorkerExits
 from pytest_distparallel.internals import of_environment
 from pytest_distparallel.internals import of_torch_harness as harness
-from pytest_distparallel.world import World
 
 if TYPE_CHECKING:
     from pytest_distparallel.controller.lending import Launch
+    from pytest_distparallel.rank.jobs import Worker
 
 # The harness passes such a test.
 _NEVER_RAN = "the test's body did not run: setUp started no processes"
@@ -62,15 +59,10 @@ def _is_ours(item: Any, names: tuple[str, ...]) -> bool:
     return is_adopted(item) and harness.base_of(getattr(item, "cls", None), names) is not None
 
 
-def _try_with_class(item: Any, launch: Launch, work: Any, argument: object) -> str | None:
+def _run_with_class(item: Any, launch: Launch, work: Any, argument: object) -> None:
+    """The class goes by name, as the harness sends it, so that the worker imports its module."""
     __tracebackhide__ = True
-    # As the harness sends it: by name, so that the worker imports its module.
-    cls = item.cls
-    try:
-        pickle.dumps(cls)
-    except (pickle.PicklingError, AttributeError):
-        cls = None
-    return try_on_ranks(item, launch, functools.partial(work, cls, argument), RuntimeError)
+    lender_of(item).run(item, launch, functools.partial(work, item.cls, argument), RuntimeError)
 
 
 class PerTest:
@@ -111,13 +103,13 @@ class _Workers:
             harness.join_own_workers(case, method)
         elif launch is None or launch.size < 1:
             raise unittest.SkipTest(_NEVER_RAN)
-        elif reason := self._obstacle(launch, method) or _try_with_class(
-            item, launch, _run_as_worker, self._arguments
-        ):
+        elif reason := self._obstacle(launch, method):
             leave(item, reason)
             with of_environment.replaced_by(launch.variables):
                 harness.run_own_workers(case, self._process_class)
             harness.join_own_workers(case, method)
+        else:
+            _run_with_class(item, launch, _run_as_worker, self._arguments)
 
     def _obstacle(self, launch: Launch, method: Any) -> str | None:
         if harness.checks_exit_code(self._case, method):
@@ -127,16 +119,13 @@ class _Workers:
         return lender_of(self._item).obstacle(launch)
 
 
-def _run_as_worker(
-    cls: type | None, arguments: tuple[str, str, bool], item: Any, world: World, _: Path
-) -> None:
+def _run_as_worker(cls: type, arguments: tuple[str, str, bool], worker: Worker) -> None:
     __tracebackhide__ = True
-    cls = cls or item.cls
     multiprocessing.set_start_method("spawn", force=True)
-    exits = WorkerExits(harness.skip_codes())
+    exits = WorkerExits(harness.skip_codes(), worker.shutdown.make_sudden)
     harness.wrap_test_method(cls, arguments[0], exits.run_test)
     with harness.exit_codes_as_skips(), exits:
-        harness.be_worker(cls, world.rank, *arguments)
+        harness.be_worker(cls, worker.world.rank, *arguments)
 
 
 class PerClass:
@@ -187,27 +176,20 @@ class PerClass:
             raise unittest.SkipTest(_NEVER_RAN)
         else:
             launch = replace(launch, timeout=harness.timeout_of(item.instance))
-            if reason := _try_with_class(item, launch, _run_in_class_group, item.instance.id()):
-                self._started[item.cls] = reason
-                leave(item, reason)
-                with of_environment.replaced_by(launch.variables):
-                    harness.run_own_class_workers(item.instance, launch.size)
-                wait_for_own_workers()
+            _run_with_class(item, launch, _run_in_class_group, item.instance.id())
 
 
 # In a rank: the classes whose group it has made.
 _joined: set[type] = set()
 
 
-def _run_in_class_group(
-    cls: type | None, test_id: str, item: Any, world: World, folder: Path
-) -> None:
+def _run_in_class_group(cls: type, test_id: str, worker: Worker) -> None:
     __tracebackhide__ = True
-    cls = cls or item.cls
+    world = worker.world
     with harness.exit_codes_as_skips():
         if cls not in _joined:
             multiprocessing.set_start_method("spawn", force=True)
             harness.seed()
-            harness.join_class_group(cls, world.rank, world.size, folder / "rendezvous")
+            harness.join_class_group(cls, world.rank, world.size, worker.folder / "rendezvous")
             _joined.add(cls)
         harness.run_class_test(cls, test_id)

@@ -4,8 +4,6 @@ from __future__ import annotations
 
 import contextlib
 import functools
-import gc
-import io
 import os
 import pickle
 import sys
@@ -14,13 +12,15 @@ import unittest
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, replace
 from pathlib import Path
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 import pytest
 
 from pytest_distparallel.internals import of_exits, of_python, of_torch_spawn
 from pytest_distparallel.internals.originals import time
-from pytest_distparallel.world import World
+
+if TYPE_CHECKING:
+    from pytest_distparallel.rank.jobs import Worker
 
 STREAMS = {1: "stdout", 2: "stderr"}
 # About as long as an interpreter with torch takes to exit. Peers can count on that time unawares.
@@ -69,9 +69,9 @@ class Workers:
     folder: Path
     keeps_output: bool
 
-    def __call__(self, _item: pytest.Item, world: World, _shared: Path) -> None:
+    def __call__(self, worker: Worker) -> None:
         __tracebackhide__ = True
-        _Worker(self, world.rank).run()
+        _Worker(self, worker.world.rank).run(worker.shutdown.run_exit_handlers)
 
 
 class _Worker:
@@ -80,7 +80,7 @@ class _Worker:
         self._status = Status(os.getpid())
         self._error: BaseException | None = None
 
-    def run(self) -> None:
+    def run(self, run_exit_handlers: Callable[[], None]) -> None:
         __tracebackhide__ = True
         workers = self._workers
         self._prepare()
@@ -90,8 +90,7 @@ class _Worker:
             code = of_torch_spawn.run_as(workers.processes[self._rank], call) & 0xFF
             if os.getpid() != self._status.pid:
                 of_python.exit_at_once(code)
-            of_python.run_exit_handlers()
-        _flush_files()
+            run_exit_handlers()
         self._end(code)
         if code == 0:
             self._disconnect_from_late_peers()
@@ -165,11 +164,3 @@ def _is_plain_failure(error: BaseException | None) -> bool:
     return isinstance(error, Exception) and not isinstance(
         error, unittest.SkipTest | pytest.exit.Exception
     )
-
-
-def _flush_files() -> None:
-    """An interpreter closes them as it exits, and a rank does not. Inherited ones are frozen."""
-    for each in gc.get_objects():
-        if type(each) in (io.TextIOWrapper, io.BufferedWriter, io.BufferedRandom):
-            with contextlib.suppress(OSError, ValueError):
-                each.flush()

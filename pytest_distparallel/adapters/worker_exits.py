@@ -13,8 +13,8 @@ from pytest_distparallel.internals import of_exits
 class WorkerExits:
     """A context around the worker's entry point, which calls its test through `run_test`."""
 
-    def __init__(self, skip_codes: Container[int]) -> None:
-        self._skip_codes = skip_codes
+    def __init__(self, skip_codes: Container[int], skip_clean_up: Callable[[], None]) -> None:
+        self._skip_codes, self._skip_clean_up = skip_codes, skip_clean_up
         self._worker = os.getpid(), threading.get_ident()
         self._has_returned = False
         self._error: BaseException | None = None
@@ -51,7 +51,7 @@ class WorkerExits:
         if os.getpid() != self._worker[0]:
             return False
         if self._sudden_exit:
-            of_exits.skip_clean_up()
+            self._skip_clean_up()
             # The worker would not have lived to see what happened after it.
             error = self._sudden_exit
         if isinstance(error, SystemExit) and error.code in (None, 0):

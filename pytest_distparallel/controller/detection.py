@@ -16,18 +16,17 @@ from typing import Any
 import pytest
 
 from pytest_distparallel import devices
-from pytest_distparallel.controller.early_reads import find_early_read
 from pytest_distparallel.devices import Device, Selection, Survey
-from pytest_distparallel.host import hazards
+from pytest_distparallel.host import fork_safety
+from pytest_distparallel.host.collection_watch import RANK_VARIABLES, CollectionWatch
 from pytest_distparallel.host.detaching import fork
-from pytest_distparallel.host.hazards import Hazards
-from pytest_distparallel.host.import_watch import ImportWatch
 from pytest_distparallel.host.spawn import python_command
 from pytest_distparallel.internals import name_check, relied_on
 from pytest_distparallel.rank import threads
 from pytest_distparallel.settings import Settings
 from pytest_distparallel.wire import lifetime
 from pytest_distparallel.wire.rank_variables import Torchrun
+from pytest_distparallel.wire.specs import Hazards
 from pytest_distparallel.wording import describe_exit
 
 _SURVEY_PATIENCE = 300
@@ -122,26 +121,29 @@ def select_device(
 
 
 def find_hazards(
-    config: pytest.Config, settings: Settings, watch: ImportWatch, only_workers: bool
+    config: pytest.Config, settings: Settings, watch: CollectionWatch, selection: Selection
 ) -> Hazards:
-    """`only_workers` if every rank stands in for a worker, which sees this process's variables."""
-    found = replace(hazards.find_hazards(config, watch), varied=settings.vary > 0)
+    added = config.hook.pytest_distparallel_rank_environment(
+        rank=0, size=selection.world_size, local_rank=0, device=selection.device
+    )
+    found = fork_safety.find_hazards(config, watch, RANK_VARIABLES.union(*added))
+    if selection.is_lost_in_forks:
+        return replace(
+            found, unworkable=f"collection initialised the {selection.device.type} driver"
+        )
     if settings.all_tests and Torchrun.detect() is None:
-        return replace(found, posed=True)
-    if only_workers:
-        return replace(found, variable_read=None)
-    # The last search can cost a process, so it is made only when the choice depends on it.
-    if found.first() or settings.start_method in ("spawn", "forkserver"):
-        return found
-    read = find_early_read(config, watch.earlier_modules)
-    return replace(found, variable_read=hazards.describe_read(config, read))
+        posed = "--dist-all gives each rank its variables before conftest.py loads"
+        return replace(found, needs_new_process=posed)
+    if settings.vary:
+        return replace(found, needs_new_process="--dist-vary gives each rank its own hash seed")
+    return found
 
 
 def _survey(settings: Settings) -> Survey:
     named = settings.device
     if named == "cpu" or (named is None and devices.built_in_accelerator() is None):
         return devices.survey_machine(named)
-    may_fork = sys.platform != "darwin" and not hazards.initialised_driver()
+    may_fork = sys.platform != "darwin" and not fork_safety.initialised_driver()
     found = _survey_elsewhere(settings, may_fork)
     # Another library can start the driver without torch's knowledge, which spoils it for a fork.
     if may_fork and (isinstance(found, str) or _misses_a_loaded_driver(found)):

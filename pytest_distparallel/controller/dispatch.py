@@ -55,7 +55,7 @@ class Dispatcher:
         console: Console,
         basetemp: Path,
     ) -> None:
-        self._strict, self._limits, self._plans = settings.strict, limits, plans
+        self._limits, self._plans = limits, plans
         self._pools, self._supply, self._console = pools, supply, console
         self._basetemp, self._pid = basetemp, os.getpid()
         self._settings = settings
@@ -102,7 +102,7 @@ class Dispatcher:
         own_errors, own_output = _leave_own_scopes(item, nextitem)
         self._leave_ranks_scopes(nextitem)
         heard = replace(heard, reasons=()) + self._pools.take_aftermath() + own_errors
-        errors = settle(item.config, item.nodeid, heard, self._strict)
+        errors = settle(item.config, item.nodeid, heard)
         replay.teardown(errors, heard.reasons, own_output | self._console.take())
         self._others.after_reports(item, attempt, plan.kind.size)
         hook.pytest_runtest_logfinish(nodeid=item.nodeid, location=item.location)
@@ -134,7 +134,7 @@ class Dispatcher:
         report = yield
         if report.when == "teardown":
             heard = self._pools.take_aftermath()
-            if errors := settle(item.config, item.nodeid, heard, self._strict):
+            if errors := settle(item.config, item.nodeid, heard):
                 item.stash.setdefault(_ERRORS, []).extend(errors)
             amend_teardown(item, report, item.stash.get(_ERRORS, []), heard.reasons)
         return report

@@ -27,10 +27,12 @@ from pytest_distparallel.rank.jobs import Job, Work
 from pytest_distparallel.settings import MAX_WORLD_SIZE, Demand, Settings
 from pytest_distparallel.verdict.activities import skip_reason
 from pytest_distparallel.verdict.judging import Verdict
+from pytest_distparallel.wire import variations
 from pytest_distparallel.wire.frames import is_users
 
 PLUGIN_NAME = "distparallel-lender"
 
+_LAUNCHES = pytest.StashKey[int]()
 # Native code reads these as a process starts, where we cannot watch it.
 _READ_AT_START = re.compile(r"VISIBLE_|^(ATEN_|LD_|MKL_|OMP_|PYTHON|TORCH_DISTRIBUTED_DEBUG)")
 
@@ -51,6 +53,8 @@ class Launch:
     timeout: float
     # Launches that give the same name share their ranks. Without one, ranks serve only once.
     kept_for: str = ""
+    # Whether the first launch of a test has the ranks themselves for seeds.
+    seeds_by_rank: bool = False
     variables: Mapping[str, str] = field(default_factory=lambda: dict(os.environ))
     directory: str = field(default_factory=os.getcwd)
 
@@ -108,7 +112,10 @@ class Lender:
         """Do `work` on every rank, and leave it to the caller to act on the verdict."""
         __tracebackhide__ = True
         self._sizes[item] = launch.size
-        job = pickle.dumps(Job(work, self._changes(launch), launch.directory, sys.path))
+        # Or a launch that forgot to load what the last one saved would draw the same weights.
+        earlier = item.stash[_LAUNCHES] = item.stash.get(_LAUNCHES, -1) + 1
+        seed = variations.random_seed(earlier, 0) if earlier or not launch.seeds_by_rank else 0
+        job = pickle.dumps(Job(work, self._changes(launch), launch.directory, sys.path, seed))
         limits = (launch.timeout, self._settings.timeout, self._time_limits.get(item))
         demand = Demand((launch.size,), init_process_group=False, timeout=min(filter(None, limits)))
         plan = plan_for(demand, self._selection, self._settings)

@@ -9,17 +9,7 @@ from typing import Any
 
 import pytest
 
-from pytest_distparallel.internals import of_pytest
 from pytest_distparallel.wire.messages import Warned
-
-
-def warn_unless_forbidden(config: pytest.Config, text: str) -> bool:
-    try:
-        with of_pytest.filtered_warnings(config):
-            warnings.warn_explicit(text, pytest.PytestWarning, "distparallel", 0)
-    except pytest.PytestWarning:
-        return False
-    return True
 
 
 def notify(config: pytest.Config, text: str, nodeid: str = "") -> None:

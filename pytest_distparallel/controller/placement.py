@@ -11,6 +11,7 @@ import pytest
 
 from pytest_distparallel import devices
 from pytest_distparallel.controller.planning import Kind
+from pytest_distparallel.controller.templates import Templates
 from pytest_distparallel.devices import Selection
 from pytest_distparallel.integrations import coverage
 from pytest_distparallel.internals import of_pytest_logs
@@ -38,8 +39,14 @@ def _local_place(rank: int, machines: Sequence[int]) -> tuple[int, int]:
 
 class Placement:
     def __init__(
-        self, config: pytest.Config, settings: Settings, selection: Selection, basetemp: Path
+        self,
+        config: pytest.Config,
+        settings: Settings,
+        selection: Selection,
+        basetemp: Path,
+        templates: Templates,
     ) -> None:
+        self.templates = templates
         self._config, self._selection, self._basetemp = config, selection, basetemp
         self._imports = (*selection.rank_imports, *settings.imports)
         self._coverage = coverage.current_settings()
@@ -85,6 +92,7 @@ class Placement:
             )
         ):
             variables |= {name: str(value) for name, value in added.items()}
+        method, hash_seed = self.templates.source(kind, rank)
         return RankSpec(
             rank=rank,
             size=kind.size,
@@ -108,6 +116,8 @@ class Placement:
             basetemp=str(self._basetemp / f"world{pool}-rank{rank}"),
             coverage=self._coverage,
             seed=self._seed,
+            method=method,
+            hash_seed=hash_seed,
             is_worker=kind.is_worker,
             checks=kind.checks,
             follows_rewrite=selection.follows_rewrite(os.environ),

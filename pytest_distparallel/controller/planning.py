@@ -26,6 +26,8 @@ class Kind:
     # The seed of their variation, under --dist-vary.
     variation: int | None = None
     may_die: frozenset[int] = frozenset()
+    # They are all forks of the pytest process, which alone could collect their tests.
+    is_bound: bool = False
 
     @property
     def upkeep(self) -> Upkeep:

@@ -3,11 +3,13 @@
 from __future__ import annotations
 
 import itertools
-from collections.abc import Callable, Iterable, Sequence
+from collections.abc import Callable, Collection, Iterable, Sequence
 from dataclasses import replace
+from typing import Any
 
 from pytest_distparallel.controller.console import Console
 from pytest_distparallel.controller.hosts import Hosts, wait_until
+from pytest_distparallel.controller.session_state import SessionNews
 from pytest_distparallel.verdict import waiting
 from pytest_distparallel.verdict.records import Ending, RankRecord
 from pytest_distparallel.verdict.timeline import Timeline
@@ -16,6 +18,7 @@ from pytest_distparallel.wire import messages as m
 from pytest_distparallel.wire.codec import Message
 from pytest_distparallel.wire.ports import listen_on
 from pytest_distparallel.wire.specs import RankSpec
+from pytest_distparallel.wording import describe_exit
 
 # For the other ranks to fail to start in the same way.
 _PEER_PATIENCE = 0.4
@@ -36,8 +39,10 @@ class Pool:
         size: int,
         limits: Limits,
         may_die: frozenset[int] = frozenset(),
+        tell_session: Callable[[SessionNews], None] = lambda _: None,
     ) -> None:
         self._hosts, self._console, self._may_die = hosts, console, may_die
+        self._tell_session = tell_session
         # The world's store, if this process serves it.
         self._store: object = None
         # The tests that have run on these ranks.
@@ -50,8 +55,10 @@ class Pool:
         # Of each rank whose process was created.
         self._ports: dict[int, int] = {}
         self._exited: set[int] = set()
-        # Why ranks left no fork server behind.
-        self.unforkable: dict[int, str] = {}
+        # From the ranks that were to leave a fork server behind.
+        self.loaded: dict[int, m.Loaded] = {}
+        # Those that owe an answer to `probe`.
+        self._probed: set[int] = set()
         # Of the latest run, if it is traced.
         self.timeline: Timeline | None = None
         hosts.listen(self.id, self._hear)
@@ -69,12 +76,16 @@ class Pool:
             case m.SpanBegan() | m.SpanEnded() as span:
                 if self.timeline and event.run == self.order.run:
                     self.timeline.hear(event.rank, span)
-            case m.Unforkable(reason):
-                self.unforkable[event.rank] = reason
+            case m.Loaded() as loaded:
+                self.loaded[event.rank] = loaded
+            case m.JUnitRecord() | m.StopRequest() as news:
+                self._tell_session(news)
             case message:
                 self._events.append(event)
                 if isinstance(message, m.Exited):
                     self._exited.add(event.rank)
+                elif isinstance(message, m.Position):
+                    self._probed.discard(event.rank)
 
     def _take_events(self) -> list[m.FromRank]:
         events, self._events = self._events, []
@@ -131,6 +142,21 @@ class Pool:
             )
         return not failed() and not starting()
 
+    def try_template(self, spec: RankSpec, patience: float) -> m.Loaded | str:
+        """Have one process collect and leave a fork server behind. Else says why it could not."""
+        self._hosts.start_ranks(self.id, [spec], 0, False)
+        self.wait_until(lambda: self.records[0].start_failure or self._exited, patience)
+        # One that has failed still clears away what its collection made.
+        self.wait_until(lambda: not self.living, waiting.STACK_PATIENCE)
+        record = self.records[0]
+        self.end(self.living, kill=True)
+        self.close()
+        self._console.take()
+        if record.start_failure:
+            return record.start_failure.details.strip().splitlines()[-1].removeprefix("E ").strip()
+        how = describe_exit(record.exited.status) if record.exited else "it took too long"
+        return self.loaded.get(0, how)
+
     def _serve_store(self) -> int:
         """In rank 0's place, since survivors need it to make new groups. Returns its port."""
         from pytest_distparallel.rank.master_port import serve_store
@@ -151,7 +177,9 @@ class Pool:
         self._run = replace(self._run, records=records, before_signal=None)
 
     def watch(
-        self, on_standstill: Callable[[Sequence[RankRecord]], None] = lambda _: None
+        self,
+        on_standstill: Callable[[Sequence[RankRecord]], None] = lambda _: None,
+        on_teardown: Callable[[Sequence[RankRecord]], None] = lambda _: None,
     ) -> tuple[Run, Ending]:
         """Wait for the run that has begun, for as long as `waiting.step` says."""
         hosts = self._hosts
@@ -165,9 +193,35 @@ class Pool:
             self._dump_stacks(step.dump_stacks)
             if step.notice:
                 on_standstill(step.notice)
+            if step.slow_teardowns:
+                on_teardown(step.slow_teardowns)
             if step.prompt is not None:
-                self.tell([step.prompt], m.Input(self._console.ask(self.id, step.prompt)))
+                self._prompt(step.prompt)
             hosts.poll(run.clock.wake_at - hosts.now())
+
+    def probe(self, ranks: Collection[int]) -> None:
+        """Outside `watch`. A rank that has not answered since the last time has no position."""
+        silent, asked = self._probed & set(ranks), set(ranks) - self._probed
+        self._change(silent, position=None)
+        self._probed |= asked
+        self.tell(asked, m.Probe(detailed=True))
+
+    def forget_positions(self, ranks: Collection[int]) -> None:
+        self._change(ranks, position=None)
+
+    def serve_debuggers(self) -> bool:
+        """Outside `watch`. Whether one of them holds a rank."""
+        if asking := [r.rank for r in self.records if r.needs_input and not r.exited]:
+            self._change(asking[:1], needs_input=False)
+            self._prompt(asking[0])
+        return bool(asking) or any(r.paused_threads and not r.exited for r in self.records)
+
+    def _prompt(self, rank: int) -> None:
+        self.tell([rank], m.Input(self._console.ask(self.id, rank)))
+
+    def _change(self, ranks: Collection[int], **fields: Any) -> None:
+        records = (replace(r, **fields) if r.rank in ranks else r for r in self.records)
+        self._run = replace(self.run, records=tuple(records))
 
     def wait_until(self, done: Callable[[], object], seconds: float) -> None:
         wait_until(self._hosts, done, seconds)

@@ -7,11 +7,12 @@ from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, field, replace
 from pathlib import Path
 
-from pytest_distparallel.controller import retiring
 from pytest_distparallel.controller.console import Console
 from pytest_distparallel.controller.leases import Lease
 from pytest_distparallel.controller.planning import Kind, Plan
 from pytest_distparallel.controller.pool import Pool, new_run_id
+from pytest_distparallel.controller.retiring import Retirement
+from pytest_distparallel.controller.session_state import SessionNews
 from pytest_distparallel.controller.supply import Supply
 from pytest_distparallel.controller.traces import write_trace
 from pytest_distparallel.verdict import aftermath, departures, standstill
@@ -24,8 +25,8 @@ from pytest_distparallel.verdict.timeline import Timeline
 from pytest_distparallel.verdict.waiting import Limits, Run
 from pytest_distparallel.wire import messages as m
 
-# For all ranks together, after Ctrl-C.
-_HURRIED_PATIENCE = 0.8
+# pytest's exit status.
+_INTERRUPTED = 2
 # For one small collective. Ranks that take longer are replaced, which is always safe.
 _CHECK_PATIENCE = 10.0
 
@@ -70,7 +71,9 @@ class Pools:
         narrator: Narrator,
         limits: Limits,
         lease: Lease | None = None,
+        tell_session: Callable[[SessionNews], None] = lambda _: None,
     ) -> None:
+        self._tell_session, self._has_failed = tell_session, False
         self._supply, self._console, self._narrator = supply, console, narrator
         self._limits, self._lease = limits, lease
         self._open: dict[Pool, Kind] = {}
@@ -125,10 +128,35 @@ class Pools:
         if verdict.outcome == "failed" and started.tests and not plan.kind.is_worker:
             verdict = verdict.with_remark(self._narrator.earlier_tests(started.tests, work.name))
         started.tests.append(work.name)
-        self._carry_out(started, fate, limits)
+        self._has_failed |= verdict.outcome == "failed"
+        if plan.kind.is_worker and plan.isolate and verdict.outcome == "passed":
+            verdict, records = self._end_workers(started, fate, limits, verdict, records)
+        else:
+            self._carry_out(started, fate, limits)
         subtests = judge_subtests(records, work.late)
         output = self._console.take()
         return Attempt(verdict, records, subtests, output, start_up, run.clock.elapsed)
+
+    def _end_workers(
+        self, pool: Pool, fate: Fate, limits: Limits, verdict: Verdict, ran: Sequence[RankRecord]
+    ) -> tuple[Verdict, Sequence[RankRecord]]:
+        """To their own harness, how they exit is part of the test."""
+        earlier = self.take_aftermath()
+        self._carry_out(pool, fate, limits)
+        errors = self._aftermath.errors
+        self._aftermath = earlier + replace(self._aftermath, errors=())
+        if not errors:
+            return verdict, ran
+        exits = {r.rank: r.exited for r in pool.records if r.exited and r.exited.status}
+        records = [replace(record, exited=exits.get(record.rank)) for record in ran]
+        return replace(Verdict.of_teardown(errors), when="call"), records
+
+    def _announce(self, records: Sequence[RankRecord], deadline: float) -> None:
+        self._console.interject(aftermath.waiting_notice(records, deadline, self._narrator))
+
+    def _retirement(self, pool: Pool, limits: Limits, status: int = 0) -> Retirement:
+        status = status or int(self._has_failed)
+        return Retirement(pool, limits, self._narrator, self._announce, status)
 
     def _watch(self, pool: Pool, work: Work, limits: Limits) -> tuple[Run, Ending]:
         def tell(records: Sequence[RankRecord]) -> None:
@@ -139,7 +167,7 @@ class Pools:
             self._console.interject(f"{work.name} {text}")
 
         try:
-            return pool.watch(tell)
+            return pool.watch(tell, lambda records: self._announce(records, limits.deadline()))
         finally:
             self._write_trace(pool, work)
 
@@ -175,14 +203,27 @@ class Pools:
             if which(kind):
                 self._carry_out(pool, decide(pool.records, None, reason, kind.upkeep), self._limits)
 
-    def close(self, hurry: bool) -> None:
-        if hurry:
-            for pool in self._open:
-                retiring.retire_at_once(pool, self._limits, _HURRIED_PATIENCE / len(self._open))
-        else:
-            self.dismiss()
-        if self._lease:
-            self._lease.close()
+    def close(self, is_interrupted: bool) -> None:
+        try:
+            if not is_interrupted:
+                try:
+                    return self.dismiss()
+                except KeyboardInterrupt:
+                    self._close_after_ctrl_c()
+                    raise
+            self._close_after_ctrl_c()
+        finally:
+            if self._lease:
+                self._lease.close()
+
+    def _close_after_ctrl_c(self) -> None:
+        retirements = [self._retirement(pool, self._limits, _INTERRUPTED) for pool in self._open]
+        try:
+            for retirement in retirements:
+                self._aftermath += retirement.after_ctrl_c()
+        except KeyboardInterrupt:
+            for retirement in retirements:
+                self._aftermath += retirement.cut_at_once()
 
     def _kept_for(self, plan: Plan) -> Pool | None:
         kept = (pool for pool, kind in self._open.items() if kind == plan.kind)
@@ -212,13 +253,16 @@ class Pools:
             return Verdict.failure(supply.obstacle, "setup")
         if notice := supply.replace_lost_host():
             self._aftermath += Aftermath(notices=(notice,))
-        pool = Pool(supply.hosts, self._console, kind.size, limits, kind.may_die)
+        pool = Pool(
+            supply.hosts, self._console, kind.size, limits, kind.may_die, self._tell_session
+        )
         self._open[pool] = kind
         specs = supply.specs(pool.id, kind, self._lease.devices if self._lease else None)
-        patience = limits.around_the_test().deadline() + supply.start_allowance(kind.size)
+        patience = limits.around_the_test().deadline() + supply.start_allowance(kind)
         if pool.start(specs, patience):
             self._has_started.add(kind)
-            news = {r: why for r, why in pool.unforkable.items() if why not in self._unforkable}
+            reasons = {rank: each.obstacle for rank, each in pool.loaded.items()}
+            news = {r: why for r, why in reasons.items() if why and why not in self._unforkable}
             self._unforkable.update(news.values())
             self._aftermath += aftermath.of_unforkable(news)
             return pool
@@ -243,7 +287,8 @@ class Pools:
             pool.begin(m.CheckBackend(new_run_id()), replace(limits, test_timeout=_CHECK_PATIENCE))
             fate = decide_after_check(pool.watch()[0].evidence, self._open[pool].upkeep)
         if fate.action != "keep":
-            heard = retiring.retire(pool, fate, limits, self._narrator)
+            heard = self._retirement(pool, limits).carry_out(fate)
+            pool.close()
             kind = self._open.pop(pool)
             # A worker that serves one launch ends as it would under its own harness.
             is_news = fate.reason and (kind.kept_for or not kind.is_worker)

@@ -12,42 +12,53 @@ import time
 from collections.abc import Iterator, Sequence
 from dataclasses import replace
 from pathlib import Path
+from typing import TYPE_CHECKING
 
 import pytest
 
-from pytest_distparallel.controller import detection, lending, machines, marking
+from pytest_distparallel.controller import detection, lending, machines, marking, templates
 from pytest_distparallel.controller.console import Console
 from pytest_distparallel.controller.dispatch import Dispatcher
 from pytest_distparallel.controller.hosts import Hosts
 from pytest_distparallel.controller.leases import Lease
 from pytest_distparallel.controller.notices import notify
+from pytest_distparallel.controller.overwriting import RanksFiles
 from pytest_distparallel.controller.placement import Placement
 from pytest_distparallel.controller.planning import Kind, Plan, check_level, plan_for
+from pytest_distparallel.controller.pool import Pool
 from pytest_distparallel.controller.pools import Pools
+from pytest_distparallel.controller.session_state import SessionState
 from pytest_distparallel.controller.settling import report_at_the_end
 from pytest_distparallel.controller.supply import Supply
 from pytest_distparallel.devices import Selection
-from pytest_distparallel.host import full_disk, launching, methods
+from pytest_distparallel.host import fork_safety, full_disk, launching, methods, recipe
+from pytest_distparallel.host.collection_watch import EVERY_VARIABLE, CollectionWatch
 from pytest_distparallel.host.detaching import HostProcess
-from pytest_distparallel.host.hazards import Hazards
-from pytest_distparallel.host.import_watch import ImportWatch
 from pytest_distparallel.host.torchrun import serve_as_host
-from pytest_distparallel.integrations import plugins
+from pytest_distparallel.integrations import plugins, session_end
 from pytest_distparallel.internals import of_pytest
 from pytest_distparallel.outcomes import Environment
 from pytest_distparallel.reports import summary
 from pytest_distparallel.settings import DEFAULT_TIMEOUT, MarkerError, Settings
 from pytest_distparallel.verdict.activities import Narrator
 from pytest_distparallel.verdict.waiting import Limits
+from pytest_distparallel.wire import parameters
 from pytest_distparallel.wire.channel import Channel
 from pytest_distparallel.wire.keys import key_of
+from pytest_distparallel.wire.messages import Loaded
 from pytest_distparallel.wire.rank_variables import Torchrun
+from pytest_distparallel.wire.specs import Hazards
+
+if TYPE_CHECKING:
+    from pytest_distparallel.host.template import Template
 
 _JOIN_PATIENCE = 60.0
 
 
 @contextlib.contextmanager
-def controlling(session: pytest.Session, settings: Settings, watch: ImportWatch) -> Iterator[None]:
+def controlling(
+    session: pytest.Session, settings: Settings, watch: CollectionWatch
+) -> Iterator[None]:
     config = session.config
     with contextlib.ExitStack() as stack:
         try:
@@ -65,7 +76,7 @@ class _Controller:
         self,
         session: pytest.Session,
         settings: Settings,
-        watch: ImportWatch,
+        watch: CollectionWatch,
         stack: contextlib.ExitStack,
     ) -> None:
         self._session, self._config, self._settings = session, session.config, settings
@@ -75,6 +86,8 @@ class _Controller:
         self._hosts = Hosts()
         self._method, self._hazards = methods.StartMethod("spawn"), Hazards()
         self._on_cpu = True
+        self._template: Template | None = None
+        self._only_workers = all(marking.LAUNCHES_RANKS in item.stash for item in self._items)
         self._plans: dict[pytest.Item, Plan] = {}
         self._shortcomings: list[str] = []
 
@@ -94,7 +107,14 @@ class _Controller:
         # A spawned rank has about as much to do as this process has done so far.
         self._own_start_up = time.process_time()
         users = [i for i in self._session.items if marking.may_use_ranks(i, self._settings)]
-        self._recipe = methods.spawn_recipe(self._session, users, self._method, self._on_cpu)
+        self._recipe = recipe.write_recipe(
+            self._session,
+            users,
+            self._watch,
+            device=self._settings.device,
+            insists=self._settings.start_method is not None,
+            on_cpu=self._on_cpu,
+        )
         if self._torchrun and self._torchrun.rank > 0:
             serve_as_host(self._torchrun, self._keys(), problem, self._start_host, self._patience())
         self._stack.callback(self._hosts.close_local_host)
@@ -112,11 +132,10 @@ class _Controller:
             detection.import_requirements(config, settings)
         finally:
             self._watch.stop()
-        only_workers = all(marking.LAUNCHES_RANKS in item.stash for item in self._items)
-        self._hazards = detection.find_hazards(config, settings, self._watch, only_workers)
         selection = detection.select_device(config, settings, self._torchrun)
-        if selection.is_lost_in_forks:
-            self._hazards = replace(self._hazards, driver=selection.device.type, only_asked=False)
+        self._hazards = detection.find_hazards(config, settings, self._watch, selection)
+        if self._only_workers and self._hazards.owned != methods.NO_FORKS_HERE:
+            self._hazards = Hazards()
         self._method = methods.choose_start_method(settings.start_method, self._hazards)
         self._on_cpu = selection.device.tensor_type == "cpu"
         self._plans = {item: self._plan(item, selection) for item in self._items}
@@ -136,35 +155,68 @@ class _Controller:
         )
 
     def _start_host(self, channel: Channel, ours: Sequence[Channel] = ()) -> HostProcess:
-        session, recipe = self._session, self._recipe
-        if recipe.method != "fork":
-            recipe = methods.with_parameters(recipe, session)
-        if recipe.method == "spawn":
-            return launching.spawn_host(recipe, channel)
-        template = None
-        if recipe.method == "fork" or self._is_fit_for_some_ranks():
-            from pytest_distparallel.host.fork import Template
+        if self._method.name != "fork" and self._recipe.refusal and not self._only_workers:
+            raise pytest.UsageError(self._recipe.refusal)
+        if self._method.name == "spawn":
+            return launching.spawn_host(self._recipe, channel)
+        if self._is_fit_for_some_ranks():
+            from pytest_distparallel.host.template import Template
+            from pytest_distparallel.rank.seeds import Origin
 
-            template = Template(session, session.items, is_one_of_many=self._torchrun is not None)
+            session, watch = self._session, self._watch
+            origin = Origin(watch.python_random_state[1], None, watch.first_torch_seed)
+            self._template = Template(session, session.items, watch, origin, bool(self._torchrun))
         # Collecting what has been imported over and over would copy the pages that the host shares.
         if not gc.get_freeze_count():
             gc.freeze()
             self._config.add_cleanup(gc.unfreeze)
-        return launching.fork_host(recipe, template, channel, ours)
+        return launching.fork_host(self._recipe, self._template, channel, ours)
 
     def _is_fit_for_some_ranks(self) -> bool:
-        """Under forkserver: for those that have this process's variables."""
-        if self._hazards.fatal():
-            return False
-        if self._torchrun:
-            # Its ranks never have torchrun's own MASTER_PORT.
-            return not self._watch.has_read_master
-        return self._settings.start_method is None and self._settings.adopt
+        if self._method.name == "fork":
+            return not self._only_workers
+        # Under torchrun this process has a rank's variables, but for its own MASTER_PORT.
+        has_its_port = {"MASTER_ADDR", "MASTER_PORT", EVERY_VARIABLE} & self._watch.looks().keys()
+        return bool(self._torchrun) and not (self._hazards.needs_new_process or has_its_port)
 
-    def _spawn_host(self, channel: Channel, _ours: Sequence[Channel]) -> HostProcess:
-        recipe = methods.with_parameters(self._recipe, self._session)
-        method = "spawn" if recipe.method == "fork" else recipe.method
-        return launching.spawn_host(replace(recipe, method=method), channel)
+    def _spawn_host(self) -> None:
+        self._hosts.start_local_host(lambda channel, _: launching.spawn_host(self._recipe, channel))
+
+    def _share_parameters(self) -> None:
+        """Only now, as this runs their own `__repr__`. Under torchrun each host has an order."""
+        if not (self._torchrun or self._only_workers):
+            files = set(self._recipe.files)
+            items = (item for item in self._session.items if str(item.path) in files)
+            families = parameters.families(self._config, items)
+            self._recipe = replace(self._recipe, parameters=families)
+            self._hosts.send(0, self._recipe)
+
+    def _settle_templates(self, placement: Placement, console: Console, limits: Limits) -> None:
+        planned, template = placement.templates, self._template
+        items = [item for item, plan in self._plans.items() if _needs_a_second_template(item, plan)]
+        if self._method.name != "fork":
+            return self._share_parameters()
+        if template is None or self._settings.start_method or self._torchrun:
+            return None
+
+        def collect_again(hash_seed: int | None) -> Loaded | str:
+            if self._recipe.refusal:
+                return self._recipe.refusal
+            self._share_parameters()
+            pool = Pool(self._hosts, console, 1, limits)
+            (spec,) = placement.specs(pool.id, Kind(1), [0], None)
+            spec = replace(spec, variables={}, default_variables={}, hash_seed=hash_seed)
+            patience = max(limits.deadline(), DEFAULT_TIMEOUT) + 10 * self._own_start_up
+            return pool.try_template(replace(spec, is_trial=True), patience)
+
+        differ = items and (planned.sets_hash_seeds or template.drawn)
+        if differ or fork_safety.may_have_looked_earlier(self._watch):
+            placement.templates = templates.settle(planned, items, template.drawn, collect_again)
+        for item in placement.templates.bound_tests:
+            plan = self._plans[item]
+            self._plans[item] = replace(plan, kind=replace(plan.kind, is_bound=True))
+        self._method = placement.templates.method
+        return None
 
     def _gather(self, torchrun: Torchrun, agree: bool) -> None:
         def dismiss() -> None:
@@ -184,6 +236,13 @@ class _Controller:
         import torch
 
         config, settings, hosts, plans = self._config, self._settings, self._hosts, self._plans
+        basetemp, console = self._basetemp(), Console(config)
+        limits = Limits(DEFAULT_TIMEOUT, settings.stall, run_timeout=settings.timeout)
+        hash_seed = templates.users_hash_seed()
+        is_set = hash_seed is not None or settings.start_method == "fork" or bool(self._torchrun)
+        planned = templates.Templates(self._method, hash_seed, sets_hash_seeds=not is_set)
+        placement = Placement(config, settings, selection, basetemp, planned)
+        self._settle_templates(placement, console, limits)
         here = min(self._torchrun.local_size if self._torchrun else math.inf, selection.world_size)
         environment = Environment(
             selection.device.type,
@@ -197,13 +256,13 @@ class _Controller:
             self._method.reason,
             selection.device.simulated,
             selection.device.count if selection.shares_devices(int(here)) else None,
+            placement.templates.remark,
         )
         if terminal := config.pluginmanager.get_plugin("terminalreporter"):
             summary.announce(terminal, environment)
             summary.announce_checks(terminal, check_level(None, selection, settings), settings.vary)
         for warning in filter(None, [self._method.warning, *self._shortcomings]):
             notify(config, warning)
-        basetemp, console = self._basetemp(), Console(config)
         narrator = Narrator(
             str(config.invocation_params.dir),
             config.getoption("tbstyle", "auto"),
@@ -213,7 +272,6 @@ class _Controller:
         lease = None
         if hasattr(config, "workerinput") and selection.exclusive and selection.device.count:
             lease = Lease(basetemp.parent, selection.device.count)
-        placement = Placement(config, settings, selection, basetemp)
         supply = Supply(
             hosts,
             placement,
@@ -223,13 +281,14 @@ class _Controller:
             self._spawn_host,
             self._recipe.refusal,
         )
-        limits = Limits(DEFAULT_TIMEOUT, settings.stall, run_timeout=settings.timeout)
-        pools = Pools(supply, console, narrator, limits, lease)
+        pools = Pools(supply, console, narrator, limits, lease, SessionState(self._session).hear)
 
         @self._stack.push
         def close(kind: object, error: BaseException | None, _: object) -> None:
-            pools.close(hurry=kind is KeyboardInterrupt)
-            report_at_the_end(self._session, pools.take_aftermath(), settings.strict, error)
+            try:
+                pools.close(is_interrupted=kind is KeyboardInterrupt)
+            finally:
+                report_at_the_end(self._session, pools.take_aftermath(), error)
 
         borrowers = {i: p.kind.size for i, p in plans.items() if marking.LAUNCHES_RANKS in i.stash}
         dispatched = {item: plan for item, plan in plans.items() if item not in borrowers}
@@ -239,9 +298,12 @@ class _Controller:
         config.pluginmanager.register(dispatcher, "distparallel-dispatcher")
         if borrowers or marking.may_borrow_ranks(settings):
             lender = lending.Lender(
-                borrowers, dispatcher, selection, settings, self._watch.other_names, supply
+                borrowers, dispatcher, selection, settings, self._watch.read_by_libraries, supply
             )
             config.pluginmanager.register(lender, lending.PLUGIN_NAME)
+        runs_nothing = len(dispatched) == len(self._session.items)
+        if runs_nothing and self._hazards.owned and not session_end.suite_hears_reports(config):
+            config.pluginmanager.register(RanksFiles(self._watch))
         config.hook.pytest_distparallel_planned(
             config=config,
             environment=environment,
@@ -264,3 +326,8 @@ class _Controller:
         except OSError as error:
             cause = full_disk.explain(error)
             raise pytest.UsageError(f"the ranks have no temporary folder: {cause}") from None
+
+
+def _needs_a_second_template(item: pytest.Item, plan: Plan) -> bool:
+    is_refused = plan.skip or plan.error
+    return plan.kind.size > 1 and not is_refused and marking.LAUNCHES_RANKS not in item.stash

@@ -6,31 +6,27 @@ from collections.abc import Sequence
 
 import pytest
 
-from pytest_distparallel.controller.notices import notify, record_warning, warn_unless_forbidden
+from pytest_distparallel.controller.notices import notify, record_warning
 from pytest_distparallel.controller.replay import as_text, longrepr_of, replacement_sections
-from pytest_distparallel.outcomes import REPLACED_FIELD, Fault
+from pytest_distparallel.outcomes import REPLACED_FIELD
 from pytest_distparallel.verdict.aftermath import Aftermath
 from pytest_distparallel.verdict.judging import Verdict
 
 
-def settle(config: pytest.Config, nodeid: str, heard: Aftermath, strict: bool) -> list[Verdict]:
+def settle(config: pytest.Config, nodeid: str, heard: Aftermath) -> list[Verdict]:
     """Record the warnings, and return the errors."""
-    errors = list(heard.errors)
-    for text in heard.crashes:
-        if strict or not warn_unless_forbidden(config, text):
-            errors.append(Verdict.failure(text, "teardown", Fault.CRASHED))
     for text in heard.notices:
         notify(config, text, nodeid)
     for warned in heard.warnings:
         record_warning(config.hook, warned, nodeid)
-    return errors
+    return list(heard.errors)
 
 
 def report_at_the_end(
-    session: pytest.Session, heard: Aftermath, strict: bool, ended_by: BaseException | None
+    session: pytest.Session, heard: Aftermath, ended_by: BaseException | None
 ) -> None:
     """For a run that was cut off, and has no report left to carry errors."""
-    for error in settle(session.config, "", heard, strict):
+    for error in settle(session.config, "", heard):
         session.testsfailed += 1
         if isinstance(ended_by, pytest.exit.Exception) and ended_by.returncode == 0:
             ended_by.returncode = pytest.ExitCode.TESTS_FAILED

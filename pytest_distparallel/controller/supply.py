@@ -4,13 +4,14 @@ from __future__ import annotations
 
 import math
 import os
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field, replace
 
-from pytest_distparallel.controller.hosts import Hosts, StartHost
+from pytest_distparallel.controller.hosts import Hosts
 from pytest_distparallel.controller.placement import Placement
 from pytest_distparallel.controller.planning import Kind
 from pytest_distparallel.devices import Device
+from pytest_distparallel.host.methods import StartMethod
 from pytest_distparallel.outcomes import Environment
 from pytest_distparallel.wire.ports import Reservation
 from pytest_distparallel.wire.specs import RankSpec
@@ -18,6 +19,8 @@ from pytest_distparallel.wire.specs import RankSpec
 # On top of the deadline. A driver and its communicators can take long to come up.
 _START_ALLOWANCE = 5.0
 _DRIVER_ALLOWANCE = 120.0
+# Processor time. A pytest process that is itself a fork has not spent it on importing torch.
+_LEAST_START_UP = 2.0
 
 
 @dataclass
@@ -28,7 +31,7 @@ class Supply:
     environment: Environment
     # The processor time that this process took to collect. A spawned rank has as much to do.
     own_start_up: float
-    spawn_host: StartHost
+    spawn_host: Callable[[], None]
     # Why spawned ranks would not be like this process, if they would not.
     spawn_refusal: str | None
     # Each with the pool that had it last.
@@ -67,8 +70,10 @@ class Supply:
         self._ports[reservation] = pool
         return reservation.port
 
-    def start_allowance(self, size: int) -> float:
-        each = 0.25 if self.environment.start_method == "fork" else 4 * self.own_start_up
+    def start_allowance(self, kind: Kind) -> float:
+        size = kind.size
+        is_forked = self.environment.start_method == "fork" and not kind.is_worker
+        each = 0.25 if is_forked else 4 * max(self.own_start_up, _LEAST_START_UP)
         turns = math.ceil(size / (os.cpu_count() or 1))
         on_cpu = self.device.tensor_type == "cpu"
         return each * turns + (_START_ALLOWANCE if on_cpu else _DRIVER_ALLOWANCE)
@@ -78,8 +83,9 @@ class Supply:
         if not self.hosts.local_host_lost:
             return None
         # Tests have run in this process since it collected, so it is no longer fit to fork.
-        self.hosts.start_local_host(self.spawn_host)
+        self.spawn_host()
         if self.environment.start_method == "forkserver":
             return "the ranks' host died; their fork servers start again"
         self.environment = replace(self.environment, start_method="spawn")
+        self.placement.templates = replace(self.placement.templates, method=StartMethod("spawn"))
         return "the ranks' host died; ranks are spawned from here on"

@@ -20,7 +20,7 @@ from pytest_distparallel.wire.codec import decode, encode
 from pytest_distparallel.wire.specs import SpawnRecipe
 
 if TYPE_CHECKING:
-    from pytest_distparallel.host.fork import Template
+    from pytest_distparallel.host.template import Template
 
 
 def fork_host(

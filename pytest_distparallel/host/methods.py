@@ -1,116 +1,50 @@
-"""Choosing a start method, and writing down what ranks that collect for themselves need."""
+"""Decides which templates a run's ranks come from. Pure."""
 
 from __future__ import annotations
 
-import itertools
-import os
-import sys
-from collections.abc import Sequence
-from dataclasses import dataclass, replace
+from dataclasses import dataclass
 
 import pytest
 
-from pytest_distparallel.devices import FORK_SAFE_VARIABLES
-from pytest_distparallel.host.hazards import Hazards
-from pytest_distparallel.internals import of_start_up
-from pytest_distparallel.wire import given_plugins, parameters, pytest_variables, warning_filters
-from pytest_distparallel.wire.rank_variables import Torchrun
-from pytest_distparallel.wire.specs import SpawnRecipe
+from pytest_distparallel.wire.specs import Hazards
 
-# What a spawned rank must not do a second time, by the name of the option that asks for it.
-_NEUTRAL_OPTIONS: dict[str, object] = {
-    "cacheclear": False,
-    "clean_alluredir": False,
-    "debug": None,
-    "dist": "no",
-    "distload": False,
-    "htmlpath": None,
-    "lf": False,
-    "log_file": os.devnull,
-    "numprocesses": 0,
-    "pastebin": None,
-    "report_log": None,
-    "stepwise": False,
-    "stepwise_reset": False,
-    "stepwise_skip": False,
-    "tx": [],
-    "xmlpath": None,
-}
+NO_FORKS_HERE = "forking is unsafe on macOS"
 
 
 @dataclass(frozen=True)
 class StartMethod:
+    """Under `fork` all places share two templates, under `forkserver` each has one, else none."""
+
     name: str
     # Why `auto` did not choose fork.
     reason: str | None = None
     warning: str | None = None
 
+    @property
+    def is_for_workers_too(self) -> bool:
+        """They load none of the suite, so what its collection did is no matter."""
+        return self.reason in (None, NO_FORKS_HERE)
+
 
 def choose_start_method(wanted: str | None, hazards: Hazards) -> StartMethod:
-    remaining = hazards.in_a_server()
+    for_each_place = hazards.needs_new_process or hazards.by_rank
     if wanted is None:
-        if hazard := remaining.first():
-            return StartMethod("spawn", hazard)
-        return StartMethod("forkserver" if hazards.first() else "fork", hazards.first())
+        if obstacle := hazards.of_any_fork():
+            return StartMethod("spawn", obstacle)
+        return StartMethod("forkserver" if for_each_place else "fork", for_each_place)
     if wanted == "spawn":
         return StartMethod(wanted)
-    if wanted == "forkserver":
-        if hazards.platform != "linux":
-            raise pytest.UsageError("--dist-start-method=forkserver needs Linux; use spawn or auto")
-        hazards = remaining
-    if hazard := hazards.fatal():
-        raise pytest.UsageError(f"--dist-start-method={wanted}: {hazard}; use spawn or auto")
-    hazard = hazards.first()
+    is_plain = wanted == "fork"
+    if not is_plain and hazards.owned == NO_FORKS_HERE:
+        raise pytest.UsageError("--dist-start-method=forkserver needs Linux; use spawn or auto")
+    if fatal := hazards.unworkable or (is_plain and hazards.needs_new_process):
+        raise pytest.UsageError(f"--dist-start-method={wanted}: {fatal}; use spawn or auto")
+    hazard = (is_plain and hazards.by_rank) or hazards.owned
     return StartMethod(wanted, warning=hazard and f"ranks are forked as asked, although {hazard}")
 
 
-def spawn_recipe(
-    session: pytest.Session, distributed: Sequence[pytest.Item], method: StartMethod, on_cpu: bool
-) -> SpawnRecipe:
-    config, manager = session.config, session.config.pluginmanager
-    # These two act before options can be changed in any other way.
-    extra = ["--capture=no"] * manager.has_plugin("capturemanager")
-    extra += ["--no-cov"] * of_start_up.is_measuring_coverage(config)
-    arguments = [str(argument) for argument in config.invocation_params.args]
-    end = arguments.index("--") if "--" in arguments else len(arguments)
-    options = {name: value for name, value in _NEUTRAL_OPTIONS.items() if name in config.option}
-    if "randomly_seed" in config.option:
-        options["randomly_seed"] = config.option.randomly_seed
-    # Teardown hooks are told of the next test, so a rank needs that one too.
-    chosen = set(distributed)
-    followers = [after for before, after in itertools.pairwise(session.items) if before in chosen]
-    environment = pytest_variables.environment_for_ranks(config)
-    if not environment.get("PYTHONHASHSEED", "").isdecimal():
-        # One hash seed, so that sets come out in one order on all ranks.
-        environment["PYTHONHASHSEED"] = "0"
-    if method.name == "forkserver":
-        environment = FORK_SAFE_VARIABLES | environment
-    plugins, refusal = given_plugins.addresses(config)
-    return SpawnRecipe(
-        arguments=[*arguments[:end], *extra, *arguments[end:]],
-        plugins=plugins,
-        argv=list(sys.argv),
-        environment=environment,
-        warning_filters=warning_filters.current(),
-        directory=str(config.invocation_params.dir),
-        import_path=[os.path.abspath(entry) for entry in sys.path],
-        files=sorted({str(item.path) for item in (*distributed, *followers)}),
-        options=options,
-        worker=getattr(config, "workerinput", None),
-        refusal=refusal,
-        method=method.name,
-        insists=method.reason is None,
-        on_cpu=on_cpu,
-    )
-
-
-def with_parameters(recipe: SpawnRecipe, session: pytest.Session) -> SpawnRecipe:
-    """For ranks that do collect. Raises UsageError if they would not be like this process."""
-    if recipe.refusal:
-        raise pytest.UsageError(recipe.refusal)
-    # Under torchrun each host would hold its rank to an order of its own.
-    if Torchrun.detect() is not None:
-        return recipe
-    files = set(recipe.files)
-    items = (item for item in session.items if str(item.path) in files)
-    return replace(recipe, parameters=parameters.families(session.config, items))
+def hash_seed(method: str, rank: int, is_worker: bool) -> int | None:
+    """None for the pytest process's own. By their bits, neighbours in any dimension differ."""
+    if method != "fork":
+        return 1 + rank
+    return 2 if rank.bit_count() % 2 else 1 if is_worker else None

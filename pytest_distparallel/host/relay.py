@@ -29,7 +29,7 @@ from pytest_distparallel.wire.codec import (
     type_of,
 )
 from pytest_distparallel.wire.ports import listen_on
-from pytest_distparallel.wire.specs import RankSpec
+from pytest_distparallel.wire.specs import RankSpec, SpawnRecipe
 
 LOST_CONTROLLER = 70
 
@@ -38,7 +38,7 @@ _ENDING_SIGNALS = (signal.SIGTERM, signal.SIGHUP, signal.SIGINT)
 _AFTER_OUTPUT = (m.Ready, m.StartFailed, m.Finished, m.NeedInput, m.Exited, m.Logged, m.Shown)
 _LIFE_CHECK_INTERVAL = 0.25
 _DUMP_CHECK_INTERVAL = 0.02
-# For the exit handlers that collection registered.
+# For a fork server to clear away what its collection made.
 _SERVER_EXIT_PATIENCE = 1.5
 _KILL_PATIENCE = 4.0
 
@@ -56,6 +56,8 @@ class Host:
         self._handlers_before = {
             number: signal.getsignal(number) for number in (*_ENDING_SIGNALS, signal.SIGCHLD)
         }
+        # Ranks whose fork server is still loading.
+        self._waiting: list[m.StartRanks] = []
         self._serving = True
         self._sweeping = False
         self._exit_status = LOST_CONTROLLER
@@ -112,6 +114,8 @@ class Host:
         match order:
             case m.Goodbye(status):
                 self._serving, self._exit_status = False, status
+            case SpawnRecipe():
+                self._starter.recipe = order
             case m.StartRanks():
                 self._start(order)
             case m.ToRanks(pool, message, rank):
@@ -122,6 +126,7 @@ class Host:
                 for process in self._find(pool, rank):
                     process.request_stack()
             case m.EndRank(pool, rank, kill):
+                self._waiting = [each for each in self._waiting if each.pool != pool]
                 for process in self._find(pool, rank):
                     if kill:
                         process.kill()
@@ -135,6 +140,9 @@ class Host:
         port = order.port
         self._starter.expect(order.specs)
         for spec in order.specs:
+            if port and self._starter.must_wait(spec):
+                self._waiting.append(replace(order, specs=[spec], port=port))
+                continue
             try:
                 with contextlib.ExitStack() as stack:
                     store = -1
@@ -150,9 +158,14 @@ class Host:
                 self._controller.send(m.FromRank(order.pool, spec.rank, 0, failure))
                 return
 
+    def _start_the_waiting(self) -> None:
+        orders, self._waiting = self._waiting, []
+        for order in orders if self._serving else ():
+            self._start(order)
+
     def _start_rank(self, order: m.StartRanks, spec: RankSpec, store: int, port: int) -> None:
         variables = {lifetime.OWNER_VARIABLE: self._owner, lifetime.WORLD_VARIABLE: str(order.pool)}
-        if not spec.is_worker:
+        if not (spec.is_worker or spec.is_trial):
             variables |= {
                 "MASTER_ADDR": order.address,
                 "MASTER_PORT": str(spec.master_port or port),
@@ -195,10 +208,14 @@ class Host:
                 process.kill()
                 continue
             process.run = run
-            if kind is not m.Importing:
-                self._forward(process, line)
-            elif isinstance(importing := decode(line), m.Importing):
-                self._starter.note_import(importing.module)
+            message = decode(line) if kind in (m.Importing, m.Loaded) else None
+            if isinstance(message, m.Importing):
+                self._starter.note_import(message.module)
+                continue
+            self._forward(process, line)
+            if isinstance(message, m.Loaded):
+                self._starter.has_loaded(process.pid, is_forkable=message.obstacle is None)
+                self._start_the_waiting()
         return process.commands.bytes_read > read_before
 
     def _on_output(self, process: RankProcess, pipe: OutputPipe) -> None:
@@ -264,8 +281,11 @@ class Host:
         for pipe in process.pipes.values():
             self._unwatch(pipe.descriptor)
         self._ranks.pop((process.pool, process.rank)).close()
+        self._starter.has_loaded(process.pid)
+        self._start_the_waiting()
 
     def _end_everything(self) -> None:
+        self._serving = False
         self._controller.close()
         for process in self._ranks.values():
             process.kill()

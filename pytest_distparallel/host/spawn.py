@@ -8,6 +8,7 @@ import sys
 from collections.abc import Sequence
 from dataclasses import astuple
 
+from pytest_distparallel.devices import FORK_SAFE_VARIABLES
 from pytest_distparallel.internals import of_start_up
 from pytest_distparallel.rank.link import Descriptors
 from pytest_distparallel.wire.codec import encode
@@ -35,20 +36,16 @@ def spawn_rank(recipe: SpawnRecipe, spec: RankSpec, theirs: Descriptors, server:
     # The orders wait in the file that will later take the rank's stack dumps.
     with open(theirs.dump, "ab", closefd=False) as orders:
         orders.write(encode(recipe) + encode(spec))
-    entry: tuple[str, tuple[object, ...]] = "rank.collecting", ()
-    if server >= 0:
-        entry = "host.forkserver", (server, recipe.insists)
-    hash_seed = {} if spec.hash_seed is None else {"PYTHONHASHSEED": str(spec.hash_seed)}
+    variables = {**spec.default_variables, **recipe.environment}
+    if spec.hash_seed is not None:
+        variables["PYTHONHASHSEED"] = str(spec.hash_seed)
+    if spec.method == "forkserver":
+        variables = FORK_SAFE_VARIABLES | variables
+    module = "pytest_distparallel.host.collecting"
     rank = subprocess.Popen(
-        python_command(
-            f"pytest_distparallel.{entry[0]}",
-            recipe.import_path,
-            descriptors,
-            os.getpid(),
-            *entry[1],
-        ),
+        python_command(module, recipe.import_path, descriptors, os.getpid(), server),
         cwd=recipe.directory,
-        env={**spec.default_variables, **recipe.environment, **hash_seed},
+        env=variables,
         stdin=subprocess.DEVNULL,
         stdout=theirs.stdout,
         stderr=theirs.stderr,

@@ -31,9 +31,13 @@ def _named(config: pytest.Config, name: str) -> list[object]:
     ]
 
 
+def plugins_of(config: pytest.Config, named: Sequence[str]) -> list[object]:
+    return [plugin for name in (*_KNOWN, *named) for plugin in _named(config, name)]
+
+
 def leave_books_to_controller(config: pytest.Config, named: Sequence[str]) -> None:
     """On a rank."""
-    if plugins := [plugin for name in (*_KNOWN, *named) for plugin in _named(config, name)]:
+    if plugins := plugins_of(config, named):
         of_pytest.remove_hooks(config, lambda hook, plugin: hook in _HOOKS and plugin in plugins)
 
 
@@ -47,7 +51,7 @@ class Bookkeepers:
                 "--trace-config lists their names"
             )
         self._manager = config.pluginmanager
-        self.plugins = [p for name in (*_KNOWN, ALLURE, *named) for p in _named(config, name)]
+        self.plugins = plugins_of(config, [ALLURE, *named])
         self._work: Callable[[], None] | None = None
         self._report: pytest.TestReport | None = None
         if self.plugins:

@@ -1,7 +1,7 @@
 """What a plugin knows in one process, and needs in another. xdist's `workeroutput`, for each test.
 
-Ranks can be killed at any time, so they never finish a session. What a plugin gathers there goes to
-the pytest process with the test's result, and the plugin finishes its work there.
+A plugin that writes one report for the run cannot finish its session on each rank. What it gathers
+there goes to the pytest process with the test's result.
 """
 
 from __future__ import annotations

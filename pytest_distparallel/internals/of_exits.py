@@ -2,10 +2,8 @@
 
 from __future__ import annotations
 
-import atexit
 import contextlib
 import os
-import threading
 from collections.abc import Callable, Iterator
 from typing import NoReturn
 
@@ -36,11 +34,3 @@ def before_sudden_exit(intervene: Callable[[int], None]) -> Iterator[None]:
     with pytest.MonkeyPatch.context() as patch:
         patch.setattr(os, "_exit", _exit_after(intervene, os._exit))
         yield
-
-
-def skip_clean_up() -> None:
-    """The rank's own end then waits for no thread and calls no exit handler, like `os._exit`."""
-    atexit._clear()
-    for thread in threading.enumerate():
-        if thread is not threading.current_thread():
-            thread._daemonic = True  # type: ignore[attr-defined]

@@ -159,6 +159,10 @@ def remove_hooks(config: pytest.Config, unwanted: Callable[[str, object], bool])
                 caller._remove_plugin(implementation.plugin)
 
 
+def unconfigure(config: pytest.Config) -> None:
+    config._ensure_unconfigure()
+
+
 def uncaptured(config: pytest.Config) -> contextlib.AbstractContextManager[None]:
     """A context in which output reaches the terminal."""
     capture: Any = config.pluginmanager.get_plugin("capturemanager")

@@ -3,18 +3,15 @@
 from __future__ import annotations
 
 import _thread
-import atexit
-import contextlib
 import importlib
 import io
-import logging
 import os
 import sys
 import threading
 import warnings
 from collections.abc import Callable
 from types import FrameType
-from typing import Any, NoReturn
+from typing import Any
 
 from pytest_distparallel.internals import originals
 from pytest_distparallel.internals.originals import gc, operator
@@ -143,17 +140,10 @@ def replace_streams(stdin: io.TextIOBase, stdout: io.TextIOBase, stderr: io.Text
     sys.stdin, sys.stdout, sys.stderr = stdin, stdout, stderr
 
 
-def exit_for(error: BaseException | None) -> NoReturn:
-    """End there and then, with the status that Python gives for this uncaught exception."""
+def status_for(error: BaseException | None) -> int:
+    """The one that Python ends with for this uncaught exception."""
     status = error.code if isinstance(error, SystemExit) else error
-    exit_at_once(status if isinstance(status, int) else status is not None)
-
-
-def forget_exit_handlers() -> None:
-    """In a forked process: those that it inherited are its parent's to run."""
-    atexit._clear()
-    # Or the records that this process leaves in a handler's buffer would be lost.
-    atexit.register(logging.shutdown)
+    return status if isinstance(status, int) else int(status is not None)
 
 
 def restart_warning_filters() -> None:
@@ -163,17 +153,3 @@ def restart_warning_filters() -> None:
         warnings.simplefilter("ignore", kind)
     warnings.filterwarnings("default", category=DeprecationWarning, module=r"__main__\Z")
     warnings._processoptions(sys.warnoptions)  # type: ignore[attr-defined]
-
-
-def wait_for_threads() -> None:
-    me = originals.threading.get_ident()
-    if any(not thread.daemon and thread.ident != me for thread in listed_threads()):
-        # Executors stop their idle workers here.
-        with contextlib.suppress(AttributeError):
-            threading._shutdown()  # type: ignore[attr-defined]
-
-
-def run_exit_handlers() -> None:
-    """Wait for threads and call the atexit functions, as Python does when it ends."""
-    wait_for_threads()
-    atexit._run_exitfuncs()

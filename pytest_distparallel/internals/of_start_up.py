@@ -2,55 +2,20 @@
 
 from __future__ import annotations
 
-import atexit
 import dataclasses
 import functools
 import importlib.machinery
 import importlib.util
 import inspect
-import logging
 import os
 import sys
-import threading
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Sequence
 from types import FrameType, ModuleType
 from typing import Any
 
 import pytest
 
 PYTESTS_PACKAGES = ("_pytest", "pytest", "pluggy")
-# The modules through which a look into `os.environ` passes. The last is a watch of an outer run's.
-ENVIRON_MODULES = ("os", "collections.abc", "_collections_abc", __name__)
-
-
-def watch_variable_reads(observer: Callable[[str, FrameType], None]) -> Callable[[], None]:
-    """Call `observer(name, caller)` on each look into `os.environ`. Returns what stops that."""
-    original: Any = type(os.environ)
-
-    def read(environ: Any, name: str) -> Any:
-        observer(name, sys._getframe(1))
-        return original.__getitem__(environ, name)
-
-    watching: Any = type(original.__name__, (original,), {"__getitem__": read})
-    if not isinstance(os.environ, dict):
-        os.environ.__class__ = watching
-
-    def stop() -> None:
-        if type(os.environ) is watching:
-            os.environ.__class__ = original
-
-    return stop
-
-
-def watch_exit_handlers(observer: Callable[[FrameType], None]) -> None:
-    """Call `observer(caller)` on each `atexit.register`, which keeps no list that can be read."""
-    original = atexit.register
-
-    def register(*arguments: Any, **keywords: Any) -> Any:
-        observer(sys._getframe(1))
-        return original(*arguments, **keywords)
-
-    atexit.register = register
 
 
 def watch_tcp_stores(observer: Callable[[object], None]) -> None:
@@ -103,36 +68,6 @@ def main_script_line() -> int | None:
     ):
         frame = frame.f_back
     return frame.f_lineno if frame else None
-
-
-def log_descriptors() -> Iterator[int]:
-    """Of the files that logging's handlers write to, whether or not a logger has them."""
-    for reference in logging._handlerList:  # type: ignore[attr-defined]
-        try:
-            yield vars(reference())["stream"].fileno()
-        except (AttributeError, KeyError, OSError, TypeError, ValueError):
-            continue
-
-
-def is_progress_monitor(thread: threading.Thread) -> bool:
-    return type(thread).__module__ == "tqdm._monitor"
-
-
-def progress_lock_address() -> int | None:
-    """Where the semaphore is mapped with which tqdm keeps the bars of several processes apart."""
-    try:
-        return int(sys.modules["tqdm.std"].TqdmDefaultWriteLock.mp_lock._semlock.handle)
-    except (AttributeError, KeyError):
-        return None
-
-
-def resource_tracker_descriptor() -> int | None:
-    """The pipe to multiprocessing's tracker, which a process's forks are meant to share.
-
-    From Python 3.14 any lock of multiprocessing's opens it, such as a progress bar's.
-    """
-    module: Any = sys.modules.get("multiprocessing.resource_tracker")
-    return module and module._resource_tracker._fd
 
 
 def is_measuring_coverage(config: pytest.Config) -> bool:

@@ -165,15 +165,6 @@ def replaced_class_workers(cls: Any, start: Callable[[int], bool]) -> Iterator[N
         yield
 
 
-def run_own_class_workers(case: Any, size: int) -> None:
-    """After setUp, which has found no workers to hand the test to."""
-    cls = type(case)
-    base: Any = base_of(cls, PER_CLASS)
-    base._spawn_processes.__func__(cls, size)
-    for queue in cls.task_queues:
-        queue.put(case.id())
-
-
 def wrap_class_test(item: pytest.Function, run: Callable[[Callable[[], None]], None]) -> None:
     """The test's method then calls `run(wait_for_own_workers)`."""
     item.obj = functools.wraps(item.obj)(functools.partial(run, item.obj))

@@ -48,9 +48,13 @@ class Baseline:
         if self._kept.pop(owner, None):
             self._update()
 
-    def ignore_random_state_of(self, owners: Set[object]) -> None:
-        self._unseeded = owners
+    def ignore_random_state_of(self, owners: Set[object]) -> bool:
+        """Whether that changes anything."""
+        if owners == self._unseeded:
+            return False
+        before, self._unseeded = self.state, owners
         self._update()
+        return self.state != before
 
     def _update(self) -> None:
         state = dict(self._initial)

@@ -6,11 +6,15 @@ import contextlib
 from collections.abc import Iterator
 from typing import Any
 
-from pytest_distparallel.internals.originals import signal
+from pytest_distparallel.internals.originals import os, signal
+from pytest_distparallel.wire import lifetime
 
 
 class CutShort(Exception):
     """Ends one fixture's teardown. KeyboardInterrupt would make pytest forget all the others."""
+
+
+_cuts: list[CutShort] = []
 
 
 class Interruptible:
@@ -34,12 +38,21 @@ class Interruptible:
 
 @contextlib.contextmanager
 def tearing_down() -> Iterator[None]:
+    """A teardown goes on, unless `cut_teardown` is called."""
     __tracebackhide__ = True
     _replace(signal.default_int_handler, _cut_short)
     try:
         yield
     finally:
         _replace(_cut_short, signal.default_int_handler)
+        _cuts.clear()
+
+
+def cut_teardown() -> None:
+    """From another thread."""
+    if signal.getsignal(signal.SIGINT) is _cut_short:
+        _cuts.append(CutShort("the controller has stopped waiting for this teardown"))
+        lifetime.signal_main_thread(os.getpid(), signal.SIGINT)
 
 
 def _replace(handler: Any, by: Any) -> None:
@@ -49,7 +62,8 @@ def _replace(handler: Any, by: Any) -> None:
 
 def _cut_short(*_: object) -> None:
     __tracebackhide__ = True
-    raise CutShort("the controller has stopped waiting for this teardown")
+    if _cuts:
+        raise _cuts.pop()
 
 
 def _do_nothing(*_: object) -> None:

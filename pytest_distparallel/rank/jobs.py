@@ -6,25 +6,28 @@ import functools
 import os
 import pickle
 import resource
-import unittest
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
 
-import pytest
-
+from pytest_distparallel.rank.shutdown import Shutdown
 from pytest_distparallel.world import World
 
-# Called on each rank with the rank's copy of the test, and a folder that all ranks share.
-Work = Callable[[pytest.Item, World, Path], None]
-
 _FILE = "job.pickle"
-_REFUSAL = "ranks cannot stand in for these workers: "
 
 
-class CannotReimport(Exception):
-    """A module has the old value of a variable, and fails when it is imported for the new one."""
+@dataclass(frozen=True)
+class Worker:
+    """What a job has of the rank that it runs on."""
+
+    world: World
+    # All ranks share it.
+    folder: Path
+    shutdown: Shutdown
+
+
+Work = Callable[[Worker], None]
 
 
 def _umask() -> int:
@@ -46,6 +49,8 @@ class Job:
     variables: Mapping[str, str | None]
     directory: str
     import_path: Sequence[str]
+    # Of rank 0's random generators. The other ranks count on from it.
+    seed: int
     umask: int = field(default_factory=_umask)
     limits: Mapping[int, tuple[int, int]] = field(default_factory=_limits)
 
@@ -54,18 +59,10 @@ class Job:
         return vars(self) | {"work": functools.partial(_unpickle_and_do, pickle.dumps(self.work))}
 
 
-def _unpickle_and_do(pickled: bytes, item: pytest.Item, world: World, folder: Path) -> None:
+def _unpickle_and_do(pickled: bytes, worker: Worker) -> None:
     __tracebackhide__ = True
-    try:
-        work: Work = pickle.loads(pickled)
-    except CannotReimport as error:
-        pytest.skip(f"{_REFUSAL}{error}")
-    work(item, world, folder)
-
-
-def refusal_in(skip: unittest.SkipTest) -> str | None:
-    """In the pytest process: why the ranks gave a job back before they began it, if they did."""
-    return str(skip).partition(_REFUSAL)[2] or None
+    work: Work = pickle.loads(pickled)
+    work(worker)
 
 
 def leave_job(pickled: bytes, folder: Path) -> None:

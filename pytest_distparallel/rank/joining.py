@@ -10,7 +10,7 @@ import torch
 import torch.distributed as dist
 
 from pytest_distparallel.devices import CPU_BACKEND_CLASS
-from pytest_distparallel.internals import of_torch
+from pytest_distparallel.internals import of_torch, torch_originals
 from pytest_distparallel.rank import master_port
 from pytest_distparallel.rank.scheduling import making_patient_threads
 from pytest_distparallel.wire.specs import RankSpec
@@ -57,3 +57,8 @@ def join(config: pytest.Config, spec: RankSpec, world: World, listener: int) -> 
         if spec.may_die:
             # The rewritten NCCL binds a group unasked, and the dead would have to join each split.
             world.group.bound_device_id = None
+
+
+def leave() -> None:
+    if of_torch.live_groups():
+        torch_originals.dist.destroy_process_group()

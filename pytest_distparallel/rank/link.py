@@ -3,9 +3,9 @@
 from __future__ import annotations
 
 import io
+from collections.abc import Iterable
 from contextlib import suppress
 from dataclasses import astuple, dataclass
-from typing import NoReturn
 
 from pytest_distparallel.internals import of_exits, of_python
 from pytest_distparallel.internals.originals import ctypes, faulthandler, os, signal, sys
@@ -47,6 +47,7 @@ class Link:
         self._take_streams()
         self.catch_crashes()
         os.register_at_fork(after_in_child=_leave_dump_file_alone)
+        self._defaults = spec.default_variables
         _set_variables(spec)
 
     def send(self, message: Message, patience: float = -1) -> None:
@@ -59,7 +60,7 @@ class Link:
     def end_if_child(self, error: BaseException | None) -> None:
         """A child that the test forked, and that has run on into pytest, must not report."""
         if self.is_in_child:
-            of_python.exit_for(error)
+            of_python.exit_at_once(of_python.status_for(error))
 
     def flush_output(self) -> None:
         """Push out what went to the original stdout, or to C's, so that its test gets it."""
@@ -100,8 +101,11 @@ class Link:
 
         of_exits.intercept_exit(dump_stack)
 
-    def abandon(self) -> None:
+    def abandon(self, users_variables: Iterable[str]) -> None:
         """In a fork that outlives the rank: let go of all that ties it to the rank's host."""
+        for name in set(self._defaults) - set(users_variables):
+            if os.environ.get(name) == self._defaults[name]:
+                del os.environ[name]
         faulthandler.unregister(lifetime.DUMP_SIGNAL)
         self.commands.close()
         self.probes.close()
@@ -112,11 +116,6 @@ class Link:
         os.dup2(null, 1)
         os.dup2(null, 2)
         os.close(null)
-
-    def exit(self) -> NoReturn:
-        """End as Python would, without unwinding into a pytest session that is not ours."""
-        of_python.run_exit_handlers()
-        of_python.exit_at_once(0)
 
 
 def _leave_dump_file_alone() -> None:

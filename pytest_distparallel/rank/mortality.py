@@ -14,8 +14,8 @@ from pytest_distparallel.rank.comms.breaking_off import break_off_waits
 from pytest_distparallel.rank.comms.describing import describe_group
 from pytest_distparallel.rank.comms.ledger import Ledger
 from pytest_distparallel.rank.errors import chain_of, leaves
-from pytest_distparallel.rank.link import Link
 from pytest_distparallel.rank.reporting import Reporter
+from pytest_distparallel.rank.shutdown import Shutdown
 from pytest_distparallel.wire import lanes
 
 
@@ -39,8 +39,8 @@ def leave_bereaved_groups(ledger: Ledger, may_die: Collection[int]) -> None:
 class ExitForReal:
     """A pytest plugin for a rank that may die: an exit is a death, and hides no failure."""
 
-    def __init__(self, link: Link, reporter: Reporter) -> None:
-        self._link, self._reporter = link, reporter
+    def __init__(self, shutdown: Shutdown, reporter: Reporter) -> None:
+        self._shutdown, self._link, self._reporter = shutdown, shutdown.link, reporter
 
     @pytest.hookimpl(wrapper=True)
     def pytest_runtest_protocol(self, item: pytest.Item) -> Generator[None, object, object]:
@@ -59,8 +59,8 @@ class ExitForReal:
             self._report_failure(item, error, traceback.walk_tb(error.__traceback__))
             if not isinstance(error.code, int | None):
                 print(error.code, file=sys.stderr)
-            self._link.flush_output()
-            of_python.exit_for(error)
+            self._link.end_if_child(error)
+            self._shutdown.run(of_python.status_for(error), is_orderly=False)
         return (yield)
 
     def _report_failure(

@@ -2,13 +2,14 @@
 
 from __future__ import annotations
 
-from collections.abc import Generator, Mapping, Sequence
+from collections.abc import Generator, Iterable, Mapping, Sequence
 
 import pytest
 
 from pytest_distparallel.internals import of_start_up
 from pytest_distparallel.rank.link import Link
 from pytest_distparallel.wire import parameters
+from pytest_distparallel.wire.keys import key_of
 from pytest_distparallel.wire.messages import Parameters
 
 
@@ -71,6 +72,12 @@ class OrderAnnouncer:
     def pytest_runtest_setup(self, item: pytest.Item) -> None:
         if message := self._messages.get(item):
             self._link.send(message)
+
+
+def checksums(items: Iterable[pytest.Item]) -> dict[str, int]:
+    """Of each test's parameters, by its key."""
+    shown = {key_of(item): _shown(item) if hasattr(item, "callspec") else "" for item in items}
+    return {key: parameters.checksum(text) for key, text in shown.items()}
 
 
 def _shown(item: pytest.Item) -> str:

@@ -26,6 +26,7 @@ from pytest_distparallel.wire.messages import (
     Raised,
     Warned,
 )
+from pytest_distparallel.wire.values import exact_or_text, text_of, with_text_for_the_rest
 
 # The controller fills these in itself.
 _STANDARD_FIELDS = frozenset(
@@ -135,7 +136,7 @@ class Reporter:
     def pytest_runtest_logreport(self, report: pytest.TestReport) -> None:
         result = self._translate(report)
         if report.when == "teardown":
-            self.properties = [(name, value) for name, value in report.user_properties]
+            self.properties = [_property(each) for each in report.user_properties]
         if result.outcome == "passed":
             self.passed.append(result)
             return
@@ -150,7 +151,7 @@ class Reporter:
     def pytest_warning_recorded(self, warning_message: warnings.WarningMessage, when: str) -> None:
         # The controller has had its own copy of those from start-up.
         if when == "runtest":
-            category, text = warning_message.category, str(warning_message.message)
+            category, text = warning_message.category, text_of(warning_message.message)
             place = warning_message.filename, warning_message.lineno
             self.warnings[Warned(category.__module__, category.__name__, text, *place)] = None
 
@@ -174,13 +175,18 @@ class Reporter:
             longrepr,
             getattr(report, "wasxfail", ""),
             self._raised,
-            {name: value for name, value in fields.items() if name not in _STANDARD_FIELDS},
+            {n: with_text_for_the_rest(v) for n, v in fields.items() if n not in _STANDARD_FIELDS},
             subtest,
-            [(title, _cut(text)) for title, text in report.sections if text],
+            [(text_of(title), _cut(text_of(text))) for title, text in report.sections if text],
             self._awaited,
             self._ledger.tally() if outcome in ("failed", "xfailed") else None,
             self._is_secondary,
         )
+
+
+def _property(entry: Any) -> tuple[str, Any]:
+    is_pair = isinstance(entry, tuple | list) and len(entry) == 2
+    return (text_of(entry[0]), exact_or_text(entry[1])) if is_pair else (text_of(entry), None)
 
 
 def _outcome_of(report: pytest.TestReport) -> PhaseOutcome:

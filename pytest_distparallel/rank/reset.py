@@ -61,8 +61,8 @@ class Reset:
         """A fixture's seed would make the ranks alike again in tests that do not even use it."""
         used = getattr(item, "fixturenames", ())
         unused: set[object] = {each for each in self._wider_fixtures if each.argname not in used}
-        self._baseline.ignore_random_state_of(unused)
-        self._baseline.restore()
+        if self._baseline.ignore_random_state_of(unused):
+            self._baseline.restore()
 
     def put_back(self) -> str | None:
         """Undo the test's changes, or say which cannot be undone."""

@@ -3,42 +3,45 @@
 from __future__ import annotations
 
 import contextlib
-from collections.abc import Callable, Generator, Iterable, Mapping
+from collections.abc import Callable, Collection, Generator, Iterable, Mapping
 from dataclasses import replace
 from pathlib import Path
-from typing import Any, NoReturn
+from typing import Any, NoReturn, TypeVar
 
 import pytest
 
-from pytest_distparallel.integrations import expecttest, hypothesis, plugins, randomly
+from pytest_distparallel.integrations import expecttest, hypothesis, plugins, randomly, session_end
 from pytest_distparallel.integrations.bookkeepers import leave_books_to_controller
-from pytest_distparallel.internals import of_pytest, of_python, of_torch
+from pytest_distparallel.internals import of_pytest, of_torch
 from pytest_distparallel.internals.originals import functools, gc, time
-from pytest_distparallel.rank import PLUGIN_NAME, joining, live_output
+from pytest_distparallel.rank import PLUGIN_NAME, joining, live_output, seeds
 from pytest_distparallel.rank.comms import recorder
 from pytest_distparallel.rank.comms.callers import Callers
 from pytest_distparallel.rank.comms.describing import describe_group
 from pytest_distparallel.rank.comms.journal import Journal
 from pytest_distparallel.rank.comms.ledger import Ledger
-from pytest_distparallel.rank.comms.position import FINISHED, Responder
+from pytest_distparallel.rank.comms.position import FINISHED, STOPPING, Responder
 from pytest_distparallel.rank.comms.roll_call import roll_call
 from pytest_distparallel.rank.comms.tracking import Tracker
 from pytest_distparallel.rank.debuggers import welcome_debuggers
 from pytest_distparallel.rank.errors import assertion_behind, format_error, start_failure
 from pytest_distparallel.rank.interrupts import Interruptible, tearing_down
-from pytest_distparallel.rank.link import Link
+from pytest_distparallel.rank.jobs import Worker, take_job
 from pytest_distparallel.rank.mortality import ExitForReal, leave_bereaved_groups
 from pytest_distparallel.rank.reporting import Reporter, leave_reporting_to_controller
 from pytest_distparallel.rank.reset import Reset
+from pytest_distparallel.rank.session_state import SessionState
 from pytest_distparallel.rank.shared_folders import SharedFolders
-from pytest_distparallel.rank.switches import seed_everything
+from pytest_distparallel.rank.shutdown import Shutdown
 from pytest_distparallel.rank.teardowns import Teardowns
-from pytest_distparallel.rank.worker import do_job
+from pytest_distparallel.rank.worker import become_new_child, do_job, stand_in_for
 from pytest_distparallel.tools import recording
 from pytest_distparallel.wire import messages as m
 from pytest_distparallel.wire import variations
 from pytest_distparallel.wire.keys import key_of
 from pytest_distparallel.wire.specs import RankSpec
+
+Word = TypeVar("Word")
 
 
 def index_tests(items: Iterable[pytest.Item]) -> dict[str, pytest.Item]:
@@ -49,18 +52,20 @@ def serve(
     session: pytest.Session,
     tests: Mapping[str, pytest.Item],
     spec: RankSpec,
-    link: Link,
+    shutdown: Shutdown,
+    seeded: Collection[str],
     save_coverage: Callable[[], None],
 ) -> NoReturn:
+    """`seeded` are the random generators that the suite has seeded as it loaded."""
     try:
-        rank = Rank(session, tests, spec, link, save_coverage)
+        rank = Rank(session, tests, spec, shutdown, seeded, save_coverage)
     except (Exception, pytest.fail.Exception, pytest.skip.Exception, SystemExit) as error:
-        link.send(start_failure(error))
-        link.exit()
+        shutdown.link.send(start_failure(error))
+        shutdown.run(is_orderly=False)
     with contextlib.suppress(EOFError):
-        link.send(m.Ready())
+        shutdown.link.send(m.Ready())
         rank.obey()
-    link.exit()
+    shutdown.run(is_orderly=False)
 
 
 class Rank:
@@ -71,16 +76,20 @@ class Rank:
         session: pytest.Session,
         tests: Mapping[str, pytest.Item],
         spec: RankSpec,
-        link: Link,
+        shutdown: Shutdown,
+        seeded: Collection[str],
         save_coverage: Callable[[], None],
     ) -> None:
-        self._session, self._tests, self._link = session, tests, link
+        link = self._link = shutdown.link
+        self._session, self._tests, self._shutdown = session, tests, shutdown
         self._save_coverage = save_coverage
         teardowns = Teardowns(link)
         journal, callers = Journal(link.descriptors.journal), Callers()
         self._ledger = Ledger(journal, link.send if spec.is_traced else None)
         self._responder = Responder(link, self._ledger, callers, teardowns, spec)
         config = session.config
+        self._finishing = session_end.finishing_on_ranks(config, spec.bookkeepers)
+        self._session_state = SessionState(session, link)
         leave_reporting_to_controller(config, Path(spec.basetemp))
         leave_books_to_controller(config, spec.bookkeepers)
         self._logs = live_output.forward(config, link, spec.logs, lambda: self._responder.phase)
@@ -91,19 +100,14 @@ class Rank:
         # The last test that this rank began.
         self._item: pytest.Item | None = None
         self._responder.watch_device(config, self.world)
+        self._seed(spec, seeded)
         joining.join(config, spec, self.world, link.descriptors.store)
         self._tracker = Tracker(self._ledger, callers, self.world, spec, link.send)
         if spec.checks != "off":
             self._tracker.install()
         recording.watch_with(functools.partial(recorder.watching, is_tracked=spec.checks != "off"))
         self._asynchronous = spec.asynchronous
-        self._is_varied = spec.variation is not None
         self._reset = None
-        if spec.variation is not None:
-            randomly.leave_seeds_alone(config)
-            seed_everything(variations.random_seed(spec.variation, spec.rank))
-        elif spec.reset_between_tests:
-            seed_everything()
         if spec.reset_between_tests:
             self._reset = Reset(self.world.device, may_patch=spec.checks != "off")
         self._reporter = Reporter(config, link, self._ledger)
@@ -112,7 +116,7 @@ class Rank:
         self._parcels: dict[str, Any] = {}
         self._may_die = spec.may_die
         examples = hypothesis.SameExamples(spec.seed)
-        exits = ExitForReal(link, self._reporter) if spec.rank in spec.may_die else None
+        exits = ExitForReal(shutdown, self._reporter) if spec.rank in spec.may_die else None
         refusals = plugins.LateRefusals()
         for plugin in (self._reset, self._reporter, teardowns, examples, exits, refusals):
             if plugin is not None:
@@ -120,7 +124,23 @@ class Rank:
         of_pytest.register_hooks(config, self, PLUGIN_NAME)
         self._interruptible = Interruptible()
 
-    def obey(self) -> None:
+    def _seed(self, spec: RankSpec, seeded: Collection[str]) -> None:
+        config, device = self._session.config, self.world.device
+        value = variations.random_seed(spec.variation, spec.rank)
+        if spec.variation is None:
+            randomly.differ_by_rank(config, spec.rank)
+            seeds.seed_the_rest(value, seeded, device)
+        else:
+            randomly.leave_seeds_alone(config)
+            seeds.seed(value)
+        self._watch_draws(value)
+
+    def _watch_draws(self, seed: int) -> None:
+        watch, responder = seeds.DrawWatch(seed, self.world.device), self._responder
+        # A device that is at work could keep the probe waiting.
+        responder.unseeded = lambda: watch.unseeded(may_ask_device=responder.phase == FINISHED)
+
+    def obey(self) -> NoReturn:
         while True:
             self._responder.phase = FINISHED
             order = self._link.commands.receive()
@@ -128,7 +148,7 @@ class Rank:
                 continue
             self._begin(order)
             if isinstance(order, m.Stop):
-                return self._stop()
+                self._stop(order)
             spoiled = request = failure = None
             try:
                 with self._interruptible:
@@ -176,7 +196,7 @@ class Rank:
         self._link.run = order.run
 
     def _run(self, order: m.RunTest) -> None:
-        item = self._tests.get(order.test)
+        item = stand_in_for(self._session, order) if order.is_job else self._tests.get(order.test)
         if item is None:
             self._fail(
                 "setup",
@@ -189,7 +209,7 @@ class Rank:
         nextitem = self._tests.get(order.next_test or "", stand_in)
         self.folders.begin(order.shared_folder)
         self._item = item
-        if self._reset and self._is_varied:
+        if self._reset:
             self._reset.keep_only_seeds_of(item)
         self._tracker.begin_test()
         try:
@@ -215,8 +235,12 @@ class Rank:
         """The test ends the run, or the controller has interrupted it. Wider fixtures stay."""
         self._interruptible.shut()
         self._link.end_if_child(KeyboardInterrupt())
-        self._has_failed = self._ledger.refuses_calls = True
+        self._has_failed = True
         self._link.send(request)
+        # Only the controller can tell whether the ranks have stopped in step.
+        if self._await(m.Unwind).alone:
+            self._ledger.refuses_calls = True
+        self._responder.phase = "teardown"
         if (item := self._item) and item in of_pytest.set_up_scopes(self._session):
 
             def fail_as_it_was_failing() -> None:
@@ -230,13 +254,43 @@ class Rank:
                 call = pytest.CallInfo.from_call(step, "teardown")
                 self._reporter.pytest_runtest_logreport(of_pytest.late_report(item, call))
 
-    def _stop(self) -> None:
-        """Do what pytest does when a session ends, and report what that raises."""
+    def _stop(self, order: m.Stop) -> NoReturn:
+        """Do what pytest does when a session ends, report what that raises, and end."""
+        shutdown = self._shutdown
         self._has_failed = True
+        self._ledger.refuses_calls |= order.alone
         self._outside_a_test(functools.partial(self._leave_scopes, 0), gc.collect)
-        of_python.wait_for_threads()
+        self._link.send(m.Closing("the hooks that end its session"))
+        self._outside_a_test(functools.partial(self._finish_session, order.status))
+        self._responder.phase = STOPPING
+        shutdown.join_threads()
         self._outside_a_test()
-        self._finish()
+        self._finish(then="exiting")
+        shutdown.run(let_go=functools.partial(self._let_go, order), is_orderly=not order.alone)
+
+    def _finish_session(self, status: int) -> None:
+        __tracebackhide__ = True
+        session = self._session
+        session.exitstatus = status
+        if self._finishing:
+            session_end.finish(session, self._finishing, status, bool(self._shutdown.unconfigure))
+        if session.exitstatus and not status:
+            pytest.fail(f"pytest_sessionfinish set the exit status to {session.exitstatus}", False)
+
+    def _let_go(self, order: m.Stop) -> None:
+        """Groups that are left to the destructors can abort the process."""
+        self._save_coverage()
+        if not order.alone:
+            self._link.send(m.Closing("the closing of its process groups"))
+            joining.leave()
+        self._link.send(m.Closing("native destructors", has_let_go=True))
+        if self.world.rank == 0 and self.world.size > 1:
+            self._await(m.Release)
+
+    def _await(self, kind: type[Word]) -> Word:
+        while not isinstance(word := self._link.commands.receive(), kind):
+            pass
+        return word
 
     def _outside_a_test(self, *steps: Callable[[], object]) -> None:
         """Any exception counts as one in the teardown of the last test, without its markers."""
@@ -255,7 +309,12 @@ class Rank:
 
         def work() -> None:
             __tracebackhide__ = True
-            do_job(item, self.world, self.folders.of_the_test, is_first=not self._has_done_job)
+            folder = self.folders.of_the_test
+            job = take_job(folder)
+            if not self._has_done_job:
+                become_new_child(job, self.world.rank)
+                self._watch_draws(job.seed + self.world.rank)
+            do_job(job, Worker(self.world, folder, self._shutdown))
             self._tracker.drain_device()
 
         self._responder.phase = "call"
@@ -276,7 +335,7 @@ class Rank:
         self._reporter.failed = True
         self._link.send(m.PhaseResult(when, "failed", time.time(), 0, text))
 
-    def _finish(self, spoiled: str | None = None) -> None:
+    def _finish(self, spoiled: str | None = None, then: str = FINISHED) -> None:
         ledger, reporter = self._ledger, self._reporter
         self._tracker.finish(not (reporter.failed or reporter.skipped or ledger.refuses_calls))
         self._has_failed |= reporter.failed
@@ -293,7 +352,8 @@ class Rank:
             tally = replace(tally, step=of_torch.group_name_seeds()[:1])
         self._save_coverage()
         self._link.flush_output()
-        self._responder.phase = FINISHED
+        self._session_state.tell_changes()
+        self._responder.phase = then
         self._link.send(
             m.Finished(
                 reporter.passed,

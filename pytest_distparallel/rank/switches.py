@@ -17,7 +17,6 @@ from pytest_distparallel.internals.torch_originals import dist, torch
 from pytest_distparallel.rank import master_port
 from pytest_distparallel.rank.device_calls import aimed_at
 
-SEED = 0
 # 624 words and a position.
 _MERSENNE_STATE_BYTES = 625 * 4
 
@@ -30,15 +29,6 @@ class Switch:
     read: Callable[[], Any]
     write: Callable[[Any], object] | None = None
     is_random_state: bool = False
-
-
-def seed_everything(seed: int = SEED) -> None:
-    random.seed(seed)
-    numpy.random.seed(seed)
-    torch.default_generator.manual_seed(seed)
-    if torch.accelerator.current_accelerator() is not None:
-        # This seeds every device too, but formats a stack for each, which takes milliseconds.
-        torch.manual_seed(seed)
 
 
 def all_switches(device: torch.device) -> Iterator[Switch]:

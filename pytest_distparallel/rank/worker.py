@@ -9,35 +9,31 @@ import resource
 import sys
 import time
 import unittest
-from pathlib import Path
-from typing import Any
 
 import pytest
 
 from pytest_distparallel.internals import of_python
-from pytest_distparallel.rank.jobs import Job, take_job
-from pytest_distparallel.rank.reimport import history, seeds
-from pytest_distparallel.rank.reimport.fresh_start import start_afresh
-from pytest_distparallel.world import World
+from pytest_distparallel.rank import seeds
+from pytest_distparallel.rank.jobs import Job, Worker
+from pytest_distparallel.wire.messages import RunTest
 
 
-def do_job(item: pytest.Item, world: World, folder: Path, is_first: bool) -> None:
+def stand_in_for(session: pytest.Session, order: RunTest) -> pytest.Item:
+    """A worker has collected nothing, and pytest makes a report only for a test."""
+    name = order.test.rpartition("::")[2]
+    return pytest.Function.from_parent(session, name=name, callobj=do_job)
+
+
+def do_job(job: Job, worker: Worker) -> None:
     __tracebackhide__ = True
-    job = take_job(folder)
-    if is_first:
-        _become_new_child(job)
-        seeds.seed_by_chance()
-        # There is none if conftest.py itself loaded this plugin.
-        imports: Any = item.config.pluginmanager.get_plugin(history.PLUGIN_NAME)
-        if imports:
-            start_afresh(imports, job.variables)
     try:
-        job.work(item, world, folder)
+        job.work(worker)
     except unittest.SkipTest as skip:
         pytest.skip(str(skip))
 
 
-def _become_new_child(job: Job) -> None:
+def become_new_child(job: Job, rank: int) -> None:
+    seeds.seed(job.seed + rank)
     os.chdir(job.directory)
     sys.path[:] = job.import_path
     os.umask(job.umask)

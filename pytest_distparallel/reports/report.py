@@ -118,7 +118,7 @@ def save(report: Report, path: Path) -> None:
     document = {"format": FORMAT, "version": VERSION, **asdict(report)}
     # Only where they apply, so that other runs' reports stay as the first release wrote them.
     for fields in (document, document["environment"] or {}):
-        for key in ("simulated", "shared_devices"):
+        for key in ("simulated", "shared_devices", "one_hash_order"):
             if not fields.get(key):
                 fields.pop(key, None)
     document["tests"] = document.pop("tests")  # The long list goes last.
@@ -227,6 +227,7 @@ def _environment(fields: Mapping[str, Any]) -> Environment:
         spawn_reason=_get(fields, "spawn_reason", str, None),
         simulated=_get(fields, "simulated", bool, False),
         shared_devices=_get(fields, "shared_devices", int, None),
+        one_hash_order=_get(fields, "one_hash_order", str, None),
     )
 
 

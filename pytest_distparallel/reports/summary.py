@@ -38,6 +38,8 @@ def announce(terminal: Any, environment: Environment) -> None:
     if environment.spawn_reason:
         how = "are spawned" if environment.start_method == "spawn" else "come from fork servers"
         terminal.write_line(f"distparallel: ranks {how} because {environment.spawn_reason}")
+    if environment.one_hash_order:
+        terminal.write_line(f"distparallel: {environment.one_hash_order}", yellow=True)
     if environment.fallback:
         terminal.write_line(f"distparallel: fell back to CPU: {environment.fallback}", yellow=True)
 

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Collection, Mapping, Sequence
+from collections.abc import Collection, Iterable, Mapping, Sequence
 from dataclasses import dataclass, replace
 
 from pytest_distparallel.outcomes import Fault
@@ -12,6 +12,7 @@ from pytest_distparallel.verdict.diagnosis import tell_deaths
 from pytest_distparallel.verdict.judging import Verdict, judge
 from pytest_distparallel.verdict.longrepr import LongRepr
 from pytest_distparallel.verdict.records import Ending, RankRecord, warnings_of
+from pytest_distparallel.wire.frames import users_line
 from pytest_distparallel.wire.messages import Expectation, Warned
 from pytest_distparallel.wording import describe_exit, fold, name_ranks
 
@@ -21,8 +22,6 @@ class Aftermath:
     """The teardown report of the test at hand tells of it, whatever that test's markers."""
 
     errors: tuple[Verdict, ...] = ()
-    # Warnings that --dist-strict, or a filter, makes errors.
-    crashes: tuple[str, ...] = ()
     # Our own warnings, which fail nothing, and those that the ranks recorded.
     notices: tuple[str, ...] = ()
     warnings: tuple[Warned, ...] = ()
@@ -96,8 +95,7 @@ def of_lone_teardown(records: Sequence[RankRecord], narrator: Narrator) -> After
 
 def of_unfinished_teardown(ranks: Collection[int]) -> Aftermath:
     text = (
-        f"{name_ranks(ranks)} could not finish tearing down fixtures, as the ranks were out "
-        "of step: an error there would go unseen"
+        f"{name_ranks(ranks)} could not finish tearing down fixtures, as the ranks were out of step"
     )
     return Aftermath(notices=(text,) if ranks else ())
 
@@ -121,33 +119,55 @@ def of_unforkable(reasons: Mapping[int, str]) -> Aftermath:
 
 
 def of_deaths_between_tests(records: Sequence[RankRecord]) -> Aftermath:
-    return Aftermath(
-        crashes=tuple(
-            f"{name_ranks(ranks)} died between tests ({how}); the ranks were replaced"
-            for how, ranks in _deaths(records).items()
-        )
+    return _crashes(
+        f"{name_ranks(ranks)} died between tests ({how}); the ranks were replaced"
+        for how, ranks in _deaths(records).items()
     )
 
 
 def of_exit(
-    records: Sequence[RankRecord], killed: Collection[int], patience: float, narrator: Narrator
+    records: Sequence[RankRecord], killed: Collection[int], narrator: Narrator
 ) -> Aftermath:
-    """For ranks that were told to stop. Those in `killed` took longer than `patience`."""
-    # A rank that was merely slow to give its memory back still ends with status 0.
+    """For ranks that were told to stop."""
     unclean = [r for r in records if not (r.exited and r.exited.status == 0 and r.finished)]
-    crashed = [record for record in unclean if record.rank not in killed]
-    stacks = {r.rank: narrator.stack(r.exited.frames) for r in crashed if r.exited}
-    crashes = [
-        f"{name_ranks(ranks)} died while shutting down: {how}\n{stacks[ranks[0]]}".rstrip()
-        for how, ranks in _deaths(crashed).items()
-    ]
-    overdue = [record.rank for record in unclean if record.rank in killed]
-    notice = (
-        f"{name_ranks(overdue)} did not shut down within {patience:g} s and had to be "
-        "killed: look for a non-daemon thread, an atexit handler or a stuck teardown"
-    )
+    crashed = {record.rank: record for record in unclean if record.rank not in killed}
+    texts = []
+    for how, ranks in _deaths(list(crashed.values())).items():
+        first = crashed[ranks[0]]
+        stack = narrator.stack(first.exited.frames) if first.exited else ""
+        step = f", in {first.closing.what}" if first.closing else ""
+        texts.append(f"{name_ranks(ranks)} died while shutting down: {how}{step}\n{stack}".rstrip())
     raised = of_lone_teardown([replace(record, exited=None) for record in records], narrator)
-    return raised + Aftermath(crashes=tuple(crashes), notices=(notice,) if overdue else ())
+    return raised + _crashes(texts)
+
+
+def of_cuts(records: Sequence[RankRecord], why: str, narrator: Narrator) -> Aftermath:
+    """For ranks that were killed in a teardown, or as they exited."""
+    if not records:
+        return Aftermath()
+    text = f"{'; '.join(_at_work(records, narrator, 'had to be killed during'))}: {why}"
+    return Aftermath((Verdict.failure(text, "teardown", Fault.HUNG),))
+
+
+def waiting_notice(records: Sequence[RankRecord], deadline: float, narrator: Narrator) -> str:
+    work = "; ".join(_at_work(records, narrator, "to finish"))
+    return f"waiting for {work}, for up to {deadline:g} s; a second Ctrl-C ends the wait"
+
+
+def _at_work(records: Sequence[RankRecord], narrator: Narrator, verb: str) -> list[str]:
+    def work_of(record: RankRecord) -> str:
+        site = users_line(record.position.frames) if record.position else None
+        what = record.closing.what if record.closing else "a teardown"
+        if not record.closing and record.position and record.position.phase in ("setup", "call"):
+            what = "a call that cannot be interrupted"
+        return f"{what} ({site.function}, {narrator.place(site)})" if site else what
+
+    work = fold({record.rank: work_of(record) for record in records})
+    return [f"{name_ranks(ranks)} {verb} {what}" for what, ranks in work.items()]
+
+
+def _crashes(texts: Iterable[str]) -> Aftermath:
+    return Aftermath(tuple(Verdict.failure(text, "teardown", Fault.CRASHED) for text in texts))
 
 
 def _deaths(records: Sequence[RankRecord]) -> dict[str, list[int]]:

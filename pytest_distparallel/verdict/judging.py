@@ -103,7 +103,18 @@ def _judge_fault(
     fault = Fault.CRASHED if found.deaths else _fault_of(causes, ending)
     if is_excused:
         return Verdict("xfailed", when, longrepr, found.excuse or "", fault)
-    return Verdict("failed", when, longrepr, fault=fault)
+    verdict = Verdict("failed", when, longrepr, fault=fault)
+    disagree = fault != Fault.CRASHED and all(_is_a_comparison(cause) for _, cause in causes)
+    unseeded = sorted({name for r in records if r.position for name in r.position.unseeded})
+    if disagree and unseeded and len(records) > 1 and ending.kind != "deadline":
+        return verdict.with_remark(
+            f"Nothing seeded {' or '.join(unseeded)}, so each rank drew its own random numbers."
+        )
+    return verdict
+
+
+def _is_a_comparison(failure: PhaseResult) -> bool:
+    return bool(failure.awaited) or not {"AssertionError", "Failed"}.isdisjoint(failure.raised)
 
 
 def _judge_calls(records: Sequence[RankRecord], late: Expectation | None) -> Verdict:

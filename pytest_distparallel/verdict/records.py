@@ -39,6 +39,7 @@ class RankRecord:
     exit_request: m.ExitRequested | None = None
     needs_input: bool = False
     is_reporting: bool = False
+    closing: m.Closing | None = None
 
     def for_next_run(self) -> RankRecord:
         lasting = self.start_failure, self.holds_fixtures, self.exited, self.paused_threads
@@ -57,6 +58,10 @@ class RankRecord:
                 return replace(self, results=(*self.results, message), is_reporting=False)
             case Race():
                 return replace(self, races=(*self.races, message))
+            case m.Closing():
+                return replace(self, closing=message)
+            case m.Warned():
+                return replace(self, warnings=(*self.warnings, message))
             case m.Raised():
                 return replace(self, is_reporting=True)
             case m.Position():
@@ -121,6 +126,10 @@ class RankRecord:
     def is_unwinding(self) -> bool:
         """For a rank that has been interrupted: whether it is known to be tearing down."""
         return bool(self.exit_request or (self.position and self.position.phase == "teardown"))
+
+    @property
+    def has_let_go(self) -> bool:
+        return bool(self.closing and self.closing.has_let_go)
 
     @property
     def broke_off(self) -> bool:

@@ -6,7 +6,7 @@ import math
 from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass, field, replace
 
-from pytest_distparallel.verdict import blame, deadlock, departures, standstill
+from pytest_distparallel.verdict import blame, deadlock, departures, patience, standstill
 from pytest_distparallel.verdict.records import Ending, RankRecord
 from pytest_distparallel.verdict.rules.checking import ranks_in_breach
 from pytest_distparallel.wire import messages as m
@@ -15,7 +15,8 @@ _LONGEST_SLEEP = 0.2
 _SHORTEST_SLEEP = 0.02
 # Just after a failure, when the other ranks are about to stop.
 _FAILURE_PROBE_INTERVAL = 0.04
-# Once the verdict is settled: for ranks that compute, and for those that report or tear down.
+# Once the verdict is settled: for ranks that compute, and for those that report or wait. A rank
+# that is at work on a teardown has until the deadline.
 _PEER_GRACE = 1.25
 _TEARDOWN_GRACE = 5.0
 # How long a rank that was at a prompt keeps the terminal while it runs a command.
@@ -96,6 +97,7 @@ class Run:
     child_worked_at: float = -math.inf
     # When the ranks were asked why that is so long. Infinite once the user has been told.
     asked_why_at: float | None = None
+    has_told_of_teardown: bool = False
     prompted: tuple[int, float] = (0, -math.inf)
 
     # Once this is set, what is left is to find out where the ranks are.
@@ -128,6 +130,8 @@ class Step:
     prompt: int | None = None
     # The records from which to tell the user of a standstill.
     notice: Sequence[RankRecord] = ()
+    # Those of the ranks whose teardown the user is to hear that we are waiting for.
+    slow_teardowns: Sequence[RankRecord] = ()
 
 
 def step(run: Run, events: Iterable[m.FromRank], now: float) -> Step:
@@ -170,17 +174,25 @@ def _wait(run: Run) -> Step:
     if asking := [r.rank for r in run.records if r.needs_input and not r.exited]:
         return _serve_debugger(run, asking)
     now = run.clock.elapsed
+    tearing_down = [r for r in run.records if patience.is_tearing_down(r, run.order)]
     if any(record.ended_badly for record in run.records):
-        grace = _grace(run)
+        grace, since = _grace(run), None if tearing_down else run.settled_at
         run = replace(
             run,
             failed_at=now if run.failed_at is None else run.failed_at,
-            settled_at=None if grace is None else now if run.settled_at is None else run.settled_at,
+            settled_at=None if grace is None else now if since is None else since,
         )
         if grace is not None and run.settled_at is not None and now - run.settled_at > grace:
             return _end(run, Ending("settled"))
-    if run.settled_at is None and (deadline := _passed_deadline(run)):
+    ending_for = now - (run.failed_at or 0)
+    is_ending = run.failed_at is not None or not isinstance(run.order, m.RunTest)
+    has_deadline = run.settled_at is None or (tearing_down and ending_for > _TEARDOWN_GRACE)
+    if has_deadline and (deadline := _passed_deadline(run)):
         return _end(run, Ending("deadline", deadline))
+    is_slow = is_ending and ending_for > patience.NOTICE_AFTER
+    if is_slow and tearing_down and not run.has_told_of_teardown:
+        told = _sleep(replace(run, has_told_of_teardown=True), 0)
+        return replace(told, slow_teardowns=tearing_down)
     if run.unanswered == frozenset():
         run, ending = _look_at_positions(replace(run, unanswered=None))
         if ending:
@@ -229,8 +241,6 @@ def _interruption(records: Sequence[RankRecord]) -> Ending | None:
 def _grace(run: Run) -> float | None:
     """How long the ranks at work get. None while one of them could still change the verdict."""
     records, order = run.records, run.order
-    if isinstance(order, m.LeaveScopes) and order.alone:
-        return None
     found = blame.assign(records, run.late, None)
     busy = [record for record in records if record.is_busy]
     if not found.is_red:
@@ -367,11 +377,11 @@ def _locate(run: Run, ending: Ending) -> Step:
     if run.before_signal is not None:
         if waited < STACK_PATIENCE and any(r.is_busy and not r.stack for r in lost):
             return _sleep(run, STACK_PATIENCE - waited)
-    elif lost and waited < (patience := _answer_patience(run, ending)):
+    elif lost and waited < (allowed := _answer_patience(run, ending)):
         # An answer that was already on its way lacks the details.
         if any(record.rank not in (run.unanswered or ()) for record in lost):
-            return _probe(run, True, patience - waited)
-        return _sleep(run, patience - waited)
+            return _probe(run, True, allowed - waited)
+        return _sleep(run, allowed - waited)
     elif silent := [record.rank for record in lost if record.is_busy]:
         run = replace(run, before_signal=run.records, ended_at=run.clock.elapsed)
         return replace(_sleep(run, STACK_PATIENCE), dump_stacks=silent)

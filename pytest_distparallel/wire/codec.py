@@ -8,6 +8,7 @@ from typing import Any
 _TYPE_KEY = "$message"
 _OPENING = b'{"$message":"'
 _TYPES: dict[str, type[Message]] = {}
+_COLLECTIONS = {"tuple": tuple, "dict": dict}
 
 
 class Message:
@@ -18,12 +19,19 @@ class Message:
 def _plain(value: object) -> object:
     if isinstance(value, Message):
         return {_TYPE_KEY: type(value).__name__, **vars(value)}
-    # Reports carry whatever tests and plugins hang on them.
+    # Such as a path.
     return str(value)
 
 
+def collection(kind: type, members: list[Any]) -> object:
+    """A list, a tuple, or a dict from its pairs, in a form that arrives as it was."""
+    return members if kind is list else {_TYPE_KEY: kind.__name__, "members": members}
+
+
 def _typed(fields: dict[str, Any]) -> object:
-    return _TYPES[fields.pop(_TYPE_KEY)](**fields) if _TYPE_KEY in fields else fields
+    if (kind := fields.pop(_TYPE_KEY, None)) is None:
+        return fields
+    return _COLLECTIONS[kind](fields["members"]) if kind in _COLLECTIONS else _TYPES[kind](**fields)
 
 
 _encode = json.JSONEncoder(default=_plain, separators=(",", ":"), skipkeys=True).encode

@@ -16,7 +16,7 @@ _HARNESS = re.compile(
     r"/(_pytest|pluggy|xdist|execnet|pytest)/|/pytest_distparallel/(?!suites/|parity/)|^<frozen"
     r"|/multiprocessing/process\.py"
 )
-_RUNNER = re.compile(r"/pluggy/|/pytest_distparallel/rank/(serving|collecting)\.py")
+_RUNNER = re.compile(r"/pluggy/|/pytest_distparallel/(rank/(serving|shutdown)|host/collecting)\.py")
 _INSTALLED = re.compile(r"/(site|dist)-packages/|/torch/distributed/")
 _TORCH = re.compile(r"/(site|dist)-packages/(torch/|typing_extensions\.py)|/torch/distributed/")
 _STANDARD_LIBRARY = sysconfig.get_path("stdlib") + os.sep

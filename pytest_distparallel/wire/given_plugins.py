@@ -51,7 +51,7 @@ def addresses(config: pytest.Config) -> tuple[list[str | PluginAddress], str | N
             only_reports(hooks) and not of_start_up.has_fixtures(plugin)
         ):
             continue
-        if (address := _address_of(plugin)) is None:
+        if (address := address_of(plugin)) is None:
             name = getattr(plugin, "__name__", type(plugin).__name__)
             return found, (
                 f"spawned ranks cannot be given the plugin {name}, an object that was passed to "
@@ -61,7 +61,7 @@ def addresses(config: pytest.Config) -> tuple[list[str | PluginAddress], str | N
     return found, None
 
 
-def _address_of(plugin: object) -> PluginAddress | None:
+def address_of(plugin: object) -> PluginAddress | None:
     if isinstance(plugin, ModuleType):
         module, name, is_instance = plugin.__name__, None, False
         if sys.modules.get(module) is not plugin or not getattr(plugin, "__file__", None):

@@ -6,6 +6,7 @@ import pytest
 
 _KEY = pytest.StashKey[str]()
 _NAMES_SEEN = pytest.StashKey[dict[str, int]]()
+_FILES = pytest.StashKey[set[str]]()
 
 
 def give_key(item: pytest.Item) -> None:
@@ -16,6 +17,7 @@ def give_key(item: pytest.Item) -> None:
     # So can those of stacked parametrize marks.
     seen = item.config.stash.setdefault(_NAMES_SEEN, {})
     seen[name] = twins = seen.get(name, 0) + 1
+    item.config.stash.setdefault(_FILES, set()).add(str(item.path))
     item.stash[_KEY] = name if twins == 1 else f"{name}|{twins}"
 
 
@@ -24,3 +26,8 @@ def key_of(item: pytest.Item) -> str:
     if _KEY not in item.stash:
         give_key(item)
     return item.stash[_KEY]
+
+
+def collected_files(config: pytest.Config) -> list[str]:
+    """Those of deselected tests too."""
+    return sorted(config.stash.get(_FILES, ()))

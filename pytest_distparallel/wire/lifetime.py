@@ -96,6 +96,14 @@ def children() -> list[int]:
         ]
 
 
+def memory_maps() -> Iterator[tuple[int, str, str]]:
+    """The address, the permissions and the name of each of this process's. Only Linux tells."""
+    with contextlib.suppress(OSError):
+        for line in os.fsdecode(Path("/proc/self/maps").read_bytes()).splitlines():
+            addresses, permissions, _, _, _, *name = line.split(maxsplit=5)
+            yield int(addresses.partition("-")[0], 16), permissions, "".join(name)
+
+
 def world_of(pid: int) -> int | None:
     """The pool whose rank started a program, if its environment still says so."""
     with contextlib.suppress(OSError, ValueError):

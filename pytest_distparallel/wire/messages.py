@@ -9,7 +9,7 @@ from typing import Any, Literal
 from pytest_distparallel.wire.calls import History, Operation, Tally
 from pytest_distparallel.wire.codec import Message
 from pytest_distparallel.wire.frames import Frame
-from pytest_distparallel.wire.specs import RankSpec
+from pytest_distparallel.wire.specs import Hazards, RankSpec
 
 # The most of one stream of one rank that a test's report keeps.
 OUTPUT_LIMIT = 512 * 1024
@@ -110,7 +110,24 @@ class CheckBackend(Order):
 
 @dataclass(frozen=True)
 class Stop(Order):
-    """Exit, after reporting the exceptions that threads and finalizers still have to raise."""
+    """Finish the session, report what threads and finalizers still have to raise, and exit."""
+
+    # The run's exit status so far.
+    status: int = 0
+    # The ranks are out of step, so calls may be stuck.
+    alone: bool = False
+
+
+@dataclass(frozen=True)
+class Release(Message):
+    """For the rank that serves the store, which stays until the others no longer need it."""
+
+
+@dataclass(frozen=True)
+class Unwind(Message):
+    """For a rank whose test was interrupted: tear down its fixtures, alone or in step."""
+
+    alone: bool
 
 
 @dataclass(frozen=True)
@@ -123,6 +140,9 @@ class Probe(Message):
 @dataclass(frozen=True)
 class BreakOff(Message):
     """For a rank that has been interrupted: make its waits raise, so that it notices."""
+
+    # Also end the teardown of the fixture that it is in.
+    cuts_teardown: bool = False
 
 
 @dataclass(frozen=True)
@@ -187,10 +207,40 @@ class StartFailed(Message):
 
 
 @dataclass(frozen=True)
-class Unforkable(Message):
-    """The rank was to leave a fork server behind, and could not."""
+class Loaded(Message):
+    """From a rank that was to leave a fork server behind."""
 
-    reason: str
+    # Why it has not.
+    obstacle: str | None
+    hazards: Hazards
+    # After a trial: a checksum of each test's parameters.
+    tests: Mapping[str, int]
+
+
+@dataclass(frozen=True)
+class Closing(Message):
+    """What a rank that has been told to stop is waiting for, such as "exit handlers"."""
+
+    what: str
+    # Whether it has done with its groups and the store.
+    has_let_go: bool = False
+
+
+@dataclass(frozen=True)
+class JUnitRecord(Message):
+    """A property of the suite, or an attribute of the test with this node id."""
+
+    test: str | None
+    name: str
+    value: str
+
+
+@dataclass(frozen=True)
+class StopRequest(Message):
+    """The session's `shouldfail` and `shouldstop`."""
+
+    should_fail: str | None
+    should_stop: str | None
 
 
 @dataclass(frozen=True)
@@ -326,6 +376,8 @@ class Position(Message):
     keys: Sequence[str] | None = None
     # How many cores its children and their children have lately kept busy.
     child_load: float = 0
+    # The generators that it has drawn from, and that nothing but the plugin has seeded.
+    unseeded: Sequence[str] = ()
 
 
 @dataclass(frozen=True)

@@ -6,7 +6,6 @@ from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import Any
 
-from pytest_distparallel.wire import variations
 from pytest_distparallel.wire.codec import Message
 
 # One case of a test function: a checksum for each argument.
@@ -27,6 +26,33 @@ class PluginAddress(Message):
 
 
 @dataclass(frozen=True)
+class Hazards(Message):
+    """Why a fork of a process that has collected would be a wrong rank, each in words."""
+
+    # No fork of such a collection can work.
+    unworkable: str | None = None
+    # It has something that a fork would lose or share.
+    owned: str | None = None
+    # This process cannot be forked, though one that collected as a rank could.
+    needs_new_process: str | None = None
+    # Each rank would have collected something else.
+    by_rank: str | None = None
+
+    def of_any_fork(self, insists: bool = False) -> str | None:
+        return self.unworkable or (None if insists else self.owned)
+
+
+@dataclass(frozen=True)
+class WorkerRecipe(Message):
+    """How a fresh interpreter loads the suite's libraries, and none of the suite."""
+
+    arguments: Sequence[str]
+    plugins: Sequence[PluginAddress]
+    options: Mapping[str, Any]
+    libraries: Sequence[str]
+
+
+@dataclass(frozen=True)
 class SpawnRecipe(Message):
     """How a fresh interpreter arrives at the tests that the controller collected."""
 
@@ -37,16 +63,18 @@ class SpawnRecipe(Message):
     warning_filters: Sequence[Sequence[Any]]
     directory: str
     import_path: Sequence[str]
-    files: Sequence[str]
+    # Those with distributed tests, and those with any.
+    files: list[str]
+    all_files: list[str]
     options: Mapping[str, Any]
     # What an xdist worker knows of itself, for the `worker_id` fixture.
     worker: Mapping[str, Any] | None
     # Why a fresh interpreter would not run the tests as this one does.
     refusal: str | None
-    # The start method, and whether the user has named it.
-    method: str
+    # Whether the user has named the start method.
     insists: bool
     on_cpu: bool
+    workers: WorkerRecipe
     parameters: Mapping[str, Family] = field(default_factory=dict)
 
 
@@ -72,6 +100,11 @@ class RankSpec(Message):
     basetemp: str
     coverage: str | None
     seed: int
+    method: str
+    # None for that of the host's own template, or else of PYTHONHASHSEED.
+    hash_seed: int | None
+    # It only leaves a template behind, and tells what that has collected.
+    is_trial: bool = False
     # It stands in for another harness's worker, and so has no launcher's variables.
     is_worker: bool = False
     checks: str = "default"
@@ -88,13 +121,3 @@ class RankSpec(Message):
     master_port: int | None = None
     address: str = ""
     store_port: int = 0
-
-    @property
-    def hash_seed(self) -> int | None:
-        """Its own, if it does not share that of the other ranks."""
-        return None if self.variation is None else variations.hash_seed(self.variation, self.rank)
-
-    @property
-    def is_like_torchruns(self) -> bool:
-        """Whether it runs a suite that was written for `torchrun -m pytest`."""
-        return not (self.reset_between_tests or self.is_worker)

@@ -1,4 +1,4 @@
-"""All that a variation's seed decides. The same seed gives the same ranks on every machine."""
+"""The ranks' seeds, and all that a variation's decides. They are the same on every machine."""
 
 from __future__ import annotations
 
@@ -22,7 +22,13 @@ def hash_seed(seed: int, rank: int) -> int:
     return _generator("hash", run, index % HASH_ORDERS).getrandbits(31) + rank + 1
 
 
-def random_seed(seed: int, rank: int) -> int:
+def import_seed(rank: int) -> int:
+    """For what a module draws as it loads, which a test must not draw again."""
+    return random_seed("import", rank)
+
+
+def random_seed(seed: object, rank: int) -> int:
+    """Unlike the rank itself, it is no seed that a test would give to a model to compare with."""
     return _generator("random", seed).getrandbits(31) + rank
 
 

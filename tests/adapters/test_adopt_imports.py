@@ -70,7 +70,7 @@ class TestClassRegisters(Continuous):
 """
 WITH_LIBRARIES = """
 import os, harness, pytest
-from library import base, leaf, on_top
+import base, leaf
 
 class TestLibraries(harness.DistributedTest):
     world_size = 1
@@ -84,12 +84,7 @@ class TestLibraries(harness.DistributedTest):
     def test_library_reads(self, variable):
         assert "OWN_HARNESS" in os.environ if variable == "OF_BASE" else leaf.VALUE == "new"
 """
-LIBRARY = {
-    "__init__": "",
-    "leaf": "import os; VALUE = os.getenv('OF_LEAF')",
-    "base": "import os; VALUE = os.getenv('OF_BASE')",
-    "on_top": "from library.base import VALUE",
-}
+LIBRARIES = {"src/leaf.py": "OF_LEAF", "site-packages/base.py": "OF_BASE"}
 ISOLATED = ["test_own_effects_stay", "test_only_own_imports_count"]
 
 
@@ -98,11 +93,11 @@ def run(module_project):
     add_imports(module_project)
     shutil.copy(PROJECTS / "deepspeed" / "harness.py", module_project.folder)
     module_project.write(test_seeded=SEEDED, test_unseeded=UNSEEDED, test_uses=WITH_LIBRARIES)
-    (library := module_project.folder / "src" / "library").mkdir(parents=True)
-    for name, source in LIBRARY.items():
-        (library / f"{name}.py").write_text(source)
+    for file, variable in LIBRARIES.items():
+        (path := module_project.folder / file).parent.mkdir()
+        path.write_text(f"import os; VALUE = os.getenv('{variable}')")
     # The plugin is to see torch being imported, and which variables that reads.
-    return module_project.run(*ADOPT, "-o", "pythonpath=src", new_interpreter=True)
+    return module_project.run(*ADOPT, "-o", "pythonpath=src site-packages", new_interpreter=True)
 
 
 @pytest.mark.parametrize("name", [*ISOLATED, "test_own_seed_stays", "test_others_seeds_go"])
@@ -115,7 +110,7 @@ def test_a_look_at_a_launchers_variable_leaves_workers_forkable(run):
     assert "fork servers" not in run.output
 
 
-def test_a_library_is_imported_again_unless_another_may_hold_its_old_value(run):
+def test_only_an_installed_library_keeps_the_old_value_of_a_variable(run):
     assert run.outcomes["test_library_reads[OF_LEAF]"] == "passed"
     assert run.outcomes["test_library_reads[OF_BASE]"] == "passed"
     assert left_to_own_harness(run) == {
@@ -137,8 +132,4 @@ def test_a_module_that_cannot_be_imported_twice(project):
     project.write(test_a="import torch; torch.set_grad_enabled(False)", test_registers=REGISTERS)
     run = project.run(*ADOPT, env={"GLOO_SOCKET_IFNAME": "lo"})
     assert list(run.outcomes.values()) == ["passed"] * 4
-    assert "its first import stands" in run.cases["test_first_import_stands"].output
-    reasons = left_to_own_harness(run)
-    assert reasons.keys() == {"TestRegisters", "TestClassRegisters"}
-    for reason in reasons.values():
-        assert "ADOPTED_SHADE was changed after it was read, and importing test_registers" in reason
+    assert not left_to_own_harness(run)

@@ -332,6 +332,6 @@ def supply_of(hosts):
         holds_devices=False,
         obstacle=None,
         specs=lambda pool, kind, leased: [SimpleNamespace(rank=r) for r in range(kind.size)],
-        start_allowance=lambda size: 0,
+        start_allowance=lambda kind: 0,
         replace_lost_host=lambda: None,
     )

@@ -6,6 +6,7 @@ For a long run: CASES=100000 pytest tests/controller/test_accounting.py -n2
 import os
 import random
 from collections import Counter
+from dataclasses import replace
 from types import SimpleNamespace
 
 import endings
@@ -31,14 +32,14 @@ def work(name, plan, late=None):
 def play(case, draw, stall):
     """Run the case, then a test that passes, then end the session."""
     hosts = SimulatedHosts(case.scripts, draw)
-    console = SimpleNamespace(streaming=False, take=dict)
+    console = SimpleNamespace(streaming=False, take=dict, interject=len)
     limits = Limits(DEADLINE, stall)
     pools = Pools(supply_of(hosts), console, Narrator("/"), limits)
     attempt = pools.run(work("case", Plan(Kind(3), case.isolate), expectation(case.late)))
     heard = pools.take_aftermath()
     following = pools.run(work("next", Plan(Kind(3))))
     pools.leave_scopes(())
-    pools.close(hurry=False)
+    pools.close(is_interrupted=False)
     return hosts, attempt, following, heard, heard + pools.take_aftermath()
 
 
@@ -47,6 +48,8 @@ def check(case, draw):
     hosts, attempt, following, heard_at_once, heard = play(case, draw, stall)
     outcome, expected = attempt.verdict.outcome, endings.outcome_of(case)
     ranks = list(next(iter(hosts.pools.values())).values())
+    at_exit = [error for error in heard.errors if "while shutting down" in str(error.longrepr)]
+    heard = replace(heard, errors=tuple(error for error in heard.errors if error not in at_exit))
     errors = str([error.longrepr for error in heard.errors])
     unfinished = " ".join(heard.notices)
 
@@ -78,7 +81,7 @@ def check(case, draw):
             assert rank.wider_teardown or not hosts.is_like_gloo
     if outcome != "failed" and expected != "red":
         assert bool(heard.errors) == any(r.wider_teardown in ("raises", "crashes") for r in ranks)
-    assert bool(heard.crashes) == any(rank.last_words == "crash" for rank in ranks)
+    assert bool(at_exit) == any(rank.last_words == "crash" for rank in ranks)
 
     # Ranks run again only after a clean test, their replacement has a reason, and none is left.
     assert following.verdict.outcome == "passed"

@@ -93,20 +93,13 @@ CRASHES = {
 }
 
 
-@pytest.mark.parametrize(
-    ("options", "status"),
-    [
-        ([], 0),
-        (["--dist-strict", "-p", "rerunfailures", "--reruns=1"], 1),
-        (["-Werror", "-p", "xdist", "-n1"], 1),
-    ],
-)
+@pytest.mark.parametrize("options", [["-p", "rerunfailures", "--reruns=1"], ["-p", "xdist", "-n1"]])
 @pytest.mark.parametrize("message", CRASHES)
-def test_a_crash_outside_any_test_fails_a_strict_run(project, message, options, status):
+def test_a_crash_outside_any_test_fails_the_run(project, message, options):
     project.write(test_it=CRASHES[message])
     run = project.run(*TWO, *options)
     assert message in run.output
-    assert run.status == status
+    assert run.status == 1
 
 
 LATE_EXCEPTIONS = """

@@ -3,7 +3,7 @@
 import re
 
 import pytest
-from inner_run import Project
+from inner_run import TWO_TEMPLATES, Project
 
 from pytest_distparallel.wire import variations
 
@@ -28,10 +28,12 @@ def varied(tmp_path_factory):
     return project, run, draws(project)
 
 
-def test_equal_ranks_hide_the_mistakes(project):
+def test_the_default_misses_only_the_mistake_of_timing(project):
     project.copy("alike_ranks")
-    run = project.run(*OPTIONS)
-    assert set(run.outcomes.values()) == {"passed"}
+    run = project.run(*OPTIONS, env=TWO_TEMPLATES)
+    missed = [name for name in run.cases if "faulty" in name and run.outcomes[name] == "passed"]
+    assert all("barrier" in name for name in missed)
+    assert {run.outcomes[name] for name in run.cases if "faulty" not in name} == {"passed"}
 
 
 def test_each_mistake_fails_once_and_each_twin_passes(varied):

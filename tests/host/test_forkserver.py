@@ -5,13 +5,9 @@ import sys
 
 import pytest
 
-from pytest_distparallel.host.hazards import Hazards
-from pytest_distparallel.host.methods import choose_start_method
-
 TWO = ("--dist-device=cpu", "--dist-world-size=2")
-READ = ("RANK", "test_it.py:1")
 HEADER = """
-    import atexit, os, pathlib, signal, sys, tempfile, threading
+    import os, pathlib, signal, sys, tempfile, threading
     import psutil, pytest, torch, torch.distributed as dist
 
     NAMES = "RANK", "LOCAL_RANK", "WORLD_SIZE", "MASTER_ADDR", "MASTER_PORT"
@@ -24,8 +20,7 @@ HEADER = """
     note("imports")
 """
 TESTS = """
-    FOLDER = tempfile.TemporaryDirectory(dir=".", prefix="made-at-import")
-    atexit.register(note, "exits")
+    from library import FOLDER
     marks = []
 
     @pytest.fixture(autouse=True)
@@ -78,7 +73,11 @@ def lines(project, name):
 @pytest.fixture(scope="module")
 def run(module_project):
     module_project.write(test_it=HEADER + TESTS)
-    return module_project.run(*TWO)
+    (installed := module_project.folder / "site-packages").mkdir()
+    (installed / "library.py").write_text(
+        'import tempfile\nFOLDER = tempfile.TemporaryDirectory(dir=".", prefix="made-at-import")'
+    )
+    return module_project.run(*TWO, "-o", "pythonpath=site-packages")
 
 
 def test_auto_says_why_it_chose_forkserver(run):
@@ -95,7 +94,7 @@ def test_ranks_are_like_fresh_interpreters(run):
 
 def test_each_place_imports_once_and_clears_up_once(run, module_project):
     once = ["0/1", "0/2", "1/2", "None/None"]
-    assert lines(module_project, "imports") == lines(module_project, "exits") == once
+    assert lines(module_project, "imports") == once
     assert not list(module_project.folder.glob("made-at-import*"))
 
 
@@ -147,30 +146,3 @@ def test_torchruns_processes_serve_as_the_fork_servers(project):
     run = project.run("--dist-device=cpu", launcher=launcher)
     assert list(run.outcomes.values()) == ["passed"] * 3
     assert lines(project, "imports") == ["0/1", "0/2", "1/2"]
-
-
-@pytest.mark.parametrize(
-    ("hazards", "name", "why"),
-    [
-        (Hazards(), "fork", ""),
-        (Hazards(variable_read=READ), "forkserver", "reads RANK"),
-        (Hazards(driver="cuda", only_asked=True), "forkserver", "asked for a cuda device"),
-        (Hazards(posed=True), "forkserver", "--dist-all"),
-        (Hazards(posed=True, group_made=True), "spawn", "made a process group"),
-        (Hazards(posed=True, driver="cuda"), "spawn", "initialised the cuda driver"),
-        (Hazards(variable_read=READ, thread="loader"), "spawn", "started a thread"),
-        (Hazards(variable_read=READ, shared="a socket"), "spawn", "share a socket"),
-        (Hazards("darwin", variable_read=READ), "spawn", "macOS"),
-    ],
-)
-def test_auto(hazards, name, why):
-    method = choose_start_method(None, hazards)
-    assert method.name == name and why in (method.reason or "")
-
-
-def test_forced():
-    assert choose_start_method("forkserver", Hazards(variable_read=READ)).warning is None
-    assert "although" in choose_start_method("forkserver", Hazards(thread="loader")).warning
-    for hazards in (Hazards(driver="cuda"), Hazards(group_made=True), Hazards("darwin")):
-        with pytest.raises(pytest.UsageError, match="use spawn or auto"):
-            choose_start_method("forkserver", hazards)

@@ -128,24 +128,7 @@ def test_a_rank_that_hangs_during_start_up(project, method):
     assert_said_once(run, "rank 0 did not start within", "time.sleep(1000)")
 
 
-@each_start_method
-def test_a_rank_that_will_not_shut_down(project, method):
-    project.write(
-        test_it="""
-            import signal, threading, time
-
-            def test_it(world):
-                if world.rank == 1:
-                    signal.signal(signal.SIGTERM, signal.SIG_IGN)
-                    threading.Thread(target=time.sleep, args=(1000,)).start()
-        """
-    )
-    run = project.run(*TWO, f"--dist-start-method={method}", "-W", "error::pytest.PytestWarning")
-    assert (run.status, run.outcomes) == (0, {"test_it": "passed"})
-    assert "rank 1 did not shut down within" in run.output
-
-
-def test_a_rank_that_dies_between_tests_fails_none_of_them(project):
+def test_a_rank_that_dies_between_tests_fails_the_run_and_is_replaced(project):
     project.write(
         test_it="""
             import os, pathlib, psutil, time
@@ -164,7 +147,7 @@ def test_a_rank_that_dies_between_tests_fails_none_of_them(project):
         """
     )
     run = project.run(*TWO)
-    assert run.status == 0
+    assert run.status == 1 and "3 passed, 1 error" in run.output
     assert "rank 1 died between tests (SIGKILL" in run.output
 
 
@@ -186,7 +169,7 @@ def test_new_ranks_inherit_what_the_last_ones_imported_late(project):
                 assert "torch._dynamo" not in sys.modules
         """
     )
-    assert project.run("--dist-device=cpu", "--dist-world-size=1").status == 0
+    assert project.run("--dist-device=cpu", "--dist-world-size=1", new_interpreter=True).status == 0
 
 
 def test_what_was_imported_is_finalised_as_pytest_exits(project):

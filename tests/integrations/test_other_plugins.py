@@ -115,7 +115,7 @@ def test_shuffled_tests_and_hypothesis_keep_ranks_in_step(project, method):
 
             @pytest.mark.parametrize("index", range(8))
             def test_shuffled(world, index):
-                assert agreed((index, random.random()))
+                assert agreed(index) and not agreed(random.random())
 
             @settings(max_examples=20)
             @given(strategies.lists(strategies.integers()), strategies.text())

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterable, Iterator, Mapping, Sequence, Set
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence, Set
 
 import pytest
 
@@ -15,16 +15,19 @@ from pytest_distparallel.rank.comms.callers import Callers
 from pytest_distparallel.rank.comms.ledger import WINDOW, Call, Ledger
 from pytest_distparallel.rank.comms.spinning import spinning_in
 from pytest_distparallel.rank.descendants import LoadMeter
+from pytest_distparallel.rank.interrupts import cut_teardown
 from pytest_distparallel.rank.link import Link
 from pytest_distparallel.rank.teardowns import Teardowns
 from pytest_distparallel.rank.threads import Place
 from pytest_distparallel.wire import lanes
 from pytest_distparallel.wire.calls import CALLBACK
-from pytest_distparallel.wire.messages import OtherThread, Position, Probe
+from pytest_distparallel.wire.messages import BreakOff, OtherThread, Position, Probe
 from pytest_distparallel.wire.specs import RankSpec
 from pytest_distparallel.world import World
 
 FINISHED = "finished"
+# While it waits for its threads to end.
+STOPPING = "stopping"
 
 
 class Responder:
@@ -36,6 +39,7 @@ class Responder:
         self._main, self._descendants = threading.get_ident(), LoadMeter()
         self._device: tuple[pytest.Config, World] | None = None
         self.phase = "start-up"
+        self.unseeded: Callable[[], Sequence[str]] = tuple
         # Why this rank's deadlocks may go unseen, in words that fit a reason to replace it.
         self.failure: str | None = None
         of_python.start_unlisted_thread(self._serve)
@@ -50,8 +54,10 @@ class Responder:
                 probe = self._link.probes.receive()
                 if isinstance(probe, Probe):
                     self._link.send(self._answer(probe.detailed))
-                else:
+                elif isinstance(probe, BreakOff):
                     self._ledger.refuses_calls = True
+                    if probe.cuts_teardown:
+                        cut_teardown()
                     break_off_waits()
         except BaseException as error:
             # The channel also ends if a test closes it, and then has the cause.
@@ -118,6 +124,7 @@ class Responder:
                 is_asleep=is_asleep,
                 keys=keys,
                 child_load=child_load,
+                unseeded=self.unseeded(),
             )
 
     def _needs(self, ident: int, place: Place, on_device: bool) -> Sequence[Call]:
@@ -182,7 +189,8 @@ class Responder:
             return parked
         # On an accelerator the backward pass runs on another thread, which may be the one waiting.
         in_backward = self._asynchronous and of_torch.is_backward(place.code)
-        return self.phase == FINISHED or (others_wait and (parked or in_backward))
+        is_awaiting_others = others_wait or self.phase == STOPPING
+        return self.phase == FINISHED or (is_awaiting_others and (parked or in_backward))
 
     def _waiting_for_device(self, places: Mapping[int, Place]) -> set[int]:
         """The threads that wait for the device, outside any call that we track."""

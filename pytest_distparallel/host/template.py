@@ -1,26 +1,26 @@
-"""Forked ranks, which inherit the imports and the tests of a process that has collected."""
+"""A template: a process that has loaded something, and from then on only forks ranks."""
 
 from __future__ import annotations
 
 import contextlib
 import gc
 import importlib
-import os
 import random
 import threading
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 from typing import NoReturn
 
 import pytest
 
-from pytest_distparallel.host.detaching import fork
-from pytest_distparallel.integrations import coverage
-from pytest_distparallel.internals import of_pytest, of_python, of_torch_operators
+from pytest_distparallel.host.collection_watch import CollectionWatch
+from pytest_distparallel.integrations import coverage, randomly
+from pytest_distparallel.internals import of_pytest, of_torch_operators
 from pytest_distparallel.rank import late_imports
 from pytest_distparallel.rank.link import Descriptors, Link
-from pytest_distparallel.rank.open_files import open_files, reopen
 from pytest_distparallel.rank.parameter_order import OrderAnnouncer
+from pytest_distparallel.rank.seeds import Origin
 from pytest_distparallel.rank.serving import index_tests, serve
+from pytest_distparallel.rank.shutdown import Inheritance, Shutdown
 from pytest_distparallel.wire.specs import RankSpec
 
 
@@ -28,14 +28,21 @@ class Template:
     """The state that collection left. It is made there and then, and used after a fork."""
 
     def __init__(
-        self, session: pytest.Session, items: Sequence[pytest.Item], *, is_one_of_many: bool
+        self,
+        session: pytest.Session,
+        items: Sequence[pytest.Item],
+        watch: CollectionWatch,
+        origin: Origin,
+        is_for_one_place: bool,
     ) -> None:
-        """`is_one_of_many` if the other ranks come from other collections."""
-        self._session, self._items, self._is_one_of_many = session, items, is_one_of_many
-        # Ordinary tests, or the first rank, may read on before the fork has run at all.
-        self._being_read = [file for file in open_files() if file.can_be_reopened]
+        self._session, self._items, self._is_for_one_place = session, items, is_for_one_place
+        uses = origin.uses() | dict.fromkeys(randomly.generators(session.config), "untouched")
+        self.seeded = [name for name, use in uses.items() if use == "seeded"]
+        self.drawn = [name for name, use in uses.items() if use == "drawn"]
         # Python reseeds it in every fork, where a module's own seed would be lost.
         self._random_state = random.getstate()
+        libraries = (each for each in watch.exit_handlers if each.site is None)
+        self.inheritance = Inheritance([(h.function, h.arguments, h.keywords) for h in libraries])
         self._imports: dict[str, threading.Thread] = {}
         self._importing = threading.Lock()
 
@@ -43,9 +50,10 @@ class Template:
         """In the process that keeps it: do once what every new rank would otherwise do."""
         coverage.stop_inherited()
         of_torch_operators.prepare()
+        self.inheritance.hand_down()
         self._tests = index_tests(self._items)
-        self._announcer = None
-        if self._is_one_of_many:
+        # Under `fork`, the pytest process has compared the templates' parameters beforehand.
+        if self._is_for_one_place:
             self._announcer = OrderAnnouncer(self._session.config, self._items)
 
     def preload(self, module: str) -> None:
@@ -66,26 +74,16 @@ class Template:
         # Keeps the ranks' garbage collectors from touching, and so copying, inherited pages.
         gc.freeze()
 
-    def start(self, spec: RankSpec, theirs: Descriptors, disown: Callable[[], None]) -> int:
-        """In a host: fork a rank."""
-        self.get_ready_to_fork()
-        host = os.getpid()
-
-        def run() -> int:
-            disown()
-            self.become_rank(spec, theirs, host)
-
-        return fork(run)
-
     def become_rank(self, spec: RankSpec, descriptors: Descriptors, host: int) -> NoReturn:
         config = self._session.config
         link = Link(spec, descriptors, host)
-        reopen(self._being_read)
-        of_python.forget_exit_handlers()
         of_pytest.abandon_capture(config)
-        if self._announcer:
+        if self._is_for_one_place:
             self._announcer.announce_to(config, link)
-        if self._is_one_of_many and not spec.is_worker:
-            random.setstate(self._random_state)
+        random.setstate(self._random_state)
         late_imports.announce_to(link.send)
-        serve(self._session, self._tests, spec, link, coverage.start(spec.coverage))
+        shutdown = Shutdown(link)
+        shutdown.inherit(self.inheritance)
+        serve(
+            self._session, self._tests, spec, shutdown, self.seeded, coverage.start(spec.coverage)
+        )

@@ -1,0 +1,174 @@
+"""Watches the suite load, for what leaves no trace afterwards. Every pytest run imports this."""
+
+from __future__ import annotations
+
+import contextlib
+import os
+import random
+import sys
+import weakref
+from collections.abc import Callable, Iterator
+from dataclasses import dataclass
+from types import FrameType
+
+import pytest
+
+from pytest_distparallel.host import holdings
+from pytest_distparallel.internals import of_collection
+from pytest_distparallel.rank.user_code import is_suites
+from pytest_distparallel.wire import rank_variables
+from pytest_distparallel.wire.frames import Frame, is_runner
+
+RANK_VARIABLES = rank_variables.PLACE | {"MASTER_ADDR", "MASTER_PORT"}
+# Stands for the name of a variable in a look at all of them.
+EVERY_VARIABLE = "*"
+
+
+@dataclass
+class ExitHandler:
+    """A call of `atexit.register`, or a `weakref.finalize`."""
+
+    function: Callable[..., object]
+    arguments: tuple[object, ...]
+    keywords: dict[str, object]
+    # The suite's line that led to it. None if a library registered it for itself.
+    site: Frame | None
+
+
+@dataclass
+class _Listing:
+    """A library went through the environment. tqdm does, in search of its own prefix."""
+
+    site: Frame
+    name: Callable[[], object] = lambda: None
+    is_search: bool = False
+
+
+class _TracedName(str):
+    """The first name of a listing. What becomes of it becomes of them all."""
+
+    listing: _Listing
+
+    def startswith(self, prefix: str | tuple[str, ...], *span: object) -> bool:
+        self.listing.is_search = not any(name.startswith(prefix) for name in RANK_VARIABLES)
+        return super().startswith(prefix, *span)  # type: ignore[arg-type]
+
+    def __reduce__(self) -> tuple[type[str], tuple[str]]:
+        return str, (str(self),)
+
+
+class CollectionWatch:
+    def __init__(self) -> None:
+        self.earlier_modules = frozenset(sys.modules)
+        self.held_before = holdings.snapshot()
+        self.python_random_state = random.getstate()
+        self.first_torch_seed: int | None = None
+        # Each variable that was looked at, with the first place.
+        self._looks: dict[str, Frame] = {}
+        self._listings: list[_Listing] = []
+        # Those whose value a library may have kept.
+        self.read_by_libraries: set[str] = set()
+        self.exit_handlers: list[ExitHandler] = []
+        # It runs after all of the suite's exit handlers.
+        self.after_exit_handlers = contextlib.ExitStack()
+        self._patches = contextlib.ExitStack()
+        self._patches.enter_context(of_collection.watching_variables(self._look, self._list))
+        self._patches.enter_context(
+            of_collection.watching_exit_handlers(
+                self._register, self._unregister, self.after_exit_handlers.close
+            )
+        )
+        self._note_torch_seed()
+
+    def stop(self) -> None:
+        self._patches.close()
+
+    @contextlib.contextmanager
+    def ignoring(self) -> Iterator[None]:
+        """For what every process does for itself, or no rank needs."""
+        before = holdings.snapshot()
+        yield
+        self.held_before |= holdings.snapshot() - before
+
+    def looks(self) -> dict[str, Frame]:
+        """A search for another prefix is none, unless it has left a copy behind."""
+        copies = [each.site for each in self._listings if not each.is_search or each.name()]
+        return ({EVERY_VARIABLE: copies[0]} if copies else {}) | self._looks
+
+    def suite_exit_handler(self) -> Frame | None:
+        """Where the suite has registered one that is still due."""
+        due = (each for each in self.exit_handlers if getattr(each.function, "atexit", True))
+        return next((each.site for each in due if each.site), None)
+
+    def _look(self, name: str, frame: FrameType) -> None:
+        self._note_torch_seed()
+        cause = _cause_of(frame)
+        if _package_of(cause) != "pytest_distparallel":
+            self._looks.setdefault(name, _site(cause if _is_suites(cause) else _caller(frame)))
+            if not _is_suites(cause):
+                self.read_by_libraries.add(name)
+
+    def _list(self, first_name: str, frame: FrameType) -> str:
+        cause = _cause_of(frame)
+        if _is_suites(cause) or _package_of(cause) == "pytest_distparallel":
+            self._look(EVERY_VARIABLE, frame)
+            return first_name
+        traced = _TracedName(first_name)
+        traced.listing = _Listing(_site(_caller(frame)), weakref.ref(traced))
+        self._listings.append(traced.listing)
+        return traced
+
+    def _register(
+        self,
+        frame: FrameType,
+        function: Callable[..., object],
+        arguments: tuple[object, ...],
+        keywords: dict[str, object],
+    ) -> None:
+        cause = _cause_of(frame)
+        # torch's only take back the operators that a module has defined.
+        is_own = _is_suites(cause) and _package_of(_caller(frame)) != "torch"
+        site = _site(cause) if is_own else None
+        self.exit_handlers.append(ExitHandler(function, arguments, keywords, site))
+
+    def _unregister(self, function: object) -> None:
+        self.exit_handlers = [each for each in self.exit_handlers if each.function != function]
+
+    def _note_torch_seed(self) -> None:
+        # torch reads variables until its import ends, so this comes before anything can seed it.
+        if self.first_torch_seed is None and "torch" in sys.modules:
+            generator = vars(sys.modules["torch"]).get("default_generator")
+            self.first_torch_seed = generator and generator.initial_seed()
+
+
+COLLECTION_WATCH = pytest.StashKey[CollectionWatch]()
+
+
+def _cause_of(frame: FrameType) -> FrameType:
+    """On whose behalf this runs: the suite's, ours, a module's that is loading, or a hook's."""
+    while frame.f_back and not is_runner(frame.f_back.f_code.co_filename):
+        is_ours = _package_of(frame) == "pytest_distparallel"
+        if is_ours or _is_suites(frame) or frame.f_code.co_name == "<module>":
+            break
+        frame = frame.f_back
+    return frame
+
+
+def _caller(frame: FrameType) -> FrameType:
+    """The innermost frame outside the standard library."""
+    while frame.f_back and _package_of(frame) in sys.stdlib_module_names:
+        frame = frame.f_back
+    return frame
+
+
+def _is_suites(frame: FrameType) -> bool:
+    return is_suites(frame.f_code.co_filename)
+
+
+def _package_of(frame: FrameType) -> str:
+    name = str(frame.f_globals.get("__name__", ""))
+    return "" if name.startswith("pytest_distparallel.suites") else name.partition(".")[0]
+
+
+def _site(frame: FrameType) -> Frame:
+    return Frame(os.path.abspath(frame.f_code.co_filename), frame.f_lineno, frame.f_code.co_name)

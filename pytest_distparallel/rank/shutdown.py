@@ -1,0 +1,200 @@
+"""Ends a rank as Python ends a process, but for what it shares with its template.
+
+Finalising torch itself would take half a second of each rank's time, and save nothing.
+"""
+
+from __future__ import annotations
+
+import atexit
+import contextlib
+import io
+import multiprocessing
+import shutil
+import traceback
+import weakref
+from collections.abc import Callable, Iterator, Sequence
+from types import FunctionType, GeneratorType, ModuleType
+from typing import Any, NoReturn
+
+from pytest_distparallel.internals import of_collection, of_python, of_shutdown
+from pytest_distparallel.internals.originals import gc, os, sys, threading
+from pytest_distparallel.rank import user_code
+from pytest_distparallel.rank.link import Link
+from pytest_distparallel.wire import messages as m
+
+Handler = tuple[Callable[..., object], tuple[object, ...], dict[str, object]]
+
+_REMOVERS = (shutil.rmtree, os.remove, os.unlink, os.rmdir)
+_BUFFERS = (io.TextIOWrapper, io.BufferedWriter, io.BufferedRandom)
+
+
+class Inheritance:
+    """What a template has that could act as a process ends. Its ranks must not clear it away."""
+
+    def __init__(self, handlers: Sequence[Handler]) -> None:
+        """`handlers` are those that libraries have registered for themselves."""
+        handlers = [each for each in handlers if not of_shutdown.is_standard_handler(each[0])]
+        self._removers = [each for each in handlers if _removes_files(each[0])]
+        self._shared = [each for each in handlers if not _removes_files(each[0])]
+        # Held, so that no rank drops the last reference to one.
+        self._objects = _with_finalizers(gc.get_objects())
+        self.flush()
+
+    def flush(self) -> None:
+        for file in (each for each in self._objects if type(each) in _BUFFERS):
+            with contextlib.suppress(OSError, ValueError):
+                file.flush()
+
+    def hand_down(self) -> None:
+        """Leave the exit handlers that each rank is to run."""
+        of_shutdown.restart_exit_handlers()
+        for function, arguments, keywords in self._shared:
+            atexit.register(function, *arguments, **keywords)
+
+    def clear_up(self) -> None:
+        """As a fork server ends."""
+        due: list[Handler] = [(each, (), {}) for each in of_shutdown.finalizers() if each.atexit]
+        for function, arguments, keywords in reversed([*self._removers, *due]):
+            with contextlib.suppress(Exception):
+                function(*arguments, **keywords)
+
+
+class Shutdown:
+    """Made when the libraries have loaded: what is older than this is not finalised."""
+
+    def __init__(self, link: Link) -> None:
+        self.link = link
+        # For a rank that has configured pytest for itself.
+        self.unconfigure: Callable[[], None] | None = None
+        self._inheritance: Inheritance | None = None
+        self._inherited_finalizers: list[weakref.finalize[Any, Any]] = []
+        self._is_sudden = False
+        self._quick_status: int | None = None
+        gc.freeze()
+        of_shutdown.on_native_exit(self._skip_older_destructors)
+
+    def inherit(self, inheritance: Inheritance) -> None:
+        self._inheritance, self._inherited_finalizers = inheritance, of_shutdown.finalizers()
+        self.unconfigure = None
+        gc.freeze()
+
+    def make_sudden(self) -> None:
+        """For a worker that has called `os._exit`, and has gone on only so as to report."""
+        self._is_sudden = True
+
+    def join_threads(self) -> None:
+        others = [t for t in of_python.listed_threads() if t.ident != threading.get_ident()]
+        names = sorted(f'"{thread.name}"' for thread in others if not thread.daemon)
+        if names and not self._is_sudden:
+            self.link.send(m.Closing(f"the thread{'s' * (len(names) > 1)} {', '.join(names)}"))
+            of_shutdown.join_threads()
+
+    def run_exit_handlers(self) -> None:
+        if self._is_sudden:
+            return
+        self.join_threads()
+        of_python.restart_warning_filters()
+        of_shutdown.report_late_errors_to(self._warn)
+        for finalizer in self._inherited_finalizers:
+            finalizer.detach()
+        children = [f'"{c.name}"' for c in multiprocessing.active_children() if not c.daemon]
+        what = f"the child process {', '.join(sorted(children))}" if children else "exit handlers"
+        self.link.send(m.Closing(what))
+        of_shutdown.run_exit_handlers()
+
+    def run(
+        self, status: int = 0, let_go: Callable[[], None] = lambda: None, is_orderly: bool = True
+    ) -> NoReturn:
+        """`let_go` comes after all of the user's Python. Unless `is_orderly`, calls are stuck."""
+        try:
+            if self.unconfigure:
+                self.unconfigure()
+                self.link.catch_crashes()
+            self.run_exit_handlers()
+            if not self._is_sudden:
+                self.link.send(m.Closing("finalizers"))
+                self._finalise()
+            let_go()
+        except BaseException:
+            traceback.print_exc()
+            status = 1
+        self.link.flush_output()
+        libraries = user_code.native_libraries()
+        is_thorough = any(map(user_code.may_have_destructors, libraries))
+        if not self._is_sudden and (is_orderly or any(map(user_code.is_suites, libraries))):
+            self._quick_status = None if is_thorough else status
+            of_shutdown.exit_natively(status)
+        of_shutdown.flush_native_files()
+        of_python.exit_at_once(status)
+
+    def _finalise(self) -> None:
+        """Globals are still there for the finalizers, as they are in Python's last collection."""
+        streams = [sys.stdout, sys.stderr, sys.__stdout__, sys.__stderr__]
+        for stream in streams:
+            with contextlib.suppress(AttributeError, OSError, ValueError):
+                stream.flush()  # type: ignore[union-attr]
+        objects = gc.get_objects()
+        due = _outermost_first(_with_finalizers(objects), objects)
+        # Finalizers may still print.
+        due.sort(key=_writes_to_a_standard_stream)
+        del objects
+        of_shutdown.finalise(due)
+        del due
+        if self._inheritance:
+            self._inheritance.flush()
+        for module in reversed(user_code.suite_modules()):
+            of_shutdown.empty(module)
+        gc.collect()
+
+    def _skip_older_destructors(self) -> None:
+        if self._quick_status is not None:
+            of_shutdown.flush_native_files()
+            of_python.exit_at_once(self._quick_status)
+
+    def _warn(self, unraisable: Any) -> None:
+        error = unraisable.exc_value
+        text = "".join(traceback.format_exception(type(error), error, unraisable.exc_traceback))
+        text = f"an exit handler or a finalizer raised:\n{text.rstrip()}"
+        self.link.send(m.Warned("pytest", "PytestWarning", text, "distparallel", 0))
+
+
+def _removes_files(function: object) -> bool:
+    return function in _REMOVERS or of_shutdown.removes_a_temporary_folder(function)
+
+
+def _with_finalizers(objects: Sequence[Any]) -> list[Any]:
+    kinds = {id(kind): kind for kind in map(type, objects)}
+    wanted = {key for key, kind in kinds.items() if of_collection.finalizer_of(kind)}
+    return [each for each in objects if id(type(each)) in wanted and not _is_pytests(each)]
+
+
+def _is_pytests(value: object) -> bool:
+    """The generators of hooks that are under way would unwind into a session that is not ours."""
+    if type(value) is not GeneratorType:
+        return False
+    code = value.gi_code
+    return code.co_name.startswith("pytest_") or not user_code.is_suites(code.co_filename)
+
+
+def _writes_to_a_standard_stream(value: Any) -> bool:
+    with contextlib.suppress(Exception):
+        return type(value) in (*_BUFFERS, io.FileIO) and value.fileno() <= 2
+    return False
+
+
+def _outermost_first(due: Sequence[object], among: Sequence[object]) -> list[object]:
+    """Each before those that it refers to, so that a gzip stream ends before its file is closed."""
+    shared = (type, ModuleType, FunctionType)
+    unseen = (
+        {id(each) for each in among if not issubclass(type(each), shared)} if due[1:] else set()
+    )
+    wanted, finished = set(map(id, due)), []
+    unseen |= wanted
+    stack: list[tuple[object, Iterator[object]]] = [(None, iter(due))]
+    while stack:
+        if (inner := next((x for x in stack[-1][1] if id(x) in unseen), None)) is not None:
+            unseen.remove(id(inner))
+            stack.append((inner, iter(gc.get_referents(inner))))
+        elif id(done := stack.pop()[0]) in wanted:
+            finished.append(done)
+    return finished[::-1]

@@ -1,0 +1,63 @@
+"""Tells the user's modules and native libraries from others. Every pytest run imports this."""
+
+from __future__ import annotations
+
+import functools
+import os
+import sys
+from types import ModuleType
+
+from pytest_distparallel.devices import VENDORS_PACKAGES
+from pytest_distparallel.internals.of_collection import namespace_of
+from pytest_distparallel.wire import lifetime
+from pytest_distparallel.wire.frames import is_users
+
+_SYSTEM = ("/lib/", "/lib64/", "/usr/", "/opt/")
+_PROJECT = os.getcwd() + os.sep
+# The installed folders that torch's own libraries come from, numpy's among them.
+_TORCHS = ("torch", "functorch", "numpy", "triton", *VENDORS_PACKAGES)
+# Linkers put the names that a library imports near its start.
+_SYMBOLS_SIZE = 1 << 22
+
+
+def is_suites(file: str) -> bool:
+    """Whether it is a test's, or part of a project that is not installed. torch never is."""
+    torch = file_of(sys.modules.get("torch"))
+    return is_users(file) and not (torch and file.startswith(os.path.dirname(torch) + os.sep))
+
+
+def file_of(module: object) -> str | None:
+    file = namespace_of(module).get("__file__")
+    return file if isinstance(file, str) else None
+
+
+def suite_modules() -> list[ModuleType]:
+    """In the order of their imports."""
+    modules = (module for name, module in list(sys.modules.items()) if name != "__main__")
+    return [module for module in modules if is_suites(file_of(module) or "<none>")]
+
+
+def native_libraries() -> list[str]:
+    """Those in this process that are not the system's, Python's, torch's or ours."""
+    names = {name for _, permissions, name in lifetime.memory_maps() if "x" in permissions}
+    ours = {file_of(m) for name, m in list(sys.modules.items()) if name.startswith("distparallel")}
+    return sorted(name for name in names - ours if ".so" in name and _is_foreign(name))
+
+
+def _is_foreign(library: str) -> bool:
+    _, is_installed, rest = library.rpartition("-packages/")
+    if is_installed:
+        return rest.partition("/")[0].partition(".")[0] not in _TORCHS
+    pythons = [os.path.realpath(prefix) + "/lib" for prefix in (sys.base_prefix, sys.prefix)]
+    is_systems = library.startswith(_SYSTEM) and not library.startswith(_PROJECT)
+    return is_suites(library) and not (is_systems or library.startswith(tuple(pythons)))
+
+
+@functools.cache
+def may_have_destructors(library: str) -> bool:
+    """An installed library has none to speak of unless it registers them with the C library."""
+    try:
+        with open(library, "rb") as file:
+            return is_suites(library) or b"__cxa_atexit" in file.read(_SYMBOLS_SIZE)
+    except OSError:
+        return True
