@@ -164,7 +164,8 @@ class Retirement:
         self._is_stuck = False
         pool.wait_until(lambda: not pending(), _PROBE_INTERVAL)
         while pending():
-            pool.probe(pool.living)
+            # A thread that wakes while Python is being finalised can abort the process.
+            pool.probe(pool.living - {r.rank for r in pool.records if r.has_let_go})
             pool.wait_until(lambda: not pending(), _PROBE_INTERVAL)
             if pool.serve_debuggers():
                 continue

@@ -6,6 +6,7 @@ import contextlib
 import os
 import random
 import sys
+import threading
 import weakref
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass
@@ -37,11 +38,11 @@ class ExitHandler:
 
 @dataclass
 class _Listing:
-    """A library went through the environment. tqdm does, in search of its own prefix."""
+    """A library went through the environment, perhaps for its own prefix or to start a program."""
 
     site: Frame
     name: Callable[[], object] = lambda: None
-    is_search: bool = False
+    is_harmless: bool = False
 
 
 class _TracedName(str):
@@ -50,8 +51,12 @@ class _TracedName(str):
     listing: _Listing
 
     def startswith(self, prefix: str | tuple[str, ...], *span: object) -> bool:
-        self.listing.is_search = not any(name.startswith(prefix) for name in RANK_VARIABLES)
+        self.listing.is_harmless = not any(name.startswith(prefix) for name in RANK_VARIABLES)
         return super().startswith(prefix, *span)  # type: ignore[arg-type]
+
+    def encode(self, encoding: str = "utf-8", errors: str = "strict") -> bytes:
+        self.listing.is_harmless = True
+        return super().encode(encoding, errors)
 
     def __reduce__(self) -> tuple[type[str], tuple[str]]:
         return str, (str(self),)
@@ -91,8 +96,8 @@ class CollectionWatch:
         self.held_before |= holdings.snapshot() - before
 
     def looks(self) -> dict[str, Frame]:
-        """A search for another prefix is none, unless it has left a copy behind."""
-        copies = [each.site for each in self._listings if not each.is_search or each.name()]
+        """A harmless listing is none, unless it has left a copy behind."""
+        copies = [each.site for each in self._listings if not each.is_harmless or each.name()]
         return ({EVERY_VARIABLE: copies[0]} if copies else {}) | self._looks
 
     def suite_exit_handler(self) -> Frame | None:
@@ -125,6 +130,9 @@ class CollectionWatch:
         arguments: tuple[object, ...],
         keywords: dict[str, object],
     ) -> None:
+        thread = getattr(function, "__self__", None)
+        if isinstance(thread, threading.Thread) and of_collection.is_needless_on_ranks(thread):
+            return
         cause = _cause_of(frame)
         # torch's only take back the operators that a module has defined.
         is_own = _is_suites(cause) and _package_of(_caller(frame)) != "torch"

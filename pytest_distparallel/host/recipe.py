@@ -19,7 +19,6 @@ from pytest_distparallel.wire.specs import PluginAddress, SpawnRecipe, WorkerRec
 _NEUTRAL_OPTIONS: dict[str, object] = {
     "cacheclear": False,
     "clean_alluredir": False,
-    "debug": None,
     "dist": "no",
     "distload": False,
     "htmlpath": None,
@@ -51,8 +50,9 @@ def write_recipe(
     on_cpu: bool,
 ) -> SpawnRecipe:
     config, manager = session.config, session.config.pluginmanager
-    # These two act before options can be changed in any other way.
+    # These act before options can be changed in any other way.
     extra = ["--capture=no"] * manager.has_plugin("capturemanager")
+    extra += [f"--debug={os.devnull}"] * bool(config.getoption("debug", None))
     extra += ["--no-cov"] * of_start_up.is_measuring_coverage(config)
     arguments = [str(argument) for argument in config.invocation_params.args]
     end = arguments.index("--") if "--" in arguments else len(arguments)

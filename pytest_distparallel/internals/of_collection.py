@@ -30,7 +30,8 @@ def watching_variables(
     class Watched(environ):
         def __getitem__(self, name: Any) -> Any:
             if isinstance(name, str | bytes):
-                look(os.fsdecode(name)[:], sys._getframe(1))
+                name = name[:]  # No longer of the class that `listing` gave it.
+                look(os.fsdecode(name), sys._getframe(1))
             return environ.__getitem__(self, name)
 
         def __iter__(self) -> Iterator[Any]:

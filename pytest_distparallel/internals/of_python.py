@@ -55,7 +55,7 @@ def innermost_frames() -> dict[int, FrameType]:
 def is_parked(frame: FrameType) -> bool:
     """Whether a thread with this innermost frame matters only if another thread wakes it."""
     module, function = frame.f_globals.get("__name__"), frame.f_code.co_name
-    if (module, function) == ("concurrent.futures.thread", "_worker"):
+    if (module, function) in (("concurrent.futures.thread", "_worker"), ("threading", "_shutdown")):
         return True
     if module not in _WAITING_MODULES:
         return False

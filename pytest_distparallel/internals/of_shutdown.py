@@ -21,6 +21,8 @@ _call_finalizer = ctypes.PYFUNCTYPE(None, ctypes.py_object)(
     ("PyObject_CallFinalizer", ctypes.pythonapi)
 )
 _native_handlers: list[object] = []
+# Its address stands for the library that has registered them.
+_OWNER = ctypes.c_int()
 
 
 def restart_exit_handlers() -> None:
@@ -76,7 +78,14 @@ def report_late_errors_to(hook: Callable[[Any], None]) -> None:
 def on_native_exit(handler: Callable[[], None]) -> None:
     """C's `exit` calls it after the handlers that are registered later, and before the others."""
     _native_handlers.append(ctypes.CFUNCTYPE(None, ctypes.c_void_p)(lambda _: handler()))
-    _libc["__cxa_atexit"](_native_handlers[-1], None, None)
+    _libc["__cxa_atexit"](_native_handlers[-1], None, ctypes.byref(_OWNER))
+
+
+def finalise_everything(status: int) -> NoReturn:
+    """Python's own way out. No handler of `on_native_exit` could run after it, so those run now."""
+    _libc["__cxa_finalize"](ctypes.byref(_OWNER))
+    ctypes.pythonapi.Py_Exit(status)
+    raise AssertionError("Py_Exit has returned")
 
 
 def flush_native_files() -> None:

@@ -119,13 +119,15 @@ class Shutdown:
             traceback.print_exc()
             status = 1
         self.link.flush_output()
-        libraries = user_code.native_libraries()
-        is_thorough = any(map(user_code.may_have_destructors, libraries))
-        if not self._is_sudden and (is_orderly or any(map(user_code.is_suites, libraries))):
-            self._quick_status = None if is_thorough else status
+        libraries = [] if self._is_sudden else user_code.native_libraries()
+        matters = user_code.may_have_destructors if is_orderly else user_code.is_suites
+        if any(map(matters, libraries)):
+            of_shutdown.finalise_everything(status)
+        self._quick_status = status
+        if is_orderly and not self._is_sudden:
             of_shutdown.exit_natively(status)
-        of_shutdown.flush_native_files()
-        of_python.exit_at_once(status)
+        self._skip_older_destructors()
+        raise AssertionError("the rank has not ended")
 
     def _finalise(self) -> None:
         """Globals are still there for the finalizers, as they are in Python's last collection."""

@@ -59,7 +59,7 @@ class RankRecord:
             case Race():
                 return replace(self, races=(*self.races, message))
             case m.Closing():
-                return replace(self, closing=message)
+                return replace(self, closing=message, position=None)
             case m.Warned():
                 return replace(self, warnings=(*self.warnings, message))
             case m.Raised():

@@ -138,12 +138,12 @@ def test_ranks_draw_their_own_numbers_and_lose_nothing_as_they_exit(project):
         import atexit, logging.handlers, os, random
         import numpy, pytest, torch, torch.distributed as dist
 
-        RANK, PARAMETER = os.environ["RANK"], random.random()
+        RANK, DRAWN = os.environ["RANK"], random.random()
         ran = []
         if RANK == "1":
             atexit.register(lambda: print(*ran, file=open("ran", "a"), flush=True))
-        log = logging.getLogger("suite")
-        log.addHandler(logging.handlers.MemoryHandler(9, target=logging.FileHandler(RANK)))
+        log, file = logging.getLogger("suite"), logging.FileHandler(RANK, delay=True)
+        log.addHandler(logging.handlers.MemoryHandler(9, target=file))
 
         def of_both(value):
             dist.all_gather_object(values := [None, None], value)
@@ -151,20 +151,14 @@ def test_ranks_draw_their_own_numbers_and_lose_nothing_as_they_exit(project):
 
         def test_unseeded():
             dist.init_process_group("gloo")
-            for value in random.random(), numpy.random.rand(), torch.rand(1, dtype=float).item():
+            for value in DRAWN, random.random(), numpy.random.rand(), torch.rand(9).sum().item():
                 assert len(set(of_both(value))) == 2
             ran.append("test_unseeded")
             log.warning("buffered")
         """,
-        test_world="""
-        import test_suite
-
-        def test_parameters_agree(world):
-            assert len(set(test_suite.of_both(test_suite.PARAMETER))) == 1
-        """,
     )
     run = project.run("--dist-all", "--dist-device=cpu", "--dist-world-size=2")
-    assert run.outcomes == {"test_unseeded": "passed", "test_parameters_agree": "passed"}
+    assert run.outcomes == {"test_unseeded": "passed"}
     assert re.search(r"rank 1 will be spawned .* test_suite.py:\d+ registers an exit", run.output)
     assert "rank 0 will be spawned" not in run.output
     assert (project.folder / "ran").read_text().split() == ["test_unseeded"]

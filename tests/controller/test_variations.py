@@ -1,4 +1,4 @@
-"""--dist-vary shows what equal ranks hide, and --dist-seed repeats it."""
+"""--dist-vary tries other seeds, hash orders and timings, and --dist-seed repeats it."""
 
 import re
 
@@ -28,11 +28,10 @@ def varied(tmp_path_factory):
     return project, run, draws(project)
 
 
-def test_the_default_misses_only_the_mistake_of_timing(project):
+def test_the_default_shows_the_mistakes_too(project):
     project.copy("alike_ranks")
     run = project.run(*OPTIONS, env=TWO_TEMPLATES)
-    missed = [name for name in run.cases if "faulty" in name and run.outcomes[name] == "passed"]
-    assert all("barrier" in name for name in missed)
+    assert {run.outcomes[name] for name in run.cases if "faulty" in name} == {"failed"}
     assert {run.outcomes[name] for name in run.cases if "faulty" not in name} == {"passed"}
 
 

@@ -44,8 +44,8 @@ def test_what_outlasts_the_deadline_is_cut_and_named(project):
     assert run.status == 1
     for cut in (
         'rank 1 had to be killed during the thread "saver"',
-        "rank 0 had to be killed during exit handlers (upload, test_it.py:10)",
-        "rank 0 had to be killed during a teardown (server, test_it.py:16)",
+        "rank 0 had to be killed during exit handlers (upload, test_it.py:11)",
+        "rank 0 had to be killed during a teardown (server, test_it.py:17)",
     ):
         assert f"{cut}: the deadline of 1.5 s had passed" in run.output
 

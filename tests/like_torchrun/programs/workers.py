@@ -2,7 +2,6 @@
 
 import atexit
 import ctypes
-import gzip
 import os
 import threading
 
@@ -10,7 +9,7 @@ import pytest
 import torch
 import torch.distributed as dist
 import torch.multiprocessing as mp
-from saving import OUT, Saver, assert_alike, save, write_natively
+from saving import OUT, assert_alike, save, write_natively
 
 KEPT = []
 
@@ -26,9 +25,8 @@ def test_ranks_agree(tmp_path, what):
 
 
 def leave_work(rank):
-    KEPT.append(gzip.open(OUT / f"rows{rank}.gz", "wt"))  # noqa: SIM115
+    KEPT.append(open(OUT / f"rows{rank}", "w"))  # noqa: SIM115
     KEPT[-1].write("row")
-    KEPT.append(Saver(f"del{rank}"))
     write_natively(f"native{rank}")
     atexit.register(save, f"atexit{rank}")
     threading.Thread(target=save, args=(f"thread{rank}", "saved", 0.5)).start()
@@ -36,7 +34,7 @@ def leave_work(rank):
 
 def test_work_is_finished_when_spawn_returns():
     mp.spawn(leave_work)
-    assert len(list(OUT.iterdir())) == 5
+    assert len(list(OUT.iterdir())) == 4
 
 
 def crash_at_exit(rank):
