@@ -20,6 +20,15 @@ def pytest_runtest_setup(item):
         built(announce=print)
 
 
+@pytest.fixture(autouse=True)
+def same_seed(request):
+    """In this folder's own distributed tests, each rank builds the same models for itself."""
+    if request.node.get_closest_marker("world"):
+        from pytest_distparallel.rank import seeds
+
+        seeds.seed(0)
+
+
 @pytest.fixture
 def project(tmp_path):
     """An empty folder in which to write tests and run pytest on them."""

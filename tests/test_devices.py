@@ -10,7 +10,9 @@ import torch
 from pytest_distparallel import devices
 from pytest_distparallel.controller.placement import Placement, apparent_machines
 from pytest_distparallel.controller.planning import Kind
+from pytest_distparallel.controller.templates import Templates
 from pytest_distparallel.devices import Device, DeviceError, Survey, select
+from pytest_distparallel.host.methods import StartMethod
 from pytest_distparallel.settings import Settings
 
 DEFAULTS = {"cpu": "gloo", "cuda": "nccl", "xpu": "xccl", "mps": "gloo", "hpu": "fake"}
@@ -199,7 +201,9 @@ def test_ipex_is_used_only_beside_its_own_torch(survey, ipex, expected):
 
 
 def specs_for(selection, size, config, leased=None):
-    placement = Placement(config, Settings(), selection, Path("base"))
+    placement = Placement(
+        config, Settings(), selection, Path("base"), Templates(StartMethod("fork"))
+    )
     return placement.specs(1, Kind(size), [0] * size, leased)
 
 

@@ -83,6 +83,11 @@ class CollectionWatch:
                 self._register, self._unregister, self.after_exit_handlers.close
             )
         )
+        for names, found in (
+            (of_collection.NATIVE_READS, lambda frame: self._look(EVERY_VARIABLE, frame)),
+            (of_collection.NATIVE_REGISTRATIONS, lambda frame: self._register(frame, int, (), {})),
+        ):
+            self._patches.callback(of_collection.watch_symbols(names, found))
         self._note_torch_seed()
 
     def stop(self) -> None:

@@ -9,12 +9,15 @@ import os
 import sys
 import threading
 import weakref
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Callable, Container, Iterator, Mapping
 from types import FrameType, ModuleType
 from typing import Any
 
 import pytest
 
+# The C library's functions that read a variable, and those that register an exit handler.
+NATIVE_READS = ("getenv", "secure_getenv")
+NATIVE_REGISTRATIONS = ("atexit", "on_exit", "__cxa_atexit")
 # The options of pytest and pytest-reportlog that name a file which stays open.
 _FILE_OPTIONS = ("debug", "log_file", "report_log")
 
@@ -25,7 +28,6 @@ def watching_variables(
 ) -> Iterator[None]:
     """`listing` gets the first name whenever all are listed, and returns what to give for it."""
     environ: Any = type(os.environ)
-    find_symbol = ctypes.CDLL.__getitem__
 
     class Watched(environ):
         def __getitem__(self, name: Any) -> Any:
@@ -42,22 +44,33 @@ def watching_variables(
                 look("*", sys._getframe(1))
             return iter(names)
 
-    def find_watched_symbol(library: ctypes.CDLL, name: Any) -> Any:
-        if name in ("getenv", "secure_getenv"):
-            look("*", sys._getframe(1))
-        return find_symbol(library, name)
-
     Watched.__name__ = environ.__name__
     watched = [each for each in (os.environ, os.environb) if type(each) is environ is not dict]
     for each in watched:
         each.__class__ = Watched
-    ctypes.CDLL.__getitem__ = find_watched_symbol  # type: ignore[method-assign]
     try:
         yield
     finally:
-        ctypes.CDLL.__getitem__ = find_symbol  # type: ignore[method-assign]
         for each in watched:
             each.__class__ = environ
+
+
+def watch_symbols(names: Container[str], found: Callable[[FrameType], None]) -> Callable[[], None]:
+    """Call `found(caller)` when ctypes is asked for such a function. Returns what stops that."""
+    original, is_on = ctypes.CDLL.__getitem__, [True]
+
+    def find(library: ctypes.CDLL, name: Any) -> Any:
+        if is_on and name in names:
+            found(sys._getframe(1))
+        return original(library, name)
+
+    def stop() -> None:
+        is_on.clear()
+        if ctypes.CDLL.__getitem__ is find:
+            ctypes.CDLL.__getitem__ = original  # type: ignore[method-assign]
+
+    ctypes.CDLL.__getitem__ = find  # type: ignore[assignment, method-assign]
+    return stop
 
 
 @contextlib.contextmanager

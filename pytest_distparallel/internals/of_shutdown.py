@@ -20,9 +20,6 @@ _finalize: Any = weakref.finalize
 _call_finalizer = ctypes.PYFUNCTYPE(None, ctypes.py_object)(
     ("PyObject_CallFinalizer", ctypes.pythonapi)
 )
-_native_handlers: list[object] = []
-# Its address stands for the library that has registered them.
-_OWNER = ctypes.c_int()
 
 
 def restart_exit_handlers() -> None:
@@ -75,23 +72,11 @@ def report_late_errors_to(hook: Callable[[Any], None]) -> None:
     sys.unraisablehook, threading.excepthook = hook, lambda _: None
 
 
-def on_native_exit(handler: Callable[[], None]) -> None:
-    """C's `exit` calls it after the handlers that are registered later, and before the others."""
-    _native_handlers.append(ctypes.CFUNCTYPE(None, ctypes.c_void_p)(lambda _: handler()))
-    _libc["__cxa_atexit"](_native_handlers[-1], None, ctypes.byref(_OWNER))
-
-
 def finalise_everything(status: int) -> NoReturn:
-    """Python's own way out. No handler of `on_native_exit` could run after it, so those run now."""
-    _libc["__cxa_finalize"](ctypes.byref(_OWNER))
+    """Python's own way out, from wherever the stack is."""
     ctypes.pythonapi.Py_Exit(status)
     raise AssertionError("Py_Exit has returned")
 
 
 def flush_native_files() -> None:
     _libc.fflush(None)
-
-
-def exit_natively(status: int) -> NoReturn:
-    _libc.exit(status)
-    raise AssertionError("exit has returned")

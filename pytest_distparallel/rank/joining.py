@@ -12,6 +12,7 @@ import torch.distributed as dist
 from pytest_distparallel.devices import CPU_BACKEND_CLASS
 from pytest_distparallel.internals import of_torch, torch_originals
 from pytest_distparallel.rank import master_port
+from pytest_distparallel.rank.comms.breaking_off import break_off_waits
 from pytest_distparallel.rank.scheduling import making_patient_threads
 from pytest_distparallel.wire.specs import RankSpec
 from pytest_distparallel.world import World
@@ -59,6 +60,9 @@ def join(config: pytest.Config, spec: RankSpec, world: World, listener: int) -> 
             world.group.bound_device_id = None
 
 
-def leave() -> None:
+def leave(is_in_step: bool) -> None:
+    """Groups that are left to the destructors can abort the process, or wait for ever."""
+    if not is_in_step:
+        break_off_waits()
     if of_torch.live_groups():
         torch_originals.dist.destroy_process_group()

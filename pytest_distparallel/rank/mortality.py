@@ -60,7 +60,7 @@ class ExitForReal:
             if not isinstance(error.code, int | None):
                 print(error.code, file=sys.stderr)
             self._link.end_if_child(error)
-            self._shutdown.run(of_python.status_for(error), is_orderly=False)
+            self._shutdown.run(of_python.status_for(error))
         return (yield)
 
     def _report_failure(

@@ -61,11 +61,11 @@ def serve(
         rank = Rank(session, tests, spec, shutdown, seeded, save_coverage)
     except (Exception, pytest.fail.Exception, pytest.skip.Exception, SystemExit) as error:
         shutdown.link.send(start_failure(error))
-        shutdown.run(is_orderly=False)
+        shutdown.run()
     with contextlib.suppress(EOFError):
         shutdown.link.send(m.Ready())
         rank.obey()
-    shutdown.run(is_orderly=False)
+    shutdown.run()
 
 
 class Rank:
@@ -266,7 +266,7 @@ class Rank:
         shutdown.join_threads()
         self._outside_a_test()
         self._finish(then="exiting")
-        shutdown.run(let_go=functools.partial(self._let_go, order), is_orderly=not order.alone)
+        shutdown.run(let_go=functools.partial(self._let_go, order))
 
     def _finish_session(self, status: int) -> None:
         __tracebackhide__ = True
@@ -277,15 +277,16 @@ class Rank:
         if session.exitstatus and not status:
             pytest.fail(f"pytest_sessionfinish set the exit status to {session.exitstatus}", False)
 
-    def _let_go(self, order: m.Stop) -> None:
-        """Groups that are left to the destructors can abort the process."""
+    def _let_go(self, order: m.Stop, has_destructors: bool) -> bool:
+        """Returns whether they may run. They would wait for a device that is stuck."""
         self._save_coverage()
-        if not order.alone:
+        if may_run := has_destructors and not (order.alone and self._asynchronous):
             self._link.send(m.Closing("the closing of its process groups"))
-            joining.leave()
+            joining.leave(is_in_step=not order.alone)
         self._link.send(m.Closing("native destructors", has_let_go=True))
         if self.world.rank == 0 and self.world.size > 1:
             self._await(m.Release)
+        return may_run
 
     def _await(self, kind: type[Word]) -> Word:
         while not isinstance(word := self._link.commands.receive(), kind):

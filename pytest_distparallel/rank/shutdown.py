@@ -69,9 +69,9 @@ class Shutdown:
         self._inheritance: Inheritance | None = None
         self._inherited_finalizers: list[weakref.finalize[Any, Any]] = []
         self._is_sudden = False
-        self._quick_status: int | None = None
+        self._has_native_handler = False
+        of_collection.watch_symbols(of_collection.NATIVE_REGISTRATIONS, self._note_native_handler)
         gc.freeze()
-        of_shutdown.on_native_exit(self._skip_older_destructors)
 
     def inherit(self, inheritance: Inheritance) -> None:
         self._inheritance, self._inherited_finalizers = inheritance, of_shutdown.finalizers()
@@ -102,10 +102,9 @@ class Shutdown:
         self.link.send(m.Closing(what))
         of_shutdown.run_exit_handlers()
 
-    def run(
-        self, status: int = 0, let_go: Callable[[], None] = lambda: None, is_orderly: bool = True
-    ) -> NoReturn:
-        """`let_go` comes after all of the user's Python. Unless `is_orderly`, calls are stuck."""
+    def run(self, status: int = 0, let_go: Callable[[bool], bool] = lambda _: False) -> NoReturn:
+        """`let_go` is told whether native destructors are due, and says whether they may run."""
+        is_thorough = False
         try:
             if self.unconfigure:
                 self.unconfigure()
@@ -114,20 +113,23 @@ class Shutdown:
             if not self._is_sudden:
                 self.link.send(m.Closing("finalizers"))
                 self._finalise()
-            let_go()
+            is_thorough = let_go(not self._is_sudden and self._has_native_destructors())
         except BaseException:
             traceback.print_exc()
             status = 1
         self.link.flush_output()
-        libraries = [] if self._is_sudden else user_code.native_libraries()
-        matters = user_code.may_have_destructors if is_orderly else user_code.is_suites
-        if any(map(matters, libraries)):
+        if is_thorough:
             of_shutdown.finalise_everything(status)
-        self._quick_status = status
-        if is_orderly and not self._is_sudden:
-            of_shutdown.exit_natively(status)
-        self._skip_older_destructors()
-        raise AssertionError("the rank has not ended")
+        of_shutdown.flush_native_files()
+        of_python.exit_at_once(status)
+
+    def _note_native_handler(self, _caller: object) -> None:
+        self._has_native_handler = True
+
+    def _has_native_destructors(self) -> bool:
+        """Besides torch's. They run together, and torch's crash while Python is alive."""
+        libraries = user_code.native_libraries()
+        return self._has_native_handler or any(map(user_code.may_have_destructors, libraries))
 
     def _finalise(self) -> None:
         """Globals are still there for the finalizers, as they are in Python's last collection."""
@@ -147,11 +149,6 @@ class Shutdown:
         for module in reversed(user_code.suite_modules()):
             of_shutdown.empty(module)
         gc.collect()
-
-    def _skip_older_destructors(self) -> None:
-        if self._quick_status is not None:
-            of_shutdown.flush_native_files()
-            of_python.exit_at_once(self._quick_status)
 
     def _warn(self, unraisable: Any) -> None:
         error = unraisable.exc_value

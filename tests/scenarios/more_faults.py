@@ -110,6 +110,7 @@ def never_ends():
     time.sleep(1000)
 
 
+@pytest.mark.world(timeout=2)
 def test_failure_with_endless_teardown(world, never_ends):
     raise ValueError("the real cause")
 

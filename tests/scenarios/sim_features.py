@@ -150,6 +150,7 @@ def test_what_cuda_refuses_in_every_form(world):
 
 
 def test_synchronized_batch_norm_matches_one_over_the_whole_batch(world):
+    torch.manual_seed(0)
     whole, x = nn.BatchNorm1d(3), torch.randn(5, 3, 4, requires_grad=True)
     nn.init.normal_(whole.weight)
     synced = nn.SyncBatchNorm.convert_sync_batchnorm(copy.deepcopy(whole)).to(world.device)
