@@ -140,7 +140,7 @@ def _take_on(command, folder, env):
     libc.getenv.restype = ctypes.c_void_p
     assert len(env[MARK]) == MARK_LENGTH
     ctypes.memmove(libc.getenv(MARK.encode()), env[MARK].encode(), MARK_LENGTH)
-    for name in ("TMPDIR", "PYTHONHASHSEED"):
+    for name in ("TMPDIR", "PYTHONHASHSEED", "TORCHINDUCTOR_CACHE_DIR"):
         os.environ.pop(name, None)
     os.environ.update(env)
     sys.orig_argv, sys.argv = command, command[2:]
@@ -150,6 +150,8 @@ def _take_on(command, folder, env):
     tempfile.tempdir = None
     multiprocessing.process.ORIGINAL_DIR = os.getcwd()
     sys.modules["torch"].default_generator.seed()
+    numpy_random = importlib.import_module("numpy.random")
+    numpy_random.set_bit_generator(numpy_random.MT19937())
 
 
 def _main(descriptor, *modules):

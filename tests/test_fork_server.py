@@ -70,7 +70,7 @@ def test_forks_draw_different_random_numbers(project):
 @pytest.mark.parametrize(
     "options",
     [
-        {"env": {"PYTHONHASHSEED": "1"}},
+        {"env": {"PYTHONHASHSEED": "2"}},
         {"env": {"OMP_NUM_THREADS": "1"}},
         {"env": {"HOME": "/absent"}},
         {"launcher": (sys.executable, "-u")},

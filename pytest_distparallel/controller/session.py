@@ -297,9 +297,8 @@ class _Controller:
         )
         config.pluginmanager.register(dispatcher, "distparallel-dispatcher")
         if borrowers or marking.may_borrow_ranks(settings):
-            lender = lending.Lender(
-                borrowers, dispatcher, selection, settings, self._watch.read_by_libraries, supply
-            )
+            kept = self._watch.read_by_libraries()
+            lender = lending.Lender(borrowers, dispatcher, selection, settings, kept, supply)
             config.pluginmanager.register(lender, lending.PLUGIN_NAME)
         runs_nothing = len(dispatched) == len(self._session.items)
         if runs_nothing and self._hazards.owned and not session_end.suite_hears_reports(config):

@@ -71,8 +71,7 @@ class CollectionWatch:
         # Each variable that was looked at, with the first place.
         self._looks: dict[str, Frame] = {}
         self._listings: list[_Listing] = []
-        # Those whose value a library may have kept.
-        self.read_by_libraries: set[str] = set()
+        self._read_by_libraries: set[str] = set()
         self.exit_handlers: list[ExitHandler] = []
         # It runs after all of the suite's exit handlers.
         self.after_exit_handlers = contextlib.ExitStack()
@@ -101,9 +100,15 @@ class CollectionWatch:
         self.held_before |= holdings.snapshot() - before
 
     def looks(self) -> dict[str, Frame]:
-        """A harmless listing is none, unless it has left a copy behind."""
-        copies = [each.site for each in self._listings if not each.is_harmless or each.name()]
-        return ({EVERY_VARIABLE: copies[0]} if copies else {}) | self._looks
+        return {EVERY_VARIABLE: site for site in self._copies()[:1]} | self._looks
+
+    def read_by_libraries(self) -> set[str]:
+        """The variables whose value a library may have kept."""
+        return self._read_by_libraries.union(os.environ if self._copies() else ())
+
+    def _copies(self) -> list[Frame]:
+        """A harmless listing is none, unless it has left its names behind."""
+        return [each.site for each in self._listings if not each.is_harmless or each.name()]
 
     def suite_exit_handler(self) -> Frame | None:
         """Where the suite has registered one that is still due."""
@@ -116,7 +121,7 @@ class CollectionWatch:
         if _package_of(cause) != "pytest_distparallel":
             self._looks.setdefault(name, _site(cause if _is_suites(cause) else _caller(frame)))
             if not _is_suites(cause):
-                self.read_by_libraries.add(name)
+                self._read_by_libraries.add(name)
 
     def _list(self, first_name: str, frame: FrameType) -> str:
         cause = _cause_of(frame)
@@ -150,7 +155,7 @@ class CollectionWatch:
     def _note_torch_seed(self) -> None:
         # torch reads variables until its import ends, so this comes before anything can seed it.
         if self.first_torch_seed is None and "torch" in sys.modules:
-            generator = vars(sys.modules["torch"]).get("default_generator")
+            generator = of_collection.namespace_of(sys.modules["torch"]).get("default_generator")
             self.first_torch_seed = generator and generator.initial_seed()
 
 

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import contextlib
 import gc
+import mmap
 import os
 import re
 import sys
@@ -29,7 +30,6 @@ from pytest_distparallel.wire.specs import Hazards
 
 _NAMES = "|".join(sorted(RANK_VARIABLES))
 _IN_SOURCE = re.compile(f"""["']({_NAMES})["']""".encode())
-_IN_BINARY = re.compile(f"({_NAMES})\0".encode())
 _LOST = "which a fork would lose or share"
 
 
@@ -83,9 +83,20 @@ def _look_at(config: pytest.Config, watch: CollectionWatch, variables: Set[str])
             what = "copies the environment" if name == EVERY_VARIABLE else f"reads {name}"
             return f"{_place(config, site)} {what} {own_answer}"
     # Its reads cannot be seen.
-    for library in filter(user_code.is_suites, user_code.native_libraries()):
-        if found := _search(_IN_BINARY, library):
+    for library in user_code.native_libraries():
+        if found := _variable_named_in(library):
             return f"{os.path.basename(library)} may read {found} {own_answer}"
+    return None
+
+
+def _variable_named_in(library: str) -> str | None:
+    # A library can have hundreds of megabytes, and RANK finds LOCAL_RANK too.
+    endings = {"RANK", "WORLD_SIZE"}
+    endings |= {name for name in RANK_VARIABLES if not name.endswith(tuple(endings))}
+    with contextlib.suppress(OSError, ValueError), open(library, "rb") as file:
+        content = mmap.mmap(file.fileno(), 0, access=mmap.ACCESS_READ)
+        if content.find(b"getenv") >= 0:
+            return next((n for n in sorted(endings) if content.find(f"{n}\0".encode()) >= 0), None)
     return None
 
 
@@ -100,14 +111,13 @@ def may_have_looked_earlier(watch: CollectionWatch) -> bool:
     }
     modules = (name for name in watch.earlier_modules if name.partition(".")[0] not in skipped)
     files = filter(None, (user_code.file_of(sys.modules.get(name)) for name in modules))
-    return any(_search(_IN_SOURCE, file) for file in files if file.endswith(".py"))
+    return any(_names_a_variable(file) for file in files if file.endswith(".py"))
 
 
-def _search(pattern: re.Pattern[bytes], file: str) -> str | None:
+def _names_a_variable(source: str) -> bool:
     with contextlib.suppress(OSError):
-        found = pattern.search(Path(file).read_bytes())
-        return found[1].decode() if found else None
-    return None
+        return bool(_IN_SOURCE.search(Path(source).read_bytes()))
+    return False
 
 
 def _place(config: pytest.Config, site: Frame) -> str:

@@ -8,6 +8,7 @@ import ctypes
 import os
 import sys
 import threading
+import traceback
 import weakref
 from collections.abc import Callable, Container, Iterator, Mapping
 from types import FrameType, ModuleType
@@ -28,16 +29,21 @@ def watching_variables(
 ) -> Iterator[None]:
     """`listing` gets the first name whenever all are listed, and returns what to give for it."""
     environ: Any = type(os.environ)
+    # `items()` and `dict()` look up the very names that were listed, which is no further look.
+    listed: list[Any] = []
 
     class Watched(environ):
         def __getitem__(self, name: Any) -> Any:
             if isinstance(name, str | bytes):
+                is_listed = hasattr(name, "listing") or any(name is each for each in listed)
                 name = name[:]  # No longer of the class that `listing` gave it.
-                look(os.fsdecode(name), sys._getframe(1))
+                if not is_listed:
+                    look(os.fsdecode(name), sys._getframe(1))
             return environ.__getitem__(self, name)
 
         def __iter__(self) -> Iterator[Any]:
             names = list(environ.__iter__(self))
+            listed[:] = names[1:]
             if names and isinstance(names[0], str):
                 names[0] = listing(names[0], sys._getframe(1))
             else:
@@ -61,7 +67,9 @@ def watch_symbols(names: Container[str], found: Callable[[FrameType], None]) -> 
 
     def find(library: ctypes.CDLL, name: Any) -> Any:
         if is_on and name in names:
-            found(sys._getframe(1))
+            # Several watches may be on.
+            stack = (frame for frame, _ in traceback.walk_stack(sys._getframe()))
+            found(next(frame for frame in stack if frame.f_code is not find.__code__))
         return original(library, name)
 
     def stop() -> None:

@@ -17,6 +17,10 @@ def add_deepspeed(project, *names):
     source = PROJECTS / "deepspeed"
     shutil.copy(source / "harness.py", project.folder)
     shutil.copy(source / "hooks.py", project.folder / "conftest.py")
+    installed = project.folder / "site-packages"
+    installed.mkdir(exist_ok=True)
+    (installed / "library.py").write_text("import os\nKEPT = os.getenv('ADOPTED_OF_A_LIBRARY')")
+    (project.folder / "pytest.ini").write_text("[pytest]\npythonpath = site-packages")
     for name in names:
         shutil.copy(source / f"{name}.py", project.folder / f"test_ds_{name}.py")
 

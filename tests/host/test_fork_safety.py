@@ -50,6 +50,7 @@ HARMLESS = [
     "torch.library.define('harmless::operator', '() -> ()')",
     "os.getenv('HOME')",
     "library('[k for k in dict(os.environ) if k.startswith(\"OWN_\")]')",
+    "library('[v for k, v in os.environ.items() if k.startswith(\"OWN_\")]')",
     "library('import atexit; atexit.register(print)')",
 ]
 TRIALS = """
@@ -87,7 +88,7 @@ TRIALS = """
 def found(module_project):
     (module_project.folder / "sources").write_text(json.dumps([*OWNED, *BY_RANK, *HARMLESS]))
     module_project.write(test_trials=TRIALS)
-    assert module_project.run().status == 0
+    assert module_project.run(env={"MASTER_ADDR": "localhost"}).status == 0
     return dict(map(json.loads, (module_project.folder / "found").read_text().splitlines()))
 
 
@@ -160,14 +161,16 @@ def test_a_plugin_that_reads_rank_as_it_loads(project, order):
 
 
 @pytest.mark.skipif(not shutil.which("c++"), reason="needs a C++ compiler")
-def test_the_suites_native_code_that_reads_rank_as_it_loads(project):
+@pytest.mark.parametrize("folder", ["build", "site-packages"])
+def test_native_code_that_reads_rank_as_it_loads(project, folder):
+    (project.folder / folder).mkdir()
     source = '#include <cstdlib>\nextern "C" { const char* rank = getenv("RANK"); }'
-    compiler = ["c++", "-shared", "-fPIC", "-o", "own.so", "-x", "c++", "-"]
+    compiler = ["c++", "-shared", "-fPIC", "-o", f"{folder}/own.so", "-x", "c++", "-"]
     subprocess.run(compiler, input=source, text=True, cwd=project.folder, check=True)
     project.write(
-        test_it="""
+        test_it=f"""
             import ctypes
-            RANK = ctypes.c_char_p.in_dll(ctypes.CDLL("./own.so"), "rank").value
+            RANK = ctypes.c_char_p.in_dll(ctypes.CDLL("{folder}/own.so"), "rank").value
 
             def test_it(world):
                 assert RANK == b"0"

@@ -77,7 +77,7 @@ def run(module_project):
     (installed / "library.py").write_text(
         'import tempfile\nFOLDER = tempfile.TemporaryDirectory(dir=".", prefix="made-at-import")'
     )
-    return module_project.run(*TWO, "-o", "pythonpath=site-packages")
+    return module_project.run(*TWO, "-o", "pythonpath=site-packages", new_interpreter=True)
 
 
 def test_auto_says_why_it_chose_forkserver(run):

@@ -4,14 +4,13 @@ import os
 import time
 
 import harness
+import library  # noqa: F401
 import pytest
 import torch
 import torch.distributed as dist
 from harness import DistributedFixture, DistributedTest
 
 FLAVOUR = os.environ.get("ADOPTED_FLAVOUR")
-# As far as anyone can tell, the function keeps what it has read.
-os.path.expandvars("$ADOPTED_OF_A_LIBRARY")
 seen = []
 
 
