@@ -16,7 +16,7 @@ import pytest
 
 from pytest_distparallel.host import holdings
 from pytest_distparallel.internals import of_collection
-from pytest_distparallel.rank.user_code import is_suites
+from pytest_distparallel.rank.user_code import is_librarys, is_suites
 from pytest_distparallel.wire import rank_variables
 from pytest_distparallel.wire.frames import Frame, is_runner
 
@@ -100,7 +100,8 @@ class CollectionWatch:
         self.held_before |= holdings.snapshot() - before
 
     def looks(self) -> dict[str, Frame]:
-        return {EVERY_VARIABLE: site for site in self._copies()[:1]} | self._looks
+        copies = self._copies()
+        return ({EVERY_VARIABLE: copies[0]} if copies else {}) | self._looks
 
     def read_by_libraries(self) -> set[str]:
         """The variables whose value a library may have kept."""
@@ -120,7 +121,7 @@ class CollectionWatch:
         cause = _cause_of(frame)
         if _package_of(cause) != "pytest_distparallel":
             self._looks.setdefault(name, _site(cause if _is_suites(cause) else _caller(frame)))
-            if not _is_suites(cause):
+            if is_librarys(cause.f_code.co_filename):
                 self._read_by_libraries.add(name)
 
     def _list(self, first_name: str, frame: FrameType) -> str:

@@ -101,7 +101,7 @@ def _for_workers(config: pytest.Config, watch: CollectionWatch, device: str | No
     libraries = [
         name
         for name, file in files.items()
-        if file and not user_code.is_suites(file) and name not in watch.earlier_modules
+        if file and user_code.is_librarys(file) and name not in watch.earlier_modules
         if name.partition(".")[0] not in sys.stdlib_module_names and "pytest" not in name
     ]
     options = {name: config.getoption(name) for name in _WORKERS_OPTIONS if name in config.option}

@@ -25,6 +25,11 @@ def run_protocol(item: pytest.Item, nextitem: pytest.Item | None) -> None:
     runner.runtestprotocol(item, nextitem=nextitem)
 
 
+def stop_post_mortems(config: pytest.Config) -> None:
+    if config.pluginmanager.has_plugin("pdbinvoke"):
+        config.pluginmanager.unregister(name="pdbinvoke")
+
+
 def late_report(item: pytest.Item, call: pytest.CallInfo[None]) -> pytest.TestReport:
     """For a test whose protocol has broken off. Some plugins' hooks fail then, and are left out."""
     # pytest has dropped the test's arguments, and plugins expect a mapping.

@@ -12,7 +12,7 @@ from pytest_distparallel.internals.originals import ctypes, faulthandler, os, si
 from pytest_distparallel.wire import lifetime
 from pytest_distparallel.wire.channel import Channel
 from pytest_distparallel.wire.codec import Message, encode_in_run
-from pytest_distparallel.wire.messages import Input, NeedInput
+from pytest_distparallel.wire.messages import Input, NeedInput, Unwind
 from pytest_distparallel.wire.specs import RankSpec
 
 _libc = ctypes.CDLL(None)
@@ -144,7 +144,7 @@ class _DebuggerInput(io.TextIOBase):
         if of_python.frame_at(1).f_globals.get("__name__") not in ("cmd", "pdb", "code"):
             self.read()
         self._link.send(NeedInput())
-        answer = self._link.commands.receive()
+        answer = self._link.commands.receive(leaving=(Unwind,))
         return answer.line if isinstance(answer, Input) else ""
 
     def read(self, size: int | None = -1) -> str:

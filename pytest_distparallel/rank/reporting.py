@@ -103,6 +103,9 @@ class Reporter:
         self._link.end_if_child(call.excinfo and call.excinfo.value)
         if call.excinfo and not call.excinfo.errisinstance(pytest.skip.Exception):
             self._link.send(Raised())
+            # The controller has broken this rank's waits off, and the cause has had its prompt.
+            if self._ledger.refuses_calls:
+                of_pytest.stop_post_mortems(self._config)
         report = yield
         # Read afterwards: pytest's unittest support fills it in only now.
         self._note_exception(call)

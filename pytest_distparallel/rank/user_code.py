@@ -26,6 +26,13 @@ def is_suites(file: str) -> bool:
     return is_users(file) and not (torch and file.startswith(os.path.dirname(torch) + os.sep))
 
 
+def is_librarys(file: str) -> bool:
+    """A file of tests is no library's even if it is installed, as torch's distributed_test is."""
+    name = os.path.basename(file)
+    is_test = name == "conftest.py" or name.startswith("test_") or name.endswith("_test.py")
+    return not (is_test or is_suites(file))
+
+
 def file_of(module: object) -> str | None:
     file = namespace_of(module).get("__file__")
     return file if isinstance(file, str) else None

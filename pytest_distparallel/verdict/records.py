@@ -83,7 +83,7 @@ class RankRecord:
             case m.TimeLimit():
                 return replace(self, time_limit=message)
             case m.ExitRequested():
-                return replace(self, exit_request=message)
+                return replace(self, exit_request=message, needs_input=False)
             case m.NeedInput():
                 return replace(self, needs_input=True)
             case m.Paused():

@@ -72,8 +72,11 @@ class Channel:
         self._partial.append(rest)
         return lines
 
-    def receive(self) -> Message:
-        """Wait for the next message. Do not mix with `read`."""
-        while not self._unread:
+    def receive(self, leaving: tuple[type[Message], ...] = ()) -> Message:
+        """Wait for the next message, and keep those of some kinds for later. Do not also `read`."""
+        while True:
+            for index, message in enumerate(self._unread):
+                if not isinstance(message, leaving):
+                    del self._unread[index]
+                    return message
             self._unread.extend(self.read())
-        return self._unread.popleft()

@@ -21,7 +21,6 @@ TESTS = """
     import gc, os, pathlib, threading, time, pytest, torch, torch.distributed as dist
     from conftest import probes
     from pytest_distparallel.rank.comms.position import Responder
-    from pytest_distparallel.rank.link import Link
 
     def wait_for(condition):
         while not condition():
@@ -39,8 +38,8 @@ TESTS = """
         wait_for(lambda: len(probes) > 2 and threading.active_count() == 1)
 
     def test_closes_the_channel(world):
-        os.dup2(os.open(os.devnull, os.O_RDONLY), the(Link).descriptors.probes)
         responder = the(Responder)
+        os.dup2(os.open(os.devnull, os.O_RDONLY), responder._link.descriptors.probes)
         wait_for(lambda: responder.failure)
 
     def test_deadlock(world):
