@@ -13,9 +13,9 @@ from pathlib import Path
 import pytest
 
 
-@pytest.hookimpl(tryfirst=True)
-def pytest_sessionfinish(session: pytest.Session) -> None:
-    terminal = session.config.pluginmanager.get_plugin("terminalreporter")
+def pytest_terminal_summary(config: pytest.Config) -> None:
+    # Not in pytest_sessionfinish, for which ranks would be spawned.
+    terminal = config.pluginmanager.get_plugin("terminalreporter")
     outcomes: dict[str, str] = {}
     durations: dict[str, float] = {}
     for category, reports in sorted(terminal.stats.items()) if terminal else ():
@@ -32,5 +32,5 @@ def pytest_sessionfinish(session: pytest.Session) -> None:
     ]
     if outcomes:
         record = {"outcomes": outcomes, "durations": durations, "sources": [*filter(None, sources)]}
-        path = Path(session.config.invocation_params.dir, f"record-{os.getpid()}.json")
+        path = Path(config.invocation_params.dir, f"record-{os.getpid()}.json")
         path.write_text(json.dumps(record))
