@@ -42,6 +42,9 @@ def finish(
 ) -> None:
     """A fork has not configured its plugins, so it is not to undo that."""
     __tracebackhide__ = True
+    session.exitstatus = status
+    if not plugins:
+        return
     config, manager = session.config, session.config.pluginmanager
     others = [plugin for plugin in manager.get_plugins() if plugin not in plugins]
     manager.subset_hook_caller("pytest_sessionfinish", others)(session=session, exitstatus=status)
@@ -49,6 +52,8 @@ def finish(
         # Ahead of the others, since it may stop a thread that the rank is about to wait for.
         manager.subset_hook_caller("pytest_unconfigure", others)(config=config)
         of_pytest.remove_hooks(config, lambda h, p: h == "pytest_unconfigure" and p in plugins)
+    if session.exitstatus and not status:
+        pytest.fail(f"pytest_sessionfinish set the exit status to {session.exitstatus}", False)
 
 
 def suite_hooks(config: pytest.Config) -> Iterator[tuple[str, str]]:

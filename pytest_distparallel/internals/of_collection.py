@@ -77,7 +77,7 @@ def watch_symbols(names: Container[str], found: Callable[[FrameType], None]) -> 
         if ctypes.CDLL.__getitem__ is find:
             ctypes.CDLL.__getitem__ = original  # type: ignore[method-assign]
 
-    ctypes.CDLL.__getitem__ = find  # type: ignore[assignment, method-assign]
+    ctypes.CDLL.__getitem__ = find  # type: ignore[method-assign]
     return stop
 
 

@@ -261,21 +261,13 @@ class Rank:
         self._ledger.refuses_calls |= order.alone
         self._outside_a_test(functools.partial(self._leave_scopes, 0), gc.collect)
         self._link.send(m.Closing("the hooks that end its session"))
-        self._outside_a_test(functools.partial(self._finish_session, order.status))
+        arguments = self._session, self._finishing, order.status, bool(shutdown.unconfigure)
+        self._outside_a_test(functools.partial(session_end.finish, *arguments))
         self._responder.phase = STOPPING
         shutdown.join_threads()
         self._outside_a_test()
         self._finish(then="exiting")
         shutdown.run(let_go=functools.partial(self._let_go, order))
-
-    def _finish_session(self, status: int) -> None:
-        __tracebackhide__ = True
-        session = self._session
-        session.exitstatus = status
-        if self._finishing:
-            session_end.finish(session, self._finishing, status, bool(self._shutdown.unconfigure))
-        if session.exitstatus and not status:
-            pytest.fail(f"pytest_sessionfinish set the exit status to {session.exitstatus}", False)
 
     def _let_go(self, order: m.Stop, has_destructors: bool) -> bool:
         """Returns whether they may run. They would wait for a device that is stuck."""
