@@ -129,10 +129,9 @@ class Rank:
         value = variations.random_seed(spec.variation, spec.rank)
         if spec.variation is None:
             randomly.differ_by_rank(config, spec.rank)
-            seeds.seed_the_rest(value, seeded, device)
         else:
             randomly.leave_seeds_alone(config)
-            seeds.seed(value)
+        seeds.seed_the_rest(value, seeded, device)
         self._watch_draws(value)
 
     def _watch_draws(self, seed: int) -> None:

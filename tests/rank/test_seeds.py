@@ -75,6 +75,12 @@ def test_a_seed_at_import_holds_for_its_own_generator(project, two_ranks, at_imp
     assert agreement(project, "first") == alike
 
 
+def test_a_seed_at_import_holds_in_a_variation(project):
+    project.write(test_it=f"{RECORDS}\n    torch.manual_seed(0)")
+    project.run("--dist-device=cpu", "--dist-world-size=2", "--dist-vary=1", "-k", "test_first")
+    assert agreement(project, "first") == [False, False, True, True]
+
+
 def test_pytest_randomlys_seed_differs_by_rank_and_repeats(project):
     project.write(test_it=RECORDS)
     runs = []
