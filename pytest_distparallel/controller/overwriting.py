@@ -1,78 +1,92 @@
-"""Keeps a pytest process that has run no test from writing over what its ranks have saved.
+"""Files that several processes of a run write in turn, as each ends or imports the suite.
 
-It has imported the suite too, so it has the same exit handlers and open files, but no results.
+Under torchrun a rank is one process. Here it may be replaced, and the pytest process ends last,
+with the same exit handlers and open files but perhaps with no results.
 """
 
 from __future__ import annotations
 
 import atexit
 import contextlib
-import fcntl
 import os
 import stat
 import sys
-import time
-from collections.abc import Generator, Iterator
+import tempfile
+from collections.abc import Generator, Iterable
 from pathlib import Path
-from typing import Any
 
 import pytest
 
 from pytest_distparallel.host import holdings
 from pytest_distparallel.host.collection_watch import CollectionWatch
 
-# File times come from a clock that lags by up to a tick.
-_TICK = 0.02
+# A file's versions are held in memory.
+_LARGEST = 1 << 26
 
 
 class RanksFiles:
     """A pytest plugin."""
 
-    def __init__(self, watch: CollectionWatch) -> None:
-        self._watch, self._began = watch, time.time() - _TICK
-        self._kept: dict[Path, bytes] | None = None
-        sys.addaudithook(self._before_write)
+    def __init__(self, watch: CollectionWatch, has_results: bool) -> None:
+        """`has_results` if this process has run tests, or the suite hears of reports here."""
+        self._watch, self._has_results = watch, has_results
+        # Oldest first.
+        self._versions: dict[Path, list[bytes]] = {}
+
+    def remember(self, paths: Iterable[str]) -> None:
+        """When the ranks that wrote them have ended."""
+        for path in map(Path, paths):
+            if content := _content_of(path):
+                versions = self._versions.setdefault(path, [])
+                versions[:] = [*(each for each in versions if each not in content), content]
 
     @pytest.hookimpl(wrapper=True, trylast=True)
     def pytest_sessionfinish(self) -> Generator[None, None, None]:
-        self._ended = time.time()
         atexit.register(self._before_exit_handlers)
-        # This hook may also report on the whole run, which no rank knows of.
-        with self._keeping(only_longer=True):
+        try:
             return (yield)
+        finally:
+            # This hook may also report on the whole run, which no rank knows of.
+            self._put_back(only_if_shorter=True)
+            self.remember(map(str, list(self._versions)))
 
     def _before_exit_handlers(self) -> None:
-        self._watch.after_exit_handlers.enter_context(self._keeping(only_longer=False))
-        for descriptor in holdings.descriptors_since(self._watch.held_before):
+        self._watch.after_exit_handlers.callback(self._tell_of_lost_versions)
+        self._watch.after_exit_handlers.callback(self._put_back, only_if_shorter=False)
+        opened = holdings.descriptors_since(self._watch.held_before)
+        for descriptor in () if self._has_results else opened:
             with contextlib.suppress(OSError):
                 if _has_been_written_by_another(descriptor):
                     with open(os.devnull, "wb") as null:
                         os.dup2(null.fileno(), descriptor)
 
-    @contextlib.contextmanager
-    def _keeping(self, only_longer: bool) -> Iterator[None]:
-        self._kept = kept = dict[Path, bytes]()
-        try:
-            yield
-        finally:
-            self._kept = None
-            for path, content in kept.items():
+    def _put_back(self, only_if_shorter: bool) -> None:
+        for path, (*_, last) in () if self._has_results else self._versions.items():
+            if (content := _content_of(path)) is None or last in content:
+                continue
+            if len(content) < len(last) or not only_if_shorter:
                 with contextlib.suppress(OSError):
-                    if path.stat().st_size < len(content) or not only_longer:
-                        path.write_bytes(content)
+                    path.write_bytes(last)
 
-    def _before_write(self, event: str, arguments: tuple[Any, ...]) -> None:
-        if self._kept is None:
-            return
-        if event == "os.rename" or (event == "open" and arguments[2] & os.O_TRUNC):
-            with contextlib.suppress(OSError, TypeError, ValueError):
-                path = Path(os.fsdecode(arguments[event == "os.rename"])).absolute()
-                if path.is_file() and self._began <= path.stat().st_mtime <= self._ended:
-                    self._kept.setdefault(path, path.read_bytes())
+    def _tell_of_lost_versions(self) -> None:
+        for path, versions in self._versions.items():
+            content = _content_of(path)
+            if lost := [each for each in versions if content is not None and each not in content]:
+                folder = Path(tempfile.mkdtemp(prefix="distparallel-overwritten-"))
+                for number, version in enumerate(lost, 1):
+                    (folder / f"{number}-{path.name}").write_bytes(version)
+                told = f"{path} was written again by a later process of the run"
+                print(f"distparallel: {told}; what it held is in {folder}", file=sys.stderr)
+
+
+def _content_of(path: Path) -> bytes | None:
+    with contextlib.suppress(OSError):
+        if path.is_file() and path.stat().st_size <= _LARGEST:
+            return path.read_bytes()
+    return None
 
 
 def _has_been_written_by_another(descriptor: int) -> bool:
-    flags, status = fcntl.fcntl(descriptor, fcntl.F_GETFL), os.fstat(descriptor)
-    overwrites = flags & os.O_ACCMODE == os.O_WRONLY and not flags & os.O_APPEND
-    is_file = stat.S_ISREG(status.st_mode)
-    return overwrites and is_file and status.st_size != os.lseek(descriptor, 0, os.SEEK_CUR)
+    status = os.fstat(descriptor)
+    is_file = stat.S_ISREG(status.st_mode) and holdings.writes_in_place(descriptor)
+    return is_file and status.st_size != os.lseek(descriptor, 0, os.SEEK_CUR)

@@ -43,6 +43,7 @@ class Pool:
     ) -> None:
         self._hosts, self._console, self._may_die = hosts, console, may_die
         self._tell_session = tell_session
+        self.overwritten: set[str] = set()
         # The world's store, if this process serves it.
         self._store: object = None
         # The tests that have run on these ranks.
@@ -78,6 +79,8 @@ class Pool:
                     self.timeline.hear(event.rank, span)
             case m.Loaded() as loaded:
                 self.loaded[event.rank] = loaded
+            case m.Overwrites(path):
+                self.overwritten.add(path)
             case m.JUnitRecord() | m.StopRequest() as news:
                 self._tell_session(news)
             case message:

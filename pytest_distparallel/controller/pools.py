@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import time
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from dataclasses import dataclass, field, replace
 from pathlib import Path
 
@@ -72,7 +72,9 @@ class Pools:
         limits: Limits,
         lease: Lease | None = None,
         tell_session: Callable[[SessionNews], None] = lambda _: None,
+        remember_files: Callable[[Iterable[str]], None] = lambda _: None,
     ) -> None:
+        self._remember_files = remember_files
         self._tell_session, self._has_failed = tell_session, False
         self._supply, self._console, self._narrator = supply, console, narrator
         self._limits, self._lease = limits, lease
@@ -221,6 +223,7 @@ class Pools:
         try:
             for retirement in retirements:
                 self._aftermath += retirement.after_ctrl_c()
+                self._remember_files(retirement.pool.overwritten)
         except KeyboardInterrupt:
             for retirement in retirements:
                 self._aftermath += retirement.cut_at_once()
@@ -289,6 +292,7 @@ class Pools:
         if fate.action != "keep":
             heard = self._retirement(pool, limits).carry_out(fate)
             pool.close()
+            self._remember_files(pool.overwritten)
             kind = self._open.pop(pool)
             # A worker that serves one launch ends as it would under its own harness.
             is_news = fate.reason and (kind.kept_for or not kind.is_worker)

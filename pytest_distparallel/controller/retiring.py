@@ -105,7 +105,8 @@ class Retirement:
         """Bring the ranks that are at work to rest. Also returns those whose teardown broke off."""
         pool, run = self.pool, self.pool.run
         before, is_late = run.evidence, bool(run.ending and run.ending.kind == "deadline")
-        pool.end(self._busy(), kill=False)
+        # A second interrupt would cut the test's own `finally`.
+        pool.end(self._busy(lambda record: record.is_interrupted), kill=False)
         for record in (record for record in run.records if record.is_busy):
             pool.tell([record.rank], m.BreakOff(cuts_teardown=is_late and record.is_unwinding))
         pool.tell(self._busy(), m.Unwind(alone=True))

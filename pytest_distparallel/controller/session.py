@@ -281,7 +281,13 @@ class _Controller:
             self._spawn_host,
             self._recipe.refusal,
         )
-        pools = Pools(supply, console, narrator, limits, lease, SessionState(self._session).hear)
+        borrowers = {i: p.kind.size for i, p in plans.items() if marking.LAUNCHES_RANKS in i.stash}
+        dispatched = {item: plan for item, plan in plans.items() if item not in borrowers}
+        runs_tests = len(dispatched) < len(self._session.items)
+        files = RanksFiles(self._watch, runs_tests or session_end.suite_hears_reports(config))
+        config.pluginmanager.register(files)
+        state = SessionState(self._session)
+        pools = Pools(supply, console, narrator, limits, lease, state.hear, files.remember)
 
         @self._stack.push
         def close(kind: object, error: BaseException | None, _: object) -> None:
@@ -290,8 +296,6 @@ class _Controller:
             finally:
                 report_at_the_end(self._session, pools.take_aftermath(), error)
 
-        borrowers = {i: p.kind.size for i, p in plans.items() if marking.LAUNCHES_RANKS in i.stash}
-        dispatched = {item: plan for item, plan in plans.items() if item not in borrowers}
         dispatcher = Dispatcher(
             self._session, settings, limits, dispatched, pools, supply, console, basetemp
         )
@@ -300,9 +304,6 @@ class _Controller:
             kept = self._watch.read_by_libraries()
             lender = lending.Lender(borrowers, dispatcher, selection, settings, kept, supply)
             config.pluginmanager.register(lender, lending.PLUGIN_NAME)
-        runs_nothing = len(dispatched) == len(self._session.items)
-        if runs_nothing and self._hazards.owned and not session_end.suite_hears_reports(config):
-            config.pluginmanager.register(RanksFiles(self._watch))
         config.hook.pytest_distparallel_planned(
             config=config,
             environment=environment,

@@ -17,6 +17,7 @@ from typing import NoReturn
 
 import pytest
 
+from pytest_distparallel.host import holdings
 from pytest_distparallel.host.collection_watch import CollectionWatch
 from pytest_distparallel.host.forkserver import leave_server
 from pytest_distparallel.integrations import coverage
@@ -157,6 +158,7 @@ class _Collector:
         warning_filters.adopt(self._recipe.warning_filters)
         is_for_one_place, state = spec.method != "fork", random.getstate()
         template = Template(session, self._items, self.watch, self._origin, is_for_one_place)
+        shutdown.files_from_import = holdings.files_written_since(self.watch.held_before)
         shutdown.unconfigure = unconfigure = functools.partial(of_pytest.unconfigure, config)
         if self._connection:
             hazards = find_hazards(config, self.watch)

@@ -72,6 +72,8 @@ class CollectionWatch:
         self._looks: dict[str, Frame] = {}
         self._listings: list[_Listing] = []
         self._read_by_libraries: set[str] = set()
+        # Whether the suite itself has asked the system for random bytes.
+        self.has_taken_a_chance = False
         self.exit_handlers: list[ExitHandler] = []
         # It runs after all of the suite's exit handlers.
         self.after_exit_handlers = contextlib.ExitStack()
@@ -82,6 +84,7 @@ class CollectionWatch:
                 self._register, self._unregister, self.after_exit_handlers.close
             )
         )
+        self._patches.enter_context(of_collection.watching_chance(self._take_a_chance))
         for names, found in (
             (of_collection.NATIVE_READS, lambda frame: self._look(EVERY_VARIABLE, frame)),
             (of_collection.NATIVE_REGISTRATIONS, lambda frame: self._register(frame, int, (), {})),
@@ -149,6 +152,9 @@ class CollectionWatch:
         is_own = _is_suites(cause) and _package_of(_caller(frame)) != "torch"
         site = _site(cause) if is_own else None
         self.exit_handlers.append(ExitHandler(function, arguments, keywords, site))
+
+    def _take_a_chance(self, frame: FrameType) -> None:
+        self.has_taken_a_chance |= _is_suites(_caller(frame))
 
     def _unregister(self, function: object) -> None:
         self.exit_handlers = [each for each in self.exit_handlers if each.function != function]

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import contextlib
+import fcntl
 import os
 import stat
 import threading
@@ -31,6 +32,17 @@ def snapshot() -> set[Holding]:
 
 def descriptors_since(before: set[Holding]) -> list[int]:
     return [descriptor for descriptor, holding in _open_files() if holding not in before]
+
+
+def files_written_since(before: set[Holding]) -> list[str]:
+    """The open ones that a process which opens them again writes over."""
+    descriptors = filter(writes_in_place, descriptors_since(before))
+    return [*filter(os.path.isfile, (os.readlink(f"{_DESCRIPTORS}/{d}") for d in descriptors))]
+
+
+def writes_in_place(descriptor: int) -> bool:
+    flags = fcntl.fcntl(descriptor, fcntl.F_GETFL)
+    return flags & os.O_ACCMODE == os.O_WRONLY and not flags & os.O_APPEND
 
 
 def of_file(file: int | str) -> Holding:

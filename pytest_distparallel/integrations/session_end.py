@@ -38,7 +38,12 @@ def finishing_on_ranks(config: pytest.Config, named: Sequence[str]) -> list[obje
 
 
 def finish(
-    session: pytest.Session, plugins: Sequence[object], status: int, has_configured: bool
+    session: pytest.Session,
+    plugins: Sequence[object],
+    status: int,
+    has_configured: bool,
+    rank: int,
+    size: int,
 ) -> None:
     """A fork has not configured its plugins, so it is not to undo that."""
     __tracebackhide__ = True
@@ -46,6 +51,9 @@ def finish(
     if not plugins:
         return
     config, manager = session.config, session.config.pluginmanager
+    # Hooks that are written for xdist leave what is shared to the process without these.
+    vars(config).setdefault("workerinput", {"workerid": f"rank{rank}", "workercount": size})
+    vars(config).setdefault("workeroutput", {})
     others = [plugin for plugin in manager.get_plugins() if plugin not in plugins]
     manager.subset_hook_caller("pytest_sessionfinish", others)(session=session, exitstatus=status)
     if has_configured:

@@ -6,11 +6,13 @@ import atexit
 import contextlib
 import ctypes
 import os
+import random
 import sys
 import threading
 import traceback
 import weakref
 from collections.abc import Callable, Container, Iterator, Mapping
+from contextlib import AbstractContextManager
 from types import FrameType, ModuleType
 from typing import Any
 
@@ -81,12 +83,11 @@ def watch_symbols(names: Container[str], found: Callable[[FrameType], None]) -> 
     return stop
 
 
-@contextlib.contextmanager
 def watching_exit_handlers(
     registered: Callable[[FrameType, Any, tuple[Any, ...], dict[str, Any]], None],
     unregistered: Callable[[object], None],
     run_last: Callable[[], None],
-) -> Iterator[None]:
+) -> AbstractContextManager[None]:
     """`atexit` keeps no list that can be read. A `weakref.finalize` is its own function."""
     register, unregister = atexit.register, atexit.unregister
     finalize = weakref.finalize.__init__
@@ -104,11 +105,35 @@ def watching_exit_handlers(
         registered(sys._getframe(1), finalizer, (), {})
 
     register(run_last)
-    patches = (
+    return _patched(
         (atexit, "register", register, watched_register),
         (atexit, "unregister", unregister, watched_unregister),
         (weakref.finalize, "__init__", finalize, watched_finalize),
     )
+
+
+def watching_chance(drawn: Callable[[FrameType], None]) -> AbstractContextManager[None]:
+    """`uuid4`, `secrets` and new generators with no seed all end in one of these."""
+    urandom, seed = os.urandom, random.Random.seed
+
+    def watched_urandom(size: int, /) -> bytes:
+        drawn(sys._getframe(1))
+        return urandom(size)
+
+    def watched_seed(generator: Any, a: Any = None, version: int = 2) -> None:
+        if a is None:
+            drawn(sys._getframe(1))
+        seed(generator, a, version)
+
+    return _patched(
+        (os, "urandom", urandom, watched_urandom),
+        (random, "_urandom", urandom, watched_urandom),
+        (random.Random, "seed", seed, watched_seed),
+    )
+
+
+@contextlib.contextmanager
+def _patched(*patches: tuple[object, str, object, object]) -> Iterator[None]:
     for owner, name, _, patch in patches:
         setattr(owner, name, patch)
     try:

@@ -43,7 +43,19 @@ def innermost_frames() -> dict[int, FrameType]:
     A caller that stores the result must drop its own thread's entry. That cycle would keep the
     test's locals alive until a garbage collection.
     """
-    look = originals.sys._current_frames
+    frames: dict[int, FrameType] = _look_at_threads(originals.sys._current_frames)
+    return frames
+
+
+def exception_in_flight(thread: int) -> BaseException | None:
+    """The one for which that thread is in an `except`, a `finally` or an `__exit__`."""
+    found = _look_at_threads(originals.sys._current_exceptions).get(thread)
+    # Until Python 3.12 it is the triple of `sys.exc_info`.
+    error: BaseException | None = found[1] if isinstance(found, tuple) else found
+    return error
+
+
+def _look_at_threads(look: Callable[[], Any]) -> Any:
     if not (3, 11) <= originals.sys.version_info < (3, 11, 12):
         return look()
     # There, a garbage collection that starts inside the call can deadlock (cpython#106883).

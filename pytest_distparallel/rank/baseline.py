@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Iterable, Sequence, Set
+from collections.abc import Callable, Iterable, Sequence
 from typing import Any
 
 from pytest_distparallel.internals import of_python
@@ -18,7 +18,7 @@ def read_state(switches: Iterable[Switch]) -> State:
     state: State = of_python.variables()
     state.pop(b"PYTEST_CURRENT_TEST", None)
     for switch in switches:
-        state[switch.name] = _value_of(switch.read)
+        state[switch.name] = value_of(switch.read)
     return state
 
 
@@ -36,7 +36,6 @@ class Baseline:
         self._switches = switches
         self._initial = self.state = read_state(switches)
         self._kept: dict[object, State] = {}
-        self._unseeded: Set[object] = set()
 
     def keep(self, owner: object, changes: State) -> None:
         """Let these changes stay until their owner is dropped."""
@@ -48,20 +47,10 @@ class Baseline:
         if self._kept.pop(owner, None):
             self._update()
 
-    def ignore_random_state_of(self, owners: Set[object]) -> bool:
-        """Whether that changes anything."""
-        if owners == self._unseeded:
-            return False
-        before, self._unseeded = self.state, owners
-        self._update()
-        return self.state != before
-
     def _update(self) -> None:
         state = dict(self._initial)
-        random = {switch.name for switch in self._switches if switch.is_random_state}
-        for owner, changes in list(self._kept.items()):
-            ignored = random if owner in self._unseeded else ()
-            state.update({name: changes[name] for name in changes if name not in ignored})
+        for changes in list(self._kept.values()):
+            state.update(changes)
         self.state = state
 
     def restore(self) -> str | None:
@@ -75,13 +64,13 @@ class Baseline:
                 of_python.set_variable(name, value)
         # Each is read again, since writing one can change another.
         for switch in self._switches:
-            if switch.write and _value_of(switch.read) != wanted[switch.name]:
-                _value_of(switch.write, wanted[switch.name])
-        stuck = (s.name for s in self._switches if _value_of(s.read) != wanted[s.name])
+            if switch.write and value_of(switch.read) != wanted[switch.name]:
+                value_of(switch.write, wanted[switch.name])
+        stuck = (s.name for s in self._switches if value_of(s.read) != wanted[s.name])
         return next((f"{name} cannot be put back" for name in stuck), None)
 
 
-def _value_of(function: Callable[..., object], *arguments: object) -> object:
+def value_of(function: Callable[..., object], *arguments: object) -> object:
     try:
         return function(*arguments)
     except Exception:

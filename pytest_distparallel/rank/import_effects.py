@@ -24,9 +24,7 @@ class _Import:
 
 class ImportEffects:
     def __init__(self, baseline: Baseline, switches: Sequence[Switch]) -> None:
-        self._baseline = baseline
-        # Every test starts from the same seed, whatever a module has drawn.
-        self._switches = [switch for switch in switches if not switch.is_random_state]
+        self._baseline, self._switches = baseline, switches
         self._main = threading.get_ident()
         self._under_way: dict[int, _Import] = {}
         self._kept: list[_Import] = []

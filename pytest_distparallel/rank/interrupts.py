@@ -3,7 +3,9 @@
 from __future__ import annotations
 
 import contextlib
-from collections.abc import Iterator
+import traceback
+import unittest
+from collections.abc import Callable, Iterator
 from typing import Any
 
 from pytest_distparallel.internals.originals import os, signal
@@ -46,6 +48,15 @@ def tearing_down() -> Iterator[None]:
     finally:
         _replace(_cut_short, signal.default_int_handler)
         _cuts.clear()
+
+
+def skipped_by(interrupt: BaseException, item: object) -> list[Callable[[], object]]:
+    """unittest does not tear down after an interrupt, as it would have once the peer had gone."""
+    if not isinstance(case := getattr(item, "instance", None), unittest.TestCase):
+        return []
+    body = getattr(getattr(item, "function", None), "__code__", None)
+    is_in_body = any(f.f_code is body for f, _ in traceback.walk_tb(interrupt.__traceback__))
+    return [*[case.tearDown] * is_in_body, case.doCleanups]
 
 
 def cut_teardown() -> None:

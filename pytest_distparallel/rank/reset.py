@@ -31,7 +31,6 @@ class Reset:
         self._group_seeds = of_torch.group_name_seeds()
         self._leaked_groups = 0
         self._made_mesh = False
-        self._wider_fixtures: set[pytest.FixtureDef[Any]] = set()
         self._knows_dtensor = not name_check.problems(relied_on.DTENSOR)
         may_patch &= self._knows_dtensor
         self._masks = of_dtensor.EmbeddingMasks() if may_patch else None
@@ -49,20 +48,11 @@ class Reset:
         try:
             return (yield)
         finally:
-            self._wider_fixtures.add(fixturedef)
             self._known_threads |= of_python.listed_threads() - threads
             self._baseline.keep(fixturedef, changes_between(before, read_state(self._switches)))
 
     def pytest_fixture_post_finalizer(self, fixturedef: pytest.FixtureDef[Any]) -> None:
-        self._wider_fixtures.discard(fixturedef)
         self._baseline.drop(fixturedef)
-
-    def keep_only_seeds_of(self, item: pytest.Item) -> None:
-        """A fixture's seed would make the ranks alike again in tests that do not even use it."""
-        used = getattr(item, "fixturenames", ())
-        unused: set[object] = {each for each in self._wider_fixtures if each.argname not in used}
-        if self._baseline.ignore_random_state_of(unused):
-            self._baseline.restore()
 
     def put_back(self) -> str | None:
         """Undo the test's changes, or say which cannot be undone."""

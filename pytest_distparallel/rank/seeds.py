@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import random
-from collections.abc import Collection, Sequence
+from collections.abc import Callable, Collection, Sequence
 from dataclasses import dataclass
 from typing import Any, Literal
 
@@ -19,8 +19,8 @@ ON_THE_CPU = (PYTHON, NUMPY, TORCH)
 GENERATORS = (*ON_THE_CPU, DEVICE)
 Use = Literal["untouched", "drawn", "seeded"]
 
-# A Mersenne Twister renews its words once they have all been drawn.
-_WORDS = 624
+# How far a Mersenne Twister is followed, to see whether it has only been drawn from.
+_MANY_WORDS, _SOME_WORDS, _FEW_WORDS = 1 << 23, 1 << 21, 1 << 16
 # Seeds by chance have 53 bits or more.
 _LARGEST_USUAL_SEED = 2**32
 
@@ -42,13 +42,36 @@ def seed(value: int, generators: Collection[str] = GENERATORS) -> None:
         torch.default_generator.manual_seed(value)
 
 
-def seed_the_rest(value: int, seeded: Collection[str], device: torch.device) -> None:
-    """All but those that the user has seeded."""
+def seed_the_rest(value: int, seeded: Collection[str], device: torch.device) -> set[str]:
+    """All but those that the user has seeded. Returns their names."""
     rest = set(GENERATORS) - set(seeded)
-    own = getattr(torch.get_device_module(device), "initial_seed", None)
-    if TORCH in seeded or (own and own() < _LARGEST_USUAL_SEED):
+    own = _seed_of(device)
+    if TORCH in seeded or (own is not None and own < _LARGEST_USUAL_SEED):
         rest.discard(DEVICE)
     seed(value, rest)
+    return rest
+
+
+def _seed_of(device: torch.device) -> int | None:
+    read = getattr(torch.get_device_module(device), "initial_seed", None)
+    return read() if read else None
+
+
+def watch_seeding(device: torch.device) -> Callable[[], set[str]]:
+    """The result names the generators that have been seeded since."""
+    origin, devices_seed = Origin.now(), _seed_of(device)
+
+    def seeded() -> set[str]:
+        now = Origin.now()
+        found = {
+            PYTHON: _twisters_use(origin.python, now.python, _SOME_WORDS) == "seeded",
+            NUMPY: _twisters_use(origin.numpy, now.numpy or (), _SOME_WORDS) == "seeded",
+            TORCH: origin.torch_seed != now.torch_seed,
+            DEVICE: origin.torch_seed != now.torch_seed or _seed_of(device) != devices_seed,
+        }
+        return {name for name in found if found[name]}
+
+    return seeded
 
 
 @dataclass(frozen=True)
@@ -64,17 +87,15 @@ class Origin:
     def now(cls) -> Origin:
         return cls(_random.getstate()[1], _numpy_words(), torch.initial_seed(), False)
 
-    def uses(self, renewals: int = 2000) -> dict[str, Use]:
-        """What has been done to each since. One that is past so many renewals seems seeded."""
-        numpy_then = self.numpy
+    def uses(self, words: int = _MANY_WORDS) -> dict[str, Use]:
+        """What has been done to each since. One that is past so many words seems seeded."""
+        numpys = _twisters_use(self.numpy, _numpy_words(), words)
         # numpy keeps the entropy that it began with, until it is given a seed.
-        if numpy_then is None and (entropy := entropy_of(_numpy.get_bit_generator())):
-            numpy_then = _words_of(_numpy.MT19937(entropy))
-        return {
-            PYTHON: _twisters_use(self.python, _random.getstate()[1], renewals),
-            NUMPY: _twisters_use(numpy_then, _numpy_words(), renewals),
-            TORCH: self._torchs_use(),
-        }
+        if self.numpy is None and (entropy := entropy_of(_numpy.get_bit_generator())):
+            is_fresh = _words_of(_numpy.MT19937(entropy)) == _numpy_words()
+            numpys = "untouched" if is_fresh else "drawn"
+        pythons = _twisters_use(self.python, _random.getstate()[1], words)
+        return {PYTHON: pythons, NUMPY: numpys, TORCH: self._torchs_use()}
 
     def _torchs_use(self) -> Use:
         generator = torch.default_generator
@@ -97,18 +118,20 @@ def _words_of(source: Any) -> tuple[int, ...]:
     return (*state["key"].tolist(), int(state["pos"])) if is_twister else ()
 
 
-def _twisters_use(then: Sequence[int] | None, now: Sequence[int], renewals: int) -> Use:
+def _twisters_use(then: Sequence[int] | None, now: Sequence[int], words: int) -> Use:
     if not then or not now:
         return "seeded"
     if then == now:
         return "untouched"
+    upcoming = _draw(now, 4)
+    is_ahead = upcoming in _draw(then, _FEW_WORDS) or upcoming in _draw(then, words)
+    return "drawn" if is_ahead else "seeded"
+
+
+def _draw(state: Sequence[int], words: int) -> bytes:
     twin = _random.Random(0)
-    twin.setstate((3, tuple(then), None))
-    for _ in range(renewals):
-        if twin.getstate()[1][:_WORDS] == now[:_WORDS]:
-            return "drawn"
-        twin.getrandbits(32 * _WORDS)
-    return "seeded"
+    twin.setstate((3, tuple(state), None))
+    return bytes(twin.randbytes(4 * words))
 
 
 class DrawWatch:
@@ -125,7 +148,7 @@ class DrawWatch:
             self._device_state = self._read_device().tolist()
 
     def unseeded(self, may_ask_device: bool) -> list[str]:
-        uses = self._origin.uses(renewals=50)
+        uses = self._origin.uses(_FEW_WORDS)
         if may_ask_device and self._read_device and uses[TORCH] == "untouched":
             is_drawn = self._read_device().tolist() != self._device_state
             uses[TORCH] = "drawn" if is_drawn else "untouched"

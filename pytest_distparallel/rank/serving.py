@@ -10,11 +10,11 @@ from typing import Any, NoReturn, TypeVar
 
 import pytest
 
-from pytest_distparallel.integrations import expecttest, hypothesis, plugins, randomly, session_end
+from pytest_distparallel.integrations import expecttest, hypothesis, plugins, session_end
 from pytest_distparallel.integrations.bookkeepers import leave_books_to_controller
 from pytest_distparallel.internals import of_pytest, of_torch
 from pytest_distparallel.internals.originals import functools, gc, time
-from pytest_distparallel.rank import PLUGIN_NAME, joining, live_output, seeds
+from pytest_distparallel.rank import PLUGIN_NAME, joining, live_output
 from pytest_distparallel.rank.comms import recorder
 from pytest_distparallel.rank.comms.callers import Callers
 from pytest_distparallel.rank.comms.describing import describe_group
@@ -25,11 +25,12 @@ from pytest_distparallel.rank.comms.roll_call import roll_call
 from pytest_distparallel.rank.comms.tracking import Tracker
 from pytest_distparallel.rank.debuggers import welcome_debuggers
 from pytest_distparallel.rank.errors import assertion_behind, format_error, start_failure
-from pytest_distparallel.rank.interrupts import Interruptible, tearing_down
+from pytest_distparallel.rank.interrupts import Interruptible, skipped_by, tearing_down
 from pytest_distparallel.rank.jobs import Worker, take_job
 from pytest_distparallel.rank.mortality import ExitForReal, leave_bereaved_groups
 from pytest_distparallel.rank.reporting import Reporter, leave_reporting_to_controller
 from pytest_distparallel.rank.reset import Reset
+from pytest_distparallel.rank.seeding import Seeding
 from pytest_distparallel.rank.session_state import SessionState
 from pytest_distparallel.rank.shared_folders import SharedFolders
 from pytest_distparallel.rank.shutdown import Shutdown
@@ -37,7 +38,6 @@ from pytest_distparallel.rank.teardowns import Teardowns
 from pytest_distparallel.rank.worker import become_new_child, do_job, stand_in_for
 from pytest_distparallel.tools import recording
 from pytest_distparallel.wire import messages as m
-from pytest_distparallel.wire import variations
 from pytest_distparallel.wire.keys import key_of
 from pytest_distparallel.wire.specs import RankSpec
 
@@ -100,7 +100,9 @@ class Rank:
         # The last test that this rank began.
         self._item: pytest.Item | None = None
         self._responder.watch_device(config, self.world)
-        self._seed(spec, seeded)
+        self._seeding = seeding = Seeding(config, spec, self.world.device, seeded)
+        # A device that is at work could keep the probe waiting.
+        self._responder.unseeded = lambda: seeding.unseeded(self._responder.phase == FINISHED)
         joining.join(config, spec, self.world, link.descriptors.store)
         self._tracker = Tracker(self._ledger, callers, self.world, spec, link.send)
         if spec.checks != "off":
@@ -118,26 +120,12 @@ class Rank:
         examples = hypothesis.SameExamples(spec.seed)
         exits = ExitForReal(shutdown, self._reporter) if spec.rank in spec.may_die else None
         refusals = plugins.LateRefusals()
-        for plugin in (self._reset, self._reporter, teardowns, examples, exits, refusals):
+        resets = self._reset, seeding.streams
+        for plugin in (*resets, self._reporter, teardowns, examples, exits, refusals):
             if plugin is not None:
                 of_pytest.register_hooks(config, plugin)
         of_pytest.register_hooks(config, self, PLUGIN_NAME)
         self._interruptible = Interruptible()
-
-    def _seed(self, spec: RankSpec, seeded: Collection[str]) -> None:
-        config, device = self._session.config, self.world.device
-        value = variations.random_seed(spec.variation, spec.rank)
-        if spec.variation is None:
-            randomly.differ_by_rank(config, spec.rank)
-        else:
-            randomly.leave_seeds_alone(config)
-        seeds.seed_the_rest(value, seeded, device)
-        self._watch_draws(value)
-
-    def _watch_draws(self, seed: int) -> None:
-        watch, responder = seeds.DrawWatch(seed, self.world.device), self._responder
-        # A device that is at work could keep the probe waiting.
-        responder.unseeded = lambda: watch.unseeded(may_ask_device=responder.phase == FINISHED)
 
     def obey(self) -> NoReturn:
         while True:
@@ -149,17 +137,18 @@ class Rank:
             if isinstance(order, m.Stop):
                 self._stop(order)
             spoiled = request = failure = None
+            clean_ups: list[Callable[[], object]] = []
             try:
                 with self._interruptible:
                     spoiled = self._do(order)
             except KeyboardInterrupt as interrupt:
                 request = m.ExitRequested("KeyboardInterrupt", None)
-                failure = assertion_behind(interrupt)
+                failure, clean_ups = assertion_behind(interrupt), skipped_by(interrupt, self._item)
             except pytest.exit.Exception as exit_:
                 request = m.ExitRequested(exit_.msg, exit_.returncode)
             # Outside the handlers, or a fixture's error would seem to follow from a broken wait.
             if request:
-                self._give_up(request, failure)
+                self._give_up(request, failure, clean_ups)
             self._finish(spoiled)
 
     def _do(self, order: m.Order) -> str | None:
@@ -208,8 +197,8 @@ class Rank:
         nextitem = self._tests.get(order.next_test or "", stand_in)
         self.folders.begin(order.shared_folder)
         self._item = item
-        if self._reset:
-            self._reset.keep_only_seeds_of(item)
+        if streams := self._seeding.streams:
+            streams.begin_test(item)
         self._tracker.begin_test()
         try:
             if order.is_job:
@@ -230,7 +219,12 @@ class Rank:
         item.config.hook.pytest_runtest_protocol(item=item, nextitem=nextitem)
         self._parcels = {name: each.pack_on_rank() for name, each in self._couriers.items()}
 
-    def _give_up(self, request: m.ExitRequested, failure: BaseException | None) -> None:
+    def _give_up(
+        self,
+        request: m.ExitRequested,
+        failure: BaseException | None,
+        clean_ups: list[Callable[[], object]],
+    ) -> None:
         """The test ends the run, or the controller has interrupted it. Wider fixtures stay."""
         self._interruptible.shut()
         self._link.end_if_child(KeyboardInterrupt())
@@ -248,7 +242,8 @@ class Rank:
                     raise failure
 
             leave = functools.partial(of_pytest.leave_scopes, self._session, item.parent)
-            for step in (fail_as_it_was_failing, leave):
+            steps: list[Callable[[], Any]] = [fail_as_it_was_failing, *clean_ups, leave]
+            for step in steps:
                 # Even if nothing is raised: a unittest case's failure comes out with any report.
                 call = pytest.CallInfo.from_call(step, "teardown")
                 self._reporter.pytest_runtest_logreport(of_pytest.late_report(item, call))
@@ -259,9 +254,12 @@ class Rank:
         self._has_failed = True
         self._ledger.refuses_calls |= order.alone
         self._outside_a_test(functools.partial(self._leave_scopes, 0), gc.collect)
+        if not self._has_done_job:
+            shutdown.tell_of_overwrites()
         self._link.send(m.Closing("the hooks that end its session"))
+        place = self.world.rank, self.world.size
         arguments = self._session, self._finishing, order.status, bool(shutdown.unconfigure)
-        self._outside_a_test(functools.partial(session_end.finish, *arguments))
+        self._outside_a_test(functools.partial(session_end.finish, *arguments, *place))
         self._responder.phase = STOPPING
         shutdown.join_threads()
         self._outside_a_test()
@@ -305,7 +303,7 @@ class Rank:
             job = take_job(folder)
             if not self._has_done_job:
                 become_new_child(job, self.world.rank)
-                self._watch_draws(job.seed + self.world.rank)
+                self._seeding.watch_draws_from(job.seed + self.world.rank)
             do_job(job, Worker(self.world, folder, self._shutdown))
             self._tracker.drain_device()
 

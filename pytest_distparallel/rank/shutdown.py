@@ -69,6 +69,7 @@ class Shutdown:
         self._inheritance: Inheritance | None = None
         self._inherited_finalizers: list[weakref.finalize[Any, Any]] = []
         self._is_sudden = False
+        self.files_from_import: Sequence[str] = ()
         self._has_native_handler = False
         of_collection.watch_symbols(of_collection.NATIVE_REGISTRATIONS, self._note_native_handler)
         gc.freeze()
@@ -81,6 +82,25 @@ class Shutdown:
     def make_sudden(self) -> None:
         """For a worker that has called `os._exit`, and has gone on only so as to report."""
         self._is_sudden = True
+
+    def tell_of_overwrites(self) -> None:
+        """From now on the rank runs what its successor and the pytest process will run too."""
+        told: set[str] = set()
+
+        def tell(file: Any) -> None:
+            path = os.path.abspath(os.fsdecode(file))
+            if path not in told and "__pycache__" not in path and not self.link.is_in_child:
+                told.add(path)
+                self.link.send(m.Overwrites(path))
+
+        def audit(event: str, arguments: tuple[Any, ...]) -> None:
+            if event == "os.rename" or (event == "open" and arguments[2] & os.O_TRUNC):
+                with contextlib.suppress(Exception):
+                    tell(arguments[event == "os.rename"])
+
+        for file in self.files_from_import:
+            tell(file)
+        sys.addaudithook(audit)
 
     def join_threads(self) -> None:
         others = [t for t in of_python.listed_threads() if t.ident != threading.get_ident()]

@@ -5,7 +5,7 @@ from __future__ import annotations
 import random
 import sys
 from collections.abc import Callable, Iterator
-from dataclasses import dataclass, replace
+from dataclasses import dataclass
 from typing import Any
 
 import numpy.random
@@ -28,7 +28,6 @@ class Switch:
     name: str
     read: Callable[[], Any]
     write: Callable[[Any], object] | None = None
-    is_random_state: bool = False
 
 
 def all_switches(device: torch.device) -> Iterator[Switch]:
@@ -50,10 +49,8 @@ def all_switches(device: torch.device) -> Iterator[Switch]:
     yield Switch("print options", of_torch.print_options().copy, _set_print_options)
     for kind in filter(torch.amp.is_autocast_available, {"cpu", device.type}):
         yield Switch(f"autocast on {kind}", functools.partial(torch.is_autocast_enabled, kind))
-    # Before the random state, which is that of the current device.
     yield from _accelerator_switches(device)
     yield from _backend_switches()
-    yield from (replace(switch, is_random_state=True) for switch in _random_switches(device))
     yield Switch("accelerate's state", of_accelerate.state, of_accelerate.set_state)
     yield Switch("the working directory", os.getcwd, os.chdir)
     yield Switch("a store on MASTER_PORT", master_port.is_served)
@@ -98,7 +95,8 @@ def _backend_switches() -> Iterator[Switch]:
         yield Switch(f"{kernel} attention", read, write)
 
 
-def _random_switches(device: torch.device) -> Iterator[Switch]:
+def random_switches(device: torch.device) -> Iterator[Switch]:
+    """In the order of `seeds.GENERATORS`."""
     numpy_random = copy_of(numpy.random, "mtrand")
 
     def generator(name: str, read: Callable[[], Any], write: Callable[[Any], None]) -> Switch:

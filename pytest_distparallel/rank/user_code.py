@@ -5,6 +5,7 @@ from __future__ import annotations
 import functools
 import os
 import sys
+from fnmatch import fnmatch
 from types import ModuleType
 
 from pytest_distparallel.devices import VENDORS_PACKAGES
@@ -13,6 +14,7 @@ from pytest_distparallel.wire import lifetime
 from pytest_distparallel.wire.frames import is_users
 
 _SYSTEM = ("/lib/", "/lib64/", "/usr/", "/opt/")
+_TEST_FILES = ("conftest.py", "test_*.py", "*_test.py")
 _PROJECT = os.getcwd() + os.sep
 # The installed folders that torch's own libraries come from, numpy's among them.
 _TORCHS = ("torch", "functorch", "numpy", "triton", *VENDORS_PACKAGES)
@@ -28,8 +30,7 @@ def is_suites(file: str) -> bool:
 
 def is_librarys(file: str) -> bool:
     """A file of tests is no library's even if it is installed, as torch's distributed_test is."""
-    name = os.path.basename(file)
-    is_test = name == "conftest.py" or name.startswith("test_") or name.endswith("_test.py")
+    is_test = any(fnmatch(os.path.basename(file), pattern) for pattern in _TEST_FILES)
     return not (is_test or is_suites(file))
 
 

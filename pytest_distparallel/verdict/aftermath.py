@@ -145,7 +145,7 @@ def of_cuts(records: Sequence[RankRecord], why: str, narrator: Narrator) -> Afte
     """For ranks that were killed in a teardown, or as they exited."""
     if not records:
         return Aftermath()
-    text = f"{'; '.join(_at_work(records, narrator, 'had to be killed during'))}: {why}"
+    text = f"{'; '.join(_at_work(records, narrator, 'had to be killed before the end of'))}: {why}"
     return Aftermath((Verdict.failure(text, "teardown", Fault.HUNG),))
 
 
@@ -159,7 +159,7 @@ def _at_work(records: Sequence[RankRecord], narrator: Narrator, verb: str) -> li
         site = users_line(record.position.frames) if record.position else None
         what = record.closing.what if record.closing else "a teardown"
         if not record.closing and record.position and record.position.phase in ("setup", "call"):
-            what = "a call that cannot be interrupted"
+            what = "its clean-up" if record.is_interrupted else "a call that cannot be interrupted"
         return f"{what} ({site.function}, {narrator.place(site)})" if site else what
 
     work = fold({record.rank: work_of(record) for record in records})

@@ -43,7 +43,7 @@ def stopped_in_step(records: Sequence[RankRecord]) -> bool:
     """After Ctrl-C: whether the ranks may communicate as they tear down."""
     if any(r.exited or r.tally is None or not (r.finished or r.is_unwinding) for r in records):
         return False
-    if any(record.is_busy for record in records) and not any(r.exit_request for r in records):
+    if any(record.is_busy for record in records) and not any(r.is_interrupted for r in records):
         # All were tearing down already, and none was interrupted.
         return True
     tallies = {record.rank: record.tally for record in records if record.tally}

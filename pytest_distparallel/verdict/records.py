@@ -125,7 +125,11 @@ class RankRecord:
     @property
     def is_unwinding(self) -> bool:
         """For a rank that has been interrupted: whether it is known to be tearing down."""
-        return bool(self.exit_request or (self.position and self.position.phase == "teardown"))
+        return self.is_interrupted or bool(self.position and self.position.phase == "teardown")
+
+    @property
+    def is_interrupted(self) -> bool:
+        return bool(self.exit_request or (self.position and self.position.is_interrupted))
 
     @property
     def has_let_go(self) -> bool:

@@ -227,6 +227,13 @@ class Closing(Message):
 
 
 @dataclass(frozen=True)
+class Overwrites(Message):
+    """A file that a rank writes from the start as it ends, or has opened so at import."""
+
+    path: str
+
+
+@dataclass(frozen=True)
 class JUnitRecord(Message):
     """A property of the suite, or an attribute of the test with this node id."""
 
@@ -378,6 +385,8 @@ class Position(Message):
     child_load: float = 0
     # The generators that it has drawn from, and that nothing but the plugin has seeded.
     unseeded: Sequence[str] = ()
+    # Whether a KeyboardInterrupt is on its way out, as through a `finally`.
+    is_interrupted: bool = False
 
 
 @dataclass(frozen=True)

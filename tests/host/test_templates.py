@@ -58,7 +58,7 @@ def test_workers_are_forked_whatever_the_suites_collection_did():
 
 
 ORDERS = """
-    import os, uuid, pytest, torch.distributed as dist
+    import os, pytest, torch.distributed as dist
 
     open("imports", "a").write("x")
 
@@ -73,7 +73,7 @@ ORDERS = """
         assert os.environ.get("PYTHONHASHSEED") == SEED
 
     @pytest.mark.world(2)
-    @pytest.mark.parametrize("value", [uuid.uuid4().hex, [uuid.uuid4()]])
+    @pytest.mark.parametrize("value", [os.getpid(), [os.getpid()]])
     def test_by_chance(world, value):
         world.assert_same(str(value))
         assert orders() == [0, 0]

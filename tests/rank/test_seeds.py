@@ -90,3 +90,74 @@ def test_pytest_randomlys_seed_differs_by_rank_and_repeats(project):
         assert agreement(project, "first") == [False] * 4
         runs.append(drawn(project, "first"))
     assert runs[0] == runs[1] != runs[2]
+
+
+WIDER_FIXTURES = """
+    import pytest, torch, torch.distributed as dist
+
+    def is_alike(value):
+        dist.all_gather_object(found := [None, None], value)
+        return found[0] == found[1]
+
+    @pytest.fixture(scope="module")
+    def seed(): torch.manual_seed(0)
+    @pytest.fixture(scope="module")
+    def trained(): return torch.rand(1).item()
+    @pytest.fixture(scope="module")
+    def fresh(): return torch.rand(1).item()
+    @pytest.fixture(scope="module")
+    def seeded_trained(seed): return torch.rand(1).item()
+    @pytest.fixture(scope="module")
+    def seeded_fresh(seed): return torch.rand(1).item()
+
+    def test_seed(world, seed): assert is_alike(torch.rand(1).item())
+    def test_trained(world, trained): assert not is_alike(trained)
+    def test_fresh(world, fresh): assert not is_alike(fresh)
+    def test_seeded_trained(world, seeded_trained): assert is_alike(seeded_trained)
+    def test_seeded_fresh(world, seeded_fresh): assert is_alike(seeded_fresh)
+
+    def test_all_differ(world, trained, fresh, seeded_trained, seeded_fresh):
+        assert len({trained, fresh, seeded_trained, seeded_fresh, torch.rand(1).item()}) == 5
+
+    def test_the_seed_outranks_a_later_draw(world, seed, fresh):
+        assert is_alike(torch.rand(1).item())
+
+    def test_the_seed_by_name(world, request):
+        request.getfixturevalue("seed")
+        assert is_alike(torch.rand(1).item())
+
+    def test_no_seed(world, trained): assert not is_alike(torch.rand(1).item())
+    def test_missing_broadcast(world, trained): assert is_alike(trained)
+"""
+
+
+def test_wider_fixtures_draw_numbers_of_their_own(project):
+    project.write(test_it=WIDER_FIXTURES)
+    run = project.run("--dist-device=cpu", "--dist-world-size=2")
+    assert list(run.outcomes.values()) == ["passed"] * 9 + ["failed"]
+    assert "Nothing seeded torch" in run.cases["test_missing_broadcast"].text
+
+
+@pytest.mark.parametrize(
+    "at_import",
+    [
+        "numpy.random.randn(3000, 3000); draw = numpy.random.rand",
+        "draw = numpy.random.default_rng().random",
+        *(
+            pytest.param(source, marks=pytest.mark.exhaustive)
+            for source in ("draw = random.Random().random", "draw = uuid.uuid4().__str__")
+        ),
+    ],
+)
+def test_chance_at_import_is_each_ranks_own_even_with_one_hash_seed(project, at_import):
+    project.write(
+        test_it=f"""
+            import random, uuid, numpy, torch.distributed as dist
+            {at_import}
+
+            def test_it(world):
+                dist.all_gather_object(found := [None, None], draw())
+                assert found[0] != found[1]
+        """
+    )
+    assert project.run("--dist-device=cpu", "--dist-world-size=2").status == 0

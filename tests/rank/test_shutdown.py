@@ -43,9 +43,9 @@ def test_what_outlasts_the_deadline_is_cut_and_named(project):
     run = project.run(*TWO, "--dist-timeout=1.5", "-rE")
     assert run.status == 1
     for cut in (
-        'rank 1 had to be killed during the thread "saver"',
-        "rank 0 had to be killed during exit handlers (upload, test_it.py:11)",
-        "rank 0 had to be killed during a teardown (server, test_it.py:17)",
+        'rank 1 had to be killed before the end of the thread "saver"',
+        "rank 0 had to be killed before the end of exit handlers (upload, test_it.py:11)",
+        "rank 0 had to be killed before the end of a teardown (server, test_it.py:17)",
     ):
         assert f"{cut}: the deadline of 1.5 s had passed" in run.output
 
@@ -79,7 +79,11 @@ INTERRUPTED = """
     def test_it(world, results, logs):
         dist.barrier()
         pathlib.Path(f"running{world.rank}").touch()
-        time.sleep(1000)
+        try:
+            time.sleep(1000)
+        finally:
+            time.sleep(1.5)
+            pathlib.Path(f"saved-finally{world.rank}").touch()
 """
 
 
@@ -93,7 +97,7 @@ def interrupted(project, seconds):
 
 def test_after_ctrl_c_teardowns_finish_together(project):
     assert interrupted(project, 1.5).finish().status == pytest.ExitCode.INTERRUPTED
-    assert len(list(project.folder.glob("saved*"))) == 4
+    assert len(list(project.folder.glob("saved*"))) == 6
 
 
 def test_a_second_ctrl_c_ends_the_wait_and_says_what_was_cut(project):
@@ -101,7 +105,39 @@ def test_a_second_ctrl_c_ends_the_wait_and_says_what_was_cut(project):
     wait_for(lambda: "waiting for ranks 0, 1 to finish a teardown" in run.output)
     os.killpg(run.process.pid, signal.SIGINT)
     assert run.finish().status == pytest.ExitCode.INTERRUPTED
-    assert "ranks 0, 1 had to be killed during a teardown" in run.output
+    assert "ranks 0, 1 had to be killed before the end of a teardown" in run.output
+
+
+def test_a_peers_failure_cuts_neither_a_finally_nor_unittests_teardown(project):
+    project.write(
+        test_it="""
+            import pathlib, time, unittest, pytest, torch.distributed as dist
+
+            def save(name):
+                pathlib.Path(f"saved-{name}{dist.get_rank()}").touch()
+
+            def test_finally(world):
+                assert world.rank == 0
+                try:
+                    time.sleep(1000)
+                finally:
+                    time.sleep(1.5)
+                    save("finally")
+
+            @pytest.mark.usefixtures("world")
+            class TestCase(unittest.TestCase):
+                def tearDown(self):
+                    save("teardown")
+
+                def test_waits(self):
+                    self.addCleanup(save, "cleanup")
+                    self.assertEqual(dist.get_rank(), 0)
+                    dist.barrier()
+        """
+    )
+    assert project.run(*TWO).outcomes == {"test_finally": "failed", "test_waits": "failed"}
+    saved = {path.name.removeprefix("saved-") for path in project.folder.glob("saved*")}
+    assert saved == {"finally0", "teardown0", "teardown1", "cleanup0", "cleanup1"}
 
 
 def test_a_thread_may_use_the_store_after_rank_0_has_finished(project):

@@ -15,6 +15,7 @@ from pytest_distparallel.rank.comms.callers import Callers
 from pytest_distparallel.rank.comms.ledger import WINDOW, Call, Ledger
 from pytest_distparallel.rank.comms.spinning import spinning_in
 from pytest_distparallel.rank.descendants import LoadMeter
+from pytest_distparallel.rank.errors import chain_of
 from pytest_distparallel.rank.interrupts import cut_teardown
 from pytest_distparallel.rank.link import Link
 from pytest_distparallel.rank.teardowns import Teardowns
@@ -125,7 +126,12 @@ class Responder:
                 keys=keys,
                 child_load=child_load,
                 unseeded=self.unseeded(),
+                is_interrupted=self._is_interrupted(),
             )
+
+    def _is_interrupted(self) -> bool:
+        error = of_python.exception_in_flight(self._main)
+        return error is not None and KeyboardInterrupt in map(type, chain_of(error))
 
     def _needs(self, ident: int, place: Place, on_device: bool) -> Sequence[Call]:
         """The calls that must complete before a thread can go on; none if it might anyway."""
