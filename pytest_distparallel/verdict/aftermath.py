@@ -159,7 +159,7 @@ def _at_work(records: Sequence[RankRecord], narrator: Narrator, verb: str) -> li
         site = users_line(record.position.frames) if record.position else None
         what = record.closing.what if record.closing else "a teardown"
         if not record.closing and record.position and record.position.phase in ("setup", "call"):
-            what = "its clean-up" if record.is_interrupted else "a call that cannot be interrupted"
+            what = "a clean-up" if record.is_interrupted else "a call that cannot be interrupted"
         return f"{what} ({site.function}, {narrator.place(site)})" if site else what
 
     work = fold({record.rank: work_of(record) for record in records})
