@@ -78,8 +78,9 @@ def memory(options: Options) -> Figures:
 
     workload = workloads.with_a_pause(_all_reduces(options))
     rivals = {
-        f"ours, {method}": Rival(ours(f"--dist-start-method={method}"), workload, peak)
-        for method in ("fork", "forkserver")
+        # Naming fork would leave out the second template.
+        "ours, fork": Rival(ours(), workload, peak),
+        "ours, forkserver": Rival(ours("--dist-start-method=forkserver"), workload, peak),
     }
     rivals["torchrun"] = Rival(torchrun(), workloads.for_torchrun(workload), peak)
     return take_turns(rivals, options.rounds, memory=True)
