@@ -30,6 +30,7 @@ class RanksFiles:
     def __init__(self, watch: CollectionWatch, has_results: bool) -> None:
         """`has_results` if this process has run tests, or the suite hears of reports here."""
         self._watch, self._has_results = watch, has_results
+        self._held_after_collection = holdings.snapshot()
         # Oldest first.
         self._versions: dict[Path, list[bytes]] = {}
 
@@ -53,7 +54,9 @@ class RanksFiles:
     def _before_exit_handlers(self) -> None:
         self._watch.after_exit_handlers.callback(self._tell_of_lost_versions)
         self._watch.after_exit_handlers.callback(self._put_back, only_if_shorter=False)
-        opened = holdings.descriptors_since(self._watch.held_before)
+        opened = set(holdings.descriptors_since(self._watch.held_before))
+        # No rank has those of a script that goes on after `pytest.main`.
+        opened -= set(holdings.descriptors_since(self._held_after_collection))
         for descriptor in () if self._has_results else opened:
             with contextlib.suppress(OSError):
                 if _has_been_written_by_another(descriptor):

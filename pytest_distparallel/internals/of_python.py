@@ -9,7 +9,7 @@ import os
 import sys
 import threading
 import warnings
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from types import FrameType
 from typing import Any
 
@@ -43,25 +43,26 @@ def innermost_frames() -> dict[int, FrameType]:
     A caller that stores the result must drop its own thread's entry. That cycle would keep the
     test's locals alive until a garbage collection.
     """
-    frames: dict[int, FrameType] = _look_at_threads(originals.sys._current_frames)
-    return frames
+    return tuple(_steps_around(originals.sys._current_frames))[1]
 
 
 def exception_in_flight(thread: int) -> BaseException | None:
     """The one for which that thread is in an `except`, a `finally` or an `__exit__`."""
-    found = _look_at_threads(originals.sys._current_exceptions).get(thread)
+    found = tuple(_steps_around(originals.sys._current_exceptions))[1].get(thread)
     # Until Python 3.12 it is the triple of `sys.exc_info`.
     error: BaseException | None = found[1] if isinstance(found, tuple) else found
     return error
 
 
-def _look_at_threads(look: Callable[[], Any]) -> Any:
+def _steps_around(look: Callable[[], object]) -> Iterator[dict[int, Any]]:
+    """The second is the look at other threads."""
+    call = operator.methodcaller("__call__")
     if not (3, 11) <= originals.sys.version_info < (3, 11, 12):
-        return look()
+        return map(call, (dict, look))
     # There, a garbage collection that starts inside the call can deadlock (cpython#106883).
     # No bytecode runs between the steps, so no other thread sees the collector switched off.
     steps = gc.disable, look, gc.enable if gc.isenabled() else gc.disable
-    return tuple(map(operator.methodcaller("__call__"), steps))[1]
+    return map(call, steps)
 
 
 def is_parked(frame: FrameType) -> bool:

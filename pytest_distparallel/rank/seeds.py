@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import functools
 import random
 from collections.abc import Callable, Collection, Sequence
 from dataclasses import dataclass
@@ -30,9 +31,9 @@ _random, _numpy = copy_of(random), copy_of(numpy.random)
 
 def seed(value: int, generators: Collection[str] = GENERATORS) -> None:
     if PYTHON in generators:
-        random.seed(value)
+        _random.seed(value)
     if NUMPY in generators:
-        numpy.random.seed(value)
+        _numpy.seed(value)
     if DEVICE in generators and torch.accelerator.current_accelerator() is not None:
         state = torch.get_rng_state()
         # The one way to reach every kind of device.
@@ -53,8 +54,14 @@ def seed_the_rest(value: int, seeded: Collection[str], device: torch.device) -> 
 
 
 def _seed_of(device: torch.device) -> int | None:
-    read = getattr(torch.get_device_module(device), "initial_seed", None)
+    read = _seed_reader(device)
     return read() if read else None
+
+
+@functools.cache
+def _seed_reader(device: torch.device) -> Callable[[], int] | None:
+    """Found as the rank starts, before a test can have mocked it."""
+    return getattr(torch.get_device_module(device), "initial_seed", None)
 
 
 def watch_seeding(device: torch.device) -> Callable[[], set[str]]:

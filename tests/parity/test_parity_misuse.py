@@ -10,6 +10,9 @@ from torch.nn.parallel import DistributedDataParallel
 
 from pytest_distparallel.parity import CannotCompare, Fused, Reference
 
+# Some parameters are drawn at import.
+torch.manual_seed(0)
+
 pytestmark = pytest.mark.world(4)
 
 

@@ -15,6 +15,9 @@ from pytest_distparallel import WrongResult
 from pytest_distparallel.parity import CannotCompare, Reference
 from pytest_distparallel.parity.unsharded.substitutes import grouped_product
 
+# Some parameters are drawn at import.
+torch.manual_seed(0)
+
 pytestmark = [
     pytest.mark.filterwarnings("error::pytest_distparallel.parity.WeakCheckWarning"),
     pytest.mark.filterwarnings("ignore:flex_attention called without"),
