@@ -154,7 +154,8 @@ class CollectionWatch:
         self.exit_handlers.append(ExitHandler(function, arguments, keywords, site))
 
     def _take_a_chance(self, frame: FrameType) -> None:
-        self.has_taken_a_chance |= _is_suites(_caller(frame))
+        # Not as a standard module loads, such as multiprocessing with its key.
+        self.has_taken_a_chance |= _is_suites(_caller(frame)) and _is_suites(_cause_of(frame))
 
     def _unregister(self, function: object) -> None:
         self.exit_handlers = [each for each in self.exit_handlers if each.function != function]

@@ -115,3 +115,9 @@ def test_what_a_module_draws_as_it_loads_is_each_ranks_own(project):
     run = project.run(CPU, "--dist-world-size=2")
     assert run.outcomes == {"test_it": "passed"}
     assert "because collection drew from torch's unseeded generator" in run.output
+
+
+def test_what_a_standard_module_draws_as_it_loads_allows_the_quick_start(project):
+    project.write(test_it="import multiprocessing\ndef test_it(world): pass")
+    run = project.run(CPU, "--dist-world-size=2", new_interpreter=True)
+    assert run.status == 0 and "start method fork," in run.output
