@@ -211,7 +211,8 @@ def test_an_installed_plugin_finishes_on_forked_ranks_and_the_runs_reports_stand
         "def pytest_sessionfinish(): save('at_the_end')\n"
     )
     project.write(test_it="def test_fails(world): assert False\ndef test_passes(world): pass")
-    run = project.run(*TWO, "-o", "pythonpath=site-packages", "-p", "gatherer")
+    project.write(conftest="pytest_plugins = ['gatherer']")
+    run = project.run(*TWO, "-o", "pythonpath=site-packages")
     assert run.outcomes == {"test_fails": "failed", "test_passes": "passed"}
     assert "start method fork," in run.output
     for name in ("at_exit", "at_the_end"):
