@@ -62,12 +62,17 @@ class Baseline:
         for name, value in differences.items():
             if isinstance(name, bytes):
                 of_python.set_variable(name, value)
-        # Each is read again, since writing one can change another.
-        for switch in self._switches:
-            if switch.write and value_of(switch.read) != wanted[switch.name]:
-                value_of(switch.write, wanted[switch.name])
-        stuck = (s.name for s in self._switches if value_of(s.read) != wanted[s.name])
-        return next((f"{name} cannot be put back" for name in stuck), None)
+        return write_switches([(switch, wanted[switch.name]) for switch in self._switches])
+
+
+def write_switches(wanted: Sequence[tuple[Switch, object]]) -> str | None:
+    """Give each its value, or say which cannot have it."""
+    # Each is read again, since writing one can change another.
+    for switch, value in wanted:
+        if switch.write and value_of(switch.read) != value:
+            value_of(switch.write, value)
+    stuck = (switch.name for switch, value in wanted if value_of(switch.read) != value)
+    return next((f"{name} cannot be put back" for name in stuck), None)
 
 
 def value_of(function: Callable[..., object], *arguments: object) -> object:

@@ -13,7 +13,7 @@ import pytest
 
 from pytest_distparallel.internals.torch_originals import torch
 from pytest_distparallel.rank import seeds
-from pytest_distparallel.rank.baseline import value_of
+from pytest_distparallel.rank.baseline import value_of, write_switches
 from pytest_distparallel.rank.switches import random_switches
 
 
@@ -50,6 +50,13 @@ class RandomStreams:
                 self.drawn_by_fixtures |= self._drawn[fixture]
         self._write({name: stream.state for name, stream in self._current.items()})
 
+    def put_back(self) -> str | None:
+        """After a test. Says which generator cannot be, such as one of another kind."""
+        streams = dict(self._first)
+        for kept in self._kept.values():
+            streams |= kept
+        return self._write({name: stream.state for name, stream in streams.items()})
+
     @pytest.hookimpl(wrapper=True)
     def pytest_fixture_setup(
         self, fixturedef: pytest.FixtureDef[Any], request: pytest.FixtureRequest
@@ -84,11 +91,8 @@ class RandomStreams:
     def _read(self) -> dict[str, object]:
         return {name: value_of(switch.read) for name, switch in self._switches.items()}
 
-    def _write(self, states: Mapping[str, object]) -> None:
-        for name, state in states.items():
-            switch = self._switches[name]
-            if switch.write and value_of(switch.read) != state:
-                value_of(switch.write, state)
+    def _write(self, states: Mapping[str, object]) -> str | None:
+        return write_switches([(self._switches[name], state) for name, state in states.items()])
 
 
 def _may_use(item: pytest.Item, fixture: pytest.FixtureDef[Any]) -> bool:

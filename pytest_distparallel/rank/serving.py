@@ -331,8 +331,9 @@ class Rank:
         self._has_failed |= reporter.failed
         if self._may_die:
             leave_bereaved_groups(ledger, self._may_die)
-        if self._reset and not (spoiled or self._has_failed):
-            spoiled = self._reset.put_back()
+        for each in (self._reset, self._seeding.streams):
+            if each and not (spoiled or self._has_failed):
+                spoiled = each.put_back()
         transfers = (call.operation.peer is not None for call in ledger.unwaited.values())
         if self._reset and not self._asynchronous and any(transfers):
             spoiled = "a transfer was never waited for"

@@ -161,3 +161,16 @@ def test_chance_at_import_is_each_ranks_own_even_with_one_hash_seed(project, at_
         """
     )
     assert project.run("--dist-device=cpu", "--dist-world-size=2").status == 0
+
+
+def test_a_generator_of_another_kind_does_not_reach_the_next_test(project):
+    project.write(
+        test_it="""
+            from numpy import random
+
+            def test_swaps(world): random.set_bit_generator(random.PCG64(0))
+            def test_next(world): assert isinstance(random.get_bit_generator(), random.MT19937)
+        """
+    )
+    run = project.run("--dist-device=cpu", "--dist-world-size=2", "-rP")
+    assert run.status == 0 and "numpy's random state cannot be put back" in run.output
