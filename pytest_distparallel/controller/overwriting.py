@@ -34,7 +34,7 @@ class RanksFiles:
         # Oldest first.
         self._versions: dict[Path, list[bytes]] = {}
 
-    def remember(self, paths: Iterable[str]) -> None:
+    def remember(self, paths: Iterable[str | Path]) -> None:
         """When the ranks that wrote them have ended."""
         for path in map(Path, paths):
             if content := _content_of(path):
@@ -49,22 +49,26 @@ class RanksFiles:
         finally:
             # This hook may also report on the whole run, which no rank knows of.
             self._put_back(only_if_shorter=True)
-            self.remember(map(str, list(self._versions)))
+            self.remember(list(self._versions))
 
     def _before_exit_handlers(self) -> None:
         self._watch.after_exit_handlers.callback(self._tell_of_lost_versions)
         self._watch.after_exit_handlers.callback(self._put_back, only_if_shorter=False)
+        if self._has_results:
+            return
         opened = set(holdings.descriptors_since(self._watch.held_before))
         # No rank has those of a script that goes on after `pytest.main`.
         opened -= set(holdings.descriptors_since(self._held_after_collection))
-        for descriptor in () if self._has_results else opened:
+        for descriptor in opened:
             with contextlib.suppress(OSError):
                 if _has_been_written_by_another(descriptor):
                     with open(os.devnull, "wb") as null:
                         os.dup2(null.fileno(), descriptor)
 
     def _put_back(self, only_if_shorter: bool) -> None:
-        for path, (*_, last) in () if self._has_results else self._versions.items():
+        if self._has_results:
+            return
+        for path, (*_, last) in self._versions.items():
             if (content := _content_of(path)) is None or last in content:
                 continue
             if len(content) < len(last) or not only_if_shorter:

@@ -39,7 +39,8 @@ class Template:
         uses = origin.uses() | dict.fromkeys(randomly.generators(session.config), "untouched")
         self.seeded = [name for name, use in uses.items() if use == "seeded"]
         self.drawn = [name for name, use in uses.items() if use == "drawn"]
-        self.drawn += ["the system"] * watch.has_taken_a_chance
+        if watch.has_taken_a_chance:
+            self.drawn.append("the system")
         # Python reseeds it in every fork, where a module's own seed would be lost.
         self._random_state = random.getstate()
         libraries = (each for each in watch.exit_handlers if each.site is None)

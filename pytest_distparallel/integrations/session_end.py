@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Iterator, Sequence
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 import pluggy
 import pytest
@@ -12,6 +12,9 @@ from pytest_distparallel.integrations import bookkeepers
 from pytest_distparallel.internals import of_pytest, of_start_up
 from pytest_distparallel.settings import Settings
 from pytest_distparallel.wire.frames import is_users
+
+if TYPE_CHECKING:
+    from pytest_distparallel.world import World
 
 # Their reports are the run's own, or a courier takes what they gather to the pytest process.
 _STAYING = (
@@ -40,10 +43,9 @@ def finishing_on_ranks(config: pytest.Config, named: Sequence[str]) -> list[obje
 def finish(
     session: pytest.Session,
     plugins: Sequence[object],
+    world: World,
     status: int,
     has_configured: bool,
-    rank: int,
-    size: int,
 ) -> None:
     """A fork has not configured its plugins, so it is not to undo that."""
     __tracebackhide__ = True
@@ -52,7 +54,8 @@ def finish(
         return
     config, manager = session.config, session.config.pluginmanager
     # Hooks that are written for xdist leave what is shared to the process without these.
-    vars(config).setdefault("workerinput", {"workerid": f"rank{rank}", "workercount": size})
+    worker = {"workerid": f"rank{world.rank}", "workercount": world.size}
+    vars(config).setdefault("workerinput", worker)
     vars(config).setdefault("workeroutput", {})
     others = [plugin for plugin in manager.get_plugins() if plugin not in plugins]
     manager.subset_hook_caller("pytest_sessionfinish", others)(session=session, exitstatus=status)

@@ -56,7 +56,7 @@ def skipped_by(interrupt: BaseException, item: object) -> list[Callable[[], obje
         return []
     body = getattr(getattr(item, "function", None), "__code__", None)
     is_in_body = any(f.f_code is body for f, _ in traceback.walk_tb(interrupt.__traceback__))
-    return [*[case.tearDown] * is_in_body, case.doCleanups]
+    return [case.tearDown, case.doCleanups] if is_in_body else [case.doCleanups]
 
 
 def cut_teardown() -> None:

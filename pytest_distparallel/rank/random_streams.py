@@ -33,7 +33,7 @@ class RandomStreams:
     ) -> None:
         """`unseeded` are the generators that only the plugin has seeded."""
         self._device, self._seed_for = device, seed_for
-        self._switches = dict(zip(seeds.GENERATORS, random_switches(device), strict=False))
+        self._switches = random_switches(device)
         self._first = {g: _Stream(state, g not in unseeded) for g, state in self._read().items()}
         self._current = dict(self._first)
         self._kept: dict[pytest.FixtureDef[Any], dict[str, _Stream]] = {}
@@ -87,6 +87,7 @@ class RandomStreams:
 
     def pytest_fixture_post_finalizer(self, fixturedef: pytest.FixtureDef[Any]) -> None:
         self._kept.pop(fixturedef, None)
+        self._drawn.pop(fixturedef, None)
 
     def _read(self) -> dict[str, object]:
         return {name: value_of(switch.read) for name, switch in self._switches.items()}

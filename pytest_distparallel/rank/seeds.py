@@ -44,7 +44,7 @@ def seed(value: int, generators: Collection[str] = GENERATORS) -> None:
 
 
 def seed_the_rest(value: int, seeded: Collection[str], device: torch.device) -> set[str]:
-    """All but those that the user has seeded. Returns their names."""
+    """All but those that the user has seeded. Returns those that it has seeded."""
     rest = set(GENERATORS) - set(seeded)
     own = _seed_of(device)
     if TORCH in seeded or (own is not None and own < _LARGEST_USUAL_SEED):
@@ -131,7 +131,7 @@ def _twisters_use(then: Sequence[int] | None, now: Sequence[int], words: int) ->
     if then == now:
         return "untouched"
     upcoming = _draw(now, 4)
-    is_ahead = upcoming in _draw(then, _FEW_WORDS) or upcoming in _draw(then, words)
+    is_ahead = any(upcoming in _draw(then, count) for count in sorted({_FEW_WORDS, words}))
     return "drawn" if is_ahead else "seeded"
 
 

@@ -257,9 +257,8 @@ class Rank:
         if not self._has_done_job:
             shutdown.tell_of_overwrites()
         self._link.send(m.Closing("the hooks that end its session"))
-        place = self.world.rank, self.world.size
-        arguments = self._session, self._finishing, order.status, bool(shutdown.unconfigure)
-        self._outside_a_test(functools.partial(session_end.finish, *arguments, *place))
+        finish = functools.partial(session_end.finish, self._session, self._finishing, self.world)
+        self._outside_a_test(functools.partial(finish, order.status, bool(shutdown.unconfigure)))
         self._responder.phase = STOPPING
         shutdown.join_threads()
         self._outside_a_test()

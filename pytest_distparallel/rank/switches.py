@@ -14,7 +14,7 @@ from pytest_distparallel import devices
 from pytest_distparallel.internals import of_accelerate, of_torch
 from pytest_distparallel.internals.originals import copy_of, ctypes, functools, os
 from pytest_distparallel.internals.torch_originals import dist, torch
-from pytest_distparallel.rank import master_port
+from pytest_distparallel.rank import master_port, seeds
 from pytest_distparallel.rank.device_calls import aimed_at
 
 # 624 words and a position.
@@ -95,8 +95,7 @@ def _backend_switches() -> Iterator[Switch]:
         yield Switch(f"{kernel} attention", read, write)
 
 
-def random_switches(device: torch.device) -> Iterator[Switch]:
-    """In the order of `seeds.GENERATORS`."""
+def random_switches(device: torch.device) -> dict[str, Switch]:
     numpy_random = copy_of(numpy.random, "mtrand")
 
     def generator(name: str, read: Callable[[], Any], write: Callable[[Any], None]) -> Switch:
@@ -123,9 +122,12 @@ def random_switches(device: torch.device) -> Iterator[Switch]:
         words = numpy.ndarray(len(keys) // 4, numpy.uint32, keys)
         numpy_random.set_state((kind, words, position, has_gauss, gauss))
 
-    yield Switch("Python's random state", random.getstate, random.setstate)
-    yield Switch("numpy's random state", read_numpy, write_numpy)
-    yield generator("torch's random state", torch.get_rng_state, torch.set_rng_state)
+    switches = {
+        seeds.PYTHON: Switch("Python's random state", random.getstate, random.setstate),
+        seeds.NUMPY: Switch("numpy's random state", read_numpy, write_numpy),
+        seeds.TORCH: generator("torch's random state", torch.get_rng_state, torch.set_rng_state),
+    }
     if hasattr(module := torch.get_device_module(device), "set_rng_state"):
         read = aimed_at(device, "get_rng_state")
-        yield generator("the device's random state", read, module.set_rng_state)
+        switches[seeds.DEVICE] = generator("the device's random state", read, module.set_rng_state)
+    return switches
