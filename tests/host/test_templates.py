@@ -121,3 +121,29 @@ def test_what_a_standard_module_draws_as_it_loads_allows_the_quick_start(project
     project.write(test_it="import multiprocessing\ndef test_it(world): pass")
     run = project.run(CPU, "--dist-world-size=2", new_interpreter=True)
     assert run.status == 0 and "start method fork," in run.output
+
+
+def test_an_id_that_is_drawn_by_chance_keeps_working(project):
+    project.write(
+        test_it="""
+            import uuid, pytest
+
+            @pytest.mark.parametrize("value", [uuid.uuid4().hex])
+            def test_it(world, value):
+                world.assert_same(value)
+        """
+    )
+    run = project.run(CPU, "--dist-world-size=2")
+    assert list(run.outcomes.values()) == ["passed"]
+    assert "all ranks of 1 test are forks of the pytest process" in run.output
+
+
+def test_ranks_differ_in_hash_order_under_dist_all(project):
+    project.write(
+        test_it="""
+            def test_it():
+                open(f"hash{hash('text')}", "w").close()
+        """
+    )
+    assert project.run(CPU, "--dist-all", "--dist-world-size=2", env=TWO_TEMPLATES).status == 0
+    assert len(list(project.folder.glob("hash*"))) == 2

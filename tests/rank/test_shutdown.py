@@ -78,8 +78,8 @@ INTERRUPTED = """
 
     def test_it(world, results, logs):
         dist.barrier()
-        pathlib.Path(f"running{world.rank}").touch()
         try:
+            pathlib.Path(f"running{world.rank}").touch()
             time.sleep(1000)
         finally:
             time.sleep(1.5)
