@@ -5,11 +5,13 @@ from __future__ import annotations
 import math
 import os
 from collections.abc import Callable, Collection
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any, TypeVar
 
 import pytest
+
+from pytest_distparallel.rule_names import parse_rules
 
 MAX_WORLD_SIZE = 256
 MAX_VARIATIONS = 1000
@@ -17,7 +19,7 @@ DEFAULT_TIMEOUT = 300.0
 CHECK_LEVELS = ("default", "all", "off")
 MARKER_SIGNATURE = (
     "world(*sizes, min_size=1, init_process_group=True, isolate=False, timeout=None, checks=None, "
-    "may_die=())"
+    "may_die=(), allow=())"
 )
 
 T = TypeVar("T")
@@ -35,8 +37,8 @@ _VALUES = {
     "start-method": ("METHOD", "fork, forkserver or spawn (default auto)"),
     "checks": (
         "LEVEL",
-        "default: deadlocks, and disagreements that are wrong on every backend; all: also races, "
-        "and what only gloo forgives; off: stock torch (a simulated device defaults to all)",
+        "default: deadlocks, disagreements and races; all: also what is right here and wrong on a "
+        "cluster; off: stock torch (a simulated device defaults to all)",
     ),
     "vary": ("N", "run each test N times, on ranks that differ in seeds, hash order and timing"),
     "seed": ("S", "the seed of the first variation, as a failure prints it (default 0)"),
@@ -51,6 +53,12 @@ _FLAGS = {
     "adopt": "run the workers of mp.spawn, and of PyTorch's and DeepSpeed's test classes, on ranks",
 }
 _LISTS = {
+    "allow": ("RULE", "turn off the rule whose name ends a finding (repeatable)"),
+    "idle-thread": (
+        "NAME",
+        "threads so named never end a rank's wait, and so prevent no proof of a deadlock "
+        "(* is any text; repeatable)",
+    ),
     "bookkeeper": (
         "PLUGIN",
         "call this plugin's runtest hooks in the pytest process, not on the ranks (repeatable)",
@@ -105,6 +113,8 @@ class Settings:
     seed: int = 0
     trace: Path | None = None
     bookkeepers: tuple[str, ...] = ()
+    allow: frozenset[str] = frozenset()
+    idle_threads: tuple[str, ...] = ()
 
     @classmethod
     def read(cls, config: pytest.Config) -> Settings:
@@ -139,6 +149,8 @@ class Settings:
             seed=seed or 0,
             trace=options.path("trace", trace) if trace else None,
             bookkeepers=tuple(options.raw("bookkeeper")),
+            allow=options.rules("allow"),
+            idle_threads=tuple(options.raw("idle-thread")),
         )
 
 
@@ -157,8 +169,9 @@ class _Options:
 
     def raw(self, name: str) -> Any:
         typed = self._typed(name)
-        if typed is not None:
-            return typed
+        return self._ini(name) if typed is None else typed
+
+    def _ini(self, name: str) -> Any:
         try:
             return self._config.getini(_key(name))
         except (TypeError, ValueError, pytest.UsageError) as error:
@@ -173,6 +186,17 @@ class _Options:
         except ValueError as error:
             source = f"--dist-{name}" if typed else f"ini key {_key(name)}"
             raise pytest.UsageError(f"{source}={text}: {error}") from None
+
+    def rules(self, name: str) -> frozenset[str]:
+        """Those of the ini file and of the command line add up, as a marker's do."""
+        given = {f"--dist-{name}": self._typed(name), f"ini key {_key(name)}": self._ini(name)}
+        rules: frozenset[str] = frozenset()
+        for source, texts in given.items():
+            try:
+                rules |= parse_rules(text.strip(",") for text in texts or ())
+            except ValueError as error:
+                raise pytest.UsageError(f"{source}: {error}") from None
+        return rules
 
     def path(self, name: str, text: str) -> Path:
         config = self._config
@@ -260,6 +284,7 @@ class Demand:
     timeout: float | None = None
     checks: str | None = None
     may_die: Collection[int] = ()
+    allow: Collection[str] = ()
 
     @classmethod
     def from_marker(cls, marker: pytest.Mark) -> Demand:
@@ -300,4 +325,14 @@ class Demand:
             raise MarkerError(
                 f"the world marker got may_die={mortal!r}: give a list of ranks, as in may_die=[1]"
             )
-        return demand
+        return replace(demand, allow=_rules_in_marker(demand.allow))
+
+
+def _rules_in_marker(given: object) -> frozenset[str]:
+    names = given if isinstance(given, list | tuple | set | frozenset) else [given]
+    try:
+        if not all(isinstance(name, str) for name in names):
+            raise ValueError('give a list of rules, as in allow=["tags"]')
+        return parse_rules(map(str, names))
+    except ValueError as error:
+        raise MarkerError(f"the world marker got allow={given!r}: {error}") from None

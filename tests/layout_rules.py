@@ -12,6 +12,7 @@ from package_source import DEFINITIONS, PACKAGE, ROOT, home_of, is_foreign, is_w
 LAYERS = [
     "internals",
     "wording",
+    "rule_names",
     "outcomes",
     "tools",
     "world",

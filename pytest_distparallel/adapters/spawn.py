@@ -18,12 +18,16 @@ import pytest
 from pytest_distparallel import rank
 from pytest_distparallel.adapters.adoption import leave, lender_of
 from pytest_distparallel.adapters.leftovers import Leftovers
-from pytest_distparallel.adapters.spawn_endings import exit_code, torchs_exception
+from pytest_distparallel.adapters.spawn_endings import (
+    exit_code,
+    is_all_that_went_wrong,
+    torchs_exception,
+)
 from pytest_distparallel.adapters.spawn_worker import STREAMS, Status, Workers
 from pytest_distparallel.internals import of_torch_spawn
 from pytest_distparallel.internals.of_torch_spawn import Unshareable
 from pytest_distparallel.internals.originals import threading, time
-from pytest_distparallel.verdict.pairing import has_only_spare_receives
+from pytest_distparallel.verdict.pairing import has_only_spare_receives, unpaired_lanes
 from pytest_distparallel.wire.rank_variables import Torchrun
 
 if TYPE_CHECKING:
@@ -183,18 +187,24 @@ def _pass_on_output(folder: Path) -> None:
 def _conclude(item: pytest.Item, attempt: Attempt, statuses: list[Status | None]) -> None:
     __tracebackhide__ = True
     from pytest_distparallel.controller.replay import as_text
+    from pytest_distparallel.verdict.activities import Narrator
+    from pytest_distparallel.verdict.judging import judge_unmatched
 
     lender, records = lender_of(item), attempt.records
     if attempt.verdict.outcome == "passed":
         return
     if exception := torchs_exception(records, statuses):
+        if not is_all_that_went_wrong(records, attempt.ending.breaches):
+            lender.fail(attempt.verdict)
         lender.raise_for_the_test(exception, attempt.verdict)
-    if any(code != 0 for code in map(exit_code, records, statuses)):
+    if attempt.ending.breaches or any(code != 0 for code in map(exit_code, records, statuses)):
         lender.fail(attempt.verdict)
     # To torch, a process that ends itself with status 0 has succeeded.
-    if any(record.exited for record in records):
+    counts = {record.rank: record.counts for record in records}
+    if "unmatched-call" in attempt.ending.allow or not unpaired_lanes(counts):
         return
+    verdict = judge_unmatched(records, Narrator(str(item.config.invocation_params.dir)))
     # A receive that nobody waits for ends with its process, and no data is lost.
-    if not has_only_spare_receives({r.rank: r.finished.tally for r in records if r.finished}):
-        lender.fail(attempt.verdict)
-    item.warn(pytest.PytestWarning(as_text(item, attempt.verdict)))
+    if not has_only_spare_receives(counts):
+        lender.fail(verdict)
+    item.warn(pytest.PytestWarning(as_text(item, verdict)))

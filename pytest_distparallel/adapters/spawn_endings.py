@@ -10,6 +10,7 @@ from pytest_distparallel.verdict import blame
 
 if TYPE_CHECKING:
     from pytest_distparallel.adapters.spawn_worker import Status
+    from pytest_distparallel.verdict.findings import Breach
     from pytest_distparallel.verdict.records import RankRecord
 
 
@@ -20,6 +21,12 @@ def exit_code(record: RankRecord, status: Status | None) -> int | None:
     if record.exited:
         return record.exited.status
     return status.exit_code if record.finished or record.failures else None
+
+
+def is_all_that_went_wrong(records: Sequence[RankRecord], breaches: Sequence[Breach]) -> bool:
+    """Of torch's exception, which a test may expect. gloo's answer to a wrong size is to abort."""
+    aborted = {r.rank for r in records if r.exited and r.exited.status == -signal.SIGABRT}
+    return all(aborted & breach.paired.keys() for breach in breaches)
 
 
 def torchs_exception(

@@ -62,7 +62,6 @@ def check_names(settings: Settings, levels: Set[str]) -> list[str]:
     """For a run with these levels of checks. Gives the problems with which it can go on."""
     is_used = {
         relied_on.CHECKS: bool(levels - {"off"}),
-        relied_on.RACES: "all" in levels,
         relied_on.FSDP: bool(levels - {"off"}),
         relied_on.DTENSOR: True,
         relied_on.ADOPTION: settings.adopt,

@@ -31,8 +31,8 @@ from pytest_distparallel.rank.jobs import leave_job
 from pytest_distparallel.settings import Settings
 from pytest_distparallel.verdict.aftermath import Aftermath
 from pytest_distparallel.verdict.fate import FAILED
-from pytest_distparallel.verdict.judging import Verdict
-from pytest_distparallel.verdict.longrepr import message_of
+from pytest_distparallel.verdict.judging import Cause, Verdict
+from pytest_distparallel.verdict.records import warnings_of
 from pytest_distparallel.verdict.waiting import Limits
 from pytest_distparallel.wire.keys import key_of
 from pytest_distparallel.wire.messages import ExitRequested, Expectation, RunTest
@@ -177,14 +177,19 @@ class Dispatcher:
         for number, each in enumerate(plans, 1):
             attempts.append(attempt := self._attempt(item, nextitem, each, late))
             verdict, seed = attempt.verdict, each.kind.variation
-            if verdict.fault and attempt.records and seed is not None:
+            if seed is None or not attempt.records:
+                break
+            if verdict.fault:
                 remark = (
                     f"This was variation {number} of {len(plans)}: --dist-seed={seed} repeats it."
                 )
-                return replace(attempt, verdict=verdict.with_remark(remark))
-            if verdict.fault or verdict.when == "setup" or self._exit_request:
-                return attempt
-        return min(reversed(attempts), key=lambda attempt: attempt.verdict.outcome == "skipped")
+                attempt = replace(attempt, verdict=verdict.with_remark(remark))
+            if verdict.fault or self._exit_request:
+                break
+        else:
+            attempt = min(reversed(attempts), key=lambda each: each.verdict.outcome == "skipped")
+        warned = [warning for each in attempts for warning in warnings_of(each.records)]
+        return replace(attempt, more_warnings=warned) if warned else attempt
 
     def _attempt(
         self,
@@ -230,6 +235,7 @@ class Dispatcher:
             timeout=replace(self._limits, test_timeout=plan.timeout).deadline(),
             is_job=bool(job),
             parcels={} if job else self._others.parcels_for(item),
+            allow=sorted(plan.allow),
         )
         must_call = not item.config.getoption("setuponly", False)
         traces = None if plan.kind.checks == "off" else self._traces
@@ -254,10 +260,8 @@ def _refusal(item: pytest.Item, plan: Plan) -> Verdict | None:
 def _wants_rerun(item: pytest.Item, attempt: Attempt, attempts: int) -> bool:
     if attempt.verdict.outcome != "failed" or not attempt.records:
         return False
-    failures = [r for record in attempt.records for r in record.results if r.outcome == "failed"]
-    errors = [f"{''.join(result.raised[:1])}: {message_of(result)}" for result in failures]
-    raised = [name for result in failures for name in result.raised]
-    return should_rerun(item, attempts, errors or [as_text(item, attempt.verdict)], raised)
+    causes = attempt.verdict.causes or [Cause(as_text(item, attempt.verdict))]
+    return should_rerun(item, attempts, [(cause.text, cause.raised) for cause in causes])
 
 
 def _must_leave_own_scopes(item: pytest.Item, nextitem: pytest.Item | None) -> bool:

@@ -51,7 +51,7 @@ class Placement:
         self._imports = (*selection.rank_imports, *settings.imports)
         self._coverage = coverage.current_settings()
         self._is_traced = settings.trace is not None
-        self._bookkeepers = settings.bookkeepers
+        self._bookkeepers, self._idle_threads = settings.bookkeepers, settings.idle_threads
         self._seed = secrets.randbits(32)
 
     def specs(
@@ -126,4 +126,5 @@ class Placement:
             may_die=sorted(kind.may_die),
             logs=of_pytest_logs.logs_in_use(self._config),
             bookkeepers=self._bookkeepers,
+            idle_threads=self._idle_threads,
         )

@@ -42,6 +42,8 @@ class Plan:
     # A test that cannot run is skipped, or is an error, with this message.
     skip: str | None = None
     error: str | None = None
+    # The rules that are turned off.
+    allow: frozenset[str] = frozenset()
 
 
 def check_level(marked: str | None, selection: Selection, settings: Settings) -> str:
@@ -65,7 +67,8 @@ def plan_for(demand: Demand | None, selection: Selection, settings: Settings) ->
     """`demand` is None for a test that only --dist-all makes distributed."""
     checks = check_level(demand.checks if demand else None, selection, settings)
     if demand is None:
-        return Plan(Kind(selection.world_size, False, False, checks=checks), settings.isolate)
+        kind = Kind(selection.world_size, False, False, checks=checks)
+        return Plan(kind, settings.isolate, allow=settings.allow)
     size = demand.sizes[0] if demand.sizes else max(selection.world_size, demand.min_size)
     kind = Kind(size, demand.init_process_group, checks=checks, may_die=frozenset(demand.may_die))
     if selection.cap is not None and size > selection.cap:
@@ -87,4 +90,4 @@ def plan_for(demand: Demand | None, selection: Selection, settings: Settings) ->
             f"give the world marker min_size={last + 1}",
         )
     isolate = any((settings.isolate, demand.isolate, not demand.init_process_group, kind.may_die))
-    return Plan(kind, isolate, demand.timeout)
+    return Plan(kind, isolate, demand.timeout, allow=settings.allow.union(demand.allow))

@@ -169,6 +169,9 @@ class Pool:
 
     def begin(self, order: m.Order, limits: Limits, late: m.Expectation | None = None) -> None:
         """Set the ranks to work, with fresh records."""
+        if not isinstance(order, m.RunTest):
+            # A wider fixture ends under the rules of the last test that had it.
+            order = replace(order, allow=self.order.allow)
         records = tuple(record.for_next_run() for record in self.records)
         self._run = Run(order, records, limits, self._clock(), late, self._may_die)
         self._hosts.broadcast(self.size, m.ToRanks(self.id, order))

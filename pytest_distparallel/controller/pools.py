@@ -61,6 +61,9 @@ class Attempt:
     output: Mapping[str, str] = field(default_factory=dict)
     start_up: float = 0
     elapsed: float = 0
+    ending: Ending = field(default_factory=lambda: Ending("finished"))
+    # Those of the test's other variations.
+    more_warnings: Sequence[m.Warned] = ()
 
 
 class Pools:
@@ -119,16 +122,17 @@ class Pools:
             return Attempt(started, output=self._console.take(), start_up=start_up)
         run, ending = self._watch(started, work, limits)
         records = run.evidence
-        self._aftermath += aftermath.of_unchecked_calls(records)
         verdict = judge(records, ending, self._narrator, work.late, work.must_call)
         dismissal = ISOLATED if plan.isolate else None
-        departed = [record for record in run.departed if record not in records]
+        departed = run.departed
         fate = decide([*records, *departed], verdict, dismissal, plan.kind.upkeep)
         if verdict.fault and departed:
             verdict = verdict.with_remark(departures.tell(departed, records))
         # Another harness's workers have the past that it would give them.
         if verdict.outcome == "failed" and started.tests and not plan.kind.is_worker:
             verdict = verdict.with_remark(self._narrator.earlier_tests(started.tests, work.name))
+        if verdict.outcome == "failed" and work.trace and work.trace.exists():
+            verdict = verdict.with_remark(f"The trace of this test is in {work.trace}")
         started.tests.append(work.name)
         self._has_failed |= verdict.outcome == "failed"
         if plan.kind.is_worker and plan.isolate and verdict.outcome == "passed":
@@ -137,7 +141,7 @@ class Pools:
             self._carry_out(started, fate, limits)
         subtests = judge_subtests(records, work.late)
         output = self._console.take()
-        return Attempt(verdict, records, subtests, output, start_up, run.clock.elapsed)
+        return Attempt(verdict, records, subtests, output, start_up, run.clock.elapsed, ending)
 
     def _end_workers(
         self, pool: Pool, fate: Fate, limits: Limits, verdict: Verdict, ran: Sequence[RankRecord]

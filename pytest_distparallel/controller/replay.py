@@ -64,7 +64,7 @@ class Replay:
             if verdict.outcome == "passed" and (proposed := expecttest.proposals(attempt.records)):
                 setattr(call, expecttest.REPORT_FIELD, proposed)
             self._log(call)
-        for warned in warnings_of(attempt.records):
+        for warned in dict.fromkeys((*attempt.more_warnings, *warnings_of(attempt.records))):
             record_warning(self._hook, warned, self._item.nodeid)
 
     def teardown(

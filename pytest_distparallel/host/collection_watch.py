@@ -16,9 +16,9 @@ import pytest
 
 from pytest_distparallel.host import holdings
 from pytest_distparallel.internals import of_collection
-from pytest_distparallel.rank.user_code import is_librarys, is_suites
+from pytest_distparallel.rank.user_code import is_librarys
 from pytest_distparallel.wire import rank_variables
-from pytest_distparallel.wire.frames import Frame, is_runner
+from pytest_distparallel.wire.frames import Frame, is_runner, is_users
 
 RANK_VARIABLES = rank_variables.PLACE | {"MASTER_ADDR", "MASTER_PORT"}
 # Stands for the name of a variable in a look at all of them.
@@ -188,7 +188,7 @@ def _caller(frame: FrameType) -> FrameType:
 
 
 def _is_suites(frame: FrameType) -> bool:
-    return is_suites(frame.f_code.co_filename)
+    return is_users(frame.f_code.co_filename)
 
 
 def _package_of(frame: FrameType) -> str:

@@ -25,7 +25,7 @@ from pytest_distparallel.host.methods import NO_FORKS_HERE
 from pytest_distparallel.integrations import session_end
 from pytest_distparallel.internals import of_collection, of_start_up
 from pytest_distparallel.rank import threads, user_code
-from pytest_distparallel.wire.frames import Frame
+from pytest_distparallel.wire.frames import Frame, is_users
 from pytest_distparallel.wire.specs import Hazards
 
 _NAMES = "|".join(sorted(RANK_VARIABLES))
@@ -72,7 +72,7 @@ def _owned(config: pytest.Config, watch: CollectionWatch) -> Iterator[str]:
         yield f"{os.path.relpath(file, config.invocation_params.dir)} has {hook}, {must_run}"
     for kind in set(map(type, gc.get_objects())):
         code = getattr(of_collection.finalizer_of(kind), "__code__", None)
-        if code and user_code.is_suites(code.co_filename):
+        if code and is_users(code.co_filename):
             yield f"collection made a {kind.__name__}, whose __del__ must run in each process"
 
 

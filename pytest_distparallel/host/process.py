@@ -102,7 +102,7 @@ class RankProcess:
             self._dump_request = (deadline, size, stopped)
             return None
         self._dump_request = None
-        return Stack(self._dumped_frames(), stopped)
+        return Stack(self._dumped_frames(), stopped, read_journal(self._journal))
 
     def last_words(self, status: int) -> Exited:
         return Exited(status, self._dumped_frames(), read_journal(self._journal))

@@ -11,9 +11,9 @@ import pytest
 
 
 def should_rerun(
-    item: pytest.Item, attempts: int, errors: Sequence[str], raised: Sequence[str]
+    item: pytest.Item, attempts: int, causes: Sequence[tuple[str, Sequence[str]]]
 ) -> bool:
-    """After a failed attempt, and its delay. `raised` names the exceptions' classes and bases."""
+    """After a failed attempt, and its delay. Each cause has a text and its exception's classes."""
     plugin: Any = item.config.pluginmanager.get_plugin("rerunfailures")
     if plugin is None or attempts > (plugin.get_reruns_count(item) or 0):
         return False
@@ -24,13 +24,19 @@ def should_rerun(
         given = given or item.config.getoption(name, None) or _ini(item.config, name)
         return list(given) if isinstance(given, list | tuple) else [given] if given else []
 
-    def matches(pattern: Any) -> bool:
-        if isinstance(pattern, type):
-            return pattern.__name__ in raised
-        return any(re.search(pattern, error) for error in errors)
+    def matches(name: str) -> list[bool]:
+        return [
+            any(
+                pattern.__name__ in raised
+                if isinstance(pattern, type)
+                else re.search(pattern, text)
+                for pattern in patterns(name)
+            )
+            for text, raised in causes
+        ]
 
-    only = patterns("only_rerun")
-    if (only and not any(map(matches, only))) or any(map(matches, patterns("rerun_except"))):
+    # One rank's flaky error must not buy another rank's bug a second chance.
+    if (patterns("only_rerun") and not all(matches("only_rerun"))) or any(matches("rerun_except")):
         return False
     if not plugin.get_reruns_condition(item):
         return False

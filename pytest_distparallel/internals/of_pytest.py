@@ -12,6 +12,7 @@ from typing import Any, NamedTuple, TextIO, cast
 
 import pytest
 from _pytest import runner, skipping, threadexception, unraisableexception, warnings
+from _pytest.unittest import TestCaseFunction
 
 # In the serialised form of a subtest's report.
 SUBTEST_FIELD = "_subtest.context"
@@ -197,3 +198,9 @@ def abandon_capture(config: pytest.Config) -> None:
     config.stash[pytest.StashKey[object]()] = capturing.in_, capturing.out, capturing.err
     capturing.in_ = capturing.out = capturing.err = None
     config.option.capture = manager._method = "no"
+
+
+def is_unexpected_success(excinfo: pytest.ExceptionInfo[BaseException]) -> bool:
+    """Whether pytest raised it for a case that passed under unittest's `expectedFailure`."""
+    raiser = TestCaseFunction.addUnexpectedSuccess.__code__
+    return excinfo.tb is not None and excinfo.tb.tb_frame.f_code is raiser

@@ -10,7 +10,7 @@ import sys
 import threading
 import warnings
 from collections.abc import Callable, Iterator
-from types import FrameType
+from types import CodeType, FrameType
 from typing import Any
 
 from pytest_distparallel.internals import originals
@@ -21,10 +21,14 @@ _WAITING_MODULES = (
     "selectors",
     "multiprocessing.connection",
     "multiprocessing.queues",
-    "pytest_distparallel.internals.of_threading",
 )
 # Their threads wake by the clock, but never communicate or release a rank that waits.
 _HOUSEKEEPERS = ("tqdm._monitor", "torch.utils.data._utils.pin_memory")
+_JOIN = getattr(threading.Thread.join, "__code__", None)
+_AROUND_A_THREAD = [
+    getattr(getattr(threading.Thread, name, None), "__code__", None)
+    for name in ("run", "_bootstrap", "_bootstrap_inner")
+]
 
 # The frame so many calls up from the caller's.
 frame_at = originals.sys._getframe
@@ -78,8 +82,38 @@ def is_parked(frame: FrameType) -> bool:
     if caller is not None and caller.f_globals.get("__name__") in _HOUSEKEEPERS:
         return True
     waits = ("wait", "join", "_wait_for_tstate_lock") if module == "threading" else ()
-    is_queue = module == _WAITING_MODULES[-1] and function == "get"
-    return (is_queue or function in waits) and frame.f_locals.get("timeout", 0) in (None, -1)
+    return function in waits and frame.f_locals.get("timeout", 0) in (None, -1)
+
+
+def is_waiting(frame: FrameType) -> bool:
+    """The same, but the wait may have a timeout."""
+    return frame.f_globals.get("__name__") in _WAITING_MODULES or is_parked(frame)
+
+
+def is_joining(innermost: FrameType) -> bool:
+    """Whether the thread waits for another to end."""
+    return _JOIN in (innermost.f_code, innermost.f_back and innermost.f_back.f_code)
+
+
+def starts_a_thread(code: CodeType) -> bool:
+    """Whether it is of the frames around a thread's own function, after which it only ends."""
+    return code in _AROUND_A_THREAD
+
+
+def count_threads() -> int:
+    return len(_listed)
+
+
+def before_each_thread(observer: Callable[[threading.Thread], None]) -> None:
+    start = threading.Thread.start
+
+    @originals.functools.wraps(start)
+    def observed(thread: threading.Thread) -> None:
+        __tracebackhide__ = True
+        observer(thread)
+        start(thread)
+
+    threading.Thread.start = observed  # type: ignore[method-assign,assignment]
 
 
 def start_unlisted_thread(function: Callable[[], None]) -> None:

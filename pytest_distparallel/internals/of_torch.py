@@ -7,7 +7,7 @@ import inspect
 from collections.abc import Callable, Collection, Sequence
 from contextlib import AbstractContextManager
 from datetime import timedelta
-from types import CodeType
+from types import CodeType, FrameType
 from typing import Any, NamedTuple
 
 import torch as real_torch
@@ -22,12 +22,22 @@ BACKWARD_FUNCTION = "_engine_run_backward"
 COMPILER_MODULE = "torch._dynamo"
 # Where the public functions of torch.distributed are, and all that lies between them and a caller.
 API_MODULE = "torch.distributed.distributed_c10d"
-API_WRAPPERS = (API_MODULE, "torch.distributed.c10d_logger", "contextlib", "typing_extensions")
+API_WRAPPERS = (API_MODULE, "torch.distributed.c10d_logger", "typing_extensions")
 OPERATOR_MODULE = "torch._ops"
+_BACKWARD_CODE = getattr(
+    getattr(real_torch.autograd.graph, BACKWARD_FUNCTION, None), "__code__", None
+)
 
 
 def is_backward(code: CodeType) -> bool:
-    return code.co_name == BACKWARD_FUNCTION
+    return code is _BACKWARD_CODE
+
+
+def recomputes(frame: FrameType) -> bool:
+    """In a backward pass: whether it is a checkpoint's, of the kind that may stop early."""
+    module: Any = sys.modules.get("torch.utils.checkpoint")
+    is_its_own = module is not None and frame.f_globals is vars(module)
+    return is_its_own and frame.f_code is not module.CheckpointFunction.backward.__code__
 
 
 def is_in_backward_pass() -> bool:
@@ -281,3 +291,31 @@ def run_on_backward_thread(device: torch.device, function: Callable[[], None]) -
 def has_compiled() -> bool:
     module = sys.modules.get("torch._dynamo.convert_frame")
     return module is not None and bool(module.input_codes.seen)
+
+
+def watch_meshes(observer: Callable[[Any], None]) -> None:
+    """Call `observer(mesh)` for each that has made its groups, or has been made from groups."""
+    mesh: Any = importlib.import_module("torch.distributed.device_mesh").DeviceMesh
+    initialise, from_group = mesh.__init__, mesh.from_group
+
+    @functools.wraps(initialise)
+    def initialised(self: object, /, *arguments: Any, **keywords: Any) -> None:
+        __tracebackhide__ = True
+        initialise(self, *arguments, **keywords)
+        if keywords.get("_init_backend", True):
+            observer(self)
+
+    @functools.wraps(from_group)
+    def made(*arguments: Any, **keywords: Any) -> object:
+        __tracebackhide__ = True
+        observer(result := from_group(*arguments, **keywords))
+        return result
+
+    mesh.__init__, mesh.from_group = initialised, staticmethod(made)
+
+
+def groups_of_mesh(mesh: Any) -> list[dist.ProcessGroup]:
+    """Not by its own methods, which a test may have mocked."""
+    names = getattr(mesh, "_dim_group_names", ())
+    by_name = {name: group for group, name in distributed_c10d._world.pg_names.items()}
+    return [by_name[name] for name in names if name in by_name]

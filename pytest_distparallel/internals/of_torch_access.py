@@ -1,99 +1,57 @@
-"""The patches that show who touches a tensor, and how a test learns that a call is complete."""
+"""Shows which tensors a thread's operators read and write, and changes nothing that they do.
+
+A dispatch mode would: torch takes other paths under one, and the profiler shows it. So this is the
+fallback of a dispatch key that torch has no use for, and a thread has that key while it is watched.
+"""
 
 from __future__ import annotations
 
-import re
+import copy
 from collections.abc import Callable, Iterator, Sequence
-from types import FunctionType
+from contextlib import AbstractContextManager, suppress
+from dataclasses import dataclass
 from typing import Any
 
 import torch as real_torch
-from torch.utils._python_dispatch import TorchDispatchMode
 
-from pytest_distparallel.internals.of_torch import (
-    BACKWARD_FUNCTION,
-    hide_from_compiler,
-    intercept_method,
-)
-from pytest_distparallel.internals.originals import functools
-from pytest_distparallel.internals.torch_originals import dist, torch
+from pytest_distparallel.internals.of_python import frame_at, watch_imports
+from pytest_distparallel.internals.of_torch import BACKWARD_FUNCTION, hide_from_compiler, unobserved
+from pytest_distparallel.internals.originals import functools, sys, threading
+from pytest_distparallel.internals.torch_originals import torch
 
-Observer = Callable[..., Any]
 # Whether a tensor is written, and whether perhaps only some of its elements are touched.
 Access = tuple[real_torch.Tensor, bool, bool]
 
-# These read a tensor's memory without any operator.
-_READERS = ("tolist", "numpy", "__repr__", "__reduce_ex__")
+# It comes before autograd, and after the key at which modes and subclasses note a thread's keys.
+_KEY_NAME = "DeferredInit"
+# These read a tensor's memory without any operator, or with more of it than they need.
+_READERS = {
+    "tolist": "tolist",
+    "__repr__": "printing",
+    "__reduce_ex__": "pickling",
+    "__deepcopy__": "deepcopy",
+}
+_SHALLOW_COPY = copy.copy.__code__
 # Operators that look at no element, although their schemas do not say so.
 _BLIND = (
     *("new_", "sym_", "is_", "_has_", "size", "stride", "dim", "numel", "storage_offset"),
-    *(
-        "result_type",
-        "_unsafe_view",
-        "unsafe_split",
-        "unsafe_chunk",
-        "record_stream",
-        "wait_tensor",
-        "_wrap_tensor",
-    ),
+    *("result_type", "_unsafe_view", "unsafe_split", "unsafe_chunk", "record_stream"),
+    *("wait_tensor", "_wrap_tensor", "_assert_tensor_metadata"),
 )
 # Those that pick elements by index.
 _PICKING = (
     *("index", "_index", "_unsafe_index", "gather", "scatter", "take", "put"),
     *("masked_", "embedding"),
 )
-_RETURNS_WORK = re.compile(r"\) -> [\w:.]*\bWork\b")
-_COMPOSITE = real_torch._C.DispatchKey.CompositeImplicitAutograd
-
-
-def intercept_group_calls(observer: Observer) -> None:
-    """Call `observer(proceed, group, ...)` for each call whose work goes to Python."""
-    for name in group_calls():
-        intercept_method(dist.ProcessGroup, name, observer)
-
-
-def group_calls() -> list[str]:
-    """The methods of a process group that return a work, by the signatures that pybind11 writes.
-
-    One that somebody has wrapped may have lost its signature.
-    """
-    return [
-        name
-        for name, method in vars(dist.ProcessGroup).items()
-        if _RETURNS_WORK.search(method.__doc__ or "") or isinstance(method, FunctionType)
-    ]
-
-
-def intercept_completion(poll: Observer, order: Observer) -> None:
-    """Call `poll(proceed, work or future)` and `order(proceed, work)`: waits by other names."""
-    intercept_method(dist.Work, "is_completed", poll)
-    intercept_method(real_torch._C.Future, "done", poll)
-    for name in ("synchronize", "block_current_stream"):
-        if hasattr(dist.Work, name):
-            intercept_method(dist.Work, name, order)
-
-
-def after_each_comm_hook(observer: Callable[[object], None]) -> None:
-    """Call `observer(future)` with each future that goes back to DDP, which waits for it in C++."""
-    distributed: Any = real_torch.distributed
-    register = distributed._register_comm_hook
-
-    def observed(
-        reducer: object, state: object, hook: Callable[..., object], *rest: object
-    ) -> None:
-        @functools.wraps(hook)
-        def run(state: object, bucket: object) -> object:
-            __tracebackhide__ = True
-            observer(future := hook(state, bucket))
-            return future
-
-        register(reducer, state, run, *rest)
-
-    distributed._register_comm_hook = observed
+# torch gives their results a subclass, which it cannot once Python has seen them.
+_FOR_SUBCLASSES = (
+    *("detach", "alias", "lift_fresh", "empty.memory_format", "empty_strided"),
+    *("to.device", "to.dtype", "to.dtype_layout"),
+)
 
 
 def after_each_backward_pass(observer: Callable[[], None]) -> None:
-    """The engine undoes whatever a hook did to its thread's modes."""
+    """The engine undoes whatever a hook did to its thread's keys."""
     run = getattr(real_torch.autograd, BACKWARD_FUNCTION)
 
     def observed(*arguments: Any, **keywords: Any) -> Any:
@@ -126,100 +84,193 @@ class LaterNodes:
             hook.remove()
 
 
-class AccessWatch(TorchDispatchMode):
+class _Thread(threading.local):
+    # How many compiled functions it is in.
+    compiled = 0
+
+
+class AccessWatch:
     """While it is on, `observer(name, accesses)` hears of what this thread does to tensors."""
 
-    supports_higher_order_operators = True
-
     def __init__(self, observer: Callable[[str, Sequence[Access]], None]) -> None:
-        super().__init__()
         self._observer = observer
-        self._readers = {name: self._reader(name) for name in _READERS}
-        self._stock = {name: vars(torch.Tensor).get(name) for name in _READERS}
-        hide_from_compiler(AccessWatch.__torch_dispatch__)
+        self._key: Any = torch._C._parse_dispatch_key(_KEY_NAME)
+        self._keys = torch._C.DispatchKeySet(self._key)
+        self._below = torch._C._dispatch_keyset_full_after(self._key)
+        self._thread, self._lock = _Thread(), threading.RLock()
+        self._is_on = False
+        self._stock: dict[str, object] = {}
+        self._libraries: list[real_torch.library.Library] = []
+        self._traits: dict[object, _Traits] = {}
+        self._passed: set[str] = set()
+        hide_from_compiler(AccessWatch._kernel)
 
-    @classmethod
-    def _should_skip_dynamo(cls) -> bool:
-        return False  # That would import it, which takes seconds.
-
-    @classmethod
-    def ignore_compile_internals(cls) -> bool:
-        return True
+    def paused(self) -> AbstractContextManager[None]:
+        """For a backend's own operators, and for the threads that inherit this one's keys."""
+        return torch._C._ExcludeDispatchKeyGuard(self._keys)
 
     def switch(self, on: bool) -> None:
-        """It lies beneath the test's own modes, so that those can come and go."""
-        depth = torch._C._len_torch_dispatch_stack()
-        if on != any(torch._C._get_dispatch_stack_at(i) is self for i in range(depth)):
-            popped = [torch._C._pop_torch_dispatch_stack(None) for _ in range(depth)]
-            for mode in [self] * on + [mode for mode in reversed(popped) if mode is not self]:
-                torch._C._push_on_torch_dispatch_stack(mode)
-        for name, reader in self._readers.items():
-            if on == (vars(torch.Tensor).get(name) is reader):
-                continue
-            if method := reader if on else self._stock[name]:
+        if on != self._is_on:
+            with self._lock:
+                if not self._libraries:
+                    self._register()
+                self._is_on = on
+                self._patch_readers(on)
+        if self._libraries:
+            self._set_key()
+
+    def _set_key(self) -> None:
+        is_watched = self._is_on and not self._thread.compiled
+        torch._C._dispatch_tls_set_dispatch_key_included(self._key, is_watched)
+
+    def _register(self) -> None:
+        """Not before it is needed, which in most tests is never."""
+        self._libraries = [real_torch.library.Library(name, "IMPL") for name in ("_", "aten")]
+        self._libraries[0].fallback(self._kernel, _KEY_NAME, with_keyset=True)
+        for name in _FOR_SUBCLASSES:
+            self._let_pass(name)
+        # Higher-order operators are dispatched in Python, which knows no fallback.
+        ops: Any = real_torch._ops
+        compute = ops._compute_keyset
+        ops._compute_keyset = lambda *arguments: compute(*arguments) - self._keys
+        self._follow_compiler()
+        watch_imports(lambda _: None, self._follow_compiler)
+
+    def _let_pass(self, name: str) -> None:
+        with self._lock:
+            if name not in self._passed:
+                self._passed.add(name)
+                self._libraries[1].impl(name, real_torch.library.fallthrough_kernel, _KEY_NAME)
+
+    def _follow_compiler(self) -> None:
+        """Compiled code goes unwatched, as its guards see a thread's keys and would recompile."""
+        module = sys.modules.get("torch._dynamo.eval_frame")
+        context = getattr(module, "_TorchDynamoContext", None)
+        if context is None or "enter_exit_hooks" in vars(context):
+            return
+
+        def count(step: int) -> Callable[[], object]:
+            self._thread.compiled += step
+            self._set_key()
+            return leave
+
+        enter, leave = functools.partial(count, 1), functools.partial(count, -1)
+
+        def hooks_of(instance: object) -> list[object]:
+            if enter not in (hooks := vars(instance)["enter_exit_hooks"]):
+                hooks.append(enter)
+            return hooks
+
+        for function in (count, hooks_of):
+            hide_from_compiler(function)
+        context.enter_exit_hooks = property(
+            hooks_of, lambda instance, hooks: vars(instance).update(enter_exit_hooks=hooks)
+        )
+
+    def _patch_readers(self, on: bool) -> None:
+        for name, method in self._stock.items():
+            if method:
                 setattr(torch.Tensor, name, method)
             else:
                 delattr(torch.Tensor, name)
+        self._stock = {name: vars(torch.Tensor).get(name) for name in _READERS if on}
+        for name in self._stock:
+            setattr(torch.Tensor, name, self._reader(name))
 
     def _reader(self, name: str) -> Callable[..., Any]:
         method = getattr(torch.Tensor, name)
-        shown = {"__repr__": "printing", "__reduce_ex__": "pickling"}.get(name, name)
 
         @functools.wraps(method)
         def read(tensor: Any, *arguments: Any, **keywords: Any) -> Any:
             __tracebackhide__ = True
-            self._observer(shown, [(tensor, False, False)])
-            return method(tensor, *arguments, **keywords)
+            if frame_at(1).f_code is not _SHALLOW_COPY:
+                self._observer(_READERS[name], [(tensor, False, False)])
+            if not has_own_memory(tensor):
+                return method(tensor, *arguments, **keywords)
+            with self.paused():
+                return method(tensor, *arguments, **keywords)
 
         hide_from_compiler(read)
         return read
 
-    def __torch_dispatch__(
-        self, func: Any, types: Any, args: Any = (), kwargs: dict[str, Any] | None = None
-    ) -> Any:
+    def _kernel(self, keys: Any, operator: Any, /, *args: Any, **kwargs: Any) -> Any:
         __tracebackhide__ = True
-        kwargs = kwargs or {}
-        # Only torch's tracing modes come after this one, and under those no data is touched.
-        if torch._C._len_torch_dispatch_stack() or not isinstance(func, torch._ops.OpOverload):
-            return func(*args, **kwargs)
-        if any(kind is not torch.Tensor for kind in types):
-            # A DTensor, for one, comes back here with its local tensors.
-            return NotImplemented
-        name, roles, picks, is_composite = _traits(func)
-        if is_composite:
-            # Only under inference mode do these come here whole.
-            torch._C._push_on_torch_dispatch_stack(self)
-            try:
-                return func._op_dk(_COMPOSITE, *args, **kwargs)
-            finally:
-                torch._C._pop_torch_dispatch_stack(None)
-        accesses = [
-            (tensor, is_written, picks)
-            for place, argument, is_written in roles
-            for tensor in _tensors(args[place] if place < len(args) else kwargs.get(argument))
+        if (traits := self._traits.get(operator)) is None:
+            traits = self._traits[operator] = _Traits.of(operator)
+            if operator.namespace == "aten" and not traits.roles:
+                self._let_pass(operator.name().removeprefix("aten::"))
+        if not traits.roles:
+            return self._go_on(keys, operator, traits, args, kwargs)
+        with self.paused():
+            # A mode comes back here with what it really runs, and a tracing one touches no data.
+            if not torch._C._len_torch_dispatch_stack():
+                self._observer(traits.name, traits.accesses(args, kwargs))
+            return self._go_on(keys, operator, traits, args, kwargs)
+
+    def _go_on(self, keys: Any, operator: Any, traits: _Traits, args: Any, kwargs: Any) -> Any:
+        __tracebackhide__ = True
+        for place in traits.tensor_places:
+            if place < len(args) and isinstance(args[place], _NUMBERS):
+                # Only this way in takes a number for a tensor. That key's fallback just goes on.
+                with unobserved(), self.paused():
+                    return operator._op_dk(_SNAPSHOT, *args, **kwargs)
+        return operator._handle.redispatch_boxed(keys & self._below, *args, **kwargs)
+
+
+_NUMBERS = int, float, complex, real_torch.SymInt, real_torch.SymFloat, real_torch.SymBool
+_SNAPSHOT = real_torch._C.DispatchKey.PythonTLSSnapshot
+
+
+@dataclass(frozen=True)
+class _Traits:
+    name: str
+    # The arguments whose elements it touches: their places, their names, and whether it writes.
+    roles: Sequence[tuple[int, str, bool]]
+    picks: bool
+    tensor_places: Sequence[int]
+    # For one that copies a view, such as narrow_copy, the operator that makes the view.
+    view: Any = None
+
+    @classmethod
+    def of(cls, operator: Any) -> _Traits:
+        namespace, _, name = operator._schema.name.partition("::")
+        arguments = list(enumerate(operator._schema.arguments))
+        places = [place for place, argument in arguments if str(argument.type) == "Tensor"]
+        has = functools.partial(torch._C._dispatch_has_kernel_for_dispatch_key, operator.name())
+        is_blind = namespace in ("prim", "c10d") or torch.Tag.inplace_view in operator.tags
+        is_blind |= namespace in ("aten", "_c10d_functional") and (
+            name.startswith(_BLIND) or name.endswith("_like")
+        )
+        # The operators that a composite one is made of come here too.
+        if is_blind or (has("CompositeImplicitAutograd") and not has("CPU")):
+            return cls(name, (), False, places)
+        roles = [
+            (place, argument.name, argument.alias_info is not None)
+            for place, argument in arguments
+            if "Tensor" in str(argument.type)
+            # What is aliased and not written only gets a view.
+            if argument.alias_info is None or argument.alias_info.is_write
         ]
-        if accesses:
-            self._observer(name, accesses)
-        return func(*args, **kwargs)
+        view = None
+        if torch.Tag.view_copy in operator.tags and len(roles) == 1:
+            views = getattr(torch.ops.aten, name.removesuffix("_copy"), None)
+            view = getattr(views, operator._overloadname, None)
+        return cls(name, roles, namespace == "aten" and name.startswith(_PICKING), places, view)
 
-
-@functools.cache
-def _traits(operator: Any) -> tuple[str, list[tuple[int, str, bool]], bool, bool]:
-    """Its name, the arguments whose elements it touches, whether it picks, whether it delegates."""
-    namespace, _, name = operator._schema.name.partition("::")
-    is_blind = name.startswith(_BLIND) or name.endswith("_like") or namespace in ("prim", "c10d")
-    if is_blind or torch.Tag.inplace_view in operator.tags:
-        return name, [], False, False
-    has_kernel = functools.partial(torch._C._dispatch_has_kernel_for_dispatch_key, operator.name())
-    is_composite = namespace == "aten" and has_kernel(_COMPOSITE) and not has_kernel("CPU")
-    roles = [
-        (place, argument.name, argument.alias_info is not None)
-        for place, argument in enumerate(operator._schema.arguments)
-        if "Tensor" in str(argument.type)
-        # What is aliased and not written only gets a view.
-        if argument.alias_info is None or argument.alias_info.is_write
-    ]
-    return name, roles, name.startswith(_PICKING), is_composite
+    def accesses(self, args: Sequence[Any], kwargs: dict[str, Any]) -> list[Access]:
+        if self.name == "_to_copy" and getattr(kwargs.get("device"), "type", "") == "meta":
+            return []
+        if self.view and has_own_memory(args[0]):
+            # The profiler would show our look at the view, so under one the copy counts as a pick.
+            if torch._C._autograd._profiler_enabled():
+                return [(args[0], False, True)]
+            with suppress(RuntimeError, IndexError), unobserved(), torch.no_grad():
+                return [(part, False, False) for part in _tensors(self.view(*args, **kwargs))]
+        return [
+            (tensor, is_written, self.picks)
+            for place, name, is_written in self.roles
+            for tensor in _tensors(args[place] if place < len(args) else kwargs.get(name))
+        ]
 
 
 def _tensors(value: object) -> Iterator[real_torch.Tensor]:
@@ -228,8 +279,15 @@ def _tensors(value: object) -> Iterator[real_torch.Tensor]:
             yield element
 
 
+def storage_address(tensor: real_torch.Tensor) -> int:
+    """What tells its storage from all others that are alive. 0 if it has none."""
+    native: Any = torch._C
+    return int(native._storage_address(tensor)) if native._has_storage(tensor) else 0
+
+
 def has_own_memory(tensor: real_torch.Tensor) -> bool:
     """Not a sparse, a nested or a meta tensor, nor one that wraps others."""
-    is_dense = tensor.layout is torch.strided and not (tensor.is_nested or tensor.is_meta)
+    with unobserved():
+        is_dense = tensor.layout is torch.strided and not (tensor.is_nested or tensor.is_meta)
     is_wrapper = torch._C._dispatch_keys(tensor).has(torch._C.DispatchKey.Python)
     return is_dense and not is_wrapper and torch._C._has_storage(tensor)

@@ -14,6 +14,7 @@ import ctypes
 import faulthandler
 import functools
 import gc
+import hashlib
 import operator
 import os
 import signal
@@ -30,6 +31,7 @@ __all__ = [
     "faulthandler",
     "functools",
     "gc",
+    "hashlib",
     "operator",
     "os",
     "signal",

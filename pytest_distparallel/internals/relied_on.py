@@ -73,7 +73,7 @@ RANKS = Feature(
         *_in("torch._C", "_current_graph_task_id/0 _DisableTorchDispatch DisableTorchFunction"),
         *_in("torch._C", "_len_torch_dispatch_stack/0 _len_torch_function_stack/0"),
         *_in("torch._C", "_dispatch_get_all_op_names/0 _dispatch_keyset_full_after/1"),
-        *_in("torch._C", "DispatchKey.BackendSelect DispatchKey.CompositeImplicitAutograd"),
+        *_in("torch._C", "DispatchKey.BackendSelect"),
         *_in("torch._C._dynamo.eval_frame", "_FrameAction _FrameExecStrategy"),
         *_in("torch._C._dynamo.eval_frame", "set_code_exec_strategy/2"),
         *_in("torch._dynamo.convert_frame", "input_codes.seen"),
@@ -87,6 +87,7 @@ RANKS = Feature(
         Name("_pytest.runner", "runtestprotocol", arguments=1, parameters=["nextitem"]),
         *_in("_pytest.config", "Config._ensure_unconfigure/1"),
         *_in("_pytest.junitxml", "xml_key"),
+        *_in("_pytest.unittest", "TestCaseFunction.addUnexpectedSuccess"),
         *_in("_pytest.runner", "SetupState.teardown_exact/2"),
         *_in("_pytest.skipping", "evaluate_skip_marks/1"),
         *_in("_pytest.skipping", "evaluate_xfail_marks/1"),
@@ -139,22 +140,17 @@ CHECKS = Feature(
         *_in("torch", "autograd._engine_run_backward autograd.Variable._execution_engine"),
         *_in("torch._C", "_collect_all/1 _current_autograd_node/0"),
         *_in("torch.distributed.rpc.api", "_is_current_rpc_agent_set/0"),
-    ],
-)
-RACES = Feature(
-    "the checks at the level all",
-    "pass --dist-checks=default",
-    [
-        *_in("torch._C", "_get_dispatch_stack_at/1 _has_storage/1 _dispatch_keys/1"),
-        *_in("torch._C", "_push_on_torch_dispatch_stack/1 _pop_torch_dispatch_stack/1"),
-        *_in("torch._C", "_dispatch_has_kernel_for_dispatch_key/2"),
+        *_in(
+            "torch._C", "_has_storage/1 _storage_address/1 _dispatch_keys/1 _parse_dispatch_key/1"
+        ),
+        *_in("torch._C", "_dispatch_tls_set_dispatch_key_included/2 _ExcludeDispatchKeyGuard"),
+        *_in("torch._C", "_dispatch_has_kernel_for_dispatch_key/2 DispatchKey.PythonTLSSnapshot"),
+        *_in("torch._C", "Future.done Future.value wait _accelerator_synchronizeDevice"),
+        *_in("torch._C", "_DispatchOperatorHandle.redispatch_boxed _autograd._profiler_enabled"),
         *_in("torch", "distributed._register_comm_hook distributed.Work.is_completed"),
-        *_in("torch._C", "Future.done"),
-        *_on_instances("torch._ops", "_op_dk"),
-        *_in("concurrent.futures._base", "_AcquireFutures Future._invoke_callbacks"),
-        *_on_instances("concurrent.futures._base", "_state __get_result"),
-        *_in("concurrent.futures.thread", "_WorkItem.run"),
-        *_in("queue", "Queue._put Queue._get"),
+        *_in("torch", "_ops._compute_keyset autograd.graph._engine_run_backward"),
+        *_on_instances("torch._ops", "_op_dk _handle _overloadname"),
+        *_on_instances("torch._dynamo.eval_frame", "_TorchDynamoContext enter_exit_hooks"),
     ],
 )
 FSDP = Feature(
@@ -228,4 +224,4 @@ SIM = Feature(
         *_in(_C10D, "ProcessGroup._register_backend ProcessGroup._set_default_backend/2"),
     ],
 )
-FEATURES = (RANKS, CHECKS, RACES, FSDP, DTENSOR, PARITY, ADOPTION, SIM)
+FEATURES = (RANKS, CHECKS, FSDP, DTENSOR, PARITY, ADOPTION, SIM)

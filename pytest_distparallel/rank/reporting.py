@@ -85,6 +85,7 @@ class Reporter:
         self._raised: list[str] = []
         self._awaited: list[Operation] = []
         self._is_secondary = self._has_told_expectation = False
+        self._is_imperative = self._is_unexpected_success = False
 
     def tell_expectation(self, item: pytest.Item) -> None:
         """Ahead of a crash or a hang, since a marker's condition may depend on the rank."""
@@ -114,6 +115,8 @@ class Reporter:
     def _note_exception(self, call: pytest.CallInfo[None]) -> None:
         excinfo = call.excinfo
         self._raised = [kind.__name__ for kind in excinfo.type.__mro__] if excinfo else []
+        self._is_imperative = bool(excinfo and excinfo.errisinstance(pytest.xfail.Exception))
+        self._is_unexpected_success = bool(excinfo and of_pytest.is_unexpected_success(excinfo))
         errors = leaves(excinfo.value) if excinfo else []
         awaited = [[] if assertion_behind(e) else self._ledger.awaited_in(e) for e in errors]
         self._awaited = [call for calls in awaited for call in calls] if all(awaited) else []
@@ -166,6 +169,8 @@ class Reporter:
             )
             subtest = report.head_line if of_pytest.SUBTEST_FIELD in fields else None
         outcome, longrepr = _outcome_of(report), fields["longrepr"]
+        if outcome == "failed" and self._is_unexpected_success:
+            outcome = "xpassed_strictly"
         if outcome == "skipped" and not isinstance(longrepr, tuple):
             # A plugin has turned a failure into a skip, and left its traceback.
             file, line, _ = report.location
@@ -184,6 +189,7 @@ class Reporter:
             self._awaited,
             self._ledger.tally() if outcome in ("failed", "xfailed") else None,
             self._is_secondary,
+            self._is_imperative,
         )
 
 
@@ -195,7 +201,7 @@ def _property(entry: Any) -> tuple[str, Any]:
 def _outcome_of(report: pytest.TestReport) -> PhaseOutcome:
     if hasattr(report, "wasxfail"):
         return "xpassed" if report.passed else "xfailed"
-    # pytest marks a strict unexpected pass, and unittest's, only by this text.
+    # pytest marks a strict unexpected pass only by this text.
     if report.failed and isinstance(report.longrepr, str) and report.longrepr.startswith("[XPASS"):
         return "xpassed_strictly"
     return "passed" if report.passed else "skipped" if report.skipped else "failed"

@@ -84,7 +84,7 @@ class Rank:
         self._session, self._tests, self._shutdown = session, tests, shutdown
         self._save_coverage = save_coverage
         teardowns = Teardowns(link)
-        journal, callers = Journal(link.descriptors.journal), Callers()
+        journal, callers = Journal(link.descriptors.journal, link.send), Callers()
         self._ledger = Ledger(journal, link.send if spec.is_traced else None)
         self._responder = Responder(link, self._ledger, callers, teardowns, spec)
         config = session.config
@@ -106,6 +106,8 @@ class Rank:
         joining.join(config, spec, self.world, link.descriptors.store)
         self._tracker = Tracker(self._ledger, callers, self.world, spec, link.send)
         if spec.checks != "off":
+            self._responder.learn_device_waits(self.world)
+            self._responder.meshes.install()
             self._tracker.install()
         recording.watch_with(functools.partial(recorder.watching, is_tracked=spec.checks != "off"))
         self._asynchronous = spec.asynchronous
@@ -179,6 +181,7 @@ class Rank:
         is_test = isinstance(order, m.RunTest)
         self._responder.phase = "setup" if is_test else "teardown"
         self._ledger.begin(order.timeout if isinstance(order, m.RunTest) else self._ledger.deadline)
+        self._tracker.begin(order.allow)
         self._reporter.begin()
         self._parcels = {}
         self._link.run = order.run
@@ -355,10 +358,13 @@ class Rank:
                 # A backend written in Python refuses unseen, but the suites then say so.
                 refused=self._reset is not None and (ledger.refusals > 0 or reporter.unsupported),
                 groups=_lanes_of_groups() if reporter.failed else None,
-                history=ledger.history(),
+                journal=ledger.journal.unsent(),
+                needs_journal=ledger.needs_journal,
                 parcels=self._parcels,
             )
         )
+        with ledger.lock:
+            ledger.journal.forget()
 
     @pytest.hookimpl(tryfirst=True)
     def pytest_runtest_protocol(self, item: pytest.Item, nextitem: pytest.Item | None) -> bool:

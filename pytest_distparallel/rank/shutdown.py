@@ -21,6 +21,7 @@ from pytest_distparallel.internals.originals import gc, os, sys, threading
 from pytest_distparallel.rank import user_code
 from pytest_distparallel.rank.link import Link
 from pytest_distparallel.wire import messages as m
+from pytest_distparallel.wire.frames import is_users
 
 Handler = tuple[Callable[..., object], tuple[object, ...], dict[str, object]]
 
@@ -192,7 +193,7 @@ def _is_pytests(value: object) -> bool:
     if type(value) is not GeneratorType:
         return False
     code = value.gi_code
-    return code.co_name.startswith("pytest_") or not user_code.is_suites(code.co_filename)
+    return code.co_name.startswith("pytest_") or not is_users(code.co_filename)
 
 
 def _writes_to_a_standard_stream(value: Any) -> bool:

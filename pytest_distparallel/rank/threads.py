@@ -7,8 +7,14 @@ from dataclasses import dataclass
 from types import CodeType
 
 from pytest_distparallel.internals.of_idle_threads import is_idle
-from pytest_distparallel.internals.of_python import innermost_frames, is_parked, listed_threads
-from pytest_distparallel.internals.originals import os, threading, time
+from pytest_distparallel.internals.of_python import (
+    innermost_frames,
+    is_joining,
+    is_parked,
+    is_waiting,
+    listed_threads,
+)
+from pytest_distparallel.internals.originals import os, sys, threading, time
 from pytest_distparallel.wire.frames import Frame, stack_of
 
 # How the names of the threads that run backward passes on accelerators begin.
@@ -25,6 +31,9 @@ class Place:
     parked: bool
     # Whether it is one of a library's helpers, with nothing to do.
     is_idle: bool
+    # Whether it is in one of the standard library's waits, timed or not; and for a thread's end.
+    is_waiting: bool
+    is_joining: bool
     stack: Sequence[Frame]
 
 
@@ -38,6 +47,8 @@ def places(with_stacks: bool = False) -> dict[int, Place]:
             frame.f_lasti,
             is_parked(frame),
             len(frames) > 1 and is_idle(frame),
+            is_waiting(frame),
+            is_joining(frame),
             stack_of(frame) if with_stacks else (),
         )
         for ident, frame in frames.items()
@@ -57,6 +68,15 @@ def is_asleep(ident: int) -> bool:
     # After a fork, the main thread's `native_id` can still be the parent's.
     tasks[threading.main_thread().ident] = os.getpid()
     return state_of(tasks.get(ident)) in ("S", None)
+
+
+def cpu_time(thread: threading.Thread) -> float:
+    """0 if it has ended, or cannot be told. To ask by its ident would then be undefined."""
+    task = os.getpid() if thread is threading.main_thread() else thread.native_id
+    try:
+        return time.clock_gettime(~task << 3 | 6) if task and sys.platform == "linux" else 0
+    except OSError:
+        return 0
 
 
 def is_resting(ident: int) -> bool:

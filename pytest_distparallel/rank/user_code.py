@@ -22,16 +22,10 @@ _TORCHS = ("torch", "functorch", "numpy", "triton", *VENDORS_PACKAGES)
 _SYMBOLS_SIZE = 1 << 22
 
 
-def is_suites(file: str) -> bool:
-    """Whether it is a test's, or part of a project that is not installed. torch never is."""
-    torch = file_of(sys.modules.get("torch"))
-    return is_users(file) and not (torch and file.startswith(os.path.dirname(torch) + os.sep))
-
-
 def is_librarys(file: str) -> bool:
     """A file of tests is no library's even if it is installed, as torch's distributed_test is."""
     is_test = any(fnmatch(os.path.basename(file), pattern) for pattern in _TEST_FILES)
-    return not (is_test or is_suites(file))
+    return not (is_test or is_users(file))
 
 
 def file_of(module: object) -> str | None:
@@ -42,7 +36,7 @@ def file_of(module: object) -> str | None:
 def suite_modules() -> list[ModuleType]:
     """In the order of their imports."""
     modules = (module for name, module in list(sys.modules.items()) if name != "__main__")
-    return [module for module in modules if is_suites(file_of(module) or "<none>")]
+    return [module for module in modules if is_users(file_of(module) or "<none>")]
 
 
 def native_libraries() -> list[str]:
@@ -58,7 +52,7 @@ def _is_foreign(library: str) -> bool:
         return rest.partition("/")[0].partition(".")[0] not in _TORCHS
     pythons = [os.path.realpath(prefix) + "/lib" for prefix in (sys.base_prefix, sys.prefix)]
     is_systems = library.startswith(_SYSTEM) and not library.startswith(_PROJECT)
-    return is_suites(library) and not (is_systems or library.startswith(tuple(pythons)))
+    return is_users(library) and not (is_systems or library.startswith(tuple(pythons)))
 
 
 @functools.cache
@@ -66,6 +60,6 @@ def may_have_destructors(library: str) -> bool:
     """An installed library has none to speak of unless it registers them with the C library."""
     try:
         with open(library, "rb") as file:
-            return is_suites(library) or b"__cxa_atexit" in file.read(_SYMBOLS_SIZE)
+            return is_users(library) or b"__cxa_atexit" in file.read(_SYMBOLS_SIZE)
     except OSError:
         return True

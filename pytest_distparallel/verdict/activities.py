@@ -2,17 +2,20 @@
 
 from __future__ import annotations
 
+import itertools
 import linecache
 import os
 import textwrap
 from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass
 
+from pytest_distparallel.verdict.findings import Activity
 from pytest_distparallel.verdict.records import RankRecord
 from pytest_distparallel.wire import lanes
 from pytest_distparallel.wire.calls import CALLBACK, Module, Operation
-from pytest_distparallel.wire.frames import Frame, tells_calls_apart, users_line, without_harness
+from pytest_distparallel.wire.frames import Frame, users_line, without_harness
 from pytest_distparallel.wire.messages import Position
+from pytest_distparallel.wire.owners import TELLS_CALLS_APART
 from pytest_distparallel.wording import count, fold, name_ranks
 
 _DEEPEST_STACK = 30
@@ -20,14 +23,6 @@ _MOST_TESTS = 3
 # What fits a screen: so many groups of ranks, so many frames among them, and lines for each frame.
 _MOST_STACKS, _MOST_FRAMES, _CONTEXT = 4, 10, 4
 _PLURALS = {"waits": "wait", "is": "are", "does": "do", "has": "have"}
-
-
-@dataclass(frozen=True)
-class Activity:
-    """What one rank is doing, in the third person, and at which line."""
-
-    doing: str
-    site: Frame | None = None
 
 
 @dataclass(frozen=True)
@@ -57,7 +52,7 @@ class Narrator:
     def table(self, rows: Mapping[int, Activity]) -> str:
         """One line for each group of ranks that are doing the same thing."""
         folded = sorted(fold(rows).items(), key=lambda entry: entry[0].site is None)
-        return self._align([(ranks, (row,)) for row, ranks in folded])
+        return self.align([(ranks, (row,)) for row, ranks in folded])
 
     def steps(self, rows: Mapping[int, Sequence[Activity]]) -> str:
         """The same, for ranks that have several lines each."""
@@ -66,9 +61,9 @@ class Narrator:
         ]
         shown = folded if self.is_verbose else folded[:_MOST_STACKS]
         others = [rank for ranks, _ in folded[len(shown) :] for rank in ranks]
-        return self._align(shown) + (f"\n  and more on {name_ranks(others)}" if others else "")
+        return self.align(shown) + (f"\n  and more on {name_ranks(others)}" if others else "")
 
-    def _align(self, rows: Sequence[tuple[Sequence[int], Sequence[Activity]]]) -> str:
+    def align(self, rows: Sequence[tuple[Sequence[int], Sequence[Activity]]]) -> str:
         lines = []
         for ranks, steps in rows:
             for index, step in enumerate(steps):
@@ -81,9 +76,23 @@ class Narrator:
         return "\n".join(f"  {a:<{left}}  {b:<{middle}}   {c}".rstrip() for a, b, c in lines)
 
     def stack(self, frames: Sequence[Frame], most: int = _DEEPEST_STACK) -> str:
-        entries = [self._entry(frame) for frame in without_harness(frames)]
-        if len(entries) > most + 1 and not (self.is_full or self.is_verbose):
-            entries[most // 2 : most // 2 - most] = [f"  ... {len(entries) - most} more frames ..."]
+        """Libraries' frames are left out from its middle until it fits. The user's never are."""
+        frames = without_harness(frames)
+        if self.is_full or self.is_verbose:
+            return "\n".join(map(self._entry, frames))
+        # A recursion shows each of its frames where it first and last comes.
+        ends = {*{f: i for i, f in enumerate(frames)}.values(), *map(frames.index, set(frames))}
+        kept = set(ends if len(frames) > most + 1 else range(len(frames)))
+        if (excess := len(kept) - most) > 1:
+            others = [index for index in sorted(kept) if frames[index].owner != "user"]
+            start = max(0, len(others) - excess) // 2
+            kept.difference_update(others[:-1][start : start + excess])
+        entries = []
+        for is_kept, run in itertools.groupby(range(len(frames)), kept.__contains__):
+            shown = [self._entry(frames[index]) for index in run]
+            entries += (
+                shown if is_kept or len(shown) == 1 else [f"  ... {len(shown)} more frames ..."]
+            )
         return "\n".join(entries)
 
     def _entry(self, frame: Frame) -> str:
@@ -110,7 +119,7 @@ class Narrator:
                     frames := tuple(
                         frame
                         for frame in without_harness(frames_of(record))
-                        if everything or tells_calls_apart(frame.file)
+                        if everything or frame.owner in TELLS_CALLS_APART
                     )
                 )
             }

@@ -85,7 +85,7 @@ def of_lone_teardown(records: Sequence[RankRecord], narrator: Narrator) -> After
         (r.rank, failure) for r in records for failure in r.failures if not failure.is_secondary
     ]
     longrepr.tell_failures(errors)
-    tell_deaths(longrepr, deaths := {r.rank: r.exited for r in records if r.exited}, narrator)
+    tell_deaths(longrepr, deaths := [record for record in records if record.exited], narrator)
     if not errors and not deaths:
         return Aftermath(warnings=warnings_of(records))
     fault = Fault.CRASHED if deaths else Fault.FAILED
@@ -98,15 +98,6 @@ def of_unfinished_teardown(ranks: Collection[int]) -> Aftermath:
         f"{name_ranks(ranks)} could not finish tearing down fixtures, as the ranks were out of step"
     )
     return Aftermath(notices=(text,) if ranks else ())
-
-
-def of_unchecked_calls(records: Sequence[RankRecord]) -> Aftermath:
-    histories = [record.finished.history for record in records if record.finished]
-    cut = next((history for history in histories if history and history.left_out), None)
-    if cut is None:
-        return Aftermath()
-    text = f"the rules of communication saw only the first {len(cut.operations):,} calls of a rank"
-    return Aftermath(notices=(text,))
 
 
 def of_unforkable(reasons: Mapping[int, str]) -> Aftermath:

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterable, Mapping, Sequence
+from collections.abc import Collection, Iterable, Mapping, Sequence
 from dataclasses import dataclass, replace
 
 from pytest_distparallel.verdict.pairing import calls_made, unpaired_lanes
@@ -29,6 +29,10 @@ class Blame:
     def is_red(self) -> bool:
         return bool(self.unexpected or self.unexcused)
 
+    def may_follow(self, failure: PhaseResult) -> bool:
+        """A death also raises in waits that we cannot see, such as a store's."""
+        return bool(self.deaths) and "RuntimeError" in failure.raised
+
 
 def assign(records: Sequence[RankRecord], late: Expectation | None, ending: Ending | None) -> Blame:
     """`late` is a marker that no rank has. With no `ending`, ranks at work are left out."""
@@ -37,10 +41,14 @@ def assign(records: Sequence[RankRecord], late: Expectation | None, ending: Endi
     causes = _causes(by_rank)
     excused = [(rank, result, excuse_for(result, late)) for rank, result in causes]
     hung = _hung(by_rank, late, ending) if ending else frozenset()
-    at_fault = {*deaths, *hung, *(ending.in_breach if ending else ())}
+    at_fault = {*deaths, *hung}
     if ending and ending.unpaired:
         at_fault.update(_clean_tallies(records))
     covers = {rank: blanket_excuse(by_rank[rank], late) for rank in sorted(at_fault)}
+    if ending:
+        everyone = by_rank | {record.rank: record for record in ending.departed}
+        for rank in sorted({rank for breach in ending.breaches for rank in breach.steps}):
+            covers.setdefault(rank, _excuse_for_a_breach(everyone[rank], late))
     reasons = [*(reason for _, _, reason in excused), *covers.values()]
     return Blame(
         [(rank, result) for rank, result, reason in excused if reason is not None],
@@ -68,6 +76,12 @@ def blanket_excuse(record: RankRecord, late: Expectation | None) -> str | None:
         if expectation and expectation.raises is None:
             return expectation.reason
     return None
+
+
+def _excuse_for_a_breach(record: RankRecord, late: Expectation | None) -> str | None:
+    """`pytest.xfail()` and unittest's `expectedFailure` name no exception either."""
+    given = (f.xfail_reason for f in record.failures if f.outcome == "xfailed" and f.is_imperative)
+    return next(given, blanket_excuse(record, late))
 
 
 def _causes(records: Mapping[int, RankRecord]) -> Results:
@@ -175,7 +189,7 @@ def _left_waiting_by(
 
 
 def made_before_dying(operation: Operation, peer: RankRecord) -> bool:
-    last_calls = peer.exited.operations if peer.exited else ()
+    last_calls = peer.recent_calls if peer.exited else ()
     return any(c.lane == operation.lane and c.number >= operation.number for c in last_calls)
 
 
@@ -186,17 +200,17 @@ def _clean_tallies(records: Sequence[RankRecord]) -> dict[int, Tally]:
 def has_unpaired_calls(records: Sequence[RankRecord]) -> bool:
     """Among the ranks that finished without a failure. The others explain their own absence."""
     tallies = _clean_tallies(records)
-    if len(tallies) < len(records):
-        tallies = {rank: _among(tallies.keys(), tally) for rank, tally in tallies.items()}
-    return bool(unpaired_lanes(tallies))
+    are_all = len(tallies) == len(records)
+    return bool(unpaired_lanes({r: _counts_among(tallies, t, are_all) for r, t in tallies.items()}))
 
 
-def _among(ranks: Iterable[int], tally: Tally) -> Tally:
+def _counts_among(ranks: Collection[int], tally: Tally, are_all: bool) -> Tally:
+    """Calls that differ are for a rule to find, so the checksums are left out."""
     kept = {}
-    for lane, (members, calls, checksum) in tally.lanes.items():
-        present = [member for member in members if member in ranks]
+    for lane, (members, calls, _) in tally.lanes.items():
+        present = [member for member in members if are_all or member in ranks]
         if len(present) == len(members) or not lanes.is_transfer(lane):
-            kept[lane] = present, calls, checksum
+            kept[lane] = present, calls, 0
         elif lanes.ANY_SOURCE in members:
             # It may have been meant for a send that was never made.
             return replace(tally, comparable=False, broken=None)

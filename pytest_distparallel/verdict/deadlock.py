@@ -73,6 +73,12 @@ class _Simulation:
                 return True
         return all(self._takes_part(member, operation) for member in operation.members)
 
+    def missing_from(self, rank: int, operation: Operation) -> set[int]:
+        """The other ranks for which a call that cannot complete is waiting."""
+        if operation.lane == lanes.STORE or operation.peer == lanes.ANY_SOURCE:
+            return self._tallies.keys() - {rank}
+        return {m for m in operation.members if m != rank and not self._takes_part(m, operation)}
+
     def _takes_part(self, member: int, operation: Operation) -> bool:
         if calls_made(self._tallies, member, operation.lane) < operation.number:
             return False
@@ -108,3 +114,10 @@ def stuck_operations(positions: Mapping[int, Position]) -> dict[int, Operation]:
             first = simulation.by_id[rank][min(never)]
             stuck.setdefault(rank, simulation.ahead_of(rank, first) or first)
     return stuck
+
+
+def who_waits_for_whom(
+    positions: Mapping[int, Position], stuck: Mapping[int, Operation]
+) -> dict[int, set[int]]:
+    simulation = _Simulation(positions)
+    return {rank: simulation.missing_from(rank, call) for rank, call in stuck.items()}

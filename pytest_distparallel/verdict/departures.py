@@ -6,10 +6,9 @@ from collections.abc import Collection, Sequence
 from dataclasses import replace
 
 from pytest_distparallel.verdict.blame import made_before_dying
-from pytest_distparallel.verdict.pairing import first_mismatch
 from pytest_distparallel.verdict.records import RankRecord
 from pytest_distparallel.wire import lanes
-from pytest_distparallel.wire.calls import History, Operation, Tally
+from pytest_distparallel.wire.calls import Operation, Tally
 from pytest_distparallel.wire.messages import Position
 from pytest_distparallel.wording import describe_exit, fold, name_ranks
 
@@ -23,12 +22,6 @@ def departing(records: Sequence[RankRecord], may_die: Collection[int]) -> list[R
         if not any(result.outcome in ("failed", "xfailed") for result in record.results)
     ]
     return dead if len(dead) < len(records) else dead[:-1]
-
-
-def has_disagreed(records: Sequence[RankRecord], departed: Sequence[RankRecord]) -> bool:
-    """Whether a dead rank's last calls clash with others'. That may even be what it died of."""
-    calls = first_mismatch({record.rank: record.recent_calls for record in (*records, *departed)})
-    return any(record.rank in calls for record in departed)
 
 
 def tell(departed: Sequence[RankRecord], survivors: Sequence[RankRecord]) -> str:
@@ -57,9 +50,6 @@ def among_survivors(
         is_sound = whole.comparable or bool(whole.broken and not broken)
         return Tally(kept, is_sound, whole.step, broken or None)
 
-    def history(whole: History | None) -> History | None:
-        return whole and replace(whole, operations=[c for c in whole.operations if is_whole(c)])
-
     def is_whole(call: Operation) -> bool:
         return call.lane not in lost and gone.isdisjoint(call.members)
 
@@ -72,9 +62,7 @@ def among_survivors(
             if is_whole(call)
             or (call.issued in awaited and not (whole.synchronizing and is_past(call)))
         ]
-        return replace(
-            whole, tally=tally(whole.tally), history=history(whole.history), operations=shown
-        )
+        return replace(whole, tally=tally(whole.tally), operations=shown)
 
     def is_past(call: Operation) -> bool:
         return all(made_before_dying(call, r) for r in departed if r.rank in call.members)
@@ -83,7 +71,7 @@ def among_survivors(
         done = record.finished
         return replace(
             record,
-            finished=done and replace(done, tally=tally(done.tally), history=history(done.history)),
+            finished=done and replace(done, tally=tally(done.tally)),
             position=record.position and position(record.position),
         )
 

@@ -8,7 +8,6 @@ from collections.abc import Mapping, Sequence
 
 from pytest_distparallel.verdict import pairing, partings, standstill
 from pytest_distparallel.verdict.activities import (
-    Activity,
     Narrator,
     activity_of,
     awaited_by,
@@ -16,14 +15,13 @@ from pytest_distparallel.verdict.activities import (
     frames_of,
 )
 from pytest_distparallel.verdict.blame import Blame
+from pytest_distparallel.verdict.deadlock_story import heart_of
+from pytest_distparallel.verdict.findings import Activity, Breach
 from pytest_distparallel.verdict.longrepr import LongRepr, message_of
 from pytest_distparallel.verdict.records import Ending, RankRecord, Results
-from pytest_distparallel.verdict.rules.checking import breaches_in
-from pytest_distparallel.verdict.rules.evidence import Breach
-from pytest_distparallel.verdict.rules.order import BUFFERED, OPPOSITE
+from pytest_distparallel.verdict.rules.agreement import mismatch_of
 from pytest_distparallel.wire.calls import Operation
 from pytest_distparallel.wire.frames import Frame, users_line
-from pytest_distparallel.wire.messages import Exited
 from pytest_distparallel.wording import DEADLOCK, TIMEOUT, describe_exit, fold, name_ranks
 
 _MOST_BREACHES = 3
@@ -36,23 +34,20 @@ def explain(
     """`causes` are the failures whose tracebacks are to be shown."""
     longrepr, deaths = LongRepr(), blame.deaths
     is_deadlock = ending.kind == "deadlock" and bool(blame.hung)
-    breaches = breaches_in(records)
-    mismatch = pairing.first_mismatch({record.rank: record.recent_calls for record in records})
+    breaches = _with_any_mismatch(ending, records)
     if not is_deadlock:
         # Wrong numbers, an error or a crash may well have come of it.
         _tell_breaches(longrepr, breaches, records, narrator)
-        if mismatch and any(_is_about(breach, mismatch) for breach in breaches):
-            mismatch = {}
-    # A death also raises in waits that we cannot see, such as a store's, and should be read first.
-    after = [cause for cause in causes if deaths and "RuntimeError" in cause[1].raised]
+    after = [cause for cause in causes if blame.may_follow(cause[1])]
     longrepr.tell_failures([cause for cause in causes if cause not in after])
     if ending.kind == "parameters":
         _tell_parameters(longrepr, records, narrator)
         return longrepr
-    if mismatch and not is_deadlock:
-        _tell_mismatch(longrepr, mismatch, deaths, narrator)
-        longrepr.tell(_last_calls(records, mismatch, narrator))
-    tell_deaths(longrepr, deaths, narrator)
+    if any(breach.rule == "call-mismatch" for breach in breaches) and any(
+        death.status == -signal.SIGABRT for death in deaths.values()
+    ):
+        longrepr.tell("A backend such as gloo aborts the process that gets data of the wrong size.")
+    tell_deaths(longrepr, records, narrator)
     longrepr.tell_failures(after)
     at_fault = {rank for rank, _ in causes} | deaths.keys()
     rows = {r.rank: _activity(r, ending, blame) for r in records if r.rank not in at_fault}
@@ -62,45 +57,71 @@ def explain(
             place = users_line(frames_of(record))
             rows[record.rank] = Activity("did not get through teardown", place)
     if is_deadlock:
-        # A cycle is the deadlock itself. Any other breach is likely to be its cause.
-        cause = next((b.title for b in breaches if b.title not in (BUFFERED, OPPOSITE)), None)
-        mismatch = {} if cause else mismatch
-        longrepr.headline(DEADLOCK + (f"; {cause}" if cause else ""), site)
-        longrepr.tell(f"{DEADLOCK}\n{narrator.table(rows)}")
-        _tell_blocked_hosts(longrepr, records, rows, narrator)
-        if _holds_up_a_transfer(records, ending):
-            breaches = [breach for breach in breaches if breach.title != BUFFERED]
-            longrepr.tell(
-                "A group's calls run in order here, so a transfer holds up those behind it: "
-                "put the sends and receives in one batch_isend_irecv."
-            )
-        if any(row.doing.startswith("skipped") for row in rows.values()):
-            longrepr.tell("The ranks disagreed on whether to skip: skip on all of them or on none.")
-        if mismatch and any(ending.stuck.get(rank) != call for rank, call in mismatch.items()):
-            _tell_mismatch(longrepr, mismatch, deaths, narrator)
-        elif mismatch:
-            longrepr.tell(
-                "These calls are paired with one another, and the ranks disagree on them."
-            )
-        _tell_breaches(longrepr, breaches, (), narrator)
-        for text in standstill.story(records, ending.stuck, narrator):
-            longrepr.tell(text)
-        longrepr.tell(narrator.stacks((r for r in records if r.is_busy), with_torch=False))
+        _tell_deadlock(longrepr, records, rows, ending, breaches, narrator)
     elif ending.kind == "deadline":
         title = f"{TIMEOUT} within {ending.seconds:g} s"
         longrepr.headline(title, site)
         longrepr.tell(f"{title}\n{narrator.table(rows)}")
-        if any(map(awaited_by, records)):
+        if awaited := [call for r in records if r.is_busy and (call := awaited_by(r))]:
             longrepr.tell(standstill.obstacles(records, narrator))
-        for text in standstill.story(records, {}, narrator):
+        for text in standstill.story(records, awaited, narrator):
             longrepr.tell(text)
         longrepr.tell(narrator.stacks(record for record in records if record.is_busy))
-    elif ending.unpaired and not mismatch and not any(breach.paired for breach in breaches):
-        _tell_leftovers(longrepr, records, rows, narrator)
-    elif at_fault or not (mismatch or breaches) or (breaches and blame.hung):
+    elif ending.unpaired and not any(breach.paired for breach in breaches):
+        tell_leftovers(longrepr, records, rows, narrator)
+    elif at_fault or not breaches or blame.hung:
         longrepr.headline("not every rank finished the test", site)
         longrepr.tell(narrator.table(rows))
     return longrepr
+
+
+def _with_any_mismatch(ending: Ending, records: Sequence[RankRecord]) -> list[Breach]:
+    """One that the backend objected to breaks no rule, but explains its error."""
+    breaches = [breach for breach in ending.breaches if breach.rule != "call-mismatch"]
+    calls = next((b.paired for b in ending.breaches if b.rule == "call-mismatch"), None)
+    if calls is None and "call-mismatch" not in ending.allow:
+        calls = pairing.first_mismatch({record.rank: record.recent_calls for record in records})
+    if not calls or any(_is_about(breach, calls) for breach in breaches):
+        return breaches
+    return [*breaches, mismatch_of(calls)]
+
+
+def _tell_deadlock(
+    longrepr: LongRepr,
+    records: Sequence[RankRecord],
+    rows: Mapping[int, Activity],
+    ending: Ending,
+    breaches: Sequence[Breach],
+    narrator: Narrator,
+) -> None:
+    heart, stuck = heart_of(records, rows, ending.stuck, narrator), ending.stuck
+    # Calls in a wrong order are the deadlock itself. Any other breach is likely to be its cause.
+    itself = "ungrouped-sends", "group-order", "call-mismatch"
+    cause = next((f"; {_headline(b)}" for b in breaches if b.rule not in itself), "")
+    site = next((rows[rank].site for rank in heart.ranks if rows[rank].site), None)
+    longrepr.headline(DEADLOCK + cause, site)
+    longrepr.tell(f"{DEADLOCK}\n{heart.text}")
+    at_heart = [record for rank in heart.ranks for record in records if record.rank == rank]
+    _tell_blocked_hosts(longrepr, at_heart, rows, narrator)
+    if _holds_up_a_transfer(records, ending):
+        breaches = [breach for breach in breaches if breach.rule != "ungrouped-sends"]
+        longrepr.tell(
+            "A group's calls run in order here, so a transfer holds up those behind it: "
+            "put the sends and receives in one batch_isend_irecv."
+        )
+    if any(row.doing.startswith("skipped") for row in rows.values()):
+        longrepr.tell("The ranks disagreed on whether to skip: skip on all of them or on none.")
+    for breach in breaches[: None if narrator.is_verbose else _MOST_BREACHES]:
+        is_shown = all(r in heart.ranks and stuck.get(r) == c for r, c in breach.paired.items())
+        if breach.rule == "call-mismatch" and is_shown:
+            paired = "These calls are paired with one another, and the ranks disagree on them."
+            longrepr.tell(f"{paired} [{breach.rule}]")
+        elif not (breach.rule == "call-mismatch" and cause):
+            _tell_breaches(longrepr, [breach], (), narrator)
+    for text in standstill.story(records, [stuck[r] for r in heart.ranks if r in stuck], narrator):
+        longrepr.tell(text)
+    shown = records if narrator.is_verbose or narrator.is_full else at_heart
+    longrepr.tell(narrator.stacks((r for r in shown if r.is_busy), with_torch=False))
 
 
 def explain_start(records: Sequence[RankRecord], patience: float, narrator: Narrator) -> LongRepr:
@@ -116,7 +137,7 @@ def explain_start(records: Sequence[RankRecord], patience: float, narrator: Narr
         longrepr.tell(f"{title}:\n{text.rstrip()}")
     if deaths:
         longrepr.tell("the ranks could not start")
-        tell_deaths(longrepr, deaths, narrator)
+        tell_deaths(longrepr, [r for r in records if r.rank in deaths], narrator)
     if not errors and not deaths:
         waiting = [record for record in records if not record.ready]
         who = name_ranks(record.rank for record in waiting)
@@ -169,11 +190,15 @@ def _tell_breaches(
 ) -> None:
     for breach in breaches[: None if narrator.is_verbose else _MOST_BREACHES]:
         steps = breach.steps[min(breach.steps)]
-        longrepr.headline(breach.title, steps[-1].site or steps[0].site)
-        advice = textwrap.fill(breach.advice, _WIDTH)
+        longrepr.headline(_headline(breach), steps[-1].site or steps[0].site)
+        advice = textwrap.fill(f"{breach.advice} [{breach.rule}]", _WIDTH, break_on_hyphens=False)
         longrepr.tell(f"{breach.title}\n{narrator.steps(breach.steps)}\n{advice}")
-        if any(call.module for call in breach.paired.values()):
+        if breach.rule == "call-mismatch" or any(call.module for call in breach.paired.values()):
             longrepr.tell(_last_calls(records, breach.paired, narrator))
+
+
+def _headline(breach: Breach) -> str:
+    return f"{breach.title} [{breach.rule}]"
 
 
 def _is_about(breach: Breach, calls: Mapping[int, Operation]) -> bool:
@@ -199,47 +224,38 @@ def _activity(record: RankRecord, ending: Ending, blame: Blame) -> Activity:
     return activity_of(record, ending.stuck.get(record.rank))
 
 
-def tell_deaths(longrepr: LongRepr, deaths: Mapping[int, Exited], narrator: Narrator) -> None:
+def tell_deaths(longrepr: LongRepr, records: Sequence[RankRecord], narrator: Narrator) -> None:
     accounts: dict[int, tuple[str, str, Frame | None]] = {}
-    for rank, death in deaths.items():
+    for record in records:
+        if (death := record.exited) is None:
+            continue
         how = describe_exit(death.status)
         stack, site = narrator.stack(death.frames), users_line(death.frames)
-        if not stack and death.operations:
-            last = death.operations[-1]
+        if not stack and (calls := record.recent_calls):
+            last = calls[-1]
             site, place = last.site, f"   {narrator.place(last.site)}" if last.site else ""
             stack = f"  no stack was left; its last call was {describe(last)}{place}"
-        accounts[rank] = how, stack, site
+        accounts[record.rank] = how, stack, site
     for (how, stack, site), ranks in fold(accounts).items():
         longrepr.headline(f"{name_ranks(ranks)} died: {how}", site)
         longrepr.tell(f"{name_ranks(ranks)} died: {how}\n{stack}".rstrip())
 
 
-def _tell_mismatch(
-    longrepr: LongRepr,
-    calls: Mapping[int, Operation],
-    deaths: Mapping[int, Exited],
-    narrator: Narrator,
-) -> None:
-    first = calls[min(calls)]
-    subject = f"collective #{first.number} of {first.group}" if first.peer is None else "a transfer"
-    title = f"ranks disagree on {subject}"
-    rows = {rank: Activity(f"called {describe(call)}", call.site) for rank, call in calls.items()}
-    longrepr.headline(title, first.site)
-    longrepr.tell(f"{title}\n{narrator.table(rows)}")
-    if any(death.status == -signal.SIGABRT for death in deaths.values()):
-        longrepr.tell("A backend such as gloo aborts the process that gets data of the wrong size.")
-
-
-def _tell_leftovers(
+def tell_leftovers(
     longrepr: LongRepr, records: Sequence[RankRecord], rows: dict[int, Activity], narrator: Narrator
 ) -> None:
-    left = pairing.leftovers({r.rank: r.position for r in records if r.position})
+    calls = {record.rank: record.history.operations for record in records}
+    left = pairing.leftovers(calls, {record.rank: record.counts for record in records})
     rows |= {
         rank: Activity(f"issued an unmatched {describe(op)}", op.site) for rank, op in left.items()
     }
     title = "unfinished communication: the ranks' calls do not pair up"
-    longrepr.headline(title, next((operation.site for operation in left.values()), None))
-    longrepr.tell(f"{title}\n{narrator.table(rows)}")
+    site = next((operation.site for operation in left.values()), None)
+    longrepr.headline(f"{title} [unmatched-call]", site)
+    advice = (
+        "It would pair with a later call: make it on every member, or on none. [unmatched-call]"
+    )
+    longrepr.tell(f"{title}\n{narrator.table(rows)}\n{advice}")
     if left:
         longrepr.tell(_last_calls(records, left, narrator))
 

@@ -81,14 +81,14 @@ def _drift(records: Sequence[RankRecord]) -> str | None:
         return f"{name_ranks(broken)}: a wait raised, or calls could not be tracked"
     if len({tuple(tally.step) for tally in tallies.values()}) > 1:
         return "the ranks differ in how many groups they have made, or in which calls were refused"
+    if unpaired_lanes(tallies):
+        return "the ranks' calls did not pair up"
     return None
 
 
 def _failed_in_step(records: Sequence[RankRecord]) -> bool:
-    """Whether their calls pair up, and they hold the same fixtures."""
-    tallies = {record.rank: record.finished.tally for record in records if record.finished}
-    in_setup = {any(failure.when == "setup" for failure in r.failures) for r in records}
-    return len(in_setup) == 1 and not unpaired_lanes(tallies)
+    """Whether they hold the same fixtures."""
+    return len({any(failure.when == "setup" for failure in r.failures) for r in records}) == 1
 
 
 def _spoilage(records: Sequence[RankRecord]) -> str | None:

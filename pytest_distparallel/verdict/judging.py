@@ -9,11 +9,22 @@ from typing import Any
 from pytest_distparallel.outcomes import Fault, WrongResult
 from pytest_distparallel.verdict import blame
 from pytest_distparallel.verdict.activities import Narrator, skip_reason
-from pytest_distparallel.verdict.diagnosis import explain, explain_start
-from pytest_distparallel.verdict.longrepr import LongRepr
+from pytest_distparallel.verdict.diagnosis import explain, explain_start, tell_leftovers
+from pytest_distparallel.verdict.longrepr import LongRepr, message_of
 from pytest_distparallel.verdict.records import Ending, RankRecord, Results
 from pytest_distparallel.wire.messages import Expectation, PhaseOutcome, PhaseResult, Snapshot
-from pytest_distparallel.wording import count, fold, name_ranks
+from pytest_distparallel.wording import DEADLOCK, count, describe_exit, fold, name_ranks
+
+
+@dataclass(frozen=True)
+class Cause:
+    text: str
+    # The names of its exception's class and of that one's bases.
+    raised: Sequence[str] = ()
+
+    @classmethod
+    def of(cls, failure: PhaseResult) -> Cause:
+        return cls(f"{''.join(failure.raised[:1])}: {message_of(failure)}", failure.raised)
 
 
 @dataclass(frozen=True)
@@ -25,6 +36,8 @@ class Verdict:
     xfail_reason: str = ""
     # Set for every failure of the ranks, expected or not.
     fault: Fault | None = None
+    # Of a failure: each thing that went wrong by itself, and not as a result of another.
+    causes: Sequence[Cause] = ()
 
     @classmethod
     def failure(cls, text: str, when: str = "call", fault: Fault = Fault.FAILED) -> Verdict:
@@ -61,7 +74,9 @@ def judge(
     """`late` is a marker that no rank has. `must_call` is False for work with no call phase."""
     if must_call and (silent := [record.rank for record in records if _never_ran(record)]):
         return Verdict.failure(f"{name_ranks(silent)} never reported running the test")
-    is_amiss = ending.kind != "finished" or ending.unpaired or ending.in_breach
+    # What a rank said before it died as it may still counts.
+    everyone = [*records, *ending.departed]
+    is_amiss = ending.kind != "finished" or ending.unpaired or ending.breaches
     if is_amiss or any(record.ended_badly for record in records):
         verdict = _judge_fault(records, ending, narrator, late, must_call)
         if verdict.outcome == "failed":
@@ -69,14 +84,15 @@ def judge(
         # An excused teardown does not undo a strict marker's complaint about the call.
         got_through = not any(record.is_busy or record.broke_off for record in records)
         # Each rank took its call for a pass, but a breach is a failure that the marker can expect.
-        calls = _judge_calls(records, late) if got_through and not ending.in_breach else verdict
+        calls = _judge_calls(everyone, late) if got_through and not ending.breaches else verdict
         if calls.outcome in ("failed", "xpassed_strictly"):
             return replace(calls, fault=verdict.fault)
     else:
-        verdict = _judge_calls(records, late)
+        verdict = _judge_calls(everyone, late)
     if failed := [v for _, v in judge_subtests(records, late) if v.outcome == "failed"]:
         text = f"contains {count(len(failed), 'failed subtest')}"
-        return Verdict("failed", "call", text, fault=failed[0].fault)
+        causes = [cause for subtest in failed for cause in subtest.causes]
+        return Verdict("failed", "call", text, fault=failed[0].fault, causes=causes)
     return verdict
 
 
@@ -103,7 +119,8 @@ def _judge_fault(
     fault = Fault.CRASHED if found.deaths else _fault_of(causes, ending)
     if is_excused:
         return Verdict("xfailed", when, longrepr, found.excuse or "", fault)
-    verdict = Verdict("failed", when, longrepr, fault=fault)
+    first = _first_causes(found, ending) or [Cause(longrepr["reprcrash"]["message"])]
+    verdict = Verdict("failed", when, longrepr, fault=fault, causes=first)
     disagree = fault != Fault.CRASHED and all(_is_a_comparison(cause) for _, cause in causes)
     unseeded = sorted({name for r in records if r.position for name in r.position.unseeded})
     if disagree and unseeded and len(records) > 1 and ending.kind != "deadline":
@@ -111,6 +128,18 @@ def _judge_fault(
             f"Nothing seeded {' or '.join(unseeded)}, so each rank drew its own random numbers."
         )
     return verdict
+
+
+def _first_causes(found: blame.Blame, ending: Ending) -> list[Cause]:
+    """Empty for a hang or an unmatched call, of which the headline tells."""
+    if ending.breaches:
+        # Wrong numbers, an error or a crash may well have come of them.
+        hang = f"{DEADLOCK}; " * (ending.kind == "deadlock")
+        return [Cause(f"{hang}{breach.title} [{breach.rule}]") for breach in ending.breaches]
+    return [
+        *(Cause(f"rank {r} died: {describe_exit(d.status)}") for r, d in found.deaths.items()),
+        *(Cause.of(failure) for _, failure in found.unexpected if not found.may_follow(failure)),
+    ]
 
 
 def _is_a_comparison(failure: PhaseResult) -> bool:
@@ -162,7 +191,9 @@ def _judge_subtest(results: Results, late: Expectation | None) -> Verdict:
     reasons = [blame.excuse_for(result, late) for _, result in causes]
     fault = _fault_of(causes, Ending("finished"))
     if None in reasons:
-        return Verdict("failed", "call", longrepr.serialised(), fault=fault)
+        own = [result for _, result in causes if not result.awaited] or [causes[0][1]]
+        first = [Cause.of(result) for result in own]
+        return Verdict("failed", "call", longrepr.serialised(), fault=fault, causes=first)
     return Verdict("xfailed", "call", longrepr.serialised(), reasons[0] or "", fault)
 
 
@@ -211,6 +242,13 @@ def _snapshot_conflict(by_rank: Mapping[int, Sequence[Snapshot]]) -> str | None:
             rows = [f"  {name_ranks(ranks)}: {text!r}" for text, ranks in texts.items()]
             return "\n".join([f"ranks disagree on the snapshot at {file}:{line}", *rows])
     return None
+
+
+def judge_unmatched(records: Sequence[RankRecord], narrator: Narrator) -> Verdict:
+    """For another harness's workers, whose exits with status 0 are no fault."""
+    longrepr = LongRepr()
+    tell_leftovers(longrepr, records, {}, narrator)
+    return Verdict("failed", "call", longrepr.serialised(), fault=Fault.FAILED)
 
 
 def judge_start(records: Sequence[RankRecord], patience: float, narrator: Narrator) -> Verdict:

@@ -97,13 +97,14 @@ def has_only_spare_receives(tallies: Mapping[int, Tally]) -> bool:
     return bool(unpaired) and all(map(is_spare, unpaired))
 
 
-def leftovers(positions: Mapping[int, Position]) -> dict[int, Operation]:
-    """Each finished rank's first operation that some peer never issued."""
-    tallies = {rank: position.tally for rank, position in positions.items()}
+def leftovers(
+    calls: Mapping[int, Iterable[Operation]], tallies: Mapping[int, Tally]
+) -> dict[int, Operation]:
+    """Each rank's first operation that some peer never issued."""
     unpaired = unpaired_lanes(tallies)
     found: dict[int, Operation] = {}
-    for rank, position in positions.items():
-        for operation in position.operations:
+    for rank, operations in calls.items():
+        for operation in operations:
             counts = (calls_made(tallies, member, operation.lane) for member in operation.members)
             if operation.lane in unpaired and operation.number > min(counts):
                 found.setdefault(rank, operation)
@@ -116,11 +117,12 @@ def first_mismatch(operations: Mapping[int, Iterable[Operation]]) -> dict[int, O
     for rank, issued in operations.items():
         for operation in issued:
             paired.setdefault((operation.lane, operation.number), {})[rank] = operation
-    mismatches = [calls for calls in paired.values() if _clash(list(calls.values()))]
+    mismatches = [calls for calls in paired.values() if clash(list(calls.values()))]
     return min(mismatches, key=lambda calls: min(o.issued for o in calls.values()), default={})
 
 
-def _clash(calls: list[Operation]) -> bool:
+def clash(calls: list[Operation]) -> bool:
+    """Whether calls that are paired with one another cannot work together."""
     if calls[0].peer is None:
         return len({call.signature for call in calls}) > 1
     sizes = {call.name: int(call.signature) for call in calls}

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import difflib
 import itertools
-from collections.abc import Mapping, Sequence
+from collections.abc import Collection, Mapping, Sequence
 
 from pytest_distparallel.verdict.activities import Narrator, name_module
 from pytest_distparallel.wire import lanes
@@ -57,18 +57,27 @@ def _difference(one: Sequence[Route], other: Sequence[Route], start: int) -> int
 
 
 def last_calls(
-    recent: Mapping[int, Sequence[Operation]], awaited: Sequence[Operation], narrator: Narrator
+    recent: Mapping[int, Sequence[Operation]],
+    awaited: Sequence[Operation],
+    narrator: Narrator,
+    waiting: Collection[int] = (),
 ) -> str:
-    """The calls that led up to the most telling of those awaited. Empty if that tells nothing."""
+    """The calls that led up to the most telling of those awaited. Empty if that tells nothing.
+
+    The `waiting` ranks have not got to their end, so a call of theirs may only be late.
+    """
     firsts: dict[str, Operation] = {}
     for call in awaited:
         firsts.setdefault(call.lane, call)
-    tables = [_lead_up(recent, at, narrator) for at in firsts.values()]
-    return max(tables, key=lambda table: table[0], default=(0, ""))[1]
+    tables = [_lead_up(recent, at, waiting, narrator) for at in firsts.values()]
+    return max(tables, key=lambda table: (table[0], bool(table[1])), default=(0, ""))[1]
 
 
 def _lead_up(
-    recent: Mapping[int, Sequence[Operation]], at: Operation, narrator: Narrator
+    recent: Mapping[int, Sequence[Operation]],
+    at: Operation,
+    waiting: Collection[int],
+    narrator: Narrator,
 ) -> tuple[int, str]:
     """How much it tells, and the table of all who should take part in `at`."""
     members = [rank for rank in recent if rank in at.members or at.peer == lanes.ANY_SOURCE]
@@ -92,10 +101,18 @@ def _lead_up(
     places = {*range(last - _LAST_CALLS + 1, last + 1)}
     places |= set() if parted is None else {parted - 1, parted}
     shown = sorted(place for place in places if place >= 0)
-    table = _table(f"last calls in {at.group}:", routes, shown, first, parted, narrator)
     # Where a rank only fails to come, the cause is likely to lie in another group.
     ways = {own[parted] for own in routes.values() if parted is not None and parted < len(own)}
-    return bool(table) + (len(ways) > 1), table
+    is_stray = len(ways) == 1 and not any(
+        route_of(call) in ways
+        for rank, calls in recent.items()
+        for call in calls
+        if len(routes.get(rank, ())) <= (parted or 0)
+    )
+    is_held_up = any(len(own) <= (parted or 0) for rank, own in routes.items() if rank in waiting)
+    arrow = None if is_held_up and len(ways) < 2 and not is_stray else parted
+    table = _table(f"last calls in {at.group}:", routes, shown, first, arrow, narrator)
+    return bool(table) * (1 + (arrow is not None) + (len(ways) > 1)), table
 
 
 def _table(

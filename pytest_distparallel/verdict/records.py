@@ -4,13 +4,17 @@ from __future__ import annotations
 
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field, replace
+from functools import cached_property
 from typing import Literal
 
+from pytest_distparallel.verdict.findings import Breach
 from pytest_distparallel.wire import messages as m
-from pytest_distparallel.wire.calls import History, Operation, Race, Tally
+from pytest_distparallel.wire.calls import Operation, Race, Tally
 from pytest_distparallel.wire.codec import Message
+from pytest_distparallel.wire.history import History
 from pytest_distparallel.wording import name_ranks
 
+_RECENT_CALLS = 1024
 # Each with the rank that reported it.
 Results = Sequence[tuple[int, m.PhaseResult]]
 
@@ -28,6 +32,9 @@ class RankRecord:
     results: tuple[m.PhaseResult, ...] = ()
     warnings: tuple[m.Warned, ...] = ()
     races: tuple[Race, ...] = ()
+    # The parts of its journal, and what it had yet to send when it was last looked at.
+    journal: tuple[str, ...] = ()
+    unsent: str = ""
     finished: m.Finished | None = None
     expectation: m.Expectation | None = None
     position: m.Position | None = None
@@ -51,11 +58,14 @@ class RankRecord:
                 return replace(
                     self,
                     finished=message,
+                    journal=(*self.journal, message.journal),
                     results=(*self.results, *message.results),
                     warnings=(*self.warnings, *message.warnings),
                 )
             case m.PhaseResult():
                 return replace(self, results=(*self.results, message), is_reporting=False)
+            case m.Recorded():
+                return replace(self, journal=(*self.journal, message.journal))
             case Race():
                 return replace(self, races=(*self.races, message))
             case m.Closing():
@@ -65,7 +75,7 @@ class RankRecord:
             case m.Raised():
                 return replace(self, is_reporting=True)
             case m.Position():
-                return replace(self, position=message)
+                return replace(self, position=message, unsent=message.journal or self.unsent)
             case m.Expectation():
                 return replace(self, expectation=message)
             case m.Holding():
@@ -75,9 +85,9 @@ class RankRecord:
             case m.StartFailed():
                 return replace(self, start_failure=self.start_failure or message)
             case m.Exited():
-                return replace(self, exited=message)
+                return replace(self, exited=message, journal=(*self.journal, message.journal))
             case m.Stack():
-                return replace(self, stack=message)
+                return replace(self, stack=message, unsent=message.journal or self.unsent)
             case m.Parameters():
                 return replace(self, parameters=message)
             case m.TimeLimit():
@@ -100,14 +110,22 @@ class RankRecord:
         return source.tally if source else None
 
     @property
-    def history(self) -> History | None:
-        source = self.finished or self.position
-        return source.history if source else None
+    def counts(self) -> Tally:
+        """Its tally with no checksums. That of a rank which died is made from its journal."""
+        whole = self.finished.tally if self.finished else self.history.tally()
+        return replace(
+            whole, lanes={n: (who, calls, 0) for n, (who, calls, _) in whole.lanes.items()}
+        )
+
+    @cached_property
+    def history(self) -> History:
+        return History.read((*self.journal, self.unsent))
 
     @property
     def recent_calls(self) -> Sequence[Operation]:
-        source = self.exited or self.position
-        return source.operations if source else ()
+        if self.position and self.position.detailed and not self.exited:
+            return self.position.operations
+        return [call for call in self.history.operations[-_RECENT_CALLS:] if call.number]
 
     @property
     def phases(self) -> list[m.PhaseResult]:
@@ -150,8 +168,10 @@ class Ending:
     stuck: Mapping[int, Operation] = field(default_factory=dict)
     # Whether ranks that finished without a failure left calls unmatched among themselves.
     unpaired: bool = False
-    # Those of the ranks without a failure that broke a rule.
-    in_breach: frozenset[int] = frozenset()
+    breaches: Sequence[Breach] = ()
+    # The rules that are turned off, and the ranks that died as they may.
+    allow: Sequence[str] = ()
+    departed: Sequence[RankRecord] = ()
 
 
 def warnings_of(records: Sequence[RankRecord]) -> tuple[m.Warned, ...]:

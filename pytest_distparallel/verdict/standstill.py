@@ -2,11 +2,10 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Iterator, Sequence
 
 from pytest_distparallel.verdict import pairing, partings
 from pytest_distparallel.verdict.activities import (
-    Activity,
     Narrator,
     activity_of,
     awaited_by,
@@ -14,6 +13,7 @@ from pytest_distparallel.verdict.activities import (
     frames_of,
     operation_by_id,
 )
+from pytest_distparallel.verdict.findings import Activity
 from pytest_distparallel.verdict.records import RankRecord
 from pytest_distparallel.wire import lanes
 from pytest_distparallel.wire.calls import Operation
@@ -56,7 +56,10 @@ def obstacles(records: Sequence[RankRecord], narrator: Narrator) -> str:
     found = {record.rank: steps for record in living if (steps := tuple(_obstacles_on(record)))}
     if not found:
         return f"No deadlock can be proved, as {_obstacle_among(living)}."
-    return f"No deadlock can be proved, as:\n{narrator.steps(found)}"
+    text = f"No deadlock can be proved, as:\n{narrator.steps(found)}"
+    if any(thread.can_act for r in living if r.position for thread in r.position.threads):
+        text += "\nIf a thread never ends a wait, name it with --dist-idle-thread."
+    return text
 
 
 def _obstacles_on(record: RankRecord) -> Iterator[Activity]:
@@ -94,10 +97,10 @@ def _obstacle_among(records: Sequence[RankRecord]) -> str:
 
 
 def story(
-    records: Sequence[RankRecord], stuck: Mapping[int, Operation], narrator: Narrator
+    records: Sequence[RankRecord], awaited: Sequence[Operation], narrator: Narrator
 ) -> list[str]:
-    """The calls that led here, and the other threads that communicate."""
-    awaited = [stuck.get(record.rank) or awaited_by(record) for record in records if record.is_busy]
+    """The calls that led to those awaited, and the other threads that communicate."""
+    waiting = [record.rank for record in records if record.is_busy]
     recent = {record.rank: record.recent_calls for record in records}
     threads = {
         record.rank: steps
@@ -105,7 +108,7 @@ def story(
         if record.position and (steps := tuple(_threads_of(record.position))[:_MOST_THREADS])
     }
     return [
-        partings.last_calls(recent, list(filter(None, awaited)), narrator),
+        partings.last_calls(recent, awaited, narrator, waiting),
         f"other threads that communicate:\n{narrator.steps(threads)}" if threads else "",
     ]
 

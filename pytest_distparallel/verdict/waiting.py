@@ -7,8 +7,9 @@ from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass, field, replace
 
 from pytest_distparallel.verdict import blame, deadlock, departures, patience, standstill
+from pytest_distparallel.verdict.findings import Breach
 from pytest_distparallel.verdict.records import Ending, RankRecord
-from pytest_distparallel.verdict.rules.checking import ranks_in_breach
+from pytest_distparallel.verdict.rules.checking import breaches_in
 from pytest_distparallel.wire import messages as m
 
 _LONGEST_SLEEP = 0.2
@@ -111,10 +112,17 @@ class Run:
         records: Sequence[RankRecord] = self.records
         if self.before_signal is not None:
             then = {record.rank: record for record in self.before_signal}
-            records = [replace(then[r.rank], stack=r.stack, exited=r.exited) for r in records]
-        if self.departed and departures.has_disagreed(records, self.departed):
-            return sorted((*records, *self.departed), key=lambda record: record.rank)
+            records = [
+                replace(
+                    then[r.rank], stack=r.stack, exited=r.exited, journal=r.journal, unsent=r.unsent
+                )
+                for r in records
+            ]
         return departures.among_survivors(records, self.departed)
+
+    def breaches(self) -> list[Breach]:
+        everyone = sorted((*self.records, *self.departed), key=lambda record: record.rank)
+        return breaches_in(everyone, self.order.allow)
 
 
 @dataclass(frozen=True)
@@ -209,7 +217,7 @@ def _watch_quiet(run: Run) -> Step | None:
         return _probe(replace(run, asked_why_at=now), True, _LONGEST_SLEEP)
     if now - run.asked_why_at < _ANSWER_PATIENCE:
         return None
-    if ranks_in_breach(run.evidence):
+    if run.breaches():
         return _end(run, Ending("settled"))
     silent = {r.rank for r in run.records if not (r.position and r.position.detailed)}
     records = [replace(r, position=None) if r.rank in silent else r for r in run.evidence]
@@ -284,7 +292,7 @@ def _look_at_positions(run: Run) -> tuple[Run, Ending | None]:
             if is_seen or run.clock.elapsed - run.standstill_at >= _LEAST_UNSEEN_STALL:
                 return run, Ending("deadlock", stuck=stuck)
             return run, None
-        if ranks_in_breach(living):
+        if run.breaches():
             return run, Ending("settled")
     # A new standstill, or a long transfer. Details are costly, so they are not asked for at once.
     return replace(run, standstill=counts, standstill_at=run.clock.elapsed), None
@@ -352,16 +360,19 @@ def _end(run: Run, ending: Ending) -> Step:
     if ending.kind == "deadlock" or (
         ending.kind == "finished" and not any(record.ended_badly for record in run.records)
     ):
-        ending = _with_findings(ending, run.evidence)
-        if ending.kind == "deadlock" or not (ending.unpaired or ending.in_breach or run.departed):
+        ending = _with_findings(ending, run)
+        if ending.kind == "deadlock" or not (ending.unpaired or ending.breaches or run.departed):
             return Step(replace(run, ending=ending), is_over=True)
     records = tuple(replace(record, position=None) for record in run.records)
     return _locate(replace(run, records=records, ending=ending, ended_at=run.clock.elapsed), ending)
 
 
-def _with_findings(ending: Ending, records: Sequence[RankRecord]) -> Ending:
-    unpaired = blame.has_unpaired_calls(records)
-    return replace(ending, unpaired=unpaired, in_breach=ranks_in_breach(records))
+def _with_findings(ending: Ending, run: Run) -> Ending:
+    allow = run.order.allow
+    unpaired = "unmatched-call" not in allow and blame.has_unpaired_calls(run.evidence)
+    return replace(
+        ending, unpaired=unpaired, breaches=run.breaches(), allow=allow, departed=run.departed
+    )
 
 
 def _answer_patience(run: Run, ending: Ending) -> float:
@@ -388,4 +399,4 @@ def _locate(run: Run, ending: Ending) -> Step:
     evidence = run.evidence
     if ending.kind in ("settled", "deadline") and not any(r.is_busy for r in evidence):
         ending = Ending("finished")
-    return Step(replace(run, ending=_with_findings(ending, evidence)), is_over=True)
+    return Step(replace(run, ending=_with_findings(ending, run)), is_over=True)

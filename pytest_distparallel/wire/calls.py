@@ -6,6 +6,7 @@ from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import Literal
 
+from pytest_distparallel.rule_names import Rule
 from pytest_distparallel.wire.codec import Message
 from pytest_distparallel.wire.frames import Frame
 
@@ -83,36 +84,32 @@ class Operation(Message):
     sends: Sequence[Parcel] = ()
     receives: Sequence[Parcel] = ()
 
-    # The rest is recorded only at the level "all".
+    # Whether it was recorded at the level "all". The rest is recorded only there.
+    is_strict: bool = False
     # Whether an accelerator's backend would carry it on a cluster.
     is_portable: bool = False
     # The shapes that all members should share, each with its number of elements.
     shapes: Sequence[tuple[int, str]] = ()
     flaw: Flaw | None = None
-    # For each thread, the last of its calls that is sure to come before this one.
-    follows: Mapping[str, int] | None = None
 
-
-@dataclass(frozen=True)
-class History(Message):
-    """The calls that the rules need to see, from the start of a test."""
-
-    operations: Sequence[Operation] = ()
-    # Each wait that ended: the thread, the rank's count of events then, and the call's id.
-    waits: Sequence[tuple[str, int, int]] = ()
-    # How many later calls there was no room for.
-    left_out: int = 0
+    def again(self, issued: int, number: int, batch: int) -> Operation:
+        """Several times as quick as `replace`, and a test may make millions of calls."""
+        call = object.__new__(Operation)
+        vars(call).update(vars(self), issued=issued, number=number, batch=batch)
+        return call
 
 
 @dataclass(frozen=True)
 class Race(Message):
-    """What a rank did with an asynchronous call's tensors before it waited, if it ever did."""
+    """What a rank did while a call was in flight, or left undone."""
 
-    kind: Literal["read", "changed", "changed unseen", "never waited"]
+    rule: Rule
     operation: Operation
-    # The operator or call that touched the tensor, and its line.
+    # The operator or call that touched the tensor, if it was seen, and its line.
     action: str = ""
     site: Frame | None = None
+    # The call that another thread was making.
+    rival: Operation | None = None
 
 
 @dataclass(frozen=True)

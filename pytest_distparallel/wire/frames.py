@@ -2,24 +2,14 @@
 
 from __future__ import annotations
 
-import functools
-import os
 import re
-import sysconfig
 from collections.abc import Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from types import FrameType
 
 from pytest_distparallel.wire.codec import Message
+from pytest_distparallel.wire.owners import Owner, owner_of
 
-_HARNESS = re.compile(
-    r"/(_pytest|pluggy|xdist|execnet|pytest)/|/pytest_distparallel/(?!suites/|parity/)|^<frozen"
-    r"|/multiprocessing/process\.py"
-)
-_RUNNER = re.compile(r"/pluggy/|/pytest_distparallel/(rank/(serving|shutdown)|host/collecting)\.py")
-_INSTALLED = re.compile(r"/(site|dist)-packages/|/torch/distributed/")
-_TORCH = re.compile(r"/(site|dist)-packages/(torch/|typing_extensions\.py)|/torch/distributed/")
-_STANDARD_LIBRARY = sysconfig.get_path("stdlib") + os.sep
 _DUMPED_FRAME = re.compile(r'  File "(.*)", line (\d+) in (.*)')
 
 
@@ -28,30 +18,20 @@ class Frame(Message):
     file: str
     line: int
     function: str
+    # Found where the frame is taken, since another machine may have other folders.
+    owner: Owner | None = field(default=None, compare=False)
+
+    def __post_init__(self) -> None:
+        if self.owner is None:
+            object.__setattr__(self, "owner", owner_of(self.file))
 
 
-@functools.cache
 def is_users(file: str) -> bool:
-    if _HARNESS.search(file) or "/pytest_distparallel/parity/" in file:
-        return False
-    if _INSTALLED.search(file):
-        # Installed tests are the user's too.
-        return file.rpartition("/")[2].startswith("test_") or "pytest_distparallel/suites/" in file
-    return not file.startswith((_STANDARD_LIBRARY, "<"))
+    return owner_of(file) == "user"
 
 
-@functools.cache
-def tells_calls_apart(file: str) -> bool:
-    """The user's code, and the libraries between that and torch."""
-    if is_users(file) or _HARNESS.search(file) or _TORCH.search(file):
-        return is_users(file)
-    return bool(_INSTALLED.search(file)) and "/pytest_distparallel/" not in file
-
-
-@functools.cache
 def is_runner(file: str) -> bool:
-    """Whether this is where pytest hands over to a test or a fixture."""
-    return bool(_RUNNER.search(file))
+    return owner_of(file) == "runner"
 
 
 def stack_of(frame: FrameType | None) -> list[Frame]:
@@ -82,18 +62,18 @@ def _unescape(path: str) -> str:
 
 def reaches_runner(frames: Sequence[Frame]) -> bool:
     """Whether this is a main thread's stack, out to where pytest handed over."""
-    return any(is_runner(frame.file) for frame in frames)
+    return any(frame.owner == "runner" for frame in frames)
 
 
 def without_harness(frames: Sequence[Frame]) -> list[Frame]:
     """The frames from where pytest last handed over to other code."""
     # A forked rank's stack begins with the controller's, which has frames of the user's too.
-    runners = [index for index, frame in enumerate(frames) if is_runner(frame.file)]
+    runners = [index for index, frame in enumerate(frames) if frame.owner == "runner"]
     inner = frames[runners[-1] :] if runners else frames
-    return [frame for frame in inner if not _HARNESS.search(frame.file)]
+    return [frame for frame in inner if frame.owner not in ("runner", "harness")]
 
 
 def users_line(frames: Sequence[Frame]) -> Frame | None:
     return next(
-        (frame for frame in reversed(without_harness(frames)) if is_users(frame.file)), None
+        (frame for frame in reversed(without_harness(frames)) if frame.owner == "user"), None
     )

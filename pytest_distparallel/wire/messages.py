@@ -6,7 +6,7 @@ from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import Any, Literal
 
-from pytest_distparallel.wire.calls import History, Operation, Tally
+from pytest_distparallel.wire.calls import Operation, Tally
 from pytest_distparallel.wire.codec import Message
 from pytest_distparallel.wire.frames import Frame
 from pytest_distparallel.wire.specs import Hazards, RankSpec
@@ -78,6 +78,8 @@ class Order(Message):
     """Work for every rank. Until its next order, all that a rank says carries this run's id."""
 
     run: int
+    # The rules that are turned off.
+    allow: Sequence[str] = field(default=(), kw_only=True)
 
 
 @dataclass(frozen=True)
@@ -180,6 +182,8 @@ class Stack(Message):
 
     frames: Sequence[Frame]
     stopped: bool
+    # Here and below: the lines of the rank's journal that it has not sent as `Recorded`.
+    journal: str = ""
 
 
 @dataclass(frozen=True)
@@ -188,10 +192,17 @@ class Exited(Message):
 
     status: int | None
     frames: Sequence[Frame] = ()
-    operations: Sequence[Operation] = ()
+    journal: str = ""
 
 
 # Rank to controller
+
+
+@dataclass(frozen=True)
+class Recorded(Message):
+    """Some lines of a rank's journal."""
+
+    journal: str
 
 
 @dataclass(frozen=True)
@@ -298,6 +309,8 @@ class PhaseResult(Message):
     tally: Tally | None = None
     # Whether all that was raised came of such calls, or of the controller's interrupt.
     is_secondary: bool = False
+    # Whether `pytest.xfail()` raised it.
+    is_imperative: bool = False
 
 
 @dataclass(frozen=True)
@@ -334,7 +347,9 @@ class Finished(Message):
     refused: bool = False
     # After a failure: the lanes of the groups that it has not destroyed.
     groups: Sequence[str] | None = None
-    history: History | None = None
+    journal: str = ""
+    # Whether the rules need more of its calls than the tally has.
+    needs_journal: bool = False
     parcels: Mapping[str, Any] = field(default_factory=dict)
 
 
@@ -374,7 +389,9 @@ class Position(Message):
     has_teardown: bool = False
     # The id of the call that the main thread waits for, with a timeout or without; else 0.
     awaited: int = 0
-    history: History | None = None
+    journal: str = ""
+    # Its coordinates in the mesh that it last used, as in "dp=1, tp=0".
+    mesh: str = ""
     threads: Sequence[OtherThread] = ()
     # Why the main thread, or the rank as a whole, might go on by itself. In the third person.
     hindrance: str = ""

@@ -117,6 +117,8 @@ class RankSpec(Message):
     # Those of pytest's logs that the controller shows or writes.
     logs: Sequence[str] = ()
     bookkeepers: Sequence[str] = ()
+    # Patterns for the names of threads that end no wait.
+    idle_threads: Sequence[str] = ()
     # If this is not the store's port, which the host fills in with its address.
     master_port: int | None = None
     address: str = ""

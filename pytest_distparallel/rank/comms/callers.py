@@ -10,12 +10,14 @@ from typing import Any
 from pytest_distparallel.internals import of_python, of_torch, of_torch_wrappers
 from pytest_distparallel.internals.originals import threading
 from pytest_distparallel.wire.calls import CALLBACK, Line, Module, Sharding
-from pytest_distparallel.wire.frames import Frame, is_runner, is_users, tells_calls_apart
+from pytest_distparallel.wire.frames import Frame, is_users
+from pytest_distparallel.wire.owners import TELLS_CALLS_APART, owner_of
 
-# Of a deeper stack, the two ends are kept.
+# Of a deeper stack, the two ends and the user's frames are kept.
 _INNER_CALLERS, _OUTER_CALLERS = 10, 6
 _NOT_BLOCKING = ("isend", "irecv", "batch_isend_irecv")
 _NAME_KEY, _BATCH_KEY = "distparallel name", "distparallel batch"
+_ORIGIN_KEY = "distparallel origin"
 
 
 @dataclass
@@ -34,7 +36,7 @@ class Caller:
 
     def fields(self) -> dict[str, Any]:
         """What an Operation keeps of it."""
-        kept = {"site": self.site, "callers": self.lines, "module": self.module}
+        kept = {"site": self.site, "callers": tuple(self.lines), "module": self.module}
         return kept | {"thread": self.thread}
 
 
@@ -61,13 +63,13 @@ class Callers:
         innermost = ""
         for frame in _stack():
             code, module = frame.f_code, frame.f_globals.get("__name__", "")
-            if tells_calls_apart(code.co_filename):
+            if (owner := owner_of(code.co_filename)) in TELLS_CALLS_APART:
                 caller.lines.append((code.co_filename, frame.f_lineno or 0, code.co_name))
-                if caller.site is None and is_users(code.co_filename):
-                    caller.site = Frame(*caller.lines[-1])
-            elif module.startswith("pytest_distparallel."):
+                if caller.site is None and owner == "user":
+                    caller.site = Frame(*caller.lines[-1], owner)
+            elif owner == "harness":
                 continue
-            elif caller.site is None and module.startswith("torch."):
+            elif caller.site is None and owner == "torch":
                 caller.origins.append((code, frame.f_lasti))
                 if module == of_torch.API_MODULE:
                     self._note_function(caller, frame)
@@ -81,7 +83,9 @@ class Callers:
         if found is None:
             found = self._modules.of_reducer()
         caller.module = found and Module(*found)
-        del caller.lines[_INNER_CALLERS:-_OUTER_CALLERS]
+        if middle := caller.lines[_INNER_CALLERS:-_OUTER_CALLERS]:
+            kept = dict.fromkeys(line for line in middle if is_users(line[0]))
+            caller.lines[_INNER_CALLERS:-_OUTER_CALLERS] = kept
         return caller
 
     def _note_function(self, caller: Caller, frame: FrameType) -> None:
@@ -118,15 +122,28 @@ def acting_for() -> int:
     return ident
 
 
-def is_torchs_own_call() -> bool:
-    """Whether torch, rather than a test or a library, called the function of torch.distributed."""
+def must_wait_itself() -> bool:
+    """Whether a test or a library called the function of torch.distributed, and owes it a wait.
+
+    torch's own code, such as DDP's, may wait where we cannot see. A checkpoint breaks off its
+    recomputation at any line, and the forward pass has already shown what that code does.
+    """
     for frame in _stack():
-        module = frame.f_globals.get("__name__", "")
-        if tells_calls_apart(frame.f_code.co_filename):
+        if (owner := owner_of(frame.f_code.co_filename)) in TELLS_CALLS_APART:
+            return not (of_torch.is_in_backward_pass() and any(map(of_torch.recomputes, _stack())))
+        if owner == "torch" and frame.f_globals.get("__name__") not in of_torch.API_WRAPPERS:
             return False
-        if module.startswith("torch.") and module not in of_torch.API_WRAPPERS:
-            return True
-    return True
+    return False
+
+
+def note_origin(thread: object) -> None:
+    """As a thread is started."""
+    vars(thread)[_ORIGIN_KEY] = users_line() or origin()
+
+
+def origin() -> Frame | None:
+    """The user's line that started this thread, such as a call of `async_save`."""
+    return getattr(of_python.listed_thread(acting_for()), _ORIGIN_KEY, None)
 
 
 def users_line() -> Frame | None:
@@ -139,7 +156,7 @@ def _stack() -> Iterator[FrameType]:
     frame: FrameType | None = of_python.frame_at(2)
     for is_own in (True, False):
         while frame is not None:
-            if is_runner(frame.f_code.co_filename):
+            if owner_of(frame.f_code.co_filename) == "runner":
                 return
             yield frame
             frame = frame.f_back

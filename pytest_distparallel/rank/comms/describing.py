@@ -48,7 +48,7 @@ def describe_group(group: dist.ProcessGroup, with_tags: Sequence[str] = ()) -> G
     lane = lanes.group_lane(group.group_name, members)
     pairs = by_device.split(",")
     tagged = frozenset(pair.partition(":")[0] for pair in pairs if pair.split(":")[-1] in with_tags)
-    described = Group(lane, title, members, tagged, by_device)
+    described = Group(lane, title, tuple(members), tagged, by_device)
     return None if backend == "fake" else described
 
 

@@ -1,68 +1,100 @@
-"""Watches the tensors of an asynchronous call, from its launch until the test waits for it.
+"""Watches the tensors of an asynchronous call, from its launch until the test knows of its end.
 
-A call is in flight until then however soon the backend is done, so no finding depends on timing.
+A call is in flight until then however soon the backend is done, so luck hides no race.
 """
 
 from __future__ import annotations
 
-from collections.abc import Callable, Iterable, Sequence
+from collections.abc import Callable, Collection, Iterable, Sequence
 from dataclasses import dataclass, replace
+from itertools import takewhile
 from typing import Any
 
-from pytest_distparallel.internals import of_python, of_torch, of_torch_access
+from pytest_distparallel.internals import of_torch, of_torch_access, of_torch_waits
 from pytest_distparallel.internals.of_torch_access import Access
-from pytest_distparallel.internals.originals import threading, weakref
+from pytest_distparallel.internals.originals import os, threading, weakref
 from pytest_distparallel.internals.torch_originals import torch
-from pytest_distparallel.rank.comms import callers
+from pytest_distparallel.rank import reach
+from pytest_distparallel.rank.comms import callers, order
 from pytest_distparallel.rank.comms.buffers import Buffers
 from pytest_distparallel.rank.comms.ledger import Call
 from pytest_distparallel.rank.comms.regions import Region
-from pytest_distparallel.wire.calls import Operation, Race
+from pytest_distparallel.rule_names import Rule
+from pytest_distparallel.wire.calls import Race
 
-_MOST_RACES = 8
+_RULES = {"read-before-wait", "changed-in-flight", "never-waited"}
 
 
-@dataclass(frozen=True)
+@dataclass
 class _Claim:
     # Weak, so that the tensors die as they would without us.
     storage: weakref.ref[torch.UntypedStorage]
+    address: int
     region: Region
     is_filled: bool
     # Of an input. It shows a change that no operator on this thread made.
     checksum: int | None = None
 
+    @classmethod
+    def on(cls, tensor: torch.Tensor, is_filled: bool) -> _Claim:
+        storage, address = tensor.untyped_storage(), of_torch_access.storage_address(tensor)
+        return cls(weakref.ref(storage), address, Region.of(tensor), is_filled)
 
-@dataclass
+    def meets(self, other: _Claim) -> bool:
+        return self.address == other.address and self.region.overlaps(other.region)
+
+    def sum_now(self) -> int | None:
+        storage = self.storage()
+        return None if storage is None else self.region.checksum(storage)
+
+
+@dataclass(eq=False)
 class _Flight:
-    operation: Operation
+    call: Call
     claims: Sequence[_Claim]
-    # A wait for any of these is one for the call: its futures, and all that are made from them.
-    futures: tuple[weakref.ref[Any], ...] = ()
-    # Those of them that come after a callback. None if there is no callback.
-    heirs: tuple[weakref.ref[Any], ...] | None = None
+    has_callback: bool = False
 
-    def has(self, future: object) -> bool:
-        return any(ref() is future for ref in self.futures)
+    def is_over_after(self, call: Call) -> bool:
+        is_later = call.operation.batch > self.call.operation.batch
+        return call is self.call or (is_later and order.ends_after(call.slot, self.call.slot))
 
-    @property
-    def is_lost(self) -> bool:
-        """The test has let its callback's future go, so the callback tells it in its own way."""
-        return bool(self.heirs) and all(ref() is None for ref in self.heirs or ())
+    def is_over_before(self, call: Call) -> bool:
+        is_later = call.operation.batch > self.call.operation.batch
+        return is_later and order.starts_after(call.slot, self.call.slot)
+
+
+class _Thread(threading.local):
+    is_in_group_call = False
+    # In a future's callback: the flights that are over for it, if not for the test.
+    knows: Collection[_Flight] = ()
 
 
 class Flights:
-    def __init__(self, report: Callable[[Race], None]) -> None:
-        self._report = report
-        self._flights: dict[int, _Flight] = {}
-        self._reported: set[object] = set()
-        self._thread = threading.local()
-        self._watch = of_torch_access.AccessWatch(self._touch)
+    def __init__(self, report: Callable[[Race], None], is_strict: bool) -> None:
+        self._report, self._is_strict = report, is_strict
+        self._lock = threading.RLock()
+        self._flights: dict[Call, _Flight] = {}
+        self._by_storage: dict[int, dict[_Flight, None]] = {}
+        self._is_wanted = True
+        self._thread = _Thread()
+        self.watch = of_torch_access.AccessWatch(self._touch)
         self._later_nodes = of_torch_access.LaterNodes(self._adjust_watch)
 
     def install(self) -> None:
-        of_torch_access.intercept_group_calls(self._call_from_python)
-        of_torch_access.after_each_comm_hook(self.end_with)
+        of_torch_waits.intercept_group_calls(self._call_from_python)
         of_torch_access.after_each_backward_pass(self._after_backward_pass)
+        os.register_at_fork(after_in_child=self._leave_to_parent)
+
+    def allow(self, rules: Collection[str]) -> None:
+        wanted = _RULES if self._is_strict else _RULES - {"never-waited"}
+        self._is_wanted = not wanted.issubset(rules)
+
+    def __contains__(self, call: Call) -> bool:
+        return call in self._flights
+
+    def _leave_to_parent(self) -> None:
+        self._lock, self._flights, self._by_storage = threading.RLock(), {}, {}
+        self.watch.switch(on=False)
 
     def _after_backward_pass(self) -> None:
         if not of_torch.is_in_backward_pass():
@@ -71,147 +103,170 @@ class Flights:
 
     def _call_from_python(self, proceed: Callable[[], Any], *_: object) -> Any:
         __tracebackhide__ = True
-        # torch's own code, such as DDP's, may wait where we cannot see.
-        self._thread.is_watched = not callers.is_torchs_own_call()
+        self._thread.is_in_group_call = True
         try:
             return proceed()
         finally:
-            self._thread.is_watched = False
-            # Only here, as the dispatcher puts a thread's modes back when an operator returns.
+            self._thread.is_in_group_call = False
+            # Only here, as the dispatcher may put a thread's keys back when an operator returns.
             self._adjust_watch()
 
     def check(self, call: Call, buffers: Buffers) -> None:
         """Before a launch: its tensors may be another call's."""
-        accesses = [(tensor, False, False) for tensor in buffers.inputs]
-        self._touch(call.operation.name, [(t, True, False) for t in buffers.outputs] + accesses)
+        if self._by_storage:
+            accesses = [(tensor, True, False) for tensor in buffers.outputs]
+            accesses += [(tensor, False, False) for tensor in buffers.inputs]
+            self._touch(call.operation.name, accesses, call)
 
     def begin(self, call: Call, buffers: Buffers) -> None:
         operation = call.operation
-        is_awaited = operation.blocks or operation.name == "monitored_barrier"
-        if is_awaited or not getattr(self._thread, "is_watched", False):
+        if operation.blocks or operation.name == "monitored_barrier" or not self._is_wanted:
+            return
+        if not (self._thread.is_in_group_call and callers.must_wait_itself()):
             return
         with of_torch.unobserved():
-            filled = [_claim(tensor, True) for tensor in buffers.outputs if _has_memory(tensor)]
-            read = [_claim(tensor, False) for tensor in buffers.inputs if _has_memory(tensor)]
-        read = [
-            replace(claim, checksum=_checksum(claim))
-            for claim in read
-            if not any(
-                o.storage() is claim.storage() and o.region.overlaps(claim.region) for o in filled
+            claims = _claims_on(
+                buffers, is_alone=len(operation.members) < 2 and not self._is_strict
             )
-        ]
-        self._flights[operation.issued] = _Flight(operation, [*filled, *read])
+        flight = _Flight(call, claims)
+        with self._lock:
+            self._flights[call] = flight
+            for claim in claims:
+                self._by_storage.setdefault(claim.address, {})[flight] = None
 
-    def end(self, calls: Iterable[Call]) -> None:
-        """The test waits for these calls, or has learnt that they are complete."""
-        self._end([call.operation.issued for call in calls])
+    def end(self, calls: Sequence[Call]) -> None:
+        """The test has waited for these calls, or has learnt that they are complete."""
+        if self._flights:
+            self._end(f for f in self._behind(calls) if f not in self._thread.knows)
 
-    def hand_to(self, future: object, calls: Iterable[Call]) -> None:
-        for issued in (call.operation.issued for call in calls):
-            if flight := self._flights.get(issued):
-                flight.futures += (weakref.ref(future),)
+    def end_on_device(self) -> None:
+        """The test has waited for the device."""
+        self._end(f for f in list(self._flights.values()) if f.call.slot.is_on_device)
 
-    def pass_on(self, futures: Sequence[object], made: object) -> None:
-        for flight in self._behind(futures):
-            flight.futures += (weakref.ref(made),)
-            if flight.heirs is not None:
-                flight.heirs += (weakref.ref(made),)
-
-    def add_callback(self, proceed: Callable[[], Any], future: object) -> Any:
-        """From now on the callback may touch the tensors, on this thread or on the backend's."""
-        __tracebackhide__ = True
-        flights = self._behind([future])
+    def calling_back(
+        self, calls: Sequence[Call], callback: Callable[[Any], Any]
+    ) -> Callable[[Any], Any]:
+        """A callback may use the tensors. One that could tell the test so is taken to."""
+        if not (flights := self._behind(calls)):
+            return callback
         for flight in flights:
             self._compare(flight)
-            flight.claims = [replace(claim, checksum=None) for claim in flight.claims]
-            flight.heirs = flight.heirs or ()
-        was_inside, self._thread.may_call_back = self._may_be_callback(), True
-        try:
-            made = proceed()
-        finally:
-            self._thread.may_call_back = was_inside
-        if made is None:
-            self._end([flight.operation.issued for flight in flights])
-        return made
+            flight.has_callback = True
+        can_tell = reach.can_signal(callback)
 
-    def end_with(self, future: object) -> None:
-        flights = filter(self._concerns_this_thread, self._behind([future]))
-        self._end([flight.operation.issued for flight in flights])
+        def run(future: Any) -> Any:
+            __tracebackhide__ = True
+            if can_tell:
+                self._end(flights)
+            before = self._thread.knows
+            self._thread.knows = (*before, *flights)
+            try:
+                return callback(future)
+            finally:
+                self._thread.knows = before
 
-    def _behind(self, futures: Sequence[object]) -> list[_Flight]:
-        return [f for f in list(self._flights.values()) if any(map(f.has, futures))]
-
-    def _may_be_callback(self) -> bool:
-        is_backends = of_python.listed_thread(callers.acting_for()) is None
-        return is_backends or getattr(self._thread, "may_call_back", False)
-
-    def _concerns_this_thread(self, flight: _Flight) -> bool:
-        """What a callback does is no race, and its waits, which come at any time, end nothing."""
-        return flight.heirs is None or not (flight.is_lost or self._may_be_callback())
+        of_torch.hide_from_compiler(run, with_callees=False)
+        return run
 
     def finish(self, is_clean: bool) -> None:
         """At the end of a test. One that broke off has a reason not to have waited."""
-        flights, self._flights = self._flights, {}
-        for flight in flights.values():
-            if is_clean and flight.heirs is None:
-                self._tell(Race("never waited", flight.operation))
-        self._reported.clear()
+        flights = list(self._flights.values())
+        for flight in flights:
+            if is_clean and self._is_strict and not flight.has_callback:
+                self._report(Race("never-waited", flight.call.operation))
+        self._flights, self._by_storage = {}, {}
         self._later_nodes.forget()
         self._adjust_watch()
 
-    def _end(self, ids: Sequence[int]) -> None:
-        lost = [issued for issued, flight in list(self._flights.items()) if flight.is_lost]
-        for flight in filter(None, [self._flights.pop(issued, None) for issued in (*ids, *lost)]):
+    def _behind(self, calls: Sequence[Call]) -> list[_Flight]:
+        flights = [flight for call in calls if (flight := self._flights.get(call))]
+        # On gloo most calls order nothing, and a test may have thousands in flight.
+        if ordering := [call for call in calls if call.slot.queue or call.slot.is_barrier]:
+            last = max(call.operation.batch for call in ordering)
+            with self._lock:
+                earlier = list(
+                    takewhile(lambda f: f.call.operation.batch < last, self._flights.values())
+                )
+            flights += [flight for flight in earlier if any(map(flight.is_over_after, ordering))]
+        return flights
+
+    def _end(self, flights: Iterable[_Flight]) -> None:
+        for flight in list(flights):
+            with self._lock:
+                if self._flights.pop(flight.call, None):
+                    self._release(flight)
             self._compare(flight)
         self._adjust_watch()
 
+    def _release(self, flight: _Flight) -> None:
+        for address in {claim.address for claim in flight.claims}:
+            self._by_storage.get(address, {}).pop(flight, None)
+            if not self._by_storage.get(address):
+                self._by_storage.pop(address, None)
+
     def _compare(self, flight: _Flight) -> None:
-        summed = (claim for claim in flight.claims if claim.checksum is not None)
-        if any(_checksum(claim) not in (None, claim.checksum) for claim in summed):
-            self._tell(Race("changed unseen", flight.operation, site=callers.users_line()))
+        for claim in flight.claims:
+            before, claim.checksum = claim.checksum, None
+            if before is not None and claim.sum_now() not in (None, before):
+                operation = flight.call.operation
+                self._report(Race("changed-in-flight", operation, site=callers.users_line()))
 
     def _adjust_watch(self) -> None:
-        self._watch.switch(on=bool(self._flights))
-        if self._flights:
-            # The engine gives each node the modes that the backward pass began with.
+        self.watch.switch(on=bool(self._by_storage))
+        if self._by_storage:
+            # The engine gives each node the keys that the backward pass began with.
             self._later_nodes.follow()
 
-    def _touch(self, action: str, accesses: Sequence[Access]) -> None:
-        if not self._flights:
-            return
-        with of_torch.unobserved():
-            for tensor, is_written, picks in accesses:
-                if flight := self._flight_at(tensor, is_written, picks):
-                    kind: Any = "changed" if is_written else "read"
-                    self._tell(Race(kind, flight.operation, action, callers.users_line()))
+    def _touch(self, action: str, accesses: Sequence[Access], by: Call | None = None) -> None:
+        for tensor, is_written, picks in accesses:
+            address = of_torch_access.storage_address(tensor)
+            if address not in self._by_storage:
+                continue
+            with of_torch.unobserved():
+                claims = self._claims_at(tensor, address, is_written, picks)
+            for flight, claim in claims:
+                if is_written:
+                    claim.checksum = None
+                if not (by and flight.is_over_before(by)):
+                    rule: Rule = "changed-in-flight" if is_written else "read-before-wait"
+                    self._report(Race(rule, flight.call.operation, action, callers.users_line()))
 
-    def _flight_at(self, tensor: torch.Tensor, is_written: bool, picks: bool) -> _Flight | None:
+    def _claims_at(
+        self, tensor: torch.Tensor, address: int, is_written: bool, picks: bool
+    ) -> list[tuple[_Flight, _Claim]]:
         if not _has_memory(tensor):
-            return None
-        storage = tensor.untyped_storage()
-        for flight in list(self._flights.values()):
-            for claim in flight.claims:
-                if claim.storage() is storage and (is_written or claim.is_filled):
-                    meets = claim.region.contains if picks else claim.region.overlaps
-                    if meets(Region.of(tensor)) and self._concerns_this_thread(flight):
-                        return flight
-        return None
-
-    def _tell(self, race: Race) -> None:
-        """The first race of each line that launches; the rest follow from it."""
-        if race.operation.site not in self._reported and len(self._reported) < _MOST_RACES:
-            self._reported.add(race.operation.site)
-            self._report(race)
+            return []
+        region, storage = Region.of(tensor), tensor.untyped_storage()
+        return [
+            (flight, claim)
+            for flight in list(self._by_storage.get(address, ()))
+            if flight not in self._thread.knows
+            for claim in flight.claims
+            if claim.storage() is storage and (is_written or claim.is_filled)
+            if (claim.region.contains if picks else claim.region.overlaps)(region)
+        ]
 
 
 def _has_memory(tensor: torch.Tensor) -> bool:
     return of_torch_access.has_own_memory(tensor) and torch.numel(tensor) > 0
 
 
-def _claim(tensor: torch.Tensor, is_filled: bool) -> _Claim:
-    return _Claim(weakref.ref(tensor.untyped_storage()), Region.of(tensor), is_filled)
-
-
-def _checksum(claim: _Claim) -> int | None:
-    storage = claim.storage()
-    return None if storage is None else claim.region.checksum(storage)
+def _claims_on(buffers: Buffers, is_alone: bool) -> list[_Claim]:
+    """In a group of one, what is both input and output keeps its values."""
+    inputs, outputs = (
+        [t for t in ts if _has_memory(t)] for ts in (buffers.inputs, buffers.outputs)
+    )
+    if is_alone and list(map(id, inputs)) == list(map(id, outputs)):
+        return []
+    filled = [_Claim.on(tensor, True) for tensor in outputs]
+    read = [_Claim.on(tensor, False) for tensor in inputs]
+    for own in (_Claim.on(t, False) for t in buffers.in_own_place() if _has_memory(t)):
+        filled = [
+            replace(claim, region=part)
+            for claim in filled
+            for part in (claim.region.without(own.region) if claim.meets(own) else [claim.region])
+        ]
+    for claim in read:
+        if not any(map(claim.meets, filled)):
+            claim.checksum = claim.sum_now()
+    return [*filled, *read]

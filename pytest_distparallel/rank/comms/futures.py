@@ -1,4 +1,4 @@
-"""Observes waits on futures, for those that only the ranks' own calls and threads can complete."""
+"""Follows calls through their futures, and observes the waits that only the ranks can end."""
 
 from __future__ import annotations
 
@@ -9,48 +9,56 @@ from pytest_distparallel.internals import of_torch_waits
 from pytest_distparallel.internals.originals import functools, weakref
 from pytest_distparallel.rank.comms.callers import Callers
 from pytest_distparallel.rank.comms.flights import Flights
-from pytest_distparallel.rank.comms.ledger import Ledger
+from pytest_distparallel.rank.comms.ledger import Call, Ledger
 from pytest_distparallel.wire import lanes
 
 
 class Futures:
-    def __init__(
-        self, ledger: Ledger, callers: Callers, rank: int, flights: Flights | None
-    ) -> None:
+    def __init__(self, ledger: Ledger, callers: Callers, rank: int, flights: Flights) -> None:
         self._ledger, self._callers, self._rank, self._flights = ledger, callers, rank, flights
         # Those of works, and all that are made from them. RPC's, for one, are not among them.
         self._known: weakref.WeakSet[Any] = weakref.WeakSet()
+        # The calls that are complete once a future is.
+        self._behind: weakref.WeakKeyDictionary[Any, Sequence[Call]] = weakref.WeakKeyDictionary()
 
     def install(self) -> None:
-        of_torch_waits.intercept_future_use(self._wait, self._then, self._collect)
+        of_torch_waits.intercept_future_use(self._wait, self._then, self._collect, self._learn)
+        of_torch_waits.after_each_comm_hook(self._learn)
 
-    def add(self, future: object) -> None:
+    def add(self, future: Any, calls: Sequence[Call]) -> None:
         self._known.add(future)
+        if not of_torch_waits.is_done(future):
+            of_torch_waits.when_done(future, self._ledger.expect_future(calls))
+        self._behind[future] = calls
 
     def _is_known(self, future: object) -> bool:
         return future in self._known or of_torch_waits.is_completed_by_python(future)
 
+    def _calls_of(self, future: object) -> Sequence[Call]:
+        return self._behind.get(future, ()) if of_torch_waits.is_future(future) else ()
+
+    def _learn(self, future: object) -> None:
+        self._flights.end(self._calls_of(future))
+
     def _wait(self, proceed: Callable[[], Any], future: Any) -> Any:
         __tracebackhide__ = True
-        if self._flights:
-            self._flights.end_with(future)
-        if future.done() or not self._is_known(future):
+        self._learn(future)
+        is_pending = of_torch_waits.is_future(future) and not of_torch_waits.is_done(future)
+        if not (is_pending and self._is_known(future)):
             return proceed()
         fields = {"name": "wait", "lane": lanes.FUTURE, "members": [self._rank]}
         call = self._ledger.aside(fields | self._callers.trace().fields(), timeout=lambda: None)
         return self._ledger.block_on([call], proceed, is_wait=True)
 
-    def _then(self, proceed: Callable[[], Any], future: object, *_: object) -> Any:
+    def _then(self, attach: Callable[[Any], Any], future: object, callback: Any) -> Any:
         __tracebackhide__ = True
-        if self._flights:
-            proceed = functools.partial(self._flights.add_callback, proceed, future)
-        return self._collect(proceed, [future])
+        callback = self._flights.calling_back(self._calls_of(future), callback)
+        return self._collect(functools.partial(attach, callback), [future])
 
     def _collect(self, proceed: Callable[[], Any], futures: Sequence[object]) -> Any:
         __tracebackhide__ = True
-        made = proceed()
-        if made is not None and self._flights:
-            self._flights.pass_on(futures, made)
-        if made is not None and all(map(self._is_known, futures)):
-            self._known.add(made)
+        if (made := proceed()) is not None:
+            self._behind[made] = [call for future in futures for call in self._calls_of(future)]
+            if all(map(self._is_known, futures)):
+                self._known.add(made)
         return made

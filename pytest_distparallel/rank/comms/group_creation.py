@@ -43,7 +43,7 @@ class GroupCreation:
             if self.renumbered and self._may_shrink and rank is not None:
                 return self._shrink(proceed, rank, size)
         if self.renumbered:
-            self._ledger.broken = None
+            self._ledger.lose_count()
             return proceed()
         members = in_the_world(members)
         calls, is_member = [], world.rank in members
@@ -70,7 +70,7 @@ class GroupCreation:
             renumber([old for _, old in pairs])
             self.renumbered = False
         else:
-            self._ledger.broken = None
+            self._ledger.lose_count()
         return group
 
     def _note_members(self, name: str, members: Sequence[int]) -> None:
@@ -99,7 +99,7 @@ class GroupCreation:
                 "name": kind,
                 "group": name_ranks(members),
                 "lane": f"new {lane}",
-                "members": list(members),
+                "members": tuple(members),
                 "signature": "",
                 "data": "",
                 **self._callers.trace().fields(),

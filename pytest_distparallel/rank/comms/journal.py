@@ -1,51 +1,73 @@
-"""A rank's last few operations, kept in a file so that they outlive a crash."""
+"""Writes down every call of a rank, so that the rules see it however the rank ends.
+
+Lines go to the controller in batches. Until then they are also in a file, which the rank's host
+reads if the rank dies or does not answer.
+"""
 
 from __future__ import annotations
 
-import contextlib
-import fcntl
+from collections.abc import Callable, Hashable
 
 from pytest_distparallel.internals.originals import os
+from pytest_distparallel.wire import history
 from pytest_distparallel.wire.calls import Operation
-from pytest_distparallel.wire.codec import decode, encode
+from pytest_distparallel.wire.codec import Message, encode
+from pytest_distparallel.wire.messages import Recorded
 
-_SLOTS = 16
-_SLOT_SIZE = 16384
+_BATCH = 1024
+_MOST_KINDS = 4096
 
 
 class Journal:
     """The file is not mapped: on a full disk, a write to a mapped page ends the process."""
 
-    def __init__(self, descriptor: int) -> None:
-        # On Linux, a file that is open for appending takes no notice of a write's offset.
-        fcntl.fcntl(descriptor, fcntl.F_SETFL, 0)
-        self._descriptor = descriptor
-        self._written = 0
+    def __init__(self, descriptor: int, send: Callable[[Message], None]) -> None:
+        self._descriptor, self._send = descriptor, send
+        self._lines: list[bytes] = []
+        self._kinds: dict[Hashable, int] = {}
+        self._is_file_whole = True
 
-    def write(self, operation: Operation) -> None:
-        self._fill(self._written % _SLOTS, encode(operation)[:_SLOT_SIZE])
-        self._written += 1
+    def begin(self) -> None:
+        self._kinds.clear()
+        self.forget()
 
-    def clear(self) -> None:
-        for slot in range(min(self._written, _SLOTS)):
-            self._fill(slot, b"\n")
-        self._written = 0
+    def write_call(self, call: Operation, kind: Hashable) -> None:
+        """Calls of one kind differ only in their three numbers."""
+        if first := self._kinds.get(kind):
+            return self.write(history.REPEAT, first, call.issued, call.number, call.batch)
+        if len(self._kinds) == _MOST_KINDS:
+            self._kinds.clear()
+        self._add(encode(call))
+        self._kinds[kind] = call.issued
 
-    def _fill(self, slot: int, line: bytes) -> None:
-        try:
-            os.pwrite(self._descriptor, line, slot * _SLOT_SIZE)
-        except OSError:
-            # It only helps to explain a crash, which is no reason to fail a test.
-            return
+    def write(self, *words: object) -> None:
+        self._add(f"{' '.join(map(str, words))}\n".encode())
+
+    def unsent(self) -> str:
+        return b"".join(self._lines).decode()
+
+    def forget(self) -> None:
+        """The controller has the lines so far, or no longer needs them."""
+        if self._lines:
+            self._lines = []
+            try:
+                os.ftruncate(self._descriptor, 0)
+                self._is_file_whole = True
+            except OSError:
+                self._is_file_whole = False
+
+    def _add(self, line: bytes) -> None:
+        self._lines.append(line)
+        if len(self._lines) >= _BATCH:
+            self._send(Recorded(self.unsent()))
+            self.forget()
+        elif self._is_file_whole:
+            try:
+                self._is_file_whole = os.write(self._descriptor, line) == len(line)
+            except OSError:
+                self._is_file_whole = False
 
 
-def read_journal(descriptor: int) -> list[Operation]:
-    content = os.pread(descriptor, _SLOTS * _SLOT_SIZE, 0)
-    operations = []
-    for start in range(0, len(content), _SLOT_SIZE):
-        # A slot may be empty, or torn by the crash.
-        with contextlib.suppress(ValueError):
-            operation = decode(content[start : start + _SLOT_SIZE].partition(b"\n")[0])
-            if isinstance(operation, Operation):
-                operations.append(operation)
-    return sorted(operations, key=lambda operation: operation.issued)
+def read_journal(descriptor: int) -> str:
+    """What a rank has yet to send."""
+    return os.pread(descriptor, os.fstat(descriptor).st_size, 0).decode(errors="replace")

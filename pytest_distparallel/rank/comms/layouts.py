@@ -39,7 +39,7 @@ def layouts(
         (torch.numel(t), f"{list(t.shape)}{'' if id(t) in staged else _order(t)}"): None
         for t in _shared(operator, arguments, buffers)
     }
-    return {"shapes": list(shapes), "flaw": flaw}
+    return {"shapes": tuple(shapes), "flaw": flaw}
 
 
 def _shared(

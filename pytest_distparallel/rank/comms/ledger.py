@@ -2,15 +2,18 @@
 
 from __future__ import annotations
 
+import json
 import math
 from collections import deque
 from collections.abc import Callable, Sequence
-from dataclasses import dataclass, field, replace
+from dataclasses import dataclass, field
 from typing import Any, TypeVar
 
-from pytest_distparallel.internals.originals import threading, time, zlib
+from pytest_distparallel.internals.originals import hashlib, threading, time
 from pytest_distparallel.rank.comms.journal import Journal
-from pytest_distparallel.wire.calls import History, Operation, Tally
+from pytest_distparallel.rank.comms.order import Slot
+from pytest_distparallel.wire import history
+from pytest_distparallel.wire.calls import Operation, Tally
 from pytest_distparallel.wire.codec import Message
 from pytest_distparallel.wire.messages import SpanBegan, SpanEnded
 
@@ -18,11 +21,11 @@ T = TypeVar("T")
 
 # Older operations are taken to have completed.
 WINDOW = 1024
-# The most calls of one test that the rules get to see.
-HISTORY = 20_000
 _BROKEN_WAITS = 16
 # The shortest of torch's own timeouts. A test cannot be counting on one that long.
 _DEFAULT_GROUP_TIMEOUT = 600
+# Bound now, since a test may mock the module.
+_quote = json.encoder.encode_basestring_ascii
 
 Lane = tuple[Sequence[int], int, int]
 
@@ -38,6 +41,7 @@ class Call:
     streamed: bool = False
     # The instructions inside torch that led to it. A thread still at one has not got past it.
     origins: Sequence[object] = ()
+    slot: Slot = field(default_factory=Slot)
     lane_before: Lane | None = field(default=None, repr=False)
 
 
@@ -49,13 +53,17 @@ def _identity(error: BaseException) -> object:
 
 
 def _mark(number: int, signature: str) -> int:
-    """A call's share of its lane's checksum, which can be taken out again."""
-    return zlib.crc32(f"{number} {signature}".encode()) if signature else 0
+    """A call's share of its lane's checksum, which can be taken out again.
+
+    A CRC would not do: it is linear, so two like differences cancel.
+    """
+    text = f"{number} {signature}".encode()
+    return int.from_bytes(hashlib.blake2b(text, digest_size=8).digest(), "big") if signature else 0
 
 
 class Ledger:
     def __init__(self, journal: Journal, trace: Callable[[Message], None] | None = None) -> None:
-        self._journal, self._trace = journal, trace
+        self.journal, self._trace = journal, trace
         self.lock = threading.RLock()
         self.clock = 0
         # By thread. None stands for a wait that may end by itself, or that we know nothing of.
@@ -84,11 +92,10 @@ class Ledger:
             self.keys: set[str] | None = set()
             # How many default groups the test has made.
             self.worlds = 0
-            self._history: list[Operation] = []
-            self._waits: list[tuple[str, int, int]] = []
-            self._left_out = 0
+            # Whether the rules need more of the calls than the tally has.
+            self.needs_journal = False
             self.refusals = 0
-            self._journal.clear()
+            self.journal.begin()
 
     def count(self, lane: str, members: Sequence[int], signature: str = "", by: int = 1) -> int:
         """Add a call to a lane, and return its number there."""
@@ -107,15 +114,16 @@ class Ledger:
             clock = self.clock = self.clock + 1
             before = self.lanes.get(lane)
             number = self.count(lane, operation["members"], signature)
-            operation.setdefault("batch", clock)
-            issued = Operation(issued=clock, number=number, **operation)
+            batch = operation.pop("batch", clock)
+            issued = Operation(issued=clock, number=number, batch=batch, **operation)
             call = self.unwaited[clock] = Call(issued, lane_before=before, **details)
             if len(self.unwaited) > WINDOW:
                 del self.unwaited[next(iter(self.unwaited))]
             self.operations.append(issued)
-            self._journal.write(issued)
-            if issued.sends or issued.receives or issued.module or issued.follows is not None:
-                self._keep(issued)
+            root = issued.module and issued.module.root
+            self.journal.write_call(issued, (*operation.items(), root))
+            self.needs_journal |= bool(issued.sends or issued.receives or issued.is_strict)
+            self.needs_journal |= bool(issued.module and issued.module.wrapper == "FSDP")
         return call
 
     def aside(self, operation: dict[str, Any], **details: Any) -> Call:
@@ -128,25 +136,21 @@ class Ledger:
     def remember(self, operation: dict[str, Any]) -> None:
         """The same, for something that only the rules need to see."""
         with self.lock:
-            self._keep(self.aside(operation, timeout=lambda: None).operation)
-
-    def _keep(self, operation: Operation) -> None:
-        if len(self._history) < HISTORY:
-            self._history.append(replace(operation, callers=()))
-        else:
-            self._left_out += 1
+            made = self.aside(operation, timeout=lambda: None).operation
+            self.journal.write_call(made, made.issued)
+            self.needs_journal = True
 
     def note_wait(self, call: Call, thread: str) -> None:
         """For the rule on order: this thread's later calls start only once the call is complete."""
         with self.lock:
-            if len(self._waits) < HISTORY:
-                self._waits.append((thread, self.clock, call.operation.issued))
+            self.journal.write(history.WAITED, call.operation.issued, self.clock, _quote(thread))
 
-    def history(self, most: int = HISTORY) -> History | None:
+    def lose_count(self) -> None:
+        """From now on, calls of different ranks that have one number may not be paired."""
         with self.lock:
-            left_out = self._left_out + max(0, len(self._history) - most)
-            kept = History(self._history[:most], self._waits[:most], left_out)
-            return kept if self._history else None
+            if self.broken is not None:
+                self.journal.write(history.LOST_COUNT, self.clock)
+            self.broken = None
 
     def retract(self, call: Call) -> None:
         """Forget a call that the backend refused outright."""
@@ -157,8 +161,7 @@ class Ledger:
             self.unwaited.pop(operation.issued, None)
             if operation in self.operations:
                 self.operations.remove(operation)
-            if self._history and self._history[-1].issued >= operation.issued:
-                self._history = [kept for kept in self._history if kept.issued != operation.issued]
+            self.journal.write(history.REFUSED, operation.issued)
 
     def block_on(
         self,
@@ -228,9 +231,10 @@ class Ledger:
         """A wait raised. Unless it did so on every member, the group's counts mean no more."""
         with self.lock:
             if not calls:
-                self.broken = None
+                self.lose_count()
             for operation in (call.operation for call in calls):
                 place = operation.lane, operation.number
+                self.journal.write(history.BROKE, operation.issued, self.clock)
                 if self.broken is not None and place not in self.broken and place[0] in self.lanes:
                     self.broken.append(place)
                     self._unmark(operation)

@@ -2,17 +2,22 @@
 
 from __future__ import annotations
 
+import inspect
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence, Set
+from fnmatch import fnmatchcase
+from types import CodeType
 
 import pytest
+import torch
 
 from pytest_distparallel import devices
-from pytest_distparallel.internals import of_python, of_torch
+from pytest_distparallel.internals import of_python, of_torch, of_torch_waits
 from pytest_distparallel.internals.originals import os, signal, threading
-from pytest_distparallel.rank import threads
+from pytest_distparallel.rank import reach, threads
 from pytest_distparallel.rank.comms.breaking_off import break_off_waits
 from pytest_distparallel.rank.comms.callers import Callers
-from pytest_distparallel.rank.comms.ledger import WINDOW, Call, Ledger
+from pytest_distparallel.rank.comms.ledger import Call, Ledger
+from pytest_distparallel.rank.comms.meshes import Meshes
 from pytest_distparallel.rank.comms.spinning import spinning_in
 from pytest_distparallel.rank.descendants import LoadMeter
 from pytest_distparallel.rank.errors import chain_of
@@ -39,6 +44,9 @@ class Responder:
         self._link, self._ledger, self._asynchronous = link, ledger, spec.asynchronous
         self._main, self._descendants = threading.get_ident(), LoadMeter()
         self._device: tuple[pytest.Config, World] | None = None
+        self._idle_names = [name.replace("[", "[[]") for name in spec.idle_threads]
+        self._synchronizing: Mapping[CodeType, bool] = {}
+        self.meshes = Meshes()
         self.phase = "start-up"
         self.unseeded: Callable[[], Sequence[str]] = tuple
         # Why this rank's deadlocks may go unseen, in words that fit a reason to replace it.
@@ -48,6 +56,11 @@ class Responder:
     def watch_device(self, config: pytest.Config, world: World) -> None:
         """Probes are answered from before the rank has a device, since binding one can hang."""
         self._device = config, world
+
+    def learn_device_waits(self, world: World) -> None:
+        """Once the device's hooks have set it up."""
+        if self._asynchronous:
+            self._synchronizing = _synchronizing_functions(world.device)
 
     def _serve(self) -> None:
         try:
@@ -92,6 +105,8 @@ class Responder:
             waits = [calls for calls in needs.values() if calls]
             idle = [ident for ident, calls in needs.items() if not calls]
             able = {i for i in idle if not self._cannot_act(i, places[i], bool(waits))}
+            if needs[self._main] or phase == FINISHED:
+                able -= self._timekeepers(able, places)
             # A future's callbacks are as good as a thread that waits for its calls.
             futures = list(ledger.futures.values())
             blocked = not able and all(map(self._must_complete, futures)) and not _alarm_is_set()
@@ -119,7 +134,8 @@ class Responder:
                 outstanding=list(ledger.unwaited),
                 has_teardown=bool(self._teardowns.of_the_test),
                 awaited=awaited,
-                history=ledger.history(WINDOW),
+                journal=ledger.journal.unsent(),
+                mesh=self.meshes.behind(reversed(ledger.operations)),
                 threads=list(self._other_threads(places, needs, able)),
                 hindrance=self._hindrance(self._main in able),
                 is_asleep=is_asleep,
@@ -141,7 +157,7 @@ class Responder:
         elif on_device:
             calls = [call for call, _ in ledger.queued]
             # The device's own synchronize, unlike a stream's or an event's, waits for everything.
-            if _is_synchronize(place) and "self" not in place.code.co_varnames:
+            if self._synchronizing.get(place.code):
                 calls += [call for call in ledger.unwaited.values() if call.streamed]
         elif self._asynchronous:
             calls = []
@@ -184,6 +200,21 @@ class Responder:
                 awaited = [call.operation.issued for call in needs[ident]]
                 yield OtherThread(name, place.stack, awaited, ident in able)
 
+    def _timekeepers(self, able: Set[int], places: Mapping[int, Place]) -> set[int]:
+        """Of these threads, those that will end no wait, such as a heartbeat."""
+        named = {
+            ident
+            for ident in able - {self._main}
+            if any(fnmatchcase(self._callers.name_of(ident) or "", p) for p in self._idle_names)
+        }
+        # One that ends would wake a thread that joins it.
+        if named == able or any(place.is_joining for place in places.values()):
+            return named
+        frames = of_python.innermost_frames()
+        del frames[threading.get_ident()]
+        others = (ident for ident in able - named - {self._main} if ident in frames)
+        return named | {ident for ident in others if reach.only_keeps_time(frames[ident])}
+
     def _must_complete(self, calls: Sequence[Call]) -> bool:
         """Whether a wait for these calls is known to end in no other way."""
         return bool(calls) and not any(map(self._ledger.is_timed, calls))
@@ -203,7 +234,7 @@ class Responder:
         ledger = self._ledger
         if not (self._asynchronous and self._device and (ledger.queued or ledger.unwaited)):
             return set()
-        found = {ident for ident, place in places.items() if _is_synchronize(place)}
+        found = {ident for ident, place in places.items() if place.code in self._synchronizing}
         blocked = set(_held_by_device(*self._device, places.keys() - found - ledger.waits.keys()))
         if blocked - places.keys():
             # Autograd's thread has no Python frame, and its wait is that of whoever it works for.
@@ -221,8 +252,15 @@ def _held_by_device(
     return spinning_in(libraries, candidates) if libraries else ()
 
 
-def _is_synchronize(place: Place) -> bool:
-    return place.code.co_name == "synchronize"
+def _synchronizing_functions(device: torch.device) -> dict[CodeType, bool]:
+    """The code of each, and whether it waits for the whole device."""
+    module = torch.get_device_module(device)
+    parts = [(getattr(module, name, None), False) for name in ("Stream", "Event")]
+    found = {of_torch_waits.SYNCHRONIZE_CODE: True}
+    for owner, is_whole in ((torch.accelerator, True), (module, True), *parts):
+        if code := getattr(inspect.unwrap(getattr(owner, "synchronize", id)), "__code__", None):
+            found[code] = is_whole
+    return found
 
 
 def _alarm_is_set() -> bool:

@@ -82,8 +82,7 @@ def _note(operator: Operator, process_group: Any, arguments: Mapping[str, Any]) 
     assert operator.kind is not None
     peer = arguments.get("dst", arguments.get("src"))
     with of_torch.unobserved():
-        is_root = arguments.get("root_rank") == process_group.rank()
-        buffers = buffers_of(operator, arguments, is_root)
+        buffers = buffers_of(operator, arguments, process_group.rank())
         group, tensors = describe_group(process_group), buffers.inputs or buffers.outputs
         if group is None or (tensors and tensors[0].is_meta):
             return

@@ -47,6 +47,15 @@ class Region:
     def contains(self, other: Region) -> bool:
         return not self.repeats and self.start <= other.start and other.end <= self.end
 
+    def without(self, part: Region) -> list[Region]:
+        """`part` is all of it, or one run within its one run."""
+        if part == self:
+            return []
+        if part.repeats or not self.contains(part):
+            return [self]
+        ends = (self.start, part.start), (part.end, self.end)
+        return [Region(start, end - start) for start, end in ends if end > start]
+
     def checksum(self, storage: torch.UntypedStorage) -> int | None:
         """None unless it is one run of the host's memory."""
         if self.repeats or storage.device.type != "cpu":

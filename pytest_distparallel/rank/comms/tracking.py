@@ -7,18 +7,23 @@ collectives, of pipelining, and of C++ callers such as DDP's reducer.
 from __future__ import annotations
 
 import math
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Collection, Iterable
 from typing import Any
 
 from pytest_distparallel import devices
-from pytest_distparallel.internals import of_torch, of_torch_access, of_torch_operators
+from pytest_distparallel.internals import (
+    of_torch,
+    of_torch_access,
+    of_torch_operators,
+    of_torch_waits,
+)
 from pytest_distparallel.internals.of_torch_operators import Operator
 from pytest_distparallel.internals.originals import functools, time, weakref
 from pytest_distparallel.internals.torch_originals import dist, torch
-from pytest_distparallel.rank.comms import recorder
+from pytest_distparallel.rank.comms import order, recorder
 from pytest_distparallel.rank.comms.batches import Batches
 from pytest_distparallel.rank.comms.buffers import Buffers, buffers_of, parcels, tensors_in
-from pytest_distparallel.rank.comms.callers import Caller, Callers
+from pytest_distparallel.rank.comms.callers import Caller, Callers, origin
 from pytest_distparallel.rank.comms.delays import Delays
 from pytest_distparallel.rank.comms.describing import Group, describe_call, describe_group
 from pytest_distparallel.rank.comms.flights import Flights
@@ -26,12 +31,13 @@ from pytest_distparallel.rank.comms.futures import Futures
 from pytest_distparallel.rank.comms.group_creation import GroupCreation
 from pytest_distparallel.rank.comms.layouts import layouts
 from pytest_distparallel.rank.comms.ledger import WINDOW, Call, Ledger
+from pytest_distparallel.rank.comms.races import Races
 from pytest_distparallel.rank.comms.reducer_waits import ReducerWaits
 from pytest_distparallel.rank.comms.stores import Stores
 from pytest_distparallel.rank.comms.thread_order import ThreadOrder
 from pytest_distparallel.rank.device_calls import aimed_at
 from pytest_distparallel.wire import lanes
-from pytest_distparallel.wire.calls import Race
+from pytest_distparallel.wire.calls import Operation, Race
 from pytest_distparallel.wire.specs import RankSpec
 from pytest_distparallel.world import World
 
@@ -50,7 +56,9 @@ class Tracker:
         self._groups: weakref.WeakKeyDictionary[Any, Group | None] = weakref.WeakKeyDictionary()
         # By address, so that a work that the test drops dies as it would without us.
         self._by_work: dict[int, list[Call]] = {}
-        self._by_storage: dict[int, Call] = {}
+        # The same for those that are too old to be there, but are still watched.
+        self._in_flight: dict[int, list[Call]] = {}
+        self._by_storage: dict[int, list[Call]] = {}
         self._batches = Batches()
         self._new_operators = of_torch_operators.NewOperators()
         # The last `batch_isend_irecv`, and the id of its first transfer.
@@ -58,9 +66,11 @@ class Tracker:
         self._reducer_waits = ReducerWaits(ledger)
         self._creation = GroupCreation(ledger, callers, world, may_shrink=bool(spec.may_die))
         self._delays = Delays(spec)
-        # These two serve the level "all".
-        self._flights = Flights(report) if spec.checks == "all" else None
-        self._order = ThreadOrder() if spec.checks == "all" else None
+        self._is_strict = spec.checks == "all"
+        self._races = Races(report)
+        self._flights = Flights(self._races.tell, self._is_strict)
+        self._threads = ThreadOrder(ledger, self._races.tell) if self._is_strict else None
+        self._is_draining = False
         self._futures = Futures(ledger, callers, world.rank, self._flights)
         self._main_stream = self._current_stream()
         self._synchronize = aimed_at(world.device, "synchronize") if spec.asynchronous else None
@@ -78,10 +88,12 @@ class Tracker:
         # Another harness's workers share their stores with the test that launched them.
         if not self._spec.is_worker:
             Stores(self._ledger, self._callers, self._world.size).install()
-        if self._flights and self._order:
-            self._flights.install()
-            self._order.install()
-            of_torch_access.intercept_completion(self._poll, self._order_after)
+        self._flights.install()
+        of_torch_waits.intercept_completion(self._poll, self._order_after)
+        if self._asynchronous:
+            of_torch_waits.after_each_synchronize(self._world.device.type, self._synchronized)
+        if self._threads:
+            self._threads.install()
 
     def _intercept(self, operators: Iterable[Operator]) -> None:
         for operator in operators:
@@ -92,9 +104,16 @@ class Tracker:
         """With operators that a test has defined, too late for its own calls to be seen."""
         if self._spec.checks != "off" and (late := self._new_operators.take()):
             self._intercept(late)
-            self._ledger.broken = None
+            self._ledger.lose_count()
             for operator in late:
                 recorder.say_that_it_is_unknown(operator)
+
+    def begin(self, allow: Collection[str]) -> None:
+        """For each of the controller's orders."""
+        self._races.begin(allow)
+        self._flights.allow(allow)
+        if self._threads:
+            self._threads.begin(is_wanted="thread-order" not in allow)
 
     def begin_test(self) -> None:
         self._callers.begin_test()
@@ -103,9 +122,9 @@ class Tracker:
 
     def finish(self, is_clean: bool) -> None:
         """`is_clean` unless the work failed or was skipped."""
-        if self._flights:
-            self._flights.finish(is_clean and self._ledger.broken == [])
+        self._flights.finish(is_clean and self._ledger.broken == [])
         self._by_work.clear()
+        self._in_flight.clear()
         self._by_storage.clear()
         self._batches.forget()
 
@@ -115,16 +134,24 @@ class Tracker:
         if self._synchronize:
             ledger = self._ledger
             pending = [*ledger.unwaited.values(), *(call for call, _ in ledger.queued)]
-            ledger.block_on(pending, self._synchronize, is_wait=True)
+            self._is_draining = True
+            try:
+                ledger.block_on(pending, self._synchronize, is_wait=True)
+            finally:
+                self._is_draining = False
+
+    def _synchronized(self) -> None:
+        if not self._is_draining:
+            self._flights.end_on_device()
 
     def _launch(
         self, operator: Operator, proceed: Callable[[], Any], arguments: dict[str, Any]
     ) -> Any:
         __tracebackhide__ = True
-        proceed = functools.partial(recorder.observe, operator, proceed, arguments)
+        proceed = functools.partial(self._unwatched, recorder.observe, operator, proceed, arguments)
         if (name := operator.kind) is None:
             # It may be the other half of a call that we do count.
-            self._ledger.broken = None
+            self._ledger.lose_count()
             return proceed()
         process_group = dist.ProcessGroup.unbox(arguments[operator.group])
         self._delays.pause()
@@ -133,8 +160,7 @@ class Tracker:
         if recorded is None:
             return proceed()
         call, buffers, caller = recorded
-        if self._flights:
-            self._flights.check(call, buffers)
+        self._flights.check(call, buffers)
         started = time.monotonic()
         try:
             if self._ledger.refuses_calls:
@@ -152,8 +178,7 @@ class Tracker:
             if isinstance(error, RuntimeError if is_transfer or timed_out else dist.DistError):
                 self._ledger.note_error([call], error)
             raise
-        if self._flights:
-            self._flights.begin(call, buffers)
+        self._flights.begin(call, buffers)
         if (batch := self._batches.open_for(process_group)) is not None:
             batch.append(call)
         is_async, is_held_back = (
@@ -165,6 +190,12 @@ class Tracker:
         if self._spec.is_traced and caller.module and caller.module.wrapper == "DDP":
             self._reducer_waits.trace(call)
         return result
+
+    def _unwatched(self, function: Callable[..., Any], *arguments: object) -> Any:
+        """What a backend does with a call's tensors is no race."""
+        __tracebackhide__ = True
+        with self._flights.watch.paused():
+            return function(*arguments)
 
     def _record(
         self,
@@ -181,8 +212,7 @@ class Tracker:
             return None
         world, timeout = self._world, arguments.get("timeout", -1)
         device_type = tensors[0].device.type if tensors else world.device.type
-        is_root = arguments.get("root_rank") == process_group.rank()
-        buffers = buffers_of(operator, arguments, is_root)
+        buffers = buffers_of(operator, arguments, process_group.rank())
         caller = self._callers.trace()
         operation = describe_call(
             world.rank, name, group, arguments, tensors, bool(operator.agreed)
@@ -196,9 +226,10 @@ class Tracker:
         elif caller.batch is not None and caller.batch == self._batch[0]:
             operation["batch"] = self._batch[1]
         streamed = self._asynchronous and device_type == world.device.type
+        is_on_device = streamed and f"{device_type}:gloo" not in group.backends.split(",")
         if streamed and self._in_order and device_type not in group.tagged:
             operation |= self._place_in_queue(process_group, group, operation.get("peer"))
-        if self._order:
+        if self._threads:
             # A gloo group beside an accelerator's backend is gloo's on a cluster too.
             is_aside = device_type != world.device.type or (
                 self._in_order and device_type in group.tagged
@@ -207,18 +238,22 @@ class Tracker:
             operation |= layouts(
                 operator, arguments, buffers, is_portable, self._spec.follows_rewrite
             )
-            operation |= {"follows": self._order.now(), "is_portable": is_portable}
-            operation["site"] = caller.site or self._order.origin()
+            operation |= {"is_strict": True, "is_portable": is_portable}
+            operation["site"] = caller.site or origin()
+            if len(group.members) > 1 and self._threads.has_company():
+                self._threads.arrive(Operation(0, number=0, **operation))
+        # gloo fills the output of such a call only inside its wait().
+        ends_in_wait = name == "reduce_scatter" and not buffers.listed
+        lane = f"{operation['lane']} on {device_type}"
         call = self._ledger.issue(
             operation,
             timeout=functools.partial(_timeout, timeout, weakref.ref(process_group), device_type),
             streamed=streamed,
             origins=caller.origins,
+            slot=order.slot_of(name, lane, operation.get("queue"), is_on_device, ends_in_wait),
         )
         if caller.batch is not None:
             self._batch = caller.batch, call.operation.batch
-        if self._order:
-            self._order.note(call.operation)
         return call, buffers, caller
 
     def _place_in_queue(
@@ -238,12 +273,12 @@ class Tracker:
         __tracebackhide__ = True
         calls = self._batches.end(group)
         try:
-            work = self._ledger.block_on(calls or None, proceed)
+            work = self._ledger.block_on(calls or None, functools.partial(self._unwatched, proceed))
         except BaseException as error:
             # The rewritten NCCL backend looks at a batch's tensors only now.
             for call in reversed(calls):
                 self._ledger.retract(call)
-            self._end_flights(calls)
+            self._flights.end(calls)
             if isinstance(error, dist.DistError):
                 self._ledger.note_error(calls, error)
             raise
@@ -254,10 +289,19 @@ class Tracker:
     def _remember(self, work: dist.Work, calls: list[Call]) -> None:
         address = of_torch.address_of(work)
         # A work that nobody waits for in Python leaves its entry behind, so the oldest go.
-        self._by_work.pop(address, None)
+        self._forget(address)
         self._by_work[address] = calls
         if len(self._by_work) > WINDOW:
-            self._end_flights(self._by_work.pop(next(iter(self._by_work)), []))
+            oldest = self._by_work.pop(address := next(iter(self._by_work)), [])
+            if any(call in self._flights for call in oldest):
+                self._in_flight[address] = oldest
+
+    def _forget(self, address: int) -> list[Call] | None:
+        return self._by_work.pop(address, None) or self._in_flight.pop(address, None)
+
+    def _calls_of(self, work: dist.Work) -> list[Call]:
+        address = of_torch.address_of(work)
+        return self._by_work.get(address) or self._in_flight.get(address, [])
 
     def _follow(
         self, call: Call, result: Any, async_op: bool, is_held_back: bool, from_cpp: bool
@@ -267,10 +311,11 @@ class Tracker:
         work = None if boxed is None or is_held_back else dist.Work.unbox(boxed)
         if work is not None:
             # An operator that is built from others may hand on the work of one of them.
-            known = self._by_work.get(of_torch.address_of(work), [])
+            known = self._calls_of(work)
             inner = [each for each in known if each.operation.issued > call.operation.issued]
             self._remember(work, [call, *inner])
         if boxed is None or (work is None and not async_op):
+            self._flights.end([call])
             self._settle(call)
         elif work is not None and from_cpp and call.streamed:
             # DDP waits in C++, by the end of the backward pass.
@@ -281,7 +326,10 @@ class Tracker:
         if len(self._by_storage) > WINDOW:
             self._by_storage.clear()
         for tensor in tensors_in(outputs):
-            self._by_storage[_storage_of(tensor)] = call
+            address = of_torch_access.storage_address(tensor)
+            # A wait for a flat buffer is one for all the calls on its parts.
+            calls = [each for each in self._by_storage.get(address, ()) if each in self._flights]
+            self._by_storage[address] = [*calls[-WINDOW:], call]
 
     def _describe_group(self, group: dist.ProcessGroup) -> Group | None:
         if self._creation.renumbered:
@@ -292,54 +340,44 @@ class Tracker:
 
     def _wait(self, proceed: Callable[[], Any], work: dist.Work, *timeout: object) -> Any:
         __tracebackhide__ = True
-        address = of_torch.address_of(work)
-        calls = self._by_work.get(address, [])
+        calls = self._calls_of(work)
+        self._flights.end(calls)
         result = self._block(calls, any(timeout), proceed)
-        if self._by_work.pop(address, None) and calls[0].operation.peer == lanes.ANY_SOURCE:
+        if self._forget(of_torch.address_of(work)) and calls[0].operation.peer == lanes.ANY_SOURCE:
             self._learn_source(calls[0], work)
         return result
 
     def _hand_out_future(self, proceed: Callable[[], Any], work: dist.Work) -> Any:
         __tracebackhide__ = True
-        calls, future = self._by_work.get(of_torch.address_of(work), []), proceed()
-        self._futures.add(future)
-        if not future.done():
-            future.add_done_callback(self._ledger.expect_future(calls))
-        if self._flights:
-            self._flights.hand_to(future, calls)
+        calls, future = self._calls_of(work), proceed()
+        self._futures.add(future, calls)
         for call in calls:
             # On a device a future is complete at once, and a stream waits for its work unseen.
             if call.streamed:
                 self._ledger.queue(call, holds_up_later_calls=False)
         return future
 
-    def _poll(self, proceed: Callable[[], Any], handle: Any) -> Any:
-        is_complete = proceed()
-        if is_complete and isinstance(handle, dist.Work):
-            self._end_flights(self._by_work.get(of_torch.address_of(handle), []))
-        elif is_complete and self._flights:
-            self._flights.end_with(handle)
+    def _poll(self, proceed: Callable[[], Any], work: dist.Work) -> Any:
+        if is_complete := proceed():
+            self._flights.end(self._calls_of(work))
         return is_complete
 
     def _order_after(self, proceed: Callable[[], Any], work: dist.Work) -> Any:
         __tracebackhide__ = True
-        self._end_flights(self._by_work.get(of_torch.address_of(work), []))
+        self._flights.end(self._calls_of(work))
         return proceed()
-
-    def _end_flights(self, calls: list[Call]) -> None:
-        if self._flights:
-            self._flights.end(calls)
 
     def _wait_for_tensors(self, proceed: Callable[[], Any], arguments: dict[str, Any]) -> Any:
         __tracebackhide__ = True
-        tensors = tensors_in(next(iter(arguments.values())))
-        calls = (self._by_storage.pop(_storage_of(tensor), None) for tensor in tensors)
-        return self._block(list(dict.fromkeys(filter(None, calls))), False, proceed)
+        addresses = map(of_torch_access.storage_address, tensors_in(next(iter(arguments.values()))))
+        found = (call for address in addresses for call in self._by_storage.pop(address, ()))
+        calls = list(dict.fromkeys(found))
+        self._flights.end(calls)
+        return self._block(calls, False, proceed)
 
     def _block(self, calls: list[Call], timed: bool, proceed: Callable[[], Any]) -> Any:
         __tracebackhide__ = True
-        self._end_flights(calls)
-        result = self._ledger.wait_for(calls, proceed, timed)
+        result = self._ledger.wait_for(calls, functools.partial(self._unwatched, proceed), timed)
         for call in calls:
             self._settle(call)
         return result
@@ -370,11 +408,3 @@ def _timeout(milliseconds: int, group: Callable[[], Any], device_type: str) -> f
         return milliseconds / 1000
     alive = group()
     return None if alive is None else of_torch.group_timeout(alive, device_type)
-
-
-def _storage_of(tensor: torch.Tensor) -> int:
-    try:
-        with of_torch.unobserved():
-            return tensor.untyped_storage().data_ptr()
-    except RuntimeError:
-        return 0  # A sparse tensor has none.

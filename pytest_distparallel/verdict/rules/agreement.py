@@ -3,10 +3,12 @@
 from __future__ import annotations
 
 from collections.abc import Iterator, Mapping
-from itertools import combinations
+from itertools import chain, combinations, starmap
 
-from pytest_distparallel.verdict.activities import Activity
-from pytest_distparallel.verdict.rules.evidence import Breach, Evidence, called, ends_of
+from pytest_distparallel.rule_names import Rule
+from pytest_distparallel.verdict.findings import Activity, Breach
+from pytest_distparallel.verdict.pairing import clash
+from pytest_distparallel.verdict.rules.evidence import Evidence, breach_by, called, ends_of
 from pytest_distparallel.wire import lanes
 from pytest_distparallel.wire.calls import Operation, Parcel, Sharding
 from pytest_distparallel.wire.frames import Frame, users_line
@@ -14,6 +16,22 @@ from pytest_distparallel.wording import name_ranks
 
 _BYTES = {"uint8", "int8"}
 _ONE_DTYPE = "Only bytes travel, and the receiver reads them in its own format: use one dtype."
+
+
+def mismatches(evidence: Evidence) -> Iterator[Breach]:
+    paired = chain(evidence.collectives, starmap(ends_of, evidence.transfers))
+    if clashing := [calls for calls in paired if clash(list(calls.values()))]:
+        yield mismatch_of(min(clashing, key=lambda calls: min(c.issued for c in calls.values())))
+
+
+def mismatch_of(calls: Mapping[int, Operation]) -> Breach:
+    first = calls[min(calls)]
+    if first.peer is not None:
+        advice = "A receive must have room for all that is sent: send the size first."
+        return breach_by("call-mismatch", "ranks disagree on a transfer", calls, advice)
+    title = f"ranks disagree on collective #{first.number} of {first.group}"
+    advice = "Calls pair up by their order: make the same ones, in one order, on every member."
+    return breach_by("call-mismatch", title, calls, advice)
 
 
 def is_byte_view(sent: Parcel, expected: Parcel) -> bool:
@@ -28,7 +46,7 @@ def transfer_formats(evidence: Evidence) -> Iterator[Breach]:
     for send, receive in (*evidence.transfers, *_surely_mismatched(evidence)):
         if any(map(_differ_in_format, send.sends, receive.receives)):
             title = "ranks disagree on the number format of a transfer"
-            yield Breach.of(title, ends_of(send, receive), _ONE_DTYPE)
+            yield breach_by("number-format", title, ends_of(send, receive), _ONE_DTYPE)
 
 
 def _surely_mismatched(evidence: Evidence) -> Iterator[tuple[Operation, Operation]]:
@@ -54,6 +72,8 @@ def _surely_mismatched(evidence: Evidence) -> Iterator[tuple[Operation, Operatio
 
 def parts_of(calls: Mapping[int, Operation]) -> Iterator[tuple[int, int, Parcel, Parcel]]:
     """Of an all-to-all: each sender and receiver, with what the one sends and the other expects."""
+    if not any(call.sends for call in calls.values()):
+        return
     places = {rank: place for place, rank in enumerate(next(iter(calls.values())).members)}
     whole = {r: c for r, c in calls.items() if len(c.sends) == len(c.receives) == len(places)}
     for source, sender in whole.items():
@@ -63,7 +83,11 @@ def parts_of(calls: Mapping[int, Operation]) -> Iterator[tuple[int, int, Parcel,
 
 
 def breach_of_part(
-    subject: str, calls: Mapping[int, Operation], part: tuple[int, int, Parcel, Parcel], advice: str
+    rule: Rule,
+    subject: str,
+    calls: Mapping[int, Operation],
+    part: tuple[int, int, Parcel, Parcel],
+    advice: str,
 ) -> Breach:
     source, destination, sent, expected = part
     sender, receiver = calls[source], calls[destination]
@@ -73,7 +97,7 @@ def breach_of_part(
         Activity(f"expected {_show(expected)} from rank {source}", receiver.site),
     )
     title = f"ranks disagree on the {subject} of all_to_all #{sender.number} of {sender.group}"
-    return Breach(title, steps, advice, calls)
+    return Breach(rule, title, steps, advice, calls)
 
 
 def _show(parcel: Parcel) -> str:
@@ -85,13 +109,13 @@ def all_to_all_parts(evidence: Evidence) -> Iterator[Breach]:
         for part in parts_of(calls):
             _, _, sent, expected = part
             if _differ_in_format(sent, expected) and expected[2]:
-                yield breach_of_part("number format", calls, part, _ONE_DTYPE)
+                yield breach_of_part("number-format", "number format", calls, part, _ONE_DTYPE)
             elif sent[2] != expected[2]:
                 advice = (
                     "What a rank expects from a peer must be what that peer sends it: "
                     "exchange the sizes first."
                 )
-                yield breach_of_part("splits", calls, part, advice)
+                yield breach_of_part("all-to-all-splits", "splits", calls, part, advice)
 
 
 def group_members(evidence: Evidence) -> Iterator[Breach]:
@@ -101,8 +125,12 @@ def group_members(evidence: Evidence) -> Iterator[Breach]:
             if lanes.is_roster(call.lane):
                 rosters.setdefault(call.lane, {}).setdefault(rank, call)
     for given in rosters.values():
-        if len({tuple(call.members) for call in given.values()}) > 1:
+        # A group of one has no peer to confuse, and a mesh of one rank makes such a group.
+        named = [(rank, tuple(call.members)) for rank, call in given.items()]
+        wanted = {m for _, members in named if len(members) > 1 for m in members}
+        if len({members for r, members in named if members != (r,) or r in wanted}) > 1:
             yield Breach(
+                "group-members",
                 "ranks disagree on the members of a new group",
                 {
                     rank: (Activity(f"called new_group for {_roster(call)}", call.site),)
@@ -130,6 +158,7 @@ def fsdp_modules(evidence: Evidence) -> Iterator[Breach]:
                     steps[rank] += (_sharded(module.root),)
             first = calls[min(calls)]
             yield Breach(
+                "fsdp-modules",
                 f"ranks disagree on the module behind collective #{first.number} of {first.group}",
                 steps,
                 "FSDP pairs calls by their order, so these ranks mix two modules' shards. "

@@ -2,17 +2,18 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Collection, Iterator, Sequence
 from dataclasses import replace
 
+from pytest_distparallel.verdict.findings import Breach
+from pytest_distparallel.verdict.pairing import unpaired_lanes
 from pytest_distparallel.verdict.records import RankRecord
 from pytest_distparallel.verdict.rules import agreement, order, portability, races
-from pytest_distparallel.verdict.rules.evidence import Breach, Evidence
+from pytest_distparallel.verdict.rules.evidence import Evidence
 
 # Causes come before what they can lead to. A rule of the level "all" finds nothing in calls that
 # were recorded at a lower one.
-RULES: Sequence[Callable[[Evidence], Iterator[Breach]]] = (
-    order.threads,
+CHECKS: Sequence[Callable[[Evidence], Iterator[Breach]]] = (
     races.races,
     agreement.group_members,
     agreement.fsdp_modules,
@@ -24,33 +25,35 @@ RULES: Sequence[Callable[[Evidence], Iterator[Breach]]] = (
     portability.shapes,
     portability.flaws,
     order.cycles,
+    agreement.mismatches,
 )
 
 
 def breaches(evidence: Evidence) -> list[Breach]:
-    """The first that each rule finds, since one mistake leads to many."""
-    found = []
-    for rule in RULES:
-        findings = rule(evidence)
-        if (first := next(findings, None)) is None:
-            continue
-        steps = dict(first.steps)
-        if len(steps) == 1 and not first.paired:
-            # A mistake that each rank makes by itself is told once, with all who make it.
-            for other in findings:
-                if other.title == first.title:
-                    steps = {**other.steps, **steps}
-        found.append(replace(first, steps=steps))
-    return found
+    """The first of each rule, since one mistake leads to many."""
+    found: dict[str, Breach] = {}
+    for check in CHECKS:
+        for breach in check(evidence):
+            if breach.rule in evidence.allow:
+                continue
+            first = found.setdefault(breach.rule, breach)
+            is_lone = len(breach.steps) == 1 and not breach.paired
+            if is_lone and breach.title == first.title and breach.steps.keys() - first.steps.keys():
+                # A mistake that each rank makes by itself is told once, with all who make it.
+                found[breach.rule] = replace(first, steps={**first.steps, **breach.steps})
+    return list(found.values())
 
 
-def breaches_in(records: Sequence[RankRecord]) -> list[Breach]:
-    if not any(record.history or record.races or record.exited for record in records):
-        return []
-    return breaches(Evidence.of(records))
+def breaches_in(records: Sequence[RankRecord], allow: Collection[str] = ()) -> list[Breach]:
+    return [] if _tallies_say_all(records) else breaches(Evidence.of(records, allow))
 
 
-def ranks_in_breach(records: Sequence[RankRecord]) -> frozenset[int]:
-    """Among those with no failure. As with unmatched calls, the others have their own verdict."""
-    found = breaches_in([record for record in records if not record.ended_badly])
-    return frozenset(rank for breach in found for rank in breach.steps)
+def _tallies_say_all(records: Sequence[RankRecord]) -> bool:
+    """Most tests make plain collectives that agree, and their journals need not be read."""
+    tallies = {
+        record.rank: done.tally
+        for record in records
+        if (done := record.finished) and done.tally.comparable
+        if not (done.needs_journal or record.races)
+    }
+    return len(tallies) == len(records) and not unpaired_lanes(tallies)

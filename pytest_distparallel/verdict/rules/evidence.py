@@ -1,81 +1,87 @@
-"""What a rule is given, and what it finds."""
+"""What a rule is given: the calls of all ranks, paired with one another."""
 
 from __future__ import annotations
 
-from collections.abc import Iterable, Mapping, Sequence
+import math
+from collections.abc import Collection, Mapping, Sequence
 from dataclasses import dataclass, field, replace
 from functools import cached_property
 
-from pytest_distparallel.verdict.activities import Activity, describe
-from pytest_distparallel.verdict.pairing import spoiled_groups
+from pytest_distparallel.rule_names import Rule
+from pytest_distparallel.verdict.activities import describe
+from pytest_distparallel.verdict.findings import Activity, Breach
+from pytest_distparallel.verdict.pairing import calls_made, unpaired_lanes
 from pytest_distparallel.verdict.records import RankRecord
 from pytest_distparallel.wire import lanes
-from pytest_distparallel.wire.calls import History, Operation, Race
-
-
-@dataclass(frozen=True)
-class Breach:
-    title: str
-    # What each rank at fault did, a line for each step.
-    steps: Mapping[int, Sequence[Activity]]
-    advice: str
-    # The calls, if they are paired with one another.
-    paired: Mapping[int, Operation] = field(default_factory=dict)
-
-    @classmethod
-    def of(cls, title: str, paired: Mapping[int, Operation], advice: str) -> Breach:
-        return cls(title, {rank: (called(call),) for rank, call in paired.items()}, advice, paired)
+from pytest_distparallel.wire.calls import Operation, Race, Tally
+from pytest_distparallel.wire.history import History
 
 
 def called(call: Operation, verb: str = "called") -> Activity:
     return Activity(f"{verb} {describe(call)}", call.site)
 
 
+def breach_by(rule: Rule, title: str, paired: Mapping[int, Operation], advice: str) -> Breach:
+    steps = {rank: (called(call),) for rank, call in paired.items()}
+    return Breach(rule, title, steps, advice, paired)
+
+
 @dataclass(frozen=True)
 class Evidence:
-    # From the start of the test, with no gap.
     histories: Mapping[int, History]
-    # The last calls of ranks that hang or died, which may come long after their histories end.
-    recent: Mapping[int, Sequence[Operation]] = field(default_factory=dict)
     races: Mapping[int, Sequence[Race]] = field(default_factory=dict)
-    # Whether every rank finished, and no call is missing.
+    # Whether every rank got to its end, so that no call is missing.
     is_complete: bool = True
+    allow: Collection[str] = ()
 
     @classmethod
-    def of(cls, records: Sequence[RankRecord]) -> Evidence:
-        """Without the calls that broke off, nor any of a group whose counts that has spoiled."""
-        tallies = {record.rank: record.tally for record in records if record.tally}
-        spoiled = spoiled_groups(tallies)
-        broken = {tuple(place) for tally in tallies.values() for place in tally.broken or ()}
+    def of(cls, records: Sequence[RankRecord], allow: Collection[str] = ()) -> Evidence:
+        """Without the calls that the backend objected to, or that were made out of step."""
+        broken = {
+            r.rank: [c for c in r.history.operations if c.issued in r.history.broken]
+            for r in records
+            if r.history.broken
+        }
+        places = {rank: {(c.lane, c.number) for c in calls} for rank, calls in broken.items()}
+        dead = {record.rank for record in records if record.exited}
+        # A test may expect the backend's error, but not that a peer dies of its call.
+        objected = {
+            (call.lane, call.number)
+            for calls in broken.values()
+            for call in calls
+            if dead.isdisjoint(call.members)
+        }
+        at_failure = _tallies_as_they_fell_out_of_step(records)
 
-        def sound(calls: Iterable[Operation]) -> list[Operation]:
-            return [
+        def sound(record: RankRecord) -> History:
+            rank, history = record.rank, record.history
+            # An error that only some members had leaves their group out of step.
+            ends = {
+                lanes.group_of(call.lane): history.broken[call.issued]
+                for call in reversed(broken.get(rank, ()))
+                if any((call.lane, call.number) not in places.get(m, ()) for m in call.members)
+            }
+            calls = [
                 call
-                for call in calls
-                if spoiled is not None and lanes.group_of(call.lane) not in spoiled
-                if (call.lane, call.number) not in broken
+                for call in history.operations
+                if call.issued <= history.trusted_until
+                if call.issued <= ends.get(lanes.group_of(call.lane), math.inf)
+                if (call.lane, call.number) not in objected
+                if rank not in at_failure or call.number <= calls_made(at_failure, rank, call.lane)
             ]
+            return replace(history, operations=calls)
 
         return cls(
-            {
-                r.rank: replace(h, operations=sound(h.operations))
-                for r in records
-                if (h := r.history)
-            },
-            {record.rank: sound(record.recent_calls) for record in records},
+            {record.rank: sound(record) for record in records},
             {record.rank: record.races for record in records},
-            all(r.finished and not (r.history and r.history.left_out) for r in records),
+            all(r.finished or (r.exited and r.exited.status == 0) for r in records),
+            allow,
         )
 
     @cached_property
-    def calls(self) -> dict[int, list[Operation]]:
-        """All that are known, in the order in which each rank made them."""
-        merged = {}
-        for rank in sorted({*self.histories, *self.recent}):
-            earlier = self.histories.get(rank, History()).operations
-            by_id = {call.issued: call for call in (*earlier, *self.recent.get(rank, ()))}
-            merged[rank] = [by_id[issued] for issued in sorted(by_id)]
-        return merged
+    def calls(self) -> dict[int, Sequence[Operation]]:
+        """In the order in which each rank made them."""
+        return {rank: self.histories[rank].operations for rank in sorted(self.histories)}
 
     @cached_property
     def _paired(self) -> list[list[tuple[int, Operation]]]:
@@ -107,6 +113,14 @@ class Evidence:
         """Those from any source."""
         every = ((rank, call) for rank, calls in self.calls.items() for call in calls)
         return [(rank, call) for rank, call in every if call.peer == lanes.ANY_SOURCE]
+
+
+def _tallies_as_they_fell_out_of_step(records: Sequence[RankRecord]) -> dict[int, Tally]:
+    """Those of ranks that failed with calls left to make: their teardowns' calls pair wrongly."""
+    failed = {r.rank: tally for r in records if r.failures and (tally := r.failures[0].tally)}
+    tallies = {record.rank: record.tally for record in records if record.tally} | failed
+    is_in_step = len(tallies) == len(records) and all(t.comparable for t in tallies.values())
+    return {} if not failed or (is_in_step and not unpaired_lanes(tallies)) else failed
 
 
 def ends_of(send: Operation, receive: Operation) -> dict[int, Operation]:

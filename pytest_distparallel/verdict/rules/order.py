@@ -3,16 +3,15 @@
 from __future__ import annotations
 
 import graphlib
-from collections.abc import Iterator
+from collections.abc import Collection, Iterator
 
-from pytest_distparallel.verdict.activities import Activity
-from pytest_distparallel.verdict.rules.evidence import Breach, Evidence, called
+from pytest_distparallel.verdict.findings import Breach
+from pytest_distparallel.verdict.rules.evidence import Evidence, called
 from pytest_distparallel.verdict.rules.portability import tags
 from pytest_distparallel.wire import lanes
-from pytest_distparallel.wire.calls import CALLBACK, History, Operation
+from pytest_distparallel.wire.calls import CALLBACK, Operation
+from pytest_distparallel.wire.history import History
 
-BUFFERED = "transfers rely on a send being buffered"
-OPPOSITE = "ranks issue the collectives of two groups in opposite orders"
 _MOST_RANKS = 4
 
 # ("end", lane, number): paired calls are complete. ("start", rank, batch): a batch can run.
@@ -20,40 +19,12 @@ _MOST_RANKS = 4
 Event = tuple[str, object, int]
 
 
-def threads(evidence: Evidence) -> Iterator[Breach]:
-    for rank, calls in evidence.calls.items():
-        last: dict[str, Operation] = {}
-        for call in calls:
-            before, last[call.lane] = last.get(call.lane, call), call
-            if (
-                call.follows is None
-                or len(call.members) < 2
-                or CALLBACK in (before.thread, call.thread)
-            ):
-                continue
-            if before is not call and call.follows.get(before.thread, 0) < before.issued:
-                # Which came first is chance, so the report does not say.
-                pair = sorted((before, call), key=lambda each: each.thread)
-                chance = "One worker happened to get both tasks. " * (before.thread == call.thread)
-                yield Breach(
-                    "two threads use one group, and nothing orders their calls",
-                    {rank: tuple(map(_on_its_thread, pair))},
-                    f"{chance}Ranks may issue them in different orders, and pair the wrong ones: "
-                    "give the thread a group of its own, or wait for it first. A lock is no order.",
-                )
-
-
-def _on_its_thread(call: Operation) -> Activity:
-    thread = f'thread "{call.thread}"' if call.thread else "the main thread"
-    return Activity(f"called {call.name} in {call.group} on {thread}", call.site)
-
-
 def cycles(evidence: Evidence) -> Iterator[Breach]:
     """Plays the calls as NCCL may run them, and finds those that would wait for one another."""
     # With either, NCCL would not pair the calls as they were paired here.
     if evidence.open_receives or any(tags(evidence)):
         return
-    model = _Model()
+    model = _Model(evidence.allow)
     for rank, history in sorted(evidence.histories.items()):
         model.add(rank, history)
     try:
@@ -67,7 +38,10 @@ class _Model:
     thread has waited for, and, for a collective, the thread's last collective in any group.
     """
 
-    def __init__(self) -> None:
+    def __init__(self, allow: Collection[str]) -> None:
+        # Only one cycle is found, so one that is allowed must not be there to hide another.
+        self._has_transfers = "ungrouped-sends" not in allow
+        self._has_one_order = "group-order" not in allow
         self.needs: dict[Event, list[Event]] = {}
         self._calls: dict[tuple[object, Event], Operation] = {}
 
@@ -76,6 +50,7 @@ class _Model:
             call.issued: call
             for call in history.operations
             if call.is_portable and call.thread != CALLBACK and len(call.members) > 1
+            if call.peer is None or self._has_transfers
         }
         # A wait that ended at a call's own count came after that call.
         timeline = [(call.issued, False, call.thread, call.issued) for call in calls.values()]
@@ -97,7 +72,7 @@ class _Model:
             if start not in self.needs:
                 self.needs[reach], behind[thread] = behind.get(thread, []), [reach]
                 self.needs[start] = [*map(_end, batch), reach]
-                if call.peer is None and thread in collectives:
+                if call.peer is None and thread in collectives and self._has_one_order:
                     self.needs[start].append(_end(collectives[thread]))
                 batch.clear()
             batch.append(call)
@@ -134,9 +109,12 @@ def _breach_of(steps: list[tuple[int, Operation, Operation]]) -> Breach:
             "On a GPU each rank's first kernel can keep its second from starting: "
             "use one order on every rank."
         )
-        return Breach(OPPOSITE, shown, more + advice)
+        title = "ranks issue the collectives of two groups in opposite orders"
+        return Breach("group-order", title, shown, more + advice)
     advice = (
         "NCCL runs a group's calls in order, and a transfer ends only when both sides run it: "
         "put the sends and receives in one batch_isend_irecv, or pair them in one order."
     )
-    return Breach(BUFFERED, shown, more + advice)
+    return Breach(
+        "ungrouped-sends", "transfers rely on a send being buffered", shown, more + advice
+    )

@@ -5,28 +5,39 @@ from __future__ import annotations
 import math
 from collections.abc import Iterator, Mapping
 
-from pytest_distparallel.verdict.activities import Activity
+from pytest_distparallel.rule_names import Rule
+from pytest_distparallel.verdict.findings import Activity, Breach
 from pytest_distparallel.verdict.rules.agreement import breach_of_part, is_byte_view, parts_of
-from pytest_distparallel.verdict.rules.evidence import Breach, Evidence, called, ends_of
+from pytest_distparallel.verdict.rules.evidence import Evidence, breach_by, called, ends_of
 from pytest_distparallel.wire import lanes
 from pytest_distparallel.wire.calls import Operation, Parcel
 
 _ONE_SHAPE = "Elements pair up by their place in memory, whatever the shape: use one shape."
 _ONE_FORMAT = "NCCL moves the bytes as they lie, so values change places: use one memory format."
 _REFUSED = "a call that NCCL refuses"
-_FLAWS = {
+_FLAWS: dict[str, tuple[Rule, str, str]] = {
     "strided": (
+        "strides",
         "a call was given a tensor that is not contiguous",
         "NCCL refuses it or ignores its strides: pass tensor.contiguous(), and copy "
         "the result back.",
     ),
-    "formats": ("a call's tensors differ in memory format", _ONE_FORMAT),
+    "formats": ("memory-format", "a call's tensors differ in memory format", _ONE_FORMAT),
     "unwritten": (
+        "memory-format",
         "a call was given an output that is not contiguous",
         "This torch's NCCL backend reduces into a copy, and never writes it: pass a plain one.",
     ),
-    "dtype": (_REFUSED, "It has no such dtype: convert the tensor, or move a view of it as uint8."),
-    "bitwise": (_REFUSED, "It has no bitwise reductions: use MIN or MAX on one flag an element."),
+    "dtype": (
+        "nccl-refuses",
+        _REFUSED,
+        "It has no such dtype: convert the tensor, or move a view of it as uint8.",
+    ),
+    "bitwise": (
+        "nccl-refuses",
+        _REFUSED,
+        "It has no bitwise reductions: use MIN or MAX on one flag an element.",
+    ),
 }
 
 
@@ -34,7 +45,7 @@ def any_source(evidence: Evidence) -> Iterator[Breach]:
     for rank, call in evidence.open_receives:
         if call.is_portable:
             advice = "NCCL has no such receive, and raises: name the source."
-            yield Breach("a receive from any source", {rank: (called(call),)}, advice)
+            yield Breach("any-source", "a receive from any source", {rank: (called(call),)}, advice)
 
 
 def tags(evidence: Evidence) -> Iterator[Breach]:
@@ -54,7 +65,8 @@ def tags(evidence: Evidence) -> Iterator[Breach]:
     for ends in lines.values():
         for send, receive in zip(ends["send"], ends["recv"], strict=False):
             if send.tag != receive.tag:
-                yield Breach.of(
+                yield breach_by(
+                    "tags",
                     "transfers rely on their tags",
                     ends_of(send, receive),
                     "NCCL ignores tags, and would pair these two: receive in the order of sending.",
@@ -64,7 +76,8 @@ def tags(evidence: Evidence) -> Iterator[Breach]:
 def larger_receives(evidence: Evidence) -> Iterator[Breach]:
     for send, receive in evidence.transfers:
         if send.is_portable and receive.is_portable and send.nbytes < receive.nbytes:
-            yield Breach.of(
+            yield breach_by(
+                "receive-size",
                 "ranks disagree on the size of a transfer",
                 ends_of(send, receive),
                 "gloo leaves the rest of the buffer as it was, and NCCL needs equal sizes: "
@@ -74,19 +87,20 @@ def larger_receives(evidence: Evidence) -> Iterator[Breach]:
 
 def shapes(evidence: Evidence) -> Iterator[Breach]:
     for send, receive in evidence.transfers:
-        is_checked = send.follows is not None
-        if is_checked and any(map(_differ_in_shape, send.sends, receive.receives)):
+        if send.is_strict and any(map(_differ_in_shape, send.sends, receive.receives)):
             title = "ranks disagree on the shape of a transfer"
-            yield Breach.of(title, ends_of(send, receive), _ONE_SHAPE)
+            yield breach_by("shapes", title, ends_of(send, receive), _ONE_SHAPE)
         elif _differ_in_order(send, receive):
             steps = {
                 rank: (Activity(f"gave shape {call.shapes[0][1]} to {call.name}", call.site),)
                 for rank, call in ends_of(send, receive).items()
             }
             title = "ranks disagree on the memory format of a transfer"
-            yield Breach(title, steps, _ONE_FORMAT, ends_of(send, receive))
+            yield Breach("memory-format", title, steps, _ONE_FORMAT, ends_of(send, receive))
     for calls in evidence.collectives:
         first = calls[min(calls)]
+        if not first.is_strict:
+            continue
         if shown := _differing_shapes(calls):
             steps = {
                 rank: (Activity(f"gave shape {shape} to {call.name}", call.site),)
@@ -94,11 +108,11 @@ def shapes(evidence: Evidence) -> Iterator[Breach]:
                 if (call := calls[rank])
             }
             title = f"ranks disagree on the shape in collective #{first.number} of {first.group}"
-            yield Breach(title, steps, _ONE_SHAPE, calls)
-        elif first.follows is not None:
+            yield Breach("shapes", title, steps, _ONE_SHAPE, calls)
+        else:
             for part in parts_of(calls):
                 if _differ_in_shape(*part[2:]):
-                    yield breach_of_part("shapes", calls, part, _ONE_SHAPE)
+                    yield breach_of_part("shapes", "shapes", calls, part, _ONE_SHAPE)
 
 
 def _differ_in_shape(sent: Parcel, expected: Parcel) -> bool:
@@ -133,6 +147,6 @@ def flaws(evidence: Evidence) -> Iterator[Breach]:
     for rank, calls in evidence.calls.items():
         for call in calls:
             if call.flaw:
-                title, advice = _FLAWS[call.flaw.kind]
+                rule, title, advice = _FLAWS[call.flaw.kind]
                 step = Activity(f"gave {call.flaw.given} to {call.name}", call.site)
-                yield Breach(title, {rank: (step,)}, advice)
+                yield Breach(rule, title, {rank: (step,)}, advice)

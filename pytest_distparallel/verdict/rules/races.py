@@ -1,31 +1,35 @@
-"""Puts into words what a rank did with a call's tensors before it waited."""
+"""Puts into words the races that ranks have seen for themselves."""
 
 from __future__ import annotations
 
 from collections.abc import Iterator
 
-from pytest_distparallel.verdict.activities import Activity
-from pytest_distparallel.verdict.rules.evidence import Breach, Evidence, called
+from pytest_distparallel.verdict.findings import Activity, Breach
+from pytest_distparallel.verdict.rules.evidence import Evidence, called
+from pytest_distparallel.wire.calls import Operation, Race
 
-_CHANGED = "a buffer was changed while its call was in flight"
-_WAIT_OR_COPY = "The backend may not have got to it yet: call wait() first, or pass a clone."
-# For each kind: the title, the second step, and the advice.
+# For each rule: the title, the second step, and the advice.
 _WORDS = {
-    "read": (
+    "read-before-wait": (
         "a result was read before its wait()",
         "and read the result in {}",
         "It may not be there yet: call wait() on the work first.",
     ),
-    "changed": (_CHANGED, "and changed its buffer in {}", _WAIT_OR_COPY),
-    "changed unseen": (
-        _CHANGED,
-        "and had changed its input by the time of the wait",
-        _WAIT_OR_COPY,
+    "changed-in-flight": (
+        "a buffer was changed while its call was in flight",
+        "and changed its buffer in {}",
+        "The backend may not have got to it yet: call wait() first, or pass a clone.",
     ),
-    "never waited": (
+    "never-waited": (
         "a call was never waited for",
         "and ended the test with no wait()",
         "Its result may be missing, and its error is lost: keep the work, and call wait().",
+    ),
+    "thread-order": (
+        "two threads use one group, and nothing orders their calls",
+        "",
+        "Ranks may issue them in different orders, and pair the wrong ones: "
+        "give the thread a group of its own, or wait for it first.",
     ),
 }
 
@@ -33,6 +37,20 @@ _WORDS = {
 def races(evidence: Evidence) -> Iterator[Breach]:
     for rank, found in evidence.races.items():
         for race in found:
-            title, step, advice = _WORDS[race.kind]
-            steps = called(race.operation, "started"), Activity(step.format(race.action), race.site)
-            yield Breach(title, {rank: steps}, advice)
+            title, step, advice = _WORDS[race.rule]
+            yield Breach(race.rule, title, {rank: _steps(race, step)}, advice)
+
+
+def _steps(race: Race, step: str) -> tuple[Activity, ...]:
+    if race.rival:
+        # Which came first is chance, so the report does not say.
+        pair = sorted((race.operation, race.rival), key=lambda call: call.thread)
+        return tuple(map(_on_its_thread, pair))
+    if race.rule == "changed-in-flight" and not race.action:
+        step = "and had changed its input by the time of the wait"
+    return called(race.operation, "started"), Activity(step.format(race.action), race.site)
+
+
+def _on_its_thread(call: Operation) -> Activity:
+    thread = f'thread "{call.thread}"' if call.thread else "the main thread"
+    return Activity(f"called {call.name} in {call.group} on {thread}", call.site)

@@ -1,0 +1,119 @@
+"""Tells of a deadlock: first the ranks that cause it, then in a line those that wait behind."""
+
+from __future__ import annotations
+
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass
+
+from pytest_distparallel.verdict import deadlock, knots
+from pytest_distparallel.verdict.activities import Narrator
+from pytest_distparallel.verdict.findings import Activity
+from pytest_distparallel.verdict.records import RankRecord
+from pytest_distparallel.wire.calls import Operation
+from pytest_distparallel.wording import fold, name_ranks
+
+# Further knots are shown while they fit in so many rows.
+_MOST_ROWS = 4
+_MOST_COORDINATES = 4
+
+
+@dataclass(frozen=True)
+class Heart:
+    # The ranks that it is made of, the likeliest cause first.
+    ranks: Sequence[int]
+    # A table of all ranks, and what singles those out.
+    text: str
+
+
+def heart_of(
+    records: Sequence[RankRecord],
+    rows: Mapping[int, Activity],
+    stuck: Mapping[int, Operation],
+    narrator: Narrator,
+) -> Heart:
+    """`rows` says what each rank is doing, unless that has been told as a failure."""
+    positions = {r.rank: r.position for r in records if r.position and not r.exited}
+    waits = deadlock.who_waits_for_whom(positions, stuck)
+    recent = {record.rank: record.recent_calls for record in records}
+    oddity = knots.oddity_of(recent)
+    alike = fold(rows)
+    first: dict[Activity, list[int]] = {}
+    others: set[int] = set()
+    for knot in knots.knots(waits, oddity):
+        added = _rows_of(knot, rows, alike, waits, oddity)
+        if first and len(first | added) > _MOST_ROWS and not narrator.is_verbose:
+            others.update(rank for ranks in added.values() for rank in ranks)
+        else:
+            first |= {row: sorted({*ranks, *first.get(row, ())}) for row, ranks in added.items()}
+    heart = [r for ranks in first.values() for r in sorted(ranks, key=lambda r: -oddity[r])]
+    rest = {rank: row for rank, row in rows.items() if rank not in heart}
+    lines = [(ranks, row) for row, ranks in first.items()]
+    if narrator.is_verbose:
+        lines += [(ranks, _behind(row, ranks[0] in stuck)) for row, ranks in fold(rest).items()]
+    else:
+        lines += _in_short(rest, stuck.keys() & others, stuck.keys() - others)
+    notes = [_coordinates(first, records), _lone_call(heart, recent, narrator)]
+    text = "\n".join(
+        [narrator.align([(ranks, (row,)) for ranks, row in lines]), *filter(None, notes)]
+    )
+    return Heart(heart, text)
+
+
+def _rows_of(
+    knot: set[int],
+    rows: Mapping[int, Activity],
+    alike: Mapping[Activity, list[int]],
+    waits: knots.Waits,
+    oddity: Mapping[int, float],
+) -> dict[Activity, list[int]]:
+    """With the ranks that wait in the same calls, and the finished ones that those wait for."""
+    ranks = {r for rank in knot & waits.keys() & rows.keys() for r in alike[rows[rank]]}
+    ranks |= (knot | set().union(*(waits.get(r, ()) for r in ranks))) & (rows.keys() - waits.keys())
+    folded = fold({rank: rows[rank] for rank in sorted(ranks)})
+
+    def likelihood(row: Activity) -> tuple[float, ...]:
+        if len(folded) == 2 and len(alike) == 2:
+            return (row.site is None,)
+        return -max(oddity[r] for r in folded[row]), row.site is not None, len(folded[row])
+
+    return {row: folded[row] for row in sorted(folded, key=likelihood)}
+
+
+def _behind(row: Activity, is_waiting: bool) -> Activity:
+    return Activity(f"{row.doing}, behind those above", row.site) if is_waiting else row
+
+
+def _in_short(
+    rows: Mapping[int, Activity], in_other_knots: set[int], behind: set[int]
+) -> list[tuple[list[int], Activity]]:
+    lines = []
+    for ranks, doing in (
+        (rows.keys() & in_other_knots, "waits in deadlocks of their own, which -v shows"),
+        (rows.keys() & behind, "waits in other calls, behind those above"),
+        (rows.keys() - in_other_knots - behind, "finished the test"),
+    ):
+        if ranks:
+            lines.append((sorted(ranks), Activity(doing)))
+    if len(done := fold({r: rows[r] for r in rows.keys() - in_other_knots - behind})) == 1:
+        lines[-1] = lines[-1][0], next(iter(done))
+    return lines
+
+
+def _coordinates(rows: Mapping[Activity, Sequence[int]], records: Sequence[RankRecord]) -> str:
+    meshes = {r.rank: r.position.mesh for r in records if r.position and r.position.mesh}
+    # One rank of each row comes before a second of any.
+    ranks = sorted((row.index(r), place, r) for place, row in enumerate(rows.values()) for r in row)
+    shown = [f"rank {rank} is ({meshes[rank]})" for _, _, rank in ranks if rank in meshes]
+    return f"In the mesh, {'; '.join(shown[:_MOST_COORDINATES])}." if shown else ""
+
+
+def _lone_call(
+    heart: Sequence[int], recent: Mapping[int, Sequence[Operation]], narrator: Narrator
+) -> str:
+    """Of two ranks, or of ranks that each have their own code, it would say nothing."""
+    lone = knots.lone_calls(recent)
+    if len(recent) < 3 or len(lone) != 1 or not lone.keys() <= set(heart):
+        return ""
+    ((rank, call),) = lone.items()
+    place = f" at {narrator.place(call.site)}" if call.site else ""
+    return f"Only {name_ranks([rank])} has made a call like its {call.name}{place}."
