@@ -284,6 +284,11 @@ def _is_nccl(backend: str) -> bool:
     return backend.startswith("nccl")
 
 
+def runs_on_host(backends: str, device_type: str) -> bool:
+    """Whether the host's threads move a device's tensors, so that no synchronize waits for them."""
+    return f"{device_type}:gloo" in backends.split(",")
+
+
 def has_queues_for_pairs(
     backends: str, device_type: str, is_bound: bool, follows_rewrite: bool
 ) -> bool:

@@ -25,7 +25,7 @@ Rule = Literal[
     "shapes",
     "strides",
     "memory-format",
-    "nccl-refuses",
+    "refused-call",
 ]
 RULES: tuple[Rule, ...] = get_args(Rule)
 

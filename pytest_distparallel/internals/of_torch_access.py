@@ -1,7 +1,7 @@
 """Shows which tensors a thread's operators read and write, and changes nothing that they do.
 
-A dispatch mode would: torch takes other paths under one, and the profiler shows it. So this is the
-fallback of a dispatch key that torch has no use for, and a thread has that key while it is watched.
+A dispatch mode would: torch takes other paths under one, and the profiler shows it. So these are
+kernels for a dispatch key that torch has no use for, and a thread has that key while it is watched.
 """
 
 from __future__ import annotations
@@ -36,18 +36,14 @@ _SHALLOW_COPY = copy.copy.__code__
 _BLIND = (
     *("new_", "sym_", "is_", "_has_", "size", "stride", "dim", "numel", "storage_offset"),
     *("result_type", "_unsafe_view", "unsafe_split", "unsafe_chunk", "record_stream"),
-    *("wait_tensor", "_wrap_tensor", "_assert_tensor_metadata"),
+    *("_assert_tensor_metadata"),
 )
 # Those that pick elements by index.
 _PICKING = (
     *("index", "_index", "_unsafe_index", "gather", "scatter", "take", "put"),
     *("masked_", "embedding"),
 )
-# torch gives their results a subclass, which it cannot once Python has seen them.
-_FOR_SUBCLASSES = (
-    *("detach", "alias", "lift_fresh", "empty.memory_format", "empty_strided"),
-    *("to.device", "to.dtype", "to.dtype_layout"),
-)
+_NUMBERS = int, float, complex, real_torch.SymInt, real_torch.SymFloat, real_torch.SymBool
 
 
 def after_each_backward_pass(observer: Callable[[], None]) -> None:
@@ -101,9 +97,7 @@ class AccessWatch:
         self._is_on = False
         self._stock: dict[str, object] = {}
         self._libraries: list[real_torch.library.Library] = []
-        self._traits: dict[object, _Traits] = {}
-        self._passed: set[str] = set()
-        hide_from_compiler(AccessWatch._kernel)
+        hide_from_compiler(AccessWatch.run)
 
     def paused(self) -> AbstractContextManager[None]:
         """For a backend's own operators, and for the threads that inherit this one's keys."""
@@ -126,21 +120,16 @@ class AccessWatch:
     def _register(self) -> None:
         """Not before it is needed, which in most tests is never."""
         self._libraries = [real_torch.library.Library(name, "IMPL") for name in ("_", "aten")]
-        self._libraries[0].fallback(self._kernel, _KEY_NAME, with_keyset=True)
-        for name in _FOR_SUBCLASSES:
-            self._let_pass(name)
+        self._libraries[0].fallback(real_torch.library.fallthrough_kernel, _KEY_NAME)
+        for operator in _touching_operators():
+            kernel = functools.partial(self.run, operator)
+            self._libraries[1].impl(operator.qualified, kernel, _KEY_NAME, with_keyset=True)
         # Higher-order operators are dispatched in Python, which knows no fallback.
         ops: Any = real_torch._ops
         compute = ops._compute_keyset
         ops._compute_keyset = lambda *arguments: compute(*arguments) - self._keys
         self._follow_compiler()
         watch_imports(lambda _: None, self._follow_compiler)
-
-    def _let_pass(self, name: str) -> None:
-        with self._lock:
-            if name not in self._passed:
-                self._passed.add(name)
-                self._libraries[1].impl(name, real_torch.library.fallthrough_kernel, _KEY_NAME)
 
     def _follow_compiler(self) -> None:
         """Compiled code goes unwatched, as its guards see a thread's keys and would recompile."""
@@ -193,69 +182,69 @@ class AccessWatch:
         hide_from_compiler(read)
         return read
 
-    def _kernel(self, keys: Any, operator: Any, /, *args: Any, **kwargs: Any) -> Any:
+    def run(self, operator: _Operator, keys: Any, /, *args: Any, **kwargs: Any) -> Any:
+        """The kernel of each operator."""
         __tracebackhide__ = True
-        if (traits := self._traits.get(operator)) is None:
-            traits = self._traits[operator] = _Traits.of(operator)
-            if operator.namespace == "aten" and not traits.roles:
-                self._let_pass(operator.name().removeprefix("aten::"))
-        if not traits.roles:
-            return self._go_on(keys, operator, traits, args, kwargs)
-        with self.paused():
+        with torch._C._ExcludeDispatchKeyGuard(self._keys):
             # A mode comes back here with what it really runs, and a tracing one touches no data.
             if not torch._C._len_torch_dispatch_stack():
-                self._observer(traits.name, traits.accesses(args, kwargs))
-            return self._go_on(keys, operator, traits, args, kwargs)
-
-    def _go_on(self, keys: Any, operator: Any, traits: _Traits, args: Any, kwargs: Any) -> Any:
-        __tracebackhide__ = True
-        for place in traits.tensor_places:
-            if place < len(args) and isinstance(args[place], _NUMBERS):
-                # Only this way in takes a number for a tensor. That key's fallback just goes on.
-                with unobserved(), self.paused():
-                    return operator._op_dk(_SNAPSHOT, *args, **kwargs)
-        return operator._handle.redispatch_boxed(keys & self._below, *args, **kwargs)
+                self._observer(operator.name, operator.accesses(args, kwargs))
+            for place, _, _ in operator.roles:
+                if place < len(args) and isinstance(args[place], _NUMBERS):
+                    # Only this way in takes a number for a tensor. That key's fallback goes on.
+                    with unobserved():
+                        snapshot = torch._C.DispatchKey.PythonTLSSnapshot
+                        return operator.overload._op_dk(snapshot, *args, **kwargs)
+            return operator.overload._handle.redispatch_boxed(keys & self._below, *args, **kwargs)
 
 
-_NUMBERS = int, float, complex, real_torch.SymInt, real_torch.SymFloat, real_torch.SymBool
-_SNAPSHOT = real_torch._C.DispatchKey.PythonTLSSnapshot
-
-
-@dataclass(frozen=True)
-class _Traits:
-    name: str
-    # The arguments whose elements it touches: their places, their names, and whether it writes.
-    roles: Sequence[tuple[int, str, bool]]
-    picks: bool
-    tensor_places: Sequence[int]
-    # For one that copies a view, such as narrow_copy, the operator that makes the view.
-    view: Any = None
-
-    @classmethod
-    def of(cls, operator: Any) -> _Traits:
-        namespace, _, name = operator._schema.name.partition("::")
-        arguments = list(enumerate(operator._schema.arguments))
-        places = [place for place, argument in arguments if str(argument.type) == "Tensor"]
-        has = functools.partial(torch._C._dispatch_has_kernel_for_dispatch_key, operator.name())
-        is_blind = namespace in ("prim", "c10d") or torch.Tag.inplace_view in operator.tags
-        is_blind |= namespace in ("aten", "_c10d_functional") and (
-            name.startswith(_BLIND) or name.endswith("_like")
-        )
-        # The operators that a composite one is made of come here too.
-        if is_blind or (has("CompositeImplicitAutograd") and not has("CPU")):
-            return cls(name, (), False, places)
+def _touching_operators() -> Iterator[_Operator]:
+    """Those of aten that read or write elements. A composite one comes here as its parts."""
+    native: Any = torch._C
+    having = native._dispatch_get_registrations_for_dispatch_key
+    composite = set(having("CompositeImplicitAutograd")).difference(having("CPU"))
+    for qualified in native._dispatch_get_all_op_names():
+        full_name, _, overload = qualified.partition(".")
+        namespace, _, name = full_name.partition("::")
+        if namespace != "aten" or qualified in composite or name.startswith(_BLIND):
+            continue
+        schema = native._get_schema(full_name, overload)
         roles = [
             (place, argument.name, argument.alias_info is not None)
-            for place, argument in arguments
-            if "Tensor" in str(argument.type)
+            for place, argument in enumerate(schema.arguments)
             # What is aliased and not written only gets a view.
             if argument.alias_info is None or argument.alias_info.is_write
+            if "Tensor" in str(argument.type)
         ]
-        view = None
-        if torch.Tag.view_copy in operator.tags and len(roles) == 1:
-            views = getattr(torch.ops.aten, name.removesuffix("_copy"), None)
-            view = getattr(views, operator._overloadname, None)
-        return cls(name, roles, namespace == "aten" and name.startswith(_PICKING), places, view)
+        if roles:
+            yield _Operator(qualified, name, overload or "default", roles)
+
+
+@dataclass
+class _Operator:
+    qualified: str
+    name: str
+    overload_name: str
+    # The arguments that hold its data: their places, their names, and whether it writes.
+    roles: Sequence[tuple[int, str, bool]]
+
+    @functools.cached_property
+    def overload(self) -> Any:
+        return getattr(getattr(torch.ops.aten, self.name), self.overload_name)
+
+    @functools.cached_property
+    def touched(self) -> Sequence[tuple[int, str, bool]]:
+        if torch.Tag.inplace_view in self.overload.tags:
+            return ()
+        return [role for role in self.roles if role[2] or not self.name.endswith("_like")]
+
+    @functools.cached_property
+    def view(self) -> Any:
+        """For one that copies a view, such as narrow_copy, the operator that makes the view."""
+        if torch.Tag.view_copy not in self.overload.tags or len(self.roles) > 1:
+            return None
+        views = getattr(torch.ops.aten, self.name.removesuffix("_copy"), None)
+        return getattr(views, self.overload_name, None)
 
     def accesses(self, args: Sequence[Any], kwargs: dict[str, Any]) -> list[Access]:
         if self.name == "_to_copy" and getattr(kwargs.get("device"), "type", "") == "meta":
@@ -266,9 +255,10 @@ class _Traits:
                 return [(args[0], False, True)]
             with suppress(RuntimeError, IndexError), unobserved(), torch.no_grad():
                 return [(part, False, False) for part in _tensors(self.view(*args, **kwargs))]
+        picks = self.name.startswith(_PICKING)
         return [
-            (tensor, is_written, self.picks)
-            for place, name, is_written in self.roles
+            (tensor, is_written, picks)
+            for place, name, is_written in self.touched
             for tensor in _tensors(args[place] if place < len(args) else kwargs.get(name))
         ]
 

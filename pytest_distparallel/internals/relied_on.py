@@ -9,6 +9,7 @@ from __future__ import annotations
 from collections.abc import Sequence
 from dataclasses import dataclass
 
+PYTESTS_PACKAGE = "_pytest"
 # The newest release of each that the project's tests have passed on.
 NEWEST_TESTED = {"torch": "2.16", "pytest": "9.2", "Python": "3.15"}
 
@@ -31,7 +32,7 @@ class Name:
     @property
     def library(self) -> str:
         root = self.module.partition(".")[0]
-        return {"torch": "torch", "_pytest": "pytest", "pluggy": "pytest"}.get(root, "Python")
+        return {"torch": "torch", PYTESTS_PACKAGE: "pytest", "pluggy": "pytest"}.get(root, "Python")
 
     def __str__(self) -> str:
         return f"{self.module}.{self.path}"
@@ -144,12 +145,13 @@ CHECKS = Feature(
             "torch._C", "_has_storage/1 _storage_address/1 _dispatch_keys/1 _parse_dispatch_key/1"
         ),
         *_in("torch._C", "_dispatch_tls_set_dispatch_key_included/2 _ExcludeDispatchKeyGuard"),
-        *_in("torch._C", "_dispatch_has_kernel_for_dispatch_key/2 DispatchKey.PythonTLSSnapshot"),
+        *_in("torch._C", "_get_schema/2 _dispatch_get_registrations_for_dispatch_key/1"),
+        *_in("torch._C", "DispatchKey.PythonTLSSnapshot"),
         *_in("torch._C", "Future.done Future.value wait _accelerator_synchronizeDevice"),
         *_in("torch._C", "_DispatchOperatorHandle.redispatch_boxed _autograd._profiler_enabled"),
         *_in("torch", "distributed._register_comm_hook distributed.Work.is_completed"),
         *_in("torch", "_ops._compute_keyset autograd.graph._engine_run_backward"),
-        *_on_instances("torch._ops", "_op_dk _handle _overloadname"),
+        *_on_instances("torch._ops", "_op_dk _handle"),
         *_on_instances("torch._dynamo.eval_frame", "_TorchDynamoContext enter_exit_hooks"),
     ],
 )

@@ -52,8 +52,8 @@ _PURE_BUILTINS = {
 }
 _STORES = {"STORE_GLOBAL", "STORE_DEREF", "STORE_ATTR", "STORE_SUBSCR", "STORE_SLICE"}
 _QUIET_MODULES = {
-    *("time", "datetime", "_datetime", "math", "random", "_random", "itertools", "collections"),
-    *("json", "logging", "pathlib", "posixpath", "genericpath", "io", "_io"),
+    *("time", "datetime", "math", "random", "itertools", "collections"),
+    *("json", "logging", "pathlib", "posixpath", "genericpath", "io"),
 }
 _QUIET_FUNCTIONS = {
     *("threading.Event.wait", "threading.Event.is_set", "threading.current_thread"),
@@ -79,7 +79,7 @@ def only_keeps_time(innermost: FrameType) -> bool:
     def is_quiet(module: str, name: str) -> bool:
         if module.partition(".")[0] in _QUIET_MODULES or f"{module}.{name}" in _QUIET_FUNCTIONS:
             return True
-        is_plain = module in ("builtins", "_thread") and name.startswith(_QUIET_CLASSES)
+        is_plain = module in ("builtins", "thread") and name.startswith(_QUIET_CLASSES)
         return is_plain or _is_pure(module, name)
 
     search, values = _Search(is_quiet, ()), []
@@ -195,4 +195,6 @@ def _attribute(value: object, name: str) -> object:
 def _name_of(value: Any) -> tuple[str, str]:
     """The module and the qualified name of a function, a method written in C, or a class."""
     owner = getattr(value, "__objclass__", None) or type(getattr(value, "__self__", None))
-    return getattr(value, "__module__", None) or owner.__module__, value.__qualname__
+    module = getattr(value, "__module__", None) or owner.__module__
+    # A module's parts in C go by its name.
+    return module.removeprefix("_"), value.__qualname__

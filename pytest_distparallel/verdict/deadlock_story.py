@@ -47,16 +47,17 @@ def heart_of(
             first |= {row: sorted({*ranks, *first.get(row, ())}) for row, ranks in added.items()}
     heart = [r for ranks in first.values() for r in sorted(ranks, key=lambda r: -oddity[r])]
     rest = {rank: row for rank, row in rows.items() if rank not in heart}
-    lines = [(ranks, row) for row, ranks in first.items()]
     if narrator.is_verbose:
-        lines += [(ranks, _behind(row, ranks[0] in stuck)) for row, ranks in fold(rest).items()]
+        after = [(ranks, _behind(row, ranks[0] in stuck)) for row, ranks in fold(rest).items()]
     else:
-        lines += _in_short(rest, stuck.keys() & others, stuck.keys() - others)
-    notes = [_coordinates(first, records), _lone_call(heart, recent, narrator)]
-    text = "\n".join(
-        [narrator.align([(ranks, (row,)) for ranks, row in lines]), *filter(None, notes)]
-    )
-    return Heart(heart, text)
+        after = _in_short(rest, stuck.keys() & others, stuck.keys() - others)
+    parts = [
+        narrator.align([(ranks, (row,)) for row, ranks in first.items()]),
+        narrator.align([(ranks, (row,)) for ranks, row in after]),
+        _coordinates(first, records),
+        _lone_call(heart, recent, narrator),
+    ]
+    return Heart(heart, "\n".join(filter(None, parts)))
 
 
 def _rows_of(
@@ -86,16 +87,18 @@ def _behind(row: Activity, is_waiting: bool) -> Activity:
 def _in_short(
     rows: Mapping[int, Activity], in_other_knots: set[int], behind: set[int]
 ) -> list[tuple[list[int], Activity]]:
+    """A line for each of these, and for the ranks that do not wait."""
     lines = []
-    for ranks, doing in (
-        (rows.keys() & in_other_knots, "waits in deadlocks of their own, which -v shows"),
-        (rows.keys() & behind, "waits in other calls, behind those above"),
+    for ranks, summary in (
+        (in_other_knots, "waits in deadlocks of their own, which -v shows"),
+        (behind, "waits in other calls, behind those above"),
         (rows.keys() - in_other_knots - behind, "finished the test"),
     ):
-        if ranks:
-            lines.append((sorted(ranks), Activity(doing)))
-    if len(done := fold({r: rows[r] for r in rows.keys() - in_other_knots - behind})) == 1:
-        lines[-1] = lines[-1][0], next(iter(done))
+        if alike := fold({rank: rows[rank] for rank in sorted(rows.keys() & ranks)}):
+            row = _behind(next(iter(alike)), ranks is behind)
+            lines.append(
+                (sorted(rows.keys() & ranks), row if len(alike) == 1 else Activity(summary))
+            )
     return lines
 
 

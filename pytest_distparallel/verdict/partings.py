@@ -70,7 +70,26 @@ def last_calls(
     for call in awaited:
         firsts.setdefault(call.lane, call)
     tables = [_lead_up(recent, at, waiting, narrator) for at in firsts.values()]
+    tables.append(_across_lanes(recent, list(firsts.values()), narrator))
     return max(tables, key=lambda table: (table[0], bool(table[1])), default=(0, ""))[1]
+
+
+def _across_lanes(
+    recent: Mapping[int, Sequence[Operation]], awaited: Sequence[Operation], narrator: Narrator
+) -> tuple[int, str]:
+    """For a collective and a transfer of one group, which wait for each other."""
+    groups = {lanes.group_of(call.lane) for call in awaited}
+    if len(groups) != 1 or len({call.peer is None for call in awaited}) < 2:
+        return 0, ""
+    own = {
+        rank: [route_of(call) for call in calls if lanes.group_of(call.lane) in groups]
+        for rank, calls in recent.items()
+        if any(rank in call.members for call in awaited)
+    }
+    routes = {rank: tuple(made[-_LAST_CALLS:]) for rank, made in own.items()}
+    title = f"last calls in {awaited[0].group}, oldest first:"
+    table = _table(title, routes, range(_LAST_CALLS), None, None, narrator)
+    return 2 * bool(table), table
 
 
 def _lead_up(

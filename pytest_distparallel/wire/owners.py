@@ -3,11 +3,13 @@
 from __future__ import annotations
 
 import importlib.util
+import re
 import sys
 from collections.abc import Iterator
 from typing import Literal
 
 from pytest_distparallel.internals.originals import functools, os
+from pytest_distparallel.internals.relied_on import PYTESTS_PACKAGE
 
 # "runner" is where pytest hands over to a test or a fixture, and "harness" the rest of pytest and
 # of this plugin. "helper" is the standard library, and code that a test calls on our side.
@@ -29,10 +31,11 @@ _IN_OURS: dict[str, Owner] = {
 }
 _PACKAGES: dict[str, Owner] = {
     "pluggy": "runner",
-    **dict.fromkeys(("_pytest", "pytest", "xdist", "execnet"), "harness"),
+    **dict.fromkeys((PYTESTS_PACKAGE, "pytest", "xdist", "execnet"), "harness"),
     # torch's functions are wrapped by its decorators.
     **dict.fromkeys(("torch", "functorch", "typing_extensions"), "torch"),
 }
+_TEST_FILE = re.compile(r"test_.*|.*_test\.py")
 # Tests that torch ships, for others' backends to run.
 _TORCHS_TESTS = "testing/_internal/distributed/"
 
@@ -50,7 +53,7 @@ def owner_of(file: str) -> Owner:
     if any(file.startswith(folder + os.sep) and _has_installs(folder) for folder in _import_path()):
         name = file.rpartition(os.sep)[2]
         # Installed tests are the user's too.
-        return "user" if name.startswith("test_") or name.endswith("_test.py") else "library"
+        return "user" if _TEST_FILE.fullmatch(name) else "library"
     if file.startswith(_STANDARD_LIBRARY):
         return "harness" if file == f"{_STANDARD_LIBRARY}multiprocessing/process.py" else "helper"
     return "user"

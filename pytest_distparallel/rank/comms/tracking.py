@@ -226,7 +226,7 @@ class Tracker:
         elif caller.batch is not None and caller.batch == self._batch[0]:
             operation["batch"] = self._batch[1]
         streamed = self._asynchronous and device_type == world.device.type
-        is_on_device = streamed and f"{device_type}:gloo" not in group.backends.split(",")
+        is_on_device = streamed and not devices.runs_on_host(group.backends, device_type)
         if streamed and self._in_order and device_type not in group.tagged:
             operation |= self._place_in_queue(process_group, group, operation.get("peer"))
         if self._threads:

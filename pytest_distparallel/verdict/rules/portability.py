@@ -29,12 +29,12 @@ _FLAWS: dict[str, tuple[Rule, str, str]] = {
         "This torch's NCCL backend reduces into a copy, and never writes it: pass a plain one.",
     ),
     "dtype": (
-        "nccl-refuses",
+        "refused-call",
         _REFUSED,
         "It has no such dtype: convert the tensor, or move a view of it as uint8.",
     ),
     "bitwise": (
-        "nccl-refuses",
+        "refused-call",
         _REFUSED,
         "It has no bitwise reductions: use MIN or MAX on one flag an element.",
     ),
