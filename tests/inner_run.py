@@ -2,6 +2,7 @@
 
 import atexit
 import contextlib
+import re
 import subprocess
 import sys
 import textwrap
@@ -192,6 +193,11 @@ def marked_lines(scenario, test):
             return
         if line.endswith(("# at fault", "# waits")):
             yield f"test_{scenario}.py:{number}"
+
+
+def ranks_in(text):
+    spans = [[int(end) for end in span.split("-")] for span in re.findall(r"[\d-]+", text)]
+    return {rank for span in spans for rank in range(span[0], span[-1] + 1)}
 
 
 def wait_for(condition):

@@ -110,6 +110,8 @@ class Race(Message):
     site: Frame | None = None
     # The call that another thread was making.
     rival: Operation | None = None
+    # Whether the test had waited for a later call of the group, which on NCCL would do.
+    is_overtaken: bool = False
 
 
 @dataclass(frozen=True)

@@ -13,7 +13,7 @@ from dataclasses import asdict
 
 import endings
 import pytest
-from inner_run import EXHAUSTIVE, PATIENCE
+from inner_run import EXHAUSTIVE, PATIENCE, ranks_in
 
 GROUPS = {"all": [0, 1, 2], "low": [0, 1], "high": [1, 2]}
 FAULTS = ("raise", "exit", "segfault")
@@ -90,11 +90,6 @@ def play(program):
         for one, other in zip(calls[first, group], calls[second, group], strict=False)
     )
     return stops, mismatched
-
-
-def ranks_in(text):
-    spans = [[int(end) for end in span.split("-")] for span in re.findall(r"[\d-]+", text)]
-    return {rank for span in spans for rank in range(span[0], span[-1] + 1)}
 
 
 def check(program, case):

@@ -1,36 +1,56 @@
-"""Random programs that keep the rules pass at the level "all"; with one planted mistake, they fail.
+"""Random programs that keep the rules pass at the level "all"; with planted mistakes, they fail.
 
+They do so however a rank ends, and for the rules that were broken alone.
 For a long run: PROGRAMS=1000 pytest tests/controller/test_generated_rules.py
 """
 
 import json
 import os
 import random
+import re
 from collections import Counter
 
 GROUPS = {"all": [0, 1, 2], "low": [0, 1], "high": [1, 2]}
 BATCH = 100
-# Each mistake, the call that it needs, and what the report must say.
+# Each mistake, the call that it needs, and the rule that it breaks.
 MISTAKES = {
-    "format": ("transfer", "the number format of a transfer"),
-    "larger": ("transfer", "the size of a transfer"),
-    "any_source": ("transfer", "from any source"),
-    "tags": ("transfer", "rely on their tags"),
-    "splits": ("all_to_all", "the splits of all_to_all"),
-    "shape": ("all_reduce", "the shape in collective"),
-    "strided": ("all_reduce", "not contiguous"),
-    "touch": ("all_reduce", "changed while its call was in flight"),
-    "forget": ("all_reduce", "never waited for"),
-    "orders": ("all_reduce", "opposite orders"),
-    "ungrouped": ("ring", "being buffered"),
-    "thread": ("thread", "two threads use one group"),
+    "format": ("transfer", "number-format"),
+    "larger": ("transfer", "receive-size"),
+    "any_source": ("transfer", "any-source"),
+    "tags": ("transfer", "tags"),
+    "splits": ("all_to_all", "all-to-all-splits"),
+    "reduction": ("all_reduce", "call-mismatch"),
+    "root": ("broadcast", "call-mismatch"),
+    "shape": ("all_reduce", "shapes"),
+    "strided": ("all_reduce", "strides"),
+    "read": ("all_reduce", "read-before-wait"),
+    "touch": ("all_reduce", "changed-in-flight"),
+    "forget": ("all_reduce", "never-waited"),
+    "orders": ("all_reduce", "group-order"),
+    "ungrouped": ("ring", "ungrouped-sends"),
+    "thread": ("thread", "thread-order"),
 }
+# How one rank ends, and the outcome of a program with no mistake.
+ENDINGS = {
+    "return": "passed",
+    "skip": "skipped",
+    "xfail": "xfailed",
+    "named_xfail": "xfailed",
+    "exit": "passed",
+    "kill": "passed",
+    "raise": "failed",
+    "hang": "failed",
+}
+# With the first two, NCCL would pair calls otherwise. Of two cycles, one is told.
+CYCLES = {"orders", "ungrouped"}
+HIDE_CYCLES = {"any_source", "tags", *CYCLES}
 
 
 def calls_of(kind, draw, mistake):
     """One piece of communication, as each rank's calls."""
-    group = draw.choice(list(GROUPS))
-    members = GROUPS[group]
+    # No barrier follows in the spare group, which would count as a wait.
+    group = "spare" if mistake == "forget" else draw.choice(list(GROUPS))
+    members = GROUPS.get(group, [0, 1, 2])
     base = {
         "call": kind,
         "group": group,
@@ -60,12 +80,22 @@ def calls_of(kind, draw, mistake):
     if mistake == "orders":
         both = [base | {"group": name} for name in ("all", "low")]
         return {0: both, 1: both[::-1], 2: both[:1]}
-    if kind == "all_reduce":
-        changes = {"shape": {"shape": [3, 2]}, "strided": {"strided": True}}
+    if kind in ("all_reduce", "broadcast"):
+        base |= {"op": draw.choice(["SUM", "MIN"]), "root": other}
+        changes = {
+            "shape": {"shape": [3, 2]},
+            "strided": {"strided": True},
+            "reduction": {"op": "MAX"},
+            "root": {"root": one},
+        }
         changed = base | changes.get(mistake, {"mistake": mistake})
         return {rank: [changed if rank == one else base] for rank in members}
     # A receive from any source has a tag of its own, lest it take another's message.
-    tags = [99] if mistake == "any_source" else draw.sample(range(3), 1 + (mistake == "tags"))
+    tags = (
+        [draw.randrange(99, 1 << 20)]
+        if mistake == "any_source"
+        else draw.sample(range(3), 1 + (mistake == "tags"))
+    )
     changes = {
         "format": {"dtype": "float16", "shape": [2, 6]},
         "larger": {"shape": [3, 3]},
@@ -82,10 +112,13 @@ def calls_of(kind, draw, mistake):
 def generate(seed):
     """All ranks follow one order of calls, and each waits whenever it likes."""
     draw = random.Random(seed)
-    mistake = list(MISTAKES)[seed // 2 % len(MISTAKES)] if seed % 2 else None
-    kinds = ["all_reduce", "transfer", "transfer", "all_to_all", "ring", "thread"]
+    # Every mistake with every ending. A second is often the same again, which might cancel.
+    count, first = seed % 3, list(MISTAKES)[seed // 3 % len(MISTAKES)]
+    mistakes = [first, draw.choice([first, *draw.sample(list(MISTAKES), 2)])][:count]
+    ending = list(ENDINGS)[seed % len(ENDINGS)]
+    kinds = ["all_reduce", "broadcast", "transfer", "transfer", "all_to_all", "ring", "thread"]
     pieces = [(draw.choice(kinds), None) for _ in range(draw.randint(2, 8))]
-    if mistake:
+    for mistake in mistakes:
         pieces.insert(draw.randint(0, len(pieces)), (MISTAKES[mistake][0], mistake))
     program, pending = [[], [], []], [[], [], []]
     for kind, planted in pieces:
@@ -93,7 +126,7 @@ def generate(seed):
             steps = program[rank]
             for call in calls:
                 steps.append(call | {"name": (name := len(steps))})
-                if call.get("mistake") in ("touch", "forget"):
+                if call.get("mistake") in ("read", "touch", "forget"):
                     steps.append({planted: name})
                 if kind != "thread" and call.get("mistake") != "forget":
                     pending[rank].append(name)
@@ -102,23 +135,43 @@ def generate(seed):
             steps += [{"touch": None}] * draw.randint(0, 1)
     for steps, names in zip(program, pending, strict=True):
         steps += [{"wait": name} for name in draw.sample(names, len(names))]
-    return program, mistake
+    # A rank that breaks off need not have waited, and pytest.xfail() excuses the one that calls it.
+    lone = {"read", "touch", "forget", "strided"}
+    is_in_none = [
+        not any(lone & step.keys() or step.get("peer", 0) is None for step in steps)
+        for steps in program
+    ]
+    last = draw.choice([rank for rank in range(3) if is_in_none[rank]])
+    return {"steps": program, "ending": ending, "last": last}, mistakes
+
+
+def check(program, mistakes, case):
+    found = set(re.findall(r"\[([a-z-]+)\]$", case.text, re.M))
+    planted = {MISTAKES[mistake][1] for mistake in mistakes}
+    assert case.outcome == ("failed" if mistakes else ENDINGS[program["ending"]])
+    assert "timeout" not in case.text
+    assert found <= planted and bool(found) == bool(planted)
+    # gloo hangs at a wrong root, and so may not get to another mistake.
+    is_hidden = "root" in mistakes or (CYCLES & {*mistakes} and {*mistakes} <= HIDE_CYCLES)
+    assert is_hidden or found == planted
 
 
 def test_only_planted_mistakes_fail(project):
     first = int(os.environ.get("FIRST_SEED", 0))
-    seeds = range(first, first + int(os.environ.get("PROGRAMS", 4 * len(MISTAKES))))
+    seeds = range(first, first + int(os.environ.get("PROGRAMS", 3 * len(MISTAKES))))
     project.copy("generated_rules")
-    seen = Counter()
+    seen, wrong = Counter(), []
     for start in range(0, len(seeds), BATCH):
         made = {seed: generate(seed) for seed in seeds[start : start + BATCH]}
         programs = {seed: program for seed, (program, _) in made.items()}
         (project.folder / "programs.json").write_text(json.dumps(programs))
-        run = project.run("--dist-device=cpu", "--dist-checks=all", "--dist-stall=0.2")
-        for seed, (program, mistake) in made.items():
+        run = project.run("--dist-device=cpu", "--dist-checks=all", "--dist-stall=0.05")
+        for seed, (program, mistakes) in made.items():
             case = run.cases[f"test_program[{seed}]"]
-            assert case.outcome == ("failed" if mistake else "passed"), (seed, program, case.text)
-            assert not mistake or MISTAKES[mistake][1] in case.text, (seed, program, case.text)
-            seen[mistake] += 1
-    print(seen)
-    assert len(seen) >= min(len(MISTAKES), len(seeds) // 2)
+            try:
+                check(program, mistakes, case)
+            except AssertionError:
+                wrong.append(f"seed {seed}: {mistakes}, {program['ending']}\n{case.text}")
+            seen.update(mistakes)
+    assert not wrong, "\n\n".join(wrong)
+    assert len(seen) >= min(len(MISTAKES), len(seeds) // 3)

@@ -24,7 +24,7 @@ STORIES = {
     "test_after_an_error_on_every_rank": "rank 0  waits in barrier #2",
 } | {
     f"test_idle[{helper}]": "rank 1  waits in barrier #1"
-    for helper in ("listener", "mp_listener", "consumer", "executor", "pool")
+    for helper in ("listener", "mp_listener", "heartbeat", "named", "consumer", "executor", "pool")
 }
 
 
@@ -32,7 +32,7 @@ STORIES = {
 def run(request, tmp_path_factory):
     project = Project(tmp_path_factory.mktemp("hangs"))
     project.copy("hangs")
-    return project.run(*OPTIONS, f"--dist-checks={request.param}")
+    return project.run(*OPTIONS, f"--dist-checks={request.param}", "--dist-idle-thread=poller *")
 
 
 @pytest.mark.parametrize("test", STORIES)
@@ -46,7 +46,7 @@ def test_the_deadlock_is_proved_and_told_on_a_screen(run, test):
 
 def test_a_wait_that_can_end_is_no_deadlock(run):
     others = [outcome for name, outcome in run.outcomes.items() if name not in STORIES]
-    assert others == ["passed"] * 4
+    assert others == ["passed"] * 5
 
 
 @pytest.mark.parametrize(
@@ -79,6 +79,40 @@ def test_an_installed_library_is_part_of_the_story(project):
     text = project.run(*OPTIONS, env={"PYTHONPATH": str(library)}).cases["test_it"].text
     assert re.search(r"#2  barrier in save, trainer.py:4 +barrier in step, trainer.py:3 +<-", text)
     assert "trainer.py:5 in fit" in text
+
+
+def test_a_deadlock_leads_with_its_cause_and_keeps_the_users_frames(project):
+    (library := project.folder / "site-packages").mkdir()
+    nested = (f"def f{n}(then): f{n + 1}(then)\n" for n in range(12))
+    (library / "trainer.py").write_text("".join(nested) + "def f12(then): then()")
+    project.write(
+        test_it="""
+            import pytest, torch, torch.distributed as dist, trainer
+
+            @pytest.mark.world(4)
+            def test_it(world):
+                mesh, x = world.mesh(dp=2, pp=2), torch.ones(1)
+                dp, pp = mesh.get_all_groups()
+
+                def training_step():
+                    trainer.f0(lambda: world.rank == 3 and dist.all_reduce(x, group=pp))
+
+                dist.all_reduce(x, group=dp)
+                trainer.f0(training_step)
+                (dist.send if world.rank % 2 else dist.recv)(x, world.rank ^ 1, pp)
+                dist.all_reduce(x, group=dp)
+        """
+    )
+    text = project.run(*OPTIONS[::2], env={"PYTHONPATH": str(library)}).cases["test_it"].text
+    _, first, second, behind, mesh, *_ = text.splitlines()
+    assert re.match(r"  rank 3  waits in all_reduce #1 of the pp group", first)
+    assert re.match(r"  rank 2  waits in recv #1 from rank 3", second)
+    assert behind == "  ranks 0, 1  wait in other calls, behind those above"
+    assert mesh == "In the mesh, rank 3 is (dp=1, pp=1); rank 2 is (dp=1, pp=0)."
+    assert "last calls in the pp group of ranks 2, 3" in text
+    assert "dp group" not in text and "stack of rank 0" not in text
+    assert "in training_step" in text.partition("stack of rank 3")[2]
+    assert "more frames" in text
 
 
 def test_a_rank_that_computes_is_not_said_to_sleep(project):

@@ -14,8 +14,8 @@ from pytest_distparallel.internals import (
     of_dtensor,
     of_pytest,
     of_torch,
-    of_torch_access,
     of_torch_operators,
+    of_torch_waits,
 )
 from pytest_distparallel.rank import switches
 
@@ -31,7 +31,7 @@ def test_every_c10d_operator_is_tracked():
 
 
 def test_the_methods_that_return_a_work_are_found():
-    found = set(of_torch_access.group_calls())
+    found = set(of_torch_waits.group_calls())
     assert {"allreduce", "_allgather_base", "alltoall_base", "send", "recv_anysource"} <= found
     assert ("gather_single" in found) == (torch.__version__ >= "2.14")
     assert not found & {"rank", "monitored_barrier", "split_group", "_register_on_completion_hook"}

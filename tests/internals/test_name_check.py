@@ -191,9 +191,8 @@ def test_a_name_stops_only_a_run_that_needs_it(project):
     project.write(
         conftest="import torch; del torch._C._has_storage",
         test_it=NEW_GROUP,
-        test_marked="import pytest\n@pytest.mark.world(checks='all')\ndef test_marked(): pass",
     )
-    assert project.run(*CPU, "test_it.py").outcomes == {"test_it": "passed"}
+    assert project.run(*CPU, "--dist-checks=off").outcomes == {"test_it": "passed"}
     assert "_has_storage is missing" in only_error(project.run(*CPU))
 
 

@@ -1,8 +1,10 @@
 """Hangs with a story to tell, and waits that only look like them. For two ranks."""
 
 import concurrent.futures
+import functools
 import logging.handlers
 import multiprocessing
+import os
 import queue
 import subprocess
 import sys
@@ -93,6 +95,20 @@ class Consumer(threading.Thread):
         self.inbox.get()
 
 
+class Heartbeat(threading.Thread):
+    def run(self):
+        self.stop, self.beats = threading.Event(), []
+        while not self.stop.wait(0.01):
+            self.beats.append(time.time())
+            logging.getLogger("heart").debug("beat %d", len(self.beats))
+
+
+def poll_somewhere():
+    while True:
+        time.sleep(0.01)
+        os.getloadavg()
+
+
 def used(pool, use):
     use(pool)
     return pool
@@ -101,6 +117,8 @@ def used(pool, use):
 IDLE = {
     "listener": lambda: logging.handlers.QueueListener(queue.SimpleQueue()).start(),
     "mp_listener": lambda: logging.handlers.QueueListener(multiprocessing.Queue()).start(),
+    "heartbeat": lambda: Heartbeat(daemon=True).start(),
+    "named": lambda: threading.Thread(target=poll_somewhere, name="poller 1", daemon=True).start(),
     "consumer": lambda: Consumer(daemon=True).start(),
     "executor": lambda: used(
         concurrent.futures.ProcessPoolExecutor(1), lambda pool: pool.submit(int).result()
@@ -171,3 +189,15 @@ def test_right_with_a_future_that_a_timer_completes(world):
     future = torch.futures.Future()
     threading.Timer(PAUSE, future.set_result, [1]).start()
     assert future.wait() == 1
+
+
+def test_right_with_a_heartbeat_that_acts_at_last(world):
+    def beat(then):
+        for _ in range(10):
+            time.sleep(PAUSE / 20)
+        then[0]()
+
+    send = functools.partial(dist.send, torch.ones(1), 1 - world.rank)
+    (thread := threading.Thread(target=beat, args=([send],))).start()
+    dist.recv(torch.ones(1), 1 - world.rank)
+    thread.join()

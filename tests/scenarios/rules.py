@@ -13,8 +13,11 @@ import torch.distributed.checkpoint as dcp
 from torch import nn
 from torch.distributed.fsdp import fully_shard
 from torch.distributed.tensor import DTensor, Replicate
+from torch.utils.flop_counter import FlopCounterMode
 
 pytestmark = pytest.mark.parametrize("faulty", [True, False], ids=["faulty", "twin"])
+# The plugin does not hear of a look through this.
+STOCK_IS_COMPLETED = dist.Work.is_completed
 
 
 @pytest.fixture
@@ -47,7 +50,7 @@ def test_splits(world, ones, faulty):
 
 
 def test_members(world, faulty):
-    for members in [[world.rank]] if faulty else [[0], [1]]:
+    for members in [[1 - world.rank]] if faulty else [[0], [1]]:
         dist.new_group(members, backend="gloo")  # at fault
 
 
@@ -219,9 +222,9 @@ def test_changed_in_a_comm_hook(world, ones, faulty):
 
 
 def test_read_by_another_call(world, ones, faulty):
-    x = ones(4)
+    x, other = ones(4), dist.new_group()
     with in_flight(dist.group.WORLD.allreduce([x]), faulty):  # at fault
-        dist.all_gather([ones(4), ones(4)], x)  # at fault
+        dist.all_gather([ones(4), ones(4)], x, other)  # at fault
 
 
 def test_read_after_the_backward_pass(world, ones, faulty):
@@ -234,6 +237,53 @@ def test_read_after_the_backward_pass(world, ones, faulty):
     (weight * 2).sum().backward()
     with in_flight(works[0], faulty):
         weight.grad.norm()  # at fault
+
+
+def test_read_under_the_profiler(world, ones, faulty):
+    x = ones(4)
+    with torch.profiler.profile(), in_flight(dist.all_reduce(x, async_op=True), faulty):  # at fault
+        x.sum()  # at fault
+
+
+def test_read_under_a_mode(world, ones, faulty):
+    x = ones(4, 4)
+    with FlopCounterMode(display=False), in_flight(dist.all_reduce(x, async_op=True), faulty):
+        x @ x  # at fault
+
+
+def test_read_by_a_copy_of_a_view(world, ones, faulty):
+    x = ones(8)
+    with in_flight(dist.all_reduce(x[:4], async_op=True), faulty):  # at fault
+        x.narrow_copy(0, 3, 2)  # at fault
+
+
+def test_read_of_a_peers_part(world, ones, faulty):
+    parts = list(ones(2, 4))
+    with in_flight(dist.all_gather(parts, parts[world.rank], async_op=True), faulty):  # at fault
+        parts[1 - world.rank].sum()  # at fault
+
+
+def test_read_after_a_barrier_of_another_group(world, ones, faulty):
+    x, other = ones(4), dist.new_group()
+    work = dist.all_reduce(x, async_op=True)  # at fault
+    dist.barrier(other if faulty else None)
+    x.sum()  # at fault
+    work.wait()
+
+
+def test_read_after_many_calls(world, ones, faulty):
+    x, other = ones(4), dist.new_group()
+    with in_flight(dist.all_reduce(x, async_op=True), faulty):  # at fault
+        for future in [dist.all_reduce(ones(1), group=other, async_op=True) for _ in range(1100)]:
+            future.get_future().wait()
+        x.sum()  # at fault
+
+
+def test_reductions_that_cancel(world, ones, faulty):
+    group = dist.new_group(backend="gloo")
+    for _ in range(2):
+        op = dist.ReduceOp.MAX if faulty and world.rank else dist.ReduceOp.MIN
+        dist.all_reduce(torch.ones(4), op, group)  # at fault
 
 
 def test_changed(world, ones, faulty):
@@ -255,19 +305,20 @@ def test_changed_through_numpy(world, faulty):
 def test_freed(world, faulty):
     x, group = torch.ones(4), dist.new_group(backend="gloo")
     work = dist.all_gather([x * 0, x * 0], x, group, True)  # at fault
-    dist.barrier(group)  # On gloo this waits for the group's earlier calls.
+    while not STOCK_IS_COMPLETED(work):  # Or gloo would read what has been freed.
+        time.sleep(0.001)
     with in_flight(work, faulty):
         x.untyped_storage().resize_(0)
 
 
 def test_future_never_waited(world, ones, faulty):
     future = dist.all_reduce(ones(4), async_op=True).get_future()  # at fault
-    dist.barrier() if faulty else future.wait()
+    faulty or future.wait()
 
 
 def test_never_waited(world, ones, faulty):
     work = dist.all_reduce(ones(4), async_op=True)  # at fault
-    dist.barrier() if faulty else work.wait()
+    faulty or work.wait()
 
 
 def test_tags(world, ones, faulty):
@@ -343,30 +394,13 @@ def test_threads(world, faulty):
     thread.join()
 
 
-def test_threads_with_a_lock(world, faulty):
-    group, lock = dist.new_group(backend="gloo"), threading.Lock()
-
-    def meet():
-        with lock:
-            dist.barrier(group)  # at fault
-
-    with concurrent.futures.ThreadPoolExecutor(1) as pool:
-        task = pool.submit(meet)
-        faulty or task.result()
-        meet()
-
-
-def test_threads_with_a_semaphore(world, faulty):
-    group, guard = dist.new_group(backend="gloo"), threading.Semaphore()
-
-    def meet():
-        with guard:
-            dist.barrier(group)  # at fault
-
-    meet()
-    (thread := threading.Thread(target=meet)).start()
-    time.sleep(0.05) if faulty else thread.join()
-    meet(), thread.join()
+def test_thread_that_comes_late(world, faulty):
+    group = dist.new_group(backend="gloo")
+    thread = threading.Timer(0, lambda: (time.sleep(0.1), dist.barrier(group)))  # at fault
+    thread.start()
+    faulty or thread.join()
+    dist.barrier(group)  # at fault
+    thread.join()
 
 
 def test_tasks_that_one_worker_happens_to_get(world, faulty):

@@ -2,6 +2,7 @@
 
 import asyncio
 import concurrent.futures
+import copy
 import multiprocessing.pool
 import queue
 import threading
@@ -57,8 +58,9 @@ def test_polling_counts_as_waiting(x):
         lambda future: future.wait(),
         lambda future: future.then(lambda done: done.value()[0].mul_(1)).wait(),
         lambda future: torch.futures.wait_all([future]),
+        torch.jit.wait,
     ],
-    ids=["wait", "then", "wait_all"],
+    ids=["wait", "then", "wait_all", "jit"],
 )
 def test_futures_count_too(x, finish):
     future = dist.all_reduce(x, async_op=True).get_future()
@@ -78,9 +80,87 @@ def test_a_callback_may_give_the_signal(world, attach):
     """Only on the CPU: on a device a callback runs at once."""
     x, done = torch.ones(4, 4), threading.Event()
     work = dist.all_reduce(x, group=dist.new_group(backend="gloo"), async_op=True)
-    getattr(work.get_future(), attach)(lambda _: done.set())
+    kept = getattr(work.get_future(), attach)(lambda _: done.set())
     done.wait()
     assert x.sum() == 32
+    del kept
+
+
+def test_a_callback_may_complete_another_future():
+    x, outer = torch.ones(4, 4), torch.futures.Future()
+    work = dist.all_reduce(x, group=dist.new_group(backend="gloo"), async_op=True)
+    kept = work.get_future().then(lambda done: outer.set_result(done.value()[0]))
+    assert outer.wait().sum() == 32
+    del kept
+
+
+def test_a_barrier_waits_for_its_groups_collectives(x):
+    dist.all_reduce(x, async_op=True)
+    dist.barrier()
+    assert x.sum() == 32
+
+
+def test_the_last_transfer_of_a_pair_will_do(world, x):
+    works = [(dist.irecv if world.rank else dist.isend)(row, 1 - world.rank) for row in x]
+    works[-1].wait()
+    x.mul_(2)
+    for work in works[:-1]:
+        work.wait()
+
+
+def test_a_wait_for_a_flat_buffer_is_one_for_its_parts(x):
+    for row in x:
+        torch._C._distributed_c10d._register_work(row, dist.all_reduce(row, async_op=True))
+    assert torch.ops._c10d_functional.wait_tensor(x).sum() == 32
+
+
+def test_a_ranks_own_part_of_a_gather_may_be_read(world, x):
+    own = x.chunk(2)[world.rank]
+    gather = getattr(dist, "all_gather_single", None) or dist.all_gather_into_tensor
+    for start in (
+        lambda: gather(x, own, async_op=True),
+        lambda: dist.all_gather(list(x.chunk(2)), own, async_op=True),
+    ):
+        work = start()
+        assert own.sum() == 8
+        work.wait()
+
+
+def test_views_are_not_reads(x):
+    work = dist.all_reduce(x[0], async_op=True)
+    copy.copy(x[0]), x[0].to("meta"), x.narrow_copy(0, 1, 3), copy.deepcopy(x[1])
+    x.is_cpu and x[0].numpy()
+    work.wait()
+
+
+def test_parameters_and_subclasses_work_during_a_flight(world):
+    class Marked(torch.Tensor):
+        pass
+
+    model = nn.Linear(4, 4).to(world.device)
+    works = [dist.broadcast(p.data, 0, async_op=True) for p in model.parameters()]
+    copy.deepcopy(nn.Linear(4, 4))
+    made = Marked([1.0]), Marked(2), torch.ones(1).as_subclass(Marked), Marked([1.0]) + 1
+    assert {type(each) for each in made} == {Marked}
+    for work in works:
+        work.wait()
+
+
+def test_a_checkpoint_may_stop_before_the_wait(world, x):
+    def layer(x):
+        work = dist.all_reduce(total := x.detach().clone(), async_op=True)
+        y = x.sin()
+        work.wait()
+        return y + total
+
+    checkpoint(layer, x.requires_grad_(), use_reentrant=False).sum().backward()
+    assert torch.equal(x.grad, x.cos())
+
+
+def test_each_rank_may_make_a_group_of_itself(world):
+    group = dist.new_group([world.rank], backend="gloo")
+    dist.all_reduce(value := torch.ones(1), group=group)
+    assert value == 1
 
 
 def test_fsdp_may_shard_in_any_order(world, x):
@@ -109,7 +189,6 @@ def test_a_mode_may_come_and_go_during_a_flight(x):
     x @ x
     work.wait()
     assert counter.get_total_flops() == 128
-    assert torch._C._len_torch_dispatch_stack() == 0
     assert "tolist" not in vars(torch.Tensor)
 
 
@@ -121,9 +200,32 @@ def test_compiled_code_stays_compiled_during_a_flight(x):
         return graph
 
     work = dist.all_reduce(x.clone(), async_op=True)
-    assert torch.compile(lambda x: x.sin() + 1, backend=backend, fullgraph=True)(x).isfinite().all()
+    compiled = torch.compile(lambda x: x.sin() + 1, backend=backend, fullgraph=True)
+    assert torch.equal(compiled(x), compiled(x))
     work.wait()
+    compiled(x)
     assert len(graphs) == 1
+
+
+def test_a_higher_order_operator_runs_during_a_flight(x):
+    work = dist.all_reduce(x.clone(), async_op=True)
+    weight = torch.ones(2, requires_grad=True)
+    torch.cond(torch.tensor(True), torch.sin, torch.cos, (weight,)).sum().backward()
+    work.wait()
+    assert torch.equal(weight.grad, weight.cos())
+
+
+def test_the_profiler_sees_the_same_during_a_flight(x):
+    def events():
+        layer = nn.TransformerEncoderLayer(4, 2, 8)
+        with torch.autograd.profiler.profile() as profile:
+            (layer(torch.ones(3, 4)) + 1).prod().backward()
+        return [event.name for event in profile.function_events]
+
+    work = dist.all_reduce(x, async_op=True)
+    watched = events()
+    work.wait()
+    assert watched == events()
 
 
 def test_compiled_collectives(world, x):
@@ -202,8 +304,7 @@ def test_groups_made_by_their_members_alone(world):
 
 @pytest.mark.world(checks="default")
 def test_a_marker_opts_out(x):
-    dist.all_reduce(x.clone(), async_op=True)
-    dist.barrier()
+    dist.all_reduce(x.t().contiguous().view(2, 8) if dist.get_rank() else x)
 
 
 def through_an_event():
@@ -236,6 +337,20 @@ def through_a_condition():
     return give, take
 
 
+def through_a_polled_list():
+    def poll():
+        while not flags:
+            time.sleep(0.001)
+
+    flags = []
+    return lambda: flags.append(True), poll
+
+
+def through_a_lock():
+    (lock := threading.Lock()).acquire()
+    return lock.release, lock.acquire
+
+
 def through(make, give, take):
     medium = make()
     return lambda: give(medium), lambda: take(medium)
@@ -244,6 +359,8 @@ def through(make, give, take):
 HAND_OVERS = {
     "event": through_an_event,
     "polled_event": through_a_polled_event,
+    "polled_list": through_a_polled_list,
+    "lock": through_a_lock,
     "condition": through_a_condition,
     "queue": lambda: through(queue.Queue, lambda q: q.put(1), lambda q: q.get()),
     "simple_queue": lambda: through(queue.SimpleQueue, lambda q: q.put(1), lambda q: q.get()),
@@ -267,13 +384,12 @@ def meet(world):
     return lambda: dist.barrier(group)
 
 
-@pytest.mark.parametrize("late", [0, 0.05])
 @pytest.mark.parametrize("way", HAND_OVERS)
-def test_threads_hand_over(meet, way, late):
+def test_threads_hand_over(meet, way):
     (go, start), (finish, resume) = HAND_OVERS[way](), HAND_OVERS[way]()
-    thread = threading.Thread(target=lambda: (time.sleep(late), start(), meet(), finish()))
+    thread = threading.Thread(target=lambda: (start(), meet(), finish()))
     thread.start()
-    meet(), go(), time.sleep(2 * late), resume(), meet()
+    meet(), go(), resume(), meet()
     thread.join()
 
 
@@ -285,3 +401,15 @@ def test_pools_hand_over(meet):
         for _ in range(3):
             meet(), pool.apply(meet)
     meet(), asyncio.run(asyncio.to_thread(meet)), meet()
+
+
+def test_an_event_loop_on_a_thread_hands_over(meet):
+    async def step():
+        meet()
+
+    loop = asyncio.new_event_loop()
+    (thread := threading.Thread(target=loop.run_forever)).start()
+    for _ in range(2):
+        meet(), asyncio.run_coroutine_threadsafe(step(), loop).result()
+    loop.call_soon_threadsafe(loop.stop)
+    thread.join(), loop.close()

@@ -1,5 +1,6 @@
 """The rules, the search for where callers part, and the trace, on calls that are written down."""
 
+import itertools
 import random
 from collections import Counter
 from dataclasses import replace
@@ -14,7 +15,9 @@ from pytest_distparallel.verdict.rules import order
 from pytest_distparallel.verdict.rules.checking import breaches
 from pytest_distparallel.verdict.rules.evidence import Evidence
 from pytest_distparallel.wire import lanes
-from pytest_distparallel.wire.calls import CALLBACK, History, Module, Operation, Sharding, Tally
+from pytest_distparallel.wire.calls import Module, Operation, Sharding, Tally
+from pytest_distparallel.wire.codec import encode
+from pytest_distparallel.wire.history import History
 from pytest_distparallel.wire.messages import SpanBegan, SpanEnded
 
 GROUPS = {"all": (0, 1, 2), "low": (0, 1), "high": (1, 2)}
@@ -29,6 +32,7 @@ def transfer(name, source, destination, parcel=("float32", [2], 8), group="all",
     ends = {"members": (source, destination), "peer": destination if name == "send" else source}
     parcels = {"sends" if name == "send" else "receives": [parcel], "nbytes": parcel[2]}
     lane = lanes.transfer_lane(group, 0, source, destination)
+    fields["signature"] = str(parcel[2])
     return collective(group, name=name, lane=lane, **ends, **parcels, **fields)
 
 
@@ -63,7 +67,7 @@ def titles(*ranks):
     ],
 )
 def test_the_two_ends_of_a_transfer(expected, by_default, at_all):
-    for word, fields in ((by_default, {}), (at_all, {"is_portable": True, "follows": {}})):
+    for word, fields in ((by_default, {}), (at_all, {"is_portable": True, "is_strict": True})):
         send = transfer("send", 0, 1, ("float32", [4], 16), **fields)
         found = titles([send], [transfer("recv", 0, 1, expected, **fields)])
         assert word in found and bool(word) == bool(found)
@@ -103,19 +107,25 @@ def test_models_are_told_apart_by_when_and_where_they_were_sharded(number, line,
     assert bool(found) == is_wrong
 
 
-@pytest.mark.parametrize(
-    ("thread", "follows", "is_wrong"),
-    [
-        ("", {"": 1}, False),
-        ("", {}, True),
-        ("t", {"": 1}, False),
-        ("t", {}, True),
-        ("t", None, False),
-        (CALLBACK, {}, False),
-    ],
-)
-def test_calls_of_two_threads(thread, follows, is_wrong):
-    assert bool(titles([collective(), collective(thread=thread, follows=follows)])) == is_wrong
+def test_a_journal_may_overlap_itself_and_end_in_a_torn_line():
+    first = encode(collective(issued=1, number=1, batch=1)).decode()
+    history = History.read([f"{first}c 1 2 2 2\n", 'c 1 2 2 2\nr 2\nc 1 3 2 3\nw 3 4 "a b"\nc 1 5'])
+    assert [(call.issued, call.number) for call in history.operations] == [(1, 1), (3, 2)]
+    assert history.waits == [("a b", 4, 3)]
+
+
+def test_a_cycle_that_is_allowed_hides_no_other():
+    def call(*ends):
+        return (
+            transfer(*ends, is_portable=True) if ends[1:] else collective(*ends, is_portable=True)
+        )
+
+    made = evidence(
+        [call("all"), call("low"), call("send", 0, 1), call("recv", 1, 0)],
+        [call("low"), call("all"), call("send", 1, 0), call("recv", 0, 1)],
+    )
+    for allowed, other in itertools.permutations(["group-order", "ungrouped-sends"]):
+        assert [breach.rule for breach in breaches(replace(made, allow=[allowed]))] == [other]
 
 
 def gets_stuck(ranks):

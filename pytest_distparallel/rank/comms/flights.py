@@ -75,6 +75,8 @@ class Flights:
         self._lock = threading.RLock()
         self._flights: dict[Call, _Flight] = {}
         self._by_storage: dict[int, dict[_Flight, None]] = {}
+        # In each lane, the number of the last call that was waited for.
+        self._last_waited: dict[str, int] = {}
         self._is_wanted = True
         self._thread = _Thread()
         self.watch = of_torch_access.AccessWatch(self._touch)
@@ -137,6 +139,7 @@ class Flights:
     def end(self, calls: Sequence[Call]) -> None:
         """The test has waited for these calls, or has learnt that they are complete."""
         if self._flights:
+            self._last_waited |= {call.operation.lane: call.operation.number for call in calls}
             self._end(f for f in self._behind(calls) if f not in self._thread.knows)
 
     def end_on_device(self) -> None:
@@ -174,7 +177,7 @@ class Flights:
         for flight in flights:
             if is_clean and self._is_strict and not flight.has_callback:
                 self._report(Race("never-waited", flight.call.operation))
-        self._flights, self._by_storage = {}, {}
+        self._flights, self._by_storage, self._last_waited = {}, {}, {}
         self._later_nodes.forget()
         self._adjust_watch()
 
@@ -229,7 +232,9 @@ class Flights:
                     claim.checksum = None
                 if not (by and flight.is_over_before(by)):
                     rule: Rule = "changed-in-flight" if is_written else "read-before-wait"
-                    self._report(Race(rule, flight.call.operation, action, callers.users_line()))
+                    made, site = flight.call.operation, callers.users_line()
+                    is_overtaken = self._last_waited.get(made.lane, 0) > made.number
+                    self._report(Race(rule, made, action, site, is_overtaken=is_overtaken))
 
     def _claims_at(
         self, tensor: torch.Tensor, address: int, is_written: bool, picks: bool

@@ -125,10 +125,10 @@ def group_members(evidence: Evidence) -> Iterator[Breach]:
             if lanes.is_roster(call.lane):
                 rosters.setdefault(call.lane, {}).setdefault(rank, call)
     for given in rosters.values():
-        # A group of one has no peer to confuse, and a mesh of one rank makes such a group.
-        named = [(rank, tuple(call.members)) for rank, call in given.items()]
-        wanted = {m for _, members in named if len(members) > 1 for m in members}
-        if len({members for r, members in named if members != (r,) or r in wanted}) > 1:
+        # Groups of one have no peer to confuse, and a mesh of one rank makes them. Beside a larger
+        # group, one writes over the address of that group's first rank, and gloo may hang.
+        are_alone = all(list(call.members) == [rank] for rank, call in given.items())
+        if len({tuple(call.members) for call in given.values()}) > 1 and not are_alone:
             yield Breach(
                 "group-members",
                 "ranks disagree on the members of a new group",

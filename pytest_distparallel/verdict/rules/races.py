@@ -2,11 +2,15 @@
 
 from __future__ import annotations
 
+import itertools
 from collections.abc import Iterator
 
 from pytest_distparallel.verdict.findings import Activity, Breach
 from pytest_distparallel.verdict.rules.evidence import Evidence, called
 from pytest_distparallel.wire.calls import Operation, Race
+from pytest_distparallel.wire.frames import Frame
+
+_MOST_FRAMES = 4
 
 # For each rule: the title, the second step, and the advice.
 _WORDS = {
@@ -38,6 +42,8 @@ def races(evidence: Evidence) -> Iterator[Breach]:
     for rank, found in evidence.races.items():
         for race in found:
             title, step, advice = _WORDS[race.rule]
+            if race.is_overtaken:
+                advice += " A later call was waited for, but this backend may end that one first."
             yield Breach(race.rule, title, {rank: _steps(race, step)}, advice)
 
 
@@ -48,7 +54,19 @@ def _steps(race: Race, step: str) -> tuple[Activity, ...]:
         return tuple(map(_on_its_thread, pair))
     if race.rule == "changed-in-flight" and not race.action:
         step = "and had changed its input by the time of the wait"
-    return called(race.operation, "started"), Activity(step.format(race.action), race.site)
+    started = called(race.operation, "started")
+    return (
+        started,
+        *_through_a_library(race.operation),
+        Activity(step.format(race.action), race.site),
+    )
+
+
+def _through_a_library(call: Operation) -> list[Activity]:
+    """The wait that is missing would then be the library's."""
+    frames = itertools.starmap(Frame, call.callers)
+    inner = itertools.takewhile(lambda frame: frame != call.site, frames)
+    return [Activity(f"  from {frame.function}", frame) for frame in inner][:_MOST_FRAMES]
 
 
 def _on_its_thread(call: Operation) -> Activity:

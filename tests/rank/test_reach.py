@@ -1,0 +1,95 @@
+"""What a callback or a thread could do, as its code and its variables show."""
+
+import functools
+import logging
+import os
+import queue
+import sys
+import threading
+import time
+from pathlib import Path
+
+import pytest
+import torch
+import torch.distributed as dist
+from inner_run import wait_for
+
+from pytest_distparallel.rank import reach
+
+X, EVENT, SEEN, FUTURE = torch.ones(1), threading.Event(), [], torch.futures.Future()
+
+
+def halve(tensor):
+    return torch.div(tensor, 2)
+
+
+def set_a_flag(_):
+    global FLAG
+    FLAG = True
+
+
+@pytest.mark.parametrize(
+    ("callback", "can_signal"),
+    [
+        (lambda done: done.value()[0].div_(len(X)), False),
+        (lambda done: X.copy_(halve(done.wait()[0])), False),
+        (lambda _: EVENT.set(), True),
+        (lambda _: SEEN.append(1), True),
+        (lambda _: FUTURE.set_result(1), True),
+        (lambda _: dist.send(X, 1), True),
+        (SEEN.append, True),
+        (queue.SimpleQueue().put, True),
+        (set_a_flag, True),
+        (functools.partial(lambda act, _: act(), EVENT.set), True),
+    ],
+)
+def test_callbacks(callback, can_signal):
+    assert reach.can_signal(callback) == can_signal
+
+
+class Monitor:
+    def __init__(self, hooks=()):
+        self.hooks, self.file = hooks, Path("alive")
+
+    def beat(self):
+        for hook in self.hooks:
+            hook()
+        self.file.write_text(f"{os.getpid()} at {time.time()}")
+
+
+def meetings():
+    yield dist.barrier()
+
+
+def imports():
+    import signal
+
+    signal.alarm(1)
+
+
+@pytest.mark.parametrize(
+    ("later", "is_harmless"),
+    [
+        (lambda: print("alive", flush=True), True),
+        (lambda: logging.getLogger().info("alive"), True),
+        (lambda: SEEN.append(time.monotonic()), True),
+        (Monitor().beat, True),
+        (Monitor([dist.barrier]).beat, False),
+        (lambda: Monitor([EVENT.set]).beat(), False),
+        (lambda: os._exit(1), False),
+        (lambda: getattr(dist, SEEN[0])(), False),
+        (functools.partial(list, meetings()), False),
+        (imports, False),
+    ],
+)
+def test_threads(later, is_harmless):
+    def beat(stop):
+        while not stop.wait(60):
+            later()
+
+    (thread := threading.Thread(target=beat, args=(stop := threading.Event(),))).start()
+    try:
+        wait_for(lambda: sys._current_frames()[thread.ident].f_code.co_name == "wait")
+        assert reach.only_keeps_time(sys._current_frames()[thread.ident]) == is_harmless
+    finally:
+        stop.set(), thread.join()
