@@ -36,7 +36,7 @@ _SHALLOW_COPY = copy.copy.__code__
 _BLIND = (
     *("new_", "sym_", "is_", "_has_", "size", "stride", "dim", "numel", "storage_offset"),
     *("result_type", "_unsafe_view", "unsafe_split", "unsafe_chunk", "record_stream"),
-    *("_assert_tensor_metadata"),
+    "_assert_tensor_metadata",
 )
 # Those that pick elements by index.
 _PICKING = (

@@ -28,6 +28,7 @@ from types import (
     MethodDescriptorType,
     MethodType,
     MethodWrapperType,
+    ModuleType,
     WrapperDescriptorType,
 )
 from typing import Any
@@ -57,6 +58,7 @@ _QUIET_MODULES = {
 }
 _QUIET_FUNCTIONS = {
     *("threading.Event.wait", "threading.Event.is_set", "threading.current_thread"),
+    *("threading.Event", "thread.allocate_lock", "thread.get_ident", "thread.lock"),
     *("posix.getpid", "posix.utime", "posix.stat", "posix.fsync", "posix.replace", "os.getenv"),
     *("builtins.open", "torch.distributed.distributed_c10d.get_rank"),
 }
@@ -127,12 +129,18 @@ class _Search:
         return not self._has_found
 
     def read(self, code: CodeType, module: dict[str, object]) -> Iterator[object]:
-        """The global variables that it uses."""
+        """The globals that it uses. Of a module such as `os`, only the part that it names."""
+        loaded: object = None
         for name, argument in _instructions(code):
             self._has_found |= name in self._banned
-            if name in ("LOAD_GLOBAL", "LOAD_NAME"):
-                yield module.get(argument, vars(builtins).get(argument))
-            elif name in ("LOAD_ATTR", "LOAD_METHOD", "LOAD_SUPER_ATTR"):
+            is_attribute = name in ("LOAD_ATTR", "LOAD_METHOD", "LOAD_SUPER_ATTR")
+            if is_attribute and type(loaded) is ModuleType and argument in vars(loaded):
+                loaded = vars(loaded)[argument]
+                continue
+            yield loaded
+            is_global = name in ("LOAD_GLOBAL", "LOAD_NAME")
+            loaded = module.get(argument, vars(builtins).get(argument)) if is_global else None
+            if is_attribute:
                 self._attributes.add(argument)
 
     def _beyond(self, value: Any) -> list[object]:

@@ -136,9 +136,12 @@ def generate(seed):
     for steps, names in zip(program, pending, strict=True):
         steps += [{"wait": name} for name in draw.sample(names, len(names))]
     # A rank that breaks off need not have waited, and pytest.xfail() excuses the one that calls it.
-    lone = {"read", "touch", "forget", "strided"}
+    lone = {"read", "touch", "forget"}
     is_in_none = [
-        not any(lone & step.keys() or step.get("peer", 0) is None for step in steps)
+        not any(
+            step.get("mistake") in lone or "strided" in step or step.get("peer", 0) is None
+            for step in steps
+        )
         for steps in program
     ]
     last = draw.choice([rank for rank in range(3) if is_in_none[rank]])

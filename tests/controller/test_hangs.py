@@ -7,7 +7,7 @@ from inner_run import Project, wait_for
 
 DEADLOCK = "deadlock: no rank can proceed"
 SCREEN = 40
-OPTIONS = "--dist-device=cpu", "--dist-world-size=2", "--dist-stall=0.1"
+OPTIONS = "--dist-device=cpu", "--dist-world-size=2", "--dist-stall=0.1", "--dist-timeout=90"
 STORIES = {
     "test_extra_call": (
         "last calls in the default group:...#6   all_reduce in log_metrics...in forward"
@@ -103,7 +103,11 @@ def test_a_deadlock_leads_with_its_cause_and_keeps_the_users_frames(project):
                 dist.all_reduce(x, group=dp)
         """
     )
-    text = project.run(*OPTIONS[::2], env={"PYTHONPATH": str(library)}).cases["test_it"].text
+    text = (
+        project.run(*OPTIONS[:1], *OPTIONS[2:], env={"PYTHONPATH": str(library)})
+        .cases["test_it"]
+        .text
+    )
     _, first, second, behind, mesh, *_ = text.splitlines()
     assert re.match(r"  rank 3  waits in all_reduce #1 of the pp group", first)
     assert re.match(r"  rank 2  waits in recv #1 from rank 3", second)

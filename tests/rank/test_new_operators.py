@@ -49,7 +49,7 @@ def test_an_operator_with_no_group_is_left_alone():
 @pytest.mark.parametrize(("is_root", "is_filled"), [(True, False), (False, True)])
 def test_a_root_may_read_what_an_unknown_collective_has_in_place(is_root, is_filled):
     found = described("spread_", f"Tensor data, {GROUP}, int root_rank, bool async_op")
-    buffers = buffers_of(found, {"data": torch.ones(1)}, is_root)
+    buffers = buffers_of(found, {"data": torch.ones(1), "root_rank": 0}, rank=int(not is_root))
     assert (len(buffers.inputs), len(buffers.outputs)) == (1, is_filled)
 
 

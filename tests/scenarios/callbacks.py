@@ -6,6 +6,9 @@ import torch.distributed as dist
 from torch.distributed.algorithms.ddp_comm_hooks import default_hooks
 from torch.nn.parallel import DistributedDataParallel
 
+# The slow calls share one tensor, whose values do not matter.
+pytestmark = pytest.mark.world(allow=["changed-in-flight"])
+
 ATTACH = {
     "then": lambda future, callback: future.then(callback),
     "add_done_callback": lambda future, callback: future.add_done_callback(callback),

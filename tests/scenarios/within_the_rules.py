@@ -86,7 +86,7 @@ def test_a_callback_may_give_the_signal(world, attach):
     del kept
 
 
-def test_a_callback_may_complete_another_future():
+def test_a_callback_may_complete_another_future(world):
     x, outer = torch.ones(4, 4), torch.futures.Future()
     work = dist.all_reduce(x, group=dist.new_group(backend="gloo"), async_op=True)
     kept = work.get_future().then(lambda done: outer.set_result(done.value()[0]))

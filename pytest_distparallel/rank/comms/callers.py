@@ -36,7 +36,8 @@ class Caller:
 
     def fields(self) -> dict[str, Any]:
         """What an Operation keeps of it."""
-        kept = {"site": self.site, "callers": tuple(self.lines), "module": self.module}
+        site = self.site or (Frame(*self.lines[0]) if self.lines else None)
+        kept = {"site": site, "callers": tuple(self.lines), "module": self.module}
         return kept | {"thread": self.thread}
 
 

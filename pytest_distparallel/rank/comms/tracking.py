@@ -239,7 +239,7 @@ class Tracker:
                 operator, arguments, buffers, is_portable, self._spec.follows_rewrite
             )
             operation |= {"is_strict": True, "is_portable": is_portable}
-            operation["site"] = caller.site or origin()
+            operation["site"] = caller.site or origin() or operation["site"]
             if len(group.members) > 1 and self._threads.has_company():
                 self._threads.arrive(Operation(0, number=0, **operation))
         # gloo fills the output of such a call only inside its wait().
