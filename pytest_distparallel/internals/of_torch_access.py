@@ -22,7 +22,7 @@ from pytest_distparallel.internals.torch_originals import torch
 # Whether a tensor is written, and whether perhaps only some of its elements are touched.
 Access = tuple[real_torch.Tensor, bool, bool]
 
-# It comes before autograd, and after the key at which modes and subclasses note a thread's keys.
+# It comes before autograd, modes and subclasses, and right after PythonTLSSnapshot.
 _KEY_NAME = "DeferredInit"
 # These read a tensor's memory without any operator, or with more of it than they need.
 _READERS = {
@@ -186,8 +186,7 @@ class AccessWatch:
         """The kernel of each operator."""
         __tracebackhide__ = True
         with torch._C._ExcludeDispatchKeyGuard(self._keys):
-            # A mode comes back here with what it really runs, and a tracing one touches no data.
-            if not torch._C._len_torch_dispatch_stack():
+            if torch._C._get_dispatch_mode(torch._C._TorchDispatchModeKey.FAKE) is None:
                 self._observer(operator.name, operator.accesses(args, kwargs))
             for place, _, _ in operator.roles:
                 if place < len(args) and isinstance(args[place], _NUMBERS):
@@ -263,10 +262,19 @@ class _Operator:
         ]
 
 
-def _tensors(value: object) -> Iterator[real_torch.Tensor]:
-    for element in value if isinstance(value, list | tuple) else (value,):
-        if isinstance(element, torch.Tensor):
-            yield element
+def _tensors(value: Any) -> Iterator[real_torch.Tensor]:
+    """With those inside a DTensor, for one, since torch turns our key off for a subclass's code."""
+    if type(value) is torch.Tensor:
+        yield value
+    elif isinstance(value, list | tuple):
+        for element in value:
+            yield from _tensors(element)
+    elif hasattr(type(value), "__tensor_flatten__"):
+        with unobserved():
+            inner = [getattr(value, name) for name in value.__tensor_flatten__()[0]]
+        yield from _tensors(inner)
+    elif isinstance(value, torch.Tensor):
+        yield value
 
 
 def storage_address(tensor: real_torch.Tensor) -> int:

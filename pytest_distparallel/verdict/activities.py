@@ -38,7 +38,9 @@ class Narrator:
     def place(self, frame: Frame) -> str:
         inside = frame.file.startswith(self.directory + os.sep)
         file = os.path.relpath(frame.file, self.directory) if inside else frame.file
-        return f"{file.rpartition('-packages/')[2]}:{frame.line}"
+        if not (inside and frame.owner == "user"):
+            file = file.rpartition("-packages/")[2]
+        return f"{file}:{frame.line}"
 
     def earlier_tests(self, tests: Sequence[str], current: str) -> str:
         """For a failure on ranks that have been used before."""

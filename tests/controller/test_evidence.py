@@ -116,7 +116,7 @@ def test_in_any_folder_and_with_torch_outside_site_packages(project):
         "    work = dist.all_reduce(x := torch.ones(1), async_op=True)\n"
         "    x.sum(), work.wait()\n"
         "def test_hang(world):\n"
-        "    loss = DDP(torch.nn.Linear(1, 1))(torch.ones(1))\n"
+        "    loss = (model := DDP(torch.nn.Linear(1, 1)))(torch.ones(1))\n"
         "    world.rank or loss.backward()\n"
     )
     run = project.run(*OPTIONS, str(folder / "check_it.py"), env={"PYTHONPATH": str(checkout)})

@@ -7,7 +7,7 @@ from torch.distributed.algorithms.ddp_comm_hooks import default_hooks
 from torch.nn.parallel import DistributedDataParallel
 
 # The slow calls share one tensor, whose values do not matter.
-pytestmark = pytest.mark.world(allow=["changed-in-flight"])
+pytestmark = pytest.mark.world(allow=["read-before-wait", "changed-in-flight"])
 
 ATTACH = {
     "then": lambda future, callback: future.then(callback),

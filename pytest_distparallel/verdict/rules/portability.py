@@ -7,7 +7,7 @@ from collections.abc import Iterator, Mapping
 
 from pytest_distparallel.rule_names import Rule
 from pytest_distparallel.verdict.findings import Activity, Breach
-from pytest_distparallel.verdict.rules.agreement import breach_of_part, is_byte_view, parts_of
+from pytest_distparallel.verdict.rules.agreement import breach_of_part, parts_of
 from pytest_distparallel.verdict.rules.evidence import Evidence, breach_by, called, ends_of
 from pytest_distparallel.wire import lanes
 from pytest_distparallel.wire.calls import Operation, Parcel
@@ -116,11 +116,10 @@ def shapes(evidence: Evidence) -> Iterator[Breach]:
 
 
 def _differ_in_shape(sent: Parcel, expected: Parcel) -> bool:
-    # Bytes of one shape may hold numbers of another.
-    is_view = sent[0] != expected[0] and is_byte_view(sent, expected)
-    differs = sent[2] == expected[2] and list(sent[1]) != list(expected[1])
+    # Bytes of one shape may hold numbers of another, and other formats break another rule.
+    differs = sent[0] == expected[0] and sent[2] == expected[2] and [*sent[1]] != [*expected[1]]
     # One number has no order to get wrong, and torch's pipelines receive a scalar in shape [1].
-    return differs and math.prod(sent[1]) > 1 and not is_view
+    return differs and math.prod(sent[1]) > 1
 
 
 def _differ_in_order(send: Operation, receive: Operation) -> bool:
@@ -130,7 +129,8 @@ def _differ_in_order(send: Operation, receive: Operation) -> bool:
 
 
 def _differing_shapes(calls: Mapping[int, Operation]) -> dict[int, str]:
-    if len({call.signature for call in calls.values()}) > 1:
+    is_strided = any(call.flaw and call.flaw.kind == "strided" for call in calls.values())
+    if is_strided or len({call.signature for call in calls.values()}) > 1:
         return {}
     by_size: dict[int, dict[int, list[str]]] = {}
     for rank, call in calls.items():
