@@ -7,15 +7,22 @@ kernels for a dispatch key that torch has no use for, and a thread has that key 
 from __future__ import annotations
 
 import copy
+import re
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import AbstractContextManager, suppress
 from dataclasses import dataclass
+from types import FunctionType
 from typing import Any
 
 import torch as real_torch
 
 from pytest_distparallel.internals.of_python import frame_at, watch_imports
-from pytest_distparallel.internals.of_torch import BACKWARD_FUNCTION, hide_from_compiler, unobserved
+from pytest_distparallel.internals.of_torch import (
+    BACKWARD_FUNCTION,
+    hide_from_compiler,
+    intercept_method,
+    unobserved,
+)
 from pytest_distparallel.internals.originals import functools, sys, threading
 from pytest_distparallel.internals.torch_originals import torch
 
@@ -30,20 +37,31 @@ _READERS = {
     "__repr__": "printing",
     "__reduce_ex__": "pickling",
     "__deepcopy__": "deepcopy",
+    # torch.tensor() takes the elements of a list so, with our key turned off.
+    "__float__": "float",
+    "__index__": "int",
 }
 _SHALLOW_COPY = copy.copy.__code__
 # Operators that look at no element, although their schemas do not say so.
 _BLIND = (
     *("new_", "sym_", "is_", "_has_", "size", "stride", "dim", "numel", "storage_offset"),
     *("result_type", "_unsafe_view", "unsafe_split", "unsafe_chunk", "record_stream"),
-    "_assert_tensor_metadata",
+    *("_assert_tensor_metadata", "_sparse_coo_tensor", "sparse_compressed_tensor"),
 )
-# Those that pick elements by index.
-_PICKING = (
-    *("index", "_index", "_unsafe_index", "gather", "scatter", "take", "put"),
-    *("masked_", "embedding"),
+# Of their `self` they need only the shape.
+_BACKWARD_BY_SHAPE = re.compile(r".*(pool|_pad)\dd(_with_indices)?_backward")
+# Those that read or write some elements of their first argument, by index.
+_PICKING = re.compile(
+    r"(_unsafe_)?index|index_select|gather|take|masked_select|_?embedding(_bag.*)?"
+    r"|(_?index|scatter|put|masked|embedding).*_"
 )
-_NUMBERS = int, float, complex, real_torch.SymInt, real_torch.SymFloat, real_torch.SymBool
+# Python gets a number in place of a tensor that torch has made from one, with these dtypes.
+_NUMBERS = {
+    **dict.fromkeys((bool, real_torch.SymBool), torch.bool),
+    **dict.fromkeys((int, real_torch.SymInt), torch.int64),
+    **dict.fromkeys((float, real_torch.SymFloat), torch.float64),
+    complex: torch.complex128,
+}
 
 
 def after_each_backward_pass(observer: Callable[[], None]) -> None:
@@ -95,7 +113,6 @@ class AccessWatch:
         self._below = torch._C._dispatch_keyset_full_after(self._key)
         self._thread, self._lock = _Thread(), threading.RLock()
         self._is_on = False
-        self._stock: dict[str, object] = {}
         self._libraries: list[real_torch.library.Library] = []
         hide_from_compiler(AccessWatch.run)
 
@@ -128,8 +145,14 @@ class AccessWatch:
         ops: Any = real_torch._ops
         compute = ops._compute_keyset
         ops._compute_keyset = lambda *arguments: compute(*arguments) - self._keys
+        intercept_method(real_torch._C._InferenceMode, "__exit__", self._leave_inference_mode)
         self._follow_compiler()
         watch_imports(lambda _: None, self._follow_compiler)
+
+    def _leave_inference_mode(self, proceed: Callable[[], None], *_: object) -> None:
+        """That puts back the keys which the thread had before."""
+        proceed()
+        self._set_key()
 
     def _follow_compiler(self) -> None:
         """Compiled code goes unwatched, as its guards see a thread's keys and would recompile."""
@@ -157,17 +180,19 @@ class AccessWatch:
         )
 
     def _patch_readers(self, on: bool) -> None:
-        for name, method in self._stock.items():
-            if method:
-                setattr(torch.Tensor, name, method)
-            else:
+        """A test may patch the same names, and undo that, at any time."""
+        for name in _READERS:
+            found: Any = vars(torch.Tensor).get(name)
+            stock = found.stock if getattr(found, "watch", None) is self else found
+            if on and isinstance(stock, FunctionType | None):
+                setattr(torch.Tensor, name, self._reader(name, stock))
+            elif stock is None and found is not None:
                 delattr(torch.Tensor, name)
-        self._stock = {name: vars(torch.Tensor).get(name) for name in _READERS if on}
-        for name in self._stock:
-            setattr(torch.Tensor, name, self._reader(name))
+            elif stock is not found:
+                setattr(torch.Tensor, name, stock)
 
-    def _reader(self, name: str) -> Callable[..., Any]:
-        method = getattr(torch.Tensor, name)
+    def _reader(self, name: str, stock: Any) -> Callable[..., Any]:
+        method = stock or getattr(torch.Tensor.__base__, name)
 
         @functools.wraps(method)
         def read(tensor: Any, *arguments: Any, **keywords: Any) -> Any:
@@ -180,21 +205,36 @@ class AccessWatch:
                 return method(tensor, *arguments, **keywords)
 
         hide_from_compiler(read)
+        vars(read).update(watch=self, stock=stock)
         return read
 
     def run(self, operator: _Operator, keys: Any, /, *args: Any, **kwargs: Any) -> Any:
         """The kernel of each operator."""
         __tracebackhide__ = True
+        if not self._is_on:
+            # Another thread has waited.
+            self._set_key()
         with torch._C._ExcludeDispatchKeyGuard(self._keys):
             if torch._C._get_dispatch_mode(torch._C._TorchDispatchModeKey.FAKE) is None:
                 self._observer(operator.name, operator.accesses(args, kwargs))
-            for place, _, _ in operator.roles:
-                if place < len(args) and isinstance(args[place], _NUMBERS):
-                    # Only this way in takes a number for a tensor. That key's fallback goes on.
-                    with unobserved():
-                        snapshot = torch._C.DispatchKey.PythonTLSSnapshot
-                        return operator.overload._op_dk(snapshot, *args, **kwargs)
+            places = [
+                p for p, _, _ in operator.roles if p < len(args) and type(args[p]) in _NUMBERS
+            ]
+            if places and torch._C._should_allow_numbers_as_tensors(operator.name):
+                # Only this way in makes such a tensor again. That key's fallback just goes on.
+                with unobserved():
+                    snapshot = torch._C.DispatchKey.PythonTLSSnapshot
+                    return operator.overload._op_dk(snapshot, *args, **kwargs)
+            if places:
+                args = tuple(
+                    _as_tensor(each) if p in places else each for p, each in enumerate(args)
+                )
             return operator.overload._handle.redispatch_boxed(keys & self._below, *args, **kwargs)
+
+
+def _as_tensor(number: Any) -> real_torch.Tensor:
+    with unobserved(), torch._C._DisableTorchDispatch():
+        return torch.scalar_tensor(number, dtype=_NUMBERS[type(number)], device="cpu")
 
 
 def _touching_operators() -> Iterator[_Operator]:
@@ -235,7 +275,12 @@ class _Operator:
     def touched(self) -> Sequence[tuple[int, str, bool]]:
         if torch.Tag.inplace_view in self.overload.tags:
             return ()
-        return [role for role in self.roles if role[2] or not self.name.endswith("_like")]
+        is_by_shape = self.name.endswith("_like") or _BACKWARD_BY_SHAPE.fullmatch(self.name)
+        return [role for role in self.roles if not (is_by_shape and role[1] == "self")]
+
+    @functools.cached_property
+    def picks(self) -> bool:
+        return bool(_PICKING.fullmatch(self.name))
 
     @functools.cached_property
     def view(self) -> Any:
@@ -254,9 +299,8 @@ class _Operator:
                 return [(args[0], False, True)]
             with suppress(RuntimeError, IndexError), unobserved(), torch.no_grad():
                 return [(part, False, False) for part in _tensors(self.view(*args, **kwargs))]
-        picks = self.name.startswith(_PICKING)
         return [
-            (tensor, is_written, picks)
+            (tensor, is_written, place == 0 and self.picks)
             for place, name, is_written in self.touched
             for tensor in _tensors(args[place] if place < len(args) else kwargs.get(name))
         ]

@@ -148,6 +148,7 @@ CHECKS = Feature(
         *_in("torch._C", "_get_schema/2 _dispatch_get_registrations_for_dispatch_key/1"),
         *_in("torch._C", "DispatchKey.PythonTLSSnapshot"),
         *_in("torch._C", "_get_dispatch_mode/1 _TorchDispatchModeKey.FAKE"),
+        *_in("torch._C", "_InferenceMode _should_allow_numbers_as_tensors/1"),
         *_in("torch._C", "Future.done Future.value wait _accelerator_synchronizeDevice"),
         *_in("torch._C", "_DispatchOperatorHandle.redispatch_boxed _autograd._profiler_enabled"),
         *_in("torch", "distributed._register_comm_hook distributed.Work.is_completed"),

@@ -12,9 +12,12 @@ import dis
 import functools
 import gc
 import inspect
+import logging
+import os
 import sys
 from collections import deque
 from collections.abc import Callable, Iterable, Iterator
+from logging.handlers import QueueHandler
 from types import (
     AsyncGeneratorType,
     BuiltinFunctionType,
@@ -34,6 +37,7 @@ from types import (
 from typing import Any
 
 from pytest_distparallel.internals import of_python
+from pytest_distparallel.internals.torch_originals import torch
 from pytest_distparallel.wire.owners import TELLS_CALLS_APART, owner_of
 
 _MOST_OBJECTS = 20_000
@@ -52,33 +56,49 @@ _PURE_BUILTINS = {
     *("sum", "tuple", "zip"),
 }
 _STORES = {"STORE_GLOBAL", "STORE_DEREF", "STORE_ATTR", "STORE_SUBSCR", "STORE_SLICE"}
+_STORES |= {name.replace("STORE", "DELETE") for name in _STORES}
+_PLACE_IN_A_GROUP = {"get_rank", "get_world_size", "rank", "size"}
 _QUIET_MODULES = {
     *("time", "datetime", "math", "random", "itertools", "collections"),
-    *("json", "logging", "pathlib", "posixpath", "genericpath", "io"),
+    *("json", "pathlib", "posixpath", "genericpath", "io"),
 }
 _QUIET_FUNCTIONS = {
     *("threading.Event.wait", "threading.Event.is_set", "threading.current_thread"),
     *("threading.Event", "thread.allocate_lock", "thread.get_ident", "thread.lock"),
     *("posix.getpid", "posix.utime", "posix.stat", "posix.fsync", "posix.replace", "os.getenv"),
-    *("builtins.open", "torch.distributed.distributed_c10d.get_rank"),
+    *("builtins.open", "posix.getcwd"),
 }
 _QUIET_CLASSES = ("list.", "dict.", "set.", "tuple.", "str.", "lock.", "RLock.")
 
 
-def can_signal(callback: Callable[..., object]) -> bool:
-    """Whether it could tell another thread that it has run. Arithmetic on tensors cannot."""
+def can_signal(callback: Callable[..., object], is_private: Callable[[Any], bool]) -> bool:
+    """Whether it could tell another thread that it has run, as arithmetic cannot.
+
+    `is_private` says of a tensor whether other threads must leave it alone anyway.
+    """
 
     def is_arithmetic(module: str, name: str) -> bool:
         is_torchs = f"{module}.".startswith("torch.") and "distributed" not in module
         return (is_torchs and "Future" not in name) or module == "math" or _is_pure(module, name)
 
-    return not _Search(is_arithmetic, _STORES).finds_nothing([callback])
+    def is_inert(value: object) -> bool:
+        if issubclass(type(value), torch.Tensor):
+            return is_private(value)
+        return not issubclass(type(value), list | set | dict | deque | bytearray)
+
+    return not _Search(is_arithmetic, _STORES, is_inert).finds_nothing([callback])
 
 
 def only_keeps_time(innermost: FrameType) -> bool:
     """Whether a thread can do no more than sleep, count, log and write files, until it ends."""
 
     def is_quiet(module: str, name: str) -> bool:
+        if module == "logging":
+            return all(map(_only_writes, _log_handlers()))
+        if module == "os" and name.startswith(
+            tuple(f"{kind.__name__}." for kind in type(os.environ).__mro__)
+        ):
+            return True
         if module.partition(".")[0] in _QUIET_MODULES or f"{module}.{name}" in _QUIET_FUNCTIONS:
             return True
         is_plain = module in ("builtins", "thread") and name.startswith(_QUIET_CLASSES)
@@ -99,7 +119,20 @@ def only_keeps_time(innermost: FrameType) -> bool:
     return frame is None and search.finds_nothing(values)
 
 
+def _log_handlers() -> list[logging.Handler]:
+    loggers = [logging.root, *logging.root.manager.loggerDict.values()]
+    return [handler for logger in loggers for handler in getattr(logger, "handlers", ())]
+
+
+def _only_writes(handler: logging.Handler) -> bool:
+    """A queue's handler wakes a thread, and the user's own may do anything."""
+    code = getattr(type(handler).emit, "__code__", None)
+    return not (code is None or _is_open(code) or isinstance(handler, QueueHandler))
+
+
 def _is_pure(module: str, name: str) -> bool:
+    if module.startswith("torch.") and name.rpartition(".")[2] in _PLACE_IN_A_GROUP:
+        return True
     return module == "builtins" and (
         name in _PURE_BUILTINS or name.endswith(("Error", "Exception"))
     )
@@ -110,7 +143,14 @@ def _is_open(code: CodeType) -> bool:
 
 
 class _Search:
-    def __init__(self, is_harmless: Callable[[str, str], bool], banned: Iterable[str]) -> None:
+    def __init__(
+        self,
+        is_harmless: Callable[[str, str], bool],
+        banned: Iterable[str],
+        is_inert: Callable[[object], bool] = lambda _: True,
+    ) -> None:
+        """They judge a function by its module and name, an instruction, and any other object."""
+        self._is_inert = is_inert
         self._is_harmless, self._banned = is_harmless, {"IMPORT_NAME", *banned}
         self._attributes: set[str] = set(_IMPLICIT)
         self._has_found = False
@@ -151,17 +191,17 @@ class _Search:
         if kind in (MethodType, classmethod, staticmethod):
             return [value.__func__, getattr(value, "__self__", None)]
         if kind is functools.partial:
-            return [value.func, value.args, value.keywords]
+            return [value.func, value.args, *value.keywords.values()]
         if kind is property:
             return [value.fget, value.fset]
         if kind is FunctionType and _is_open(value.__code__):
             cells = [_content(cell) for cell in value.__closure__ or ()]
             used = self.read(value.__code__, value.__globals__)
-            return [*used, *cells, value.__defaults__, value.__kwdefaults__]
+            return [*used, *cells, value.__defaults__, *(value.__kwdefaults__ or {}).values()]
         if kind in _ROUTINES or (issubclass(kind, type) and not _is_open_class(value)):
             self._has_found |= not self._is_harmless(*_name_of(value))
             return []
-        self._has_found |= kind in _SUSPENDED
+        self._has_found |= kind in _SUSPENDED or not self._is_inert(value)
         names = set(self._attributes)
         if issubclass(kind, _CONTAINERS):
             names.difference_update(_IMPLICIT if kind in _CONTAINERS else ())
@@ -169,6 +209,7 @@ class _Search:
             ancestors = filter(_is_open_class, owner.__mro__)
             found = (item for each in ancestors for item in vars(each).items())
             names.update(n for n, v in found if n.startswith("__") and type(v) is FunctionType)
+            names -= {"__init__"} if owner is kind else set()
         beyond = [_attribute(value, name) for name in names]
         if issubclass(kind, _CONTAINERS):
             beyond += [each for each in gc.get_referents(value) if each is not kind]

@@ -35,7 +35,7 @@ def heart_of(
     positions = {r.rank: r.position for r in records if r.position and not r.exited}
     waits = deadlock.who_waits_for_whom(positions, stuck)
     recent = {record.rank: record.recent_calls for record in records}
-    oddity = knots.oddity_of(recent)
+    oddity = knots.oddity_of(recent, stuck)
     alike = fold(rows)
     first: dict[Activity, list[int]] = {}
     others: set[int] = set()
@@ -67,13 +67,14 @@ def _rows_of(
     waits: knots.Waits,
     oddity: Mapping[int, float],
 ) -> dict[Activity, list[int]]:
-    """With the ranks that wait in the same calls, and the finished ones that those wait for."""
-    ranks = {r for rank in knot & waits.keys() & rows.keys() for r in alike[rows[rank]]}
-    ranks |= (knot | set().union(*(waits.get(r, ()) for r in ranks))) & (rows.keys() - waits.keys())
+    """With the others that they wait for, if those are in the same calls or have finished."""
+    needed = knot.union(*(waits.get(rank, ()) for rank in knot))
+    ranks = needed & {r for rank in knot & waits.keys() & rows.keys() for r in alike[rows[rank]]}
+    ranks |= needed & (rows.keys() - waits.keys())
     folded = fold({rank: rows[rank] for rank in sorted(ranks)})
 
     def likelihood(row: Activity) -> tuple[float, ...]:
-        if len(folded) == 2 and len(alike) == 2:
+        if len(rows) == 2:
             return (row.site is None,)
         return -max(oddity[r] for r in folded[row]), row.site is not None, len(folded[row])
 

@@ -41,9 +41,11 @@ def _shortest_cycle(start: int, waits: Waits, oddity: Mapping[int, float]) -> se
 
 
 def lone_calls(recent: Mapping[int, Sequence[Operation]]) -> dict[int, Operation]:
-    """Each rank's first call of a kind, and from a stack, that no other rank has made."""
+    """Each rank's first collective of a kind, and from a stack, that no other rank has made."""
     firsts = {
-        rank: {_kind_of(call): call for call in reversed(calls) if call.number}
+        rank: {
+            _kind_of(call): call for call in reversed(calls) if call.number and call.peer is None
+        }
         for rank, calls in recent.items()
     }
     makers = Counter(kind for kinds in firsts.values() for kind in kinds)
@@ -55,22 +57,47 @@ def _kind_of(call: Operation) -> Route:
     return call.name, *route_of(call)[1:]
 
 
-def oddity_of(recent: Mapping[int, Sequence[Operation]]) -> dict[int, float]:
-    """How each rank stands out: by a call that is its alone, or by being out of step in a group."""
-    oddity = dict.fromkeys(recent, 0.0) | dict.fromkeys(lone_calls(recent), 1.0)
-    made: dict[str, dict[int, dict[int, object]]] = {}
-    members: dict[str, Sequence[int]] = {}
+def oddity_of(
+    recent: Mapping[int, Sequence[Operation]], stuck: Mapping[int, Operation]
+) -> dict[int, float]:
+    """How much each rank stands out, by a call that is its alone or by being out of step."""
+    oddity = dict.fromkeys(recent, 0.0)
+    for rank, call in lone_calls(recent).items():
+        oddity[rank] += 1 + (rank in stuck and _kind_of(stuck[rank]) == _kind_of(call))
+    kinds = {rank: [_kind_of(call) for call in calls] for rank, calls in recent.items()}
+    # For each lane of collectives and each number in it, where that call is among a rank's.
+    places: dict[str, dict[int, dict[int, int]]] = {}
+    starts: dict[str, dict[int, int]] = {}
     for rank, calls in recent.items():
-        for call in calls:
+        for place, call in enumerate(calls):
             if call.number and call.peer is None:
-                members[call.lane] = call.members
-                by_rank = made.setdefault(call.lane, {}).setdefault(call.number, {})
-                by_rank[rank] = _kind_of(call), call.signature
-    for lane, by_number in made.items():
-        for number in sorted(by_number):
-            ways = Counter(by_number[number].values())
-            if len(ways) > 1:
-                for rank, way in by_number[number].items():
-                    oddity[rank] += (ways[way] == 1) * (1 - 1 / len(members[lane]))
+                places.setdefault(call.lane, {}).setdefault(call.number, {})[rank] = place
+                starts[call.lane] = dict.fromkeys(recent.keys() & call.members, -1)
+    for lane, by_number in places.items():
+        for number, here in sorted(by_number.items()):
+            ways = {r: (kinds[r][place], recent[r][place].signature) for r, place in here.items()}
+            takers = Counter(ways.values())
+            before = by_number.get(number - 1, starts[lane] if number == 1 else {})
+            odd = [rank for rank, way in ways.items() if takers[way] == 1 and len(takers) > 1]
+            if odd := odd or _went_past(kinds, before, here):
+                for rank in odd:
+                    # Less than for a lone call, which has no other explanation.
+                    oddity[rank] += 0.9 / len(odd)
                 break
     return oddity
+
+
+def _went_past(
+    kinds: Mapping[int, Sequence[Route]], before: Mapping[int, int], here: Mapping[int, int]
+) -> list[int]:
+    """The ranks that did all that a peer did between two calls of a group, and then more."""
+    since = {rank: kinds[rank][place + 1 : here.get(rank)] for rank, place in before.items()}
+    arrived = [since[rank] for rank in here if rank in since]
+    shortest = min(arrived, key=len, default=None)
+    if shortest is None:
+        return []
+    return [
+        r
+        for r, own in since.items()
+        if len(own) > len(shortest) and own[: len(shortest)] == shortest
+    ]

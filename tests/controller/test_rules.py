@@ -30,6 +30,8 @@ BY_DEFAULT = {
     "test_read_through_an_earlier_view": READ,
     "test_read_through_a_dtensor": READ,
     "test_read_in_inference_mode": READ,
+    "test_read_after_inference_mode": READ,
+    "test_read_of_a_list_of_scalars": READ,
     "test_read_before_the_future": READ,
     "test_read_before_a_callbacks_future": f"{READ}...in sum",
     "test_read_before_collected_futures": READ,

@@ -71,6 +71,7 @@ TRIALS = """
 
     def test_each_in_a_process_of_its_own(pytestconfig):
         os.mkdir("site-packages")
+        sys.path.append(os.path.abspath("site-packages"))
         for source in json.loads(pathlib.Path("sources").read_text()):
             if os.fork() == 0:
                 watch = CollectionWatch()

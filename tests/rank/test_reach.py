@@ -1,7 +1,7 @@
 """What a callback or a thread could do, as its code and its variables show."""
 
 import functools
-import logging
+import logging.handlers
 import os
 import queue
 import sys
@@ -17,6 +17,7 @@ from inner_run import wait_for
 from pytest_distparallel.rank import reach
 
 X, EVENT, SEEN, FUTURE = torch.ones(1), threading.Event(), [], torch.futures.Future()
+OTHER = torch.zeros(1)
 
 
 def halve(tensor):
@@ -33,7 +34,10 @@ def set_a_flag(_):
     [
         (lambda done: done.value()[0].div_(len(X)), False),
         (lambda done: X.copy_(halve(done.wait()[0])), False),
+        (lambda done: done.value()[0] / dist.get_world_size(), False),
         (lambda _: EVENT.set(), True),
+        (lambda _: OTHER.fill_(1), True),
+        (lambda _: SEEN * 1, True),
         (lambda _: SEEN.append(1), True),
         (lambda _: FUTURE.set_result(1), True),
         (lambda _: dist.send(X, 1), True),
@@ -44,7 +48,7 @@ def set_a_flag(_):
     ],
 )
 def test_callbacks(callback, can_signal):
-    assert reach.can_signal(callback) == can_signal
+    assert reach.can_signal(callback, lambda tensor: tensor is X) == can_signal
 
 
 class Monitor:
@@ -73,6 +77,7 @@ def imports():
         (lambda: print("alive", flush=True), True),
         (lambda: logging.getLogger().info("alive"), True),
         (lambda: SEEN.append(time.monotonic()), True),
+        (lambda: os.environ.get("RANK"), True),
         (Monitor().beat, True),
         (Monitor([dist.barrier]).beat, False),
         (lambda: Monitor([EVENT.set]).beat(), False),
@@ -83,13 +88,27 @@ def imports():
     ],
 )
 def test_threads(later, is_harmless):
-    def beat(stop):
-        while not stop.wait(60):
-            later()
+    assert only_keeps_time(later) == is_harmless
 
-    (thread := threading.Thread(target=beat, args=(stop := threading.Event(),))).start()
+
+def test_a_log_handler_may_wake_a_thread(monkeypatch):
+    monkeypatch.setattr(logging.root, "handlers", [logging.handlers.QueueHandler(queue.Queue())])
+    assert not only_keeps_time(lambda: logging.info("alive"))
+
+
+def only_keeps_time(later):
+    class Heartbeat(threading.Thread):
+        def __init__(self):
+            super().__init__(daemon=True)
+            self.stop = threading.Event()
+
+        def run(self):
+            while not self.stop.wait(60):
+                later()
+
+    (thread := Heartbeat()).start()
     try:
         wait_for(lambda: sys._current_frames()[thread.ident].f_code.co_name == "wait")
-        assert reach.only_keeps_time(sys._current_frames()[thread.ident]) == is_harmless
+        return reach.only_keeps_time(sys._current_frames()[thread.ident])
     finally:
-        stop.set(), thread.join()
+        thread.stop.set(), thread.join()

@@ -158,6 +158,19 @@ def test_read_in_inference_mode(world, ones, faulty):
             x.to(torch.int64)  # at fault
 
 
+def test_read_after_inference_mode(world, ones, faulty):
+    with torch.inference_mode():
+        work = dist.all_reduce(x := ones(4), async_op=True)  # at fault
+    with in_flight(work, faulty):
+        x.sum()  # at fault
+
+
+def test_read_of_a_list_of_scalars(world, ones, faulty):
+    scalars = [ones(()), ones(())]
+    with in_flight(dist.all_gather(scalars, ones(()), async_op=True), faulty):  # at fault
+        torch.tensor(scalars)  # at fault
+
+
 def test_read_before_the_future(world, ones, faulty):
     x = ones(4)
     with in_flight(dist.all_reduce(x, async_op=True).get_future(), faulty):  # at fault

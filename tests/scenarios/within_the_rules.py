@@ -7,6 +7,7 @@ import multiprocessing.pool
 import queue
 import threading
 import time
+from unittest import mock
 
 import pytest
 import torch
@@ -144,6 +145,15 @@ def test_parameters_and_subclasses_work_during_a_flight(world):
     assert {type(each) for each in made} == {Marked}
     for work in works:
         work.wait()
+
+
+def test_traced_functions_and_mocks_work_during_a_flight(x):
+    traced = torch.jit.trace(lambda x: x * 2 + 3, torch.ones(1))
+    with mock.patch.object(torch.Tensor, "tolist", lambda _: "mocked"):
+        work = dist.all_reduce(x, async_op=True)
+    assert traced(torch.ones(1)) == traced(torch.ones(1)) == 5
+    work.wait()
+    assert x[0].tolist() == [2] * 4
 
 
 def test_a_checkpoint_may_stop_before_the_wait(world, x):

@@ -26,7 +26,7 @@ def describe(name, *data, is_rewritten, is_portable=True, **more):
     (operator,) = [each for each in c10d_operators() if each.name == name]
     names = (*operator.outputs, *operator.in_place, *operator.inputs)
     arguments = dict(zip(names, data, strict=True), **more)
-    buffers = buffers_of(operator, arguments, is_root=True)
+    buffers = buffers_of(operator, arguments | {"root_rank": 0}, rank=0)
     return layouts(operator, arguments, buffers, is_portable, is_rewritten)
 
 

@@ -1,8 +1,11 @@
 """Which ranks of a deadlock are its heart."""
 
-import pytest
+from dataclasses import replace
 
-from pytest_distparallel.verdict.knots import knots
+import pytest
+from sample_records import barrier
+
+from pytest_distparallel.verdict.knots import knots, oddity_of
 
 
 @pytest.mark.parametrize(
@@ -18,3 +21,17 @@ from pytest_distparallel.verdict.knots import knots
 )
 def test_the_shortest_cycle_through_the_oddest_rank_comes_first(waits, oddity, found):
     assert knots(waits, oddity) == found
+
+
+def test_a_rank_stands_out_by_a_call_of_its_own_or_one_that_it_skipped():
+    def calls(*names):
+        made = [barrier(0, 1, 2) for _ in names]
+        numbers = [names[: place + 1].count(name) for place, name in enumerate(names)]
+        return [
+            replace(call, issued=place, name=name, lane=name, number=number)
+            for place, (call, name, number) in enumerate(zip(made, names, numbers, strict=True))
+        ]
+
+    for theirs, own in (("ab", "ac"), ("ab", "aa"), ("a", "b")):
+        oddity = oddity_of({0: calls(*theirs), 1: calls(*own), 2: calls(*theirs)}, {})
+        assert max(oddity, key=oddity.get) == 1, (own, oddity)

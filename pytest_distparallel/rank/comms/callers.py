@@ -4,7 +4,8 @@ from __future__ import annotations
 
 from collections.abc import Iterator
 from dataclasses import dataclass, field
-from types import FrameType
+from itertools import dropwhile
+from types import CodeType, FrameType
 from typing import Any
 
 from pytest_distparallel.internals import of_python, of_torch, of_torch_wrappers
@@ -123,13 +124,14 @@ def acting_for() -> int:
     return ident
 
 
-def must_wait_itself() -> bool:
+def must_wait_itself(entry: CodeType) -> bool:
     """Whether a test or a library called the function of torch.distributed, and owes it a wait.
 
     torch's own code, such as DDP's, may wait where we cannot see. A checkpoint breaks off its
     recomputation at any line, and the forward pass has already shown what that code does.
+    `entry` is where the call left Python: a mode's frames may lie between that and here.
     """
-    for frame in _stack():
+    for frame in dropwhile(lambda frame: frame.f_code is not entry, _stack()):
         if (owner := owner_of(frame.f_code.co_filename)) in TELLS_CALLS_APART:
             return not (of_torch.is_in_backward_pass() and any(map(of_torch.recomputes, _stack())))
         if owner == "torch" and frame.f_globals.get("__name__") not in of_torch.API_WRAPPERS:

@@ -124,7 +124,8 @@ class Flights:
         operation = call.operation
         if operation.blocks or operation.name == "monitored_barrier" or not self._is_wanted:
             return
-        if not (self._thread.is_in_group_call and callers.must_wait_itself()):
+        entry = Flights._call_from_python.__code__
+        if not (self._thread.is_in_group_call and callers.must_wait_itself(entry)):
             return
         with of_torch.unobserved():
             claims = _claims_on(
@@ -155,7 +156,8 @@ class Flights:
         for flight in flights:
             self._compare(flight)
             flight.has_callback = True
-        can_tell = reach.can_signal(callback)
+        own = {claim.address for flight in flights for claim in flight.claims}
+        can_tell = reach.can_signal(callback, lambda t: of_torch_access.storage_address(t) in own)
 
         def run(future: Any) -> Any:
             __tracebackhide__ = True
