@@ -50,7 +50,7 @@ def on_cpu_and_sim(also_under):
     return [
         pytest.param(("cpu", "fork"), id="cpu-fork"),
         pytest.param(("sim", "fork"), id="sim-fork", marks=needs_sim),
-        pytest.param(("cpu", also_under), id=f"cpu-{also_under}", marks=pytest.mark.slow),
+        pytest.param(("cpu", also_under), id=f"cpu-{also_under}", marks=EXHAUSTIVE),
     ]
 
 

@@ -6,7 +6,7 @@ The timeout is left at its default, which is longer than these tests wait for a 
 import re
 
 import pytest
-from inner_run import COSTLY_START_METHODS, Project, marked_lines
+from inner_run import COSTLY_START_METHODS, EXHAUSTIVE, Project, marked_lines
 from needs import needs_subtests, needs_visible_reduction
 
 DEADLOCK = "deadlock: no rank can proceed"
@@ -87,7 +87,7 @@ def two(request, tmp_path_factory):
     return project.run("--dist-device=cpu", "--dist-world-size=2", "--dist-stall=0.2", method)
 
 
-@pytest.fixture(scope="module", params=["fork", pytest.param("forkserver", marks=pytest.mark.slow)])
+@pytest.fixture(scope="module", params=["fork", pytest.param("forkserver", marks=EXHAUSTIVE)])
 def four(request, tmp_path_factory):
     project = Project(tmp_path_factory.mktemp(request.param))
     project.copy("more_faults")

@@ -3,12 +3,12 @@
 import json
 
 import pytest
-from inner_run import each_start_method
+from inner_run import each_costly_start_method
 
 TWO = ("--dist-device=cpu", "--dist-world-size=2")
 
 
-@each_start_method
+@each_costly_start_method
 def test_coverage_sees_what_one_rank_ran_even_before_a_crash(project, method):
     project.write(
         library="""
@@ -101,7 +101,7 @@ def test_reruns_repeat_the_whole_world(project):
     assert counts == ["xxx", "xxx", "x"]
 
 
-@each_start_method
+@each_costly_start_method
 def test_shuffled_tests_and_hypothesis_keep_ranks_in_step(project, method):
     project.write(
         test_it="""

@@ -3,7 +3,7 @@
 import json
 
 import pytest
-from inner_run import START_METHODS
+from inner_run import COSTLY_START_METHODS
 from needs import needs_sim
 
 TWO = ("--dist-device=cpu", "--dist-world-size=2")
@@ -191,7 +191,7 @@ def test_any_plugin_can_be_named_as_a_bookkeeper(project):
     assert "--dist-bookkeeper=confest: no plugin of that name" in mistyped.output
 
 
-@pytest.mark.parametrize("way", [*START_METHODS, pytest.param("sim", marks=needs_sim)])
+@pytest.mark.parametrize("way", [*COSTLY_START_METHODS, pytest.param("sim", marks=needs_sim)])
 def test_allure_has_one_true_result_for_each_test(project, way):
     project.write(
         test_it="""

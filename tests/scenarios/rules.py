@@ -285,10 +285,10 @@ def test_read_after_a_barrier_of_another_group(world, ones, faulty):
 
 
 def test_read_after_many_calls(world, ones, faulty):
-    x, other = ones(4), dist.new_group()
+    x, other = ones(4), dist.new_group([world.rank], backend="gloo")
     with in_flight(dist.all_reduce(x, async_op=True), faulty):  # at fault
-        for future in [dist.all_reduce(ones(1), group=other, async_op=True) for _ in range(1100)]:
-            future.get_future().wait()
+        for work in [other.allreduce([torch.ones(1)]) for _ in range(1100)]:
+            work.get_future().wait()
         x.sum()  # at fault
 
 
