@@ -12,7 +12,7 @@ from collections.abc import Callable, Iterator, Sequence
 from contextlib import AbstractContextManager, suppress
 from dataclasses import dataclass
 from types import FunctionType
-from typing import Any
+from typing import Any, cast
 
 import torch as real_torch
 
@@ -56,7 +56,7 @@ _PICKING = re.compile(
     r"|(_?index|scatter|put|masked|embedding).*_"
 )
 # Python gets a number in place of a tensor that torch has made from one, with these dtypes.
-_NUMBERS = {
+_NUMBERS: dict[Any, real_torch.dtype] = {
     **dict.fromkeys((bool, real_torch.SymBool), torch.bool),
     **dict.fromkeys((int, real_torch.SymInt), torch.int64),
     **dict.fromkeys((float, real_torch.SymFloat), torch.float64),
@@ -108,9 +108,10 @@ class AccessWatch:
 
     def __init__(self, observer: Callable[[str, Sequence[Access]], None]) -> None:
         self._observer = observer
-        self._key: Any = torch._C._parse_dispatch_key(_KEY_NAME)
-        self._keys = torch._C.DispatchKeySet(self._key)
-        self._below = torch._C._dispatch_keyset_full_after(self._key)
+        key = cast("Any", torch._C._parse_dispatch_key(_KEY_NAME))
+        self._key = key
+        self._keys = torch._C.DispatchKeySet(key)
+        self._below = torch._C._dispatch_keyset_full_after(key)
         self._thread, self._lock = _Thread(), threading.RLock()
         self._is_on = False
         self._libraries: list[real_torch.library.Library] = []

@@ -11,7 +11,7 @@ import re
 from collections import Counter
 
 GROUPS = {"all": [0, 1, 2], "low": [0, 1], "high": [1, 2]}
-BATCH = 100
+BATCH = 50
 # Each mistake, the call that it needs, and the rule that it breaks.
 MISTAKES = {
     "format": ("transfer", "number-format"),

@@ -91,7 +91,7 @@ class Flights:
         wanted = _RULES if self._is_strict else _RULES - {"never-waited"}
         self._is_wanted = not wanted.issubset(rules)
 
-    def __contains__(self, call: Call) -> bool:
+    def __contains__(self, call: object) -> bool:
         return call in self._flights
 
     def _leave_to_parent(self) -> None:

@@ -205,7 +205,8 @@ class Responder:
         named = {
             ident
             for ident in able - {self._main}
-            if any(fnmatchcase(self._callers.name_of(ident) or "", p) for p in self._idle_names)
+            if (thread := of_python.listed_thread(ident))
+            if any(fnmatchcase(thread.name, pattern) for pattern in self._idle_names)
         }
         # One that ends would wake a thread that joins it.
         if named == able or any(place.is_joining for place in places.values()):

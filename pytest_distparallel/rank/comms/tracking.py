@@ -13,7 +13,6 @@ from typing import Any
 from pytest_distparallel import devices
 from pytest_distparallel.internals import (
     of_torch,
-    of_torch_access,
     of_torch_operators,
     of_torch_waits,
 )
@@ -30,11 +29,12 @@ from pytest_distparallel.rank.comms.flights import Flights
 from pytest_distparallel.rank.comms.futures import Futures
 from pytest_distparallel.rank.comms.group_creation import GroupCreation
 from pytest_distparallel.rank.comms.layouts import layouts
-from pytest_distparallel.rank.comms.ledger import WINDOW, Call, Ledger
+from pytest_distparallel.rank.comms.ledger import Call, Ledger
 from pytest_distparallel.rank.comms.races import Races
 from pytest_distparallel.rank.comms.reducer_waits import ReducerWaits
 from pytest_distparallel.rank.comms.stores import Stores
 from pytest_distparallel.rank.comms.thread_order import ThreadOrder
+from pytest_distparallel.rank.comms.works import Works
 from pytest_distparallel.rank.device_calls import aimed_at
 from pytest_distparallel.wire import lanes
 from pytest_distparallel.wire.calls import Operation, Race
@@ -54,11 +54,6 @@ class Tracker:
         self._ledger, self._callers, self._world, self._spec = ledger, callers, world, spec
         self._asynchronous, self._in_order = spec.asynchronous, spec.runs_in_order
         self._groups: weakref.WeakKeyDictionary[Any, Group | None] = weakref.WeakKeyDictionary()
-        # By address, so that a work that the test drops dies as it would without us.
-        self._by_work: dict[int, list[Call]] = {}
-        # The same for those that are too old to be there, but are still watched.
-        self._in_flight: dict[int, list[Call]] = {}
-        self._by_storage: dict[int, list[Call]] = {}
         self._batches = Batches()
         self._new_operators = of_torch_operators.NewOperators()
         # The last `batch_isend_irecv`, and the id of its first transfer.
@@ -66,10 +61,11 @@ class Tracker:
         self._reducer_waits = ReducerWaits(ledger)
         self._creation = GroupCreation(ledger, callers, world, may_shrink=bool(spec.may_die))
         self._delays = Delays(spec)
-        self._is_strict = spec.checks == "all"
+        is_strict = spec.checks == "all"
         self._races = Races(report)
-        self._flights = Flights(self._races.tell, self._is_strict)
-        self._threads = ThreadOrder(ledger, self._races.tell) if self._is_strict else None
+        self._flights = Flights(self._races.tell, is_strict)
+        self._threads = ThreadOrder(ledger, self._races.tell) if is_strict else None
+        self._works = Works(self._flights)
         self._is_draining = False
         self._futures = Futures(ledger, callers, world.rank, self._flights)
         self._main_stream = self._current_stream()
@@ -123,9 +119,7 @@ class Tracker:
     def finish(self, is_clean: bool) -> None:
         """`is_clean` unless the work failed or was skipped."""
         self._flights.finish(is_clean and self._ledger.broken == [])
-        self._by_work.clear()
-        self._in_flight.clear()
-        self._by_storage.clear()
+        self._works.clear()
         self._batches.forget()
 
     def drain_device(self) -> None:
@@ -186,7 +180,8 @@ class Tracker:
             self._batches.holds_back(process_group),
         )
         self._follow(call, result, is_async, is_held_back, caller.from_cpp)
-        self._note_tensors(call, [arguments[n] for n in (*operator.outputs, *operator.in_place)])
+        results = [arguments[name] for name in (*operator.outputs, *operator.in_place)]
+        self._works.add_results(call, tensors_in(results))
         if self._spec.is_traced and caller.module and caller.module.wrapper == "DDP":
             self._reducer_waits.trace(call)
         return result
@@ -283,25 +278,8 @@ class Tracker:
                 self._ledger.note_error(calls, error)
             raise
         if work is not None:
-            self._remember(work, calls)
+            self._works.add(work, calls)
         return work
-
-    def _remember(self, work: dist.Work, calls: list[Call]) -> None:
-        address = of_torch.address_of(work)
-        # A work that nobody waits for in Python leaves its entry behind, so the oldest go.
-        self._forget(address)
-        self._by_work[address] = calls
-        if len(self._by_work) > WINDOW:
-            oldest = self._by_work.pop(address := next(iter(self._by_work)), [])
-            if any(call in self._flights for call in oldest):
-                self._in_flight[address] = oldest
-
-    def _forget(self, address: int) -> list[Call] | None:
-        return self._by_work.pop(address, None) or self._in_flight.pop(address, None)
-
-    def _calls_of(self, work: dist.Work) -> list[Call]:
-        address = of_torch.address_of(work)
-        return self._by_work.get(address) or self._in_flight.get(address, [])
 
     def _follow(
         self, call: Call, result: Any, async_op: bool, is_held_back: bool, from_cpp: bool
@@ -311,25 +289,15 @@ class Tracker:
         work = None if boxed is None or is_held_back else dist.Work.unbox(boxed)
         if work is not None:
             # An operator that is built from others may hand on the work of one of them.
-            known = self._calls_of(work)
+            known = self._works.calls_of(work)
             inner = [each for each in known if each.operation.issued > call.operation.issued]
-            self._remember(work, [call, *inner])
+            self._works.add(work, [call, *inner])
         if boxed is None or (work is None and not async_op):
             self._flights.end([call])
             self._settle(call)
         elif work is not None and from_cpp and call.streamed:
             # DDP waits in C++, by the end of the backward pass.
             self._ledger.settle(call, holds_up_later_calls=False)
-
-    def _note_tensors(self, call: Call, outputs: list[Any]) -> None:
-        """Functional collectives are waited for by their tensors."""
-        if len(self._by_storage) > WINDOW:
-            self._by_storage.clear()
-        for tensor in tensors_in(outputs):
-            address = of_torch_access.storage_address(tensor)
-            # A wait for a flat buffer is one for all the calls on its parts.
-            calls = [each for each in self._by_storage.get(address, ()) if each in self._flights]
-            self._by_storage[address] = [*calls[-WINDOW:], call]
 
     def _describe_group(self, group: dist.ProcessGroup) -> Group | None:
         if self._creation.renumbered:
@@ -340,16 +308,16 @@ class Tracker:
 
     def _wait(self, proceed: Callable[[], Any], work: dist.Work, *timeout: object) -> Any:
         __tracebackhide__ = True
-        calls = self._calls_of(work)
+        calls = self._works.calls_of(work)
         self._flights.end(calls)
         result = self._block(calls, any(timeout), proceed)
-        if self._forget(of_torch.address_of(work)) and calls[0].operation.peer == lanes.ANY_SOURCE:
+        if self._works.take(work) and calls[0].operation.peer == lanes.ANY_SOURCE:
             self._learn_source(calls[0], work)
         return result
 
     def _hand_out_future(self, proceed: Callable[[], Any], work: dist.Work) -> Any:
         __tracebackhide__ = True
-        calls, future = self._calls_of(work), proceed()
+        calls, future = self._works.calls_of(work), proceed()
         self._futures.add(future, calls)
         for call in calls:
             # On a device a future is complete at once, and a stream waits for its work unseen.
@@ -359,19 +327,17 @@ class Tracker:
 
     def _poll(self, proceed: Callable[[], Any], work: dist.Work) -> Any:
         if is_complete := proceed():
-            self._flights.end(self._calls_of(work))
+            self._flights.end(self._works.calls_of(work))
         return is_complete
 
     def _order_after(self, proceed: Callable[[], Any], work: dist.Work) -> Any:
         __tracebackhide__ = True
-        self._flights.end(self._calls_of(work))
+        self._flights.end(self._works.calls_of(work))
         return proceed()
 
     def _wait_for_tensors(self, proceed: Callable[[], Any], arguments: dict[str, Any]) -> Any:
         __tracebackhide__ = True
-        addresses = map(of_torch_access.storage_address, tensors_in(next(iter(arguments.values()))))
-        found = (call for address in addresses for call in self._by_storage.pop(address, ()))
-        calls = list(dict.fromkeys(found))
+        calls = self._works.take_by_results(tensors_in(next(iter(arguments.values()))))
         self._flights.end(calls)
         return self._block(calls, False, proceed)
 
