@@ -48,6 +48,8 @@ _BLIND = (
     *("result_type", "_unsafe_view", "unsafe_split", "unsafe_chunk", "record_stream"),
     *("_assert_tensor_metadata", "_sparse_coo_tensor", "sparse_compressed_tensor"),
 )
+# What is aliased and not written, as in `Tensor(a) self`, only gets a view.
+_TAKES_DATA = re.compile(r"Tensor(?!\([^!)]*\))")
 # Of their `self` they need only the shape.
 _BACKWARD_BY_SHAPE = re.compile(r".*(pool|_pad)\dd(_with_indices)?_backward")
 # Those that read or write some elements of their first argument, by index.
@@ -248,16 +250,10 @@ def _touching_operators() -> Iterator[_Operator]:
         namespace, _, name = full_name.partition("::")
         if namespace != "aten" or qualified in composite or name.startswith(_BLIND):
             continue
-        schema = native._get_schema(full_name, overload)
-        roles = [
-            (place, argument.name, argument.alias_info is not None)
-            for place, argument in enumerate(schema.arguments)
-            # What is aliased and not written only gets a view.
-            if argument.alias_info is None or argument.alias_info.is_write
-            if "Tensor" in str(argument.type)
-        ]
-        if roles:
-            yield _Operator(qualified, name, overload or "default", roles)
+        # By its text, since each new rank would take a tenth of a second to look at the arguments.
+        arguments, _, _ = str(native._get_schema(full_name, overload)).rpartition(") -> ")
+        if _TAKES_DATA.search(arguments.partition("(")[2]):
+            yield _Operator(qualified, name, overload or "default")
 
 
 @dataclass
@@ -265,8 +261,16 @@ class _Operator:
     qualified: str
     name: str
     overload_name: str
-    # The arguments that hold its data: their places, their names, and whether it writes.
-    roles: Sequence[tuple[int, str, bool]]
+
+    @functools.cached_property
+    def roles(self) -> Sequence[tuple[int, str, bool]]:
+        """The arguments that hold its data: their places, their names, and whether it writes."""
+        return [
+            (place, argument.name, argument.alias_info is not None)
+            for place, argument in enumerate(self.overload._schema.arguments)
+            if argument.alias_info is None or argument.alias_info.is_write
+            if "Tensor" in str(argument.type)
+        ]
 
     @functools.cached_property
     def overload(self) -> Any:

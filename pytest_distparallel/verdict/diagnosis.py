@@ -116,7 +116,7 @@ def _tell_deadlock(
         if breach.rule == "call-mismatch" and is_shown:
             paired = "These calls are paired with one another, and the ranks disagree on them."
             longrepr.tell(f"{paired} [{breach.rule}]")
-        elif not (breach.rule == "call-mismatch" and cause):
+        else:
             _tell_breaches(longrepr, [breach], (), narrator)
     for text in standstill.story(records, [stuck[r] for r in heart.ranks if r in stuck], narrator):
         longrepr.tell(text)
