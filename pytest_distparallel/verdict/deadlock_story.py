@@ -74,7 +74,8 @@ def _rows_of(
     folded = fold({rank: rows[rank] for rank in sorted(ranks)})
 
     def likelihood(row: Activity) -> tuple[float, ...]:
-        if len(rows) == 2:
+        # Two rows that tell of all ranks are read at a glance, and best with the call first.
+        if len(folded) == 2 and ranks == rows.keys() and (len(ranks) == 2 or ranks - waits.keys()):
             return (row.site is None,)
         return -max(oddity[r] for r in folded[row]), row.site is not None, len(folded[row])
 

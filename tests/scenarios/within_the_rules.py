@@ -59,7 +59,8 @@ def test_polling_counts_as_waiting(x):
         lambda future: future.wait(),
         lambda future: future.then(lambda done: done.value()[0].mul_(1)).wait(),
         lambda future: torch.futures.wait_all([future]),
-        torch.jit.wait,
+        # What torch.jit.wait calls, in the releases that have it.
+        lambda future: torch._C.wait(future),
     ],
     ids=["wait", "then", "wait_all", "jit"],
 )
@@ -148,7 +149,9 @@ def test_parameters_and_subclasses_work_during_a_flight(world):
 
 
 def test_traced_functions_and_mocks_work_during_a_flight(x):
-    traced = torch.jit.trace(lambda x: x * 2 + 3, torch.ones(1))
+    # torch 2.16 has no TorchScript.
+    trace = getattr(torch.jit, "trace", lambda function, _: function)
+    traced = trace(lambda x: x * 2 + 3, torch.ones(1))
     with mock.patch.object(torch.Tensor, "tolist", lambda _: "mocked"):
         work = dist.all_reduce(x, async_op=True)
     assert traced(torch.ones(1)) == traced(torch.ones(1)) == 5

@@ -117,7 +117,8 @@ class Flights:
         """Before a launch: its tensors may be another call's."""
         if self._by_storage:
             accesses = [(tensor, True, False) for tensor in buffers.outputs]
-            accesses += [(tensor, False, False) for tensor in buffers.inputs]
+            written = set(map(id, buffers.outputs))
+            accesses += [(t, False, False) for t in buffers.inputs if id(t) not in written]
             self._touch(call.operation.name, accesses, call)
 
     def begin(self, call: Call, buffers: Buffers) -> None:

@@ -17,13 +17,17 @@ class Races:
 
     def begin(self, allow: Collection[str]) -> None:
         self._allow = allow
-        self._sites: set[object] = set()
+        self._calls: set[int] = set()
+        self._places: set[object] = set()
         self._told: Counter[str] = Counter()
 
     def tell(self, race: Race) -> None:
-        """The first of each line that launches; the rest follow from it."""
-        is_new = race.operation.site not in self._sites and self._told[race.rule] < _MOST_OF_A_RULE
-        if is_new and race.rule not in self._allow:
-            self._sites.add(race.operation.site)
+        """The first of each call, and of each rule at a line that launches; the rest follow."""
+        call, place = race.operation.issued, (race.rule, race.operation.site)
+        if race.rule in self._allow or call in self._calls:
+            return
+        self._calls.add(call)
+        if place not in self._places and self._told[race.rule] < _MOST_OF_A_RULE:
+            self._places.add(place)
             self._told[race.rule] += 1
             self._send(race)
