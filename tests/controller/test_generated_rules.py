@@ -156,6 +156,8 @@ def check(program, mistakes, case):
     assert found <= planted and bool(found) == bool(planted)
     # gloo hangs at a wrong root, and so may not get to another mistake.
     is_hidden = "root" in mistakes or (CYCLES & {*mistakes} and {*mistakes} <= HIDE_CYCLES)
+    # Beside a receive from any source, nothing says which transfers NCCL would pair.
+    is_hidden = is_hidden or {*mistakes} == {"tags", "any_source"}
     assert is_hidden or found == planted
 
 
