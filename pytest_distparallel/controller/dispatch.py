@@ -261,7 +261,7 @@ def _wants_rerun(item: pytest.Item, attempt: Attempt, attempts: int) -> bool:
     if attempt.verdict.outcome != "failed" or not attempt.records:
         return False
     causes = attempt.verdict.causes or [Cause(as_text(item, attempt.verdict))]
-    return should_rerun(item, attempts, [(cause.text, cause.raised) for cause in causes])
+    return should_rerun(item, attempts, causes)
 
 
 def _must_leave_own_scopes(item: pytest.Item, nextitem: pytest.Item | None) -> bool:

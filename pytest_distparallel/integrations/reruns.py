@@ -9,11 +9,11 @@ from typing import Any
 
 import pytest
 
+from pytest_distparallel.verdict.judging import Cause
 
-def should_rerun(
-    item: pytest.Item, attempts: int, causes: Sequence[tuple[str, Sequence[str]]]
-) -> bool:
-    """After a failed attempt, and its delay. Each cause has a text and its exception's classes."""
+
+def should_rerun(item: pytest.Item, attempts: int, causes: Sequence[Cause]) -> bool:
+    """After a failed attempt, and its delay."""
     plugin: Any = item.config.pluginmanager.get_plugin("rerunfailures")
     if plugin is None or attempts > (plugin.get_reruns_count(item) or 0):
         return False
@@ -27,12 +27,12 @@ def should_rerun(
     def matches(name: str) -> list[bool]:
         return [
             any(
-                pattern.__name__ in raised
+                pattern.__name__ in cause.raised
                 if isinstance(pattern, type)
-                else re.search(pattern, text)
+                else re.search(pattern, cause.text)
                 for pattern in patterns(name)
             )
-            for text, raised in causes
+            for cause in causes
         ]
 
     # One rank's flaky error must not buy another rank's bug a second chance.

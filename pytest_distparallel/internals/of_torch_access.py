@@ -23,6 +23,7 @@ from pytest_distparallel.internals.of_torch import (
     intercept_method,
     unobserved,
 )
+from pytest_distparallel.internals.of_torch_operators import overload_of
 from pytest_distparallel.internals.originals import functools, sys, threading
 from pytest_distparallel.internals.torch_originals import torch
 
@@ -217,7 +218,7 @@ class AccessWatch:
         if not self._is_on:
             # Another thread has waited.
             self._set_key()
-        with torch._C._ExcludeDispatchKeyGuard(self._keys):
+        with self.paused():
             if torch._C._get_dispatch_mode(torch._C._TorchDispatchModeKey.FAKE) is None:
                 self._observer(operator.name, operator.accesses(args, kwargs))
             places = [
@@ -274,7 +275,7 @@ class _Operator:
 
     @functools.cached_property
     def overload(self) -> Any:
-        return getattr(getattr(torch.ops.aten, self.name), self.overload_name)
+        return overload_of("aten", self.qualified.removeprefix("aten::"))
 
     @functools.cached_property
     def touched(self) -> Sequence[tuple[int, str, bool]]:

@@ -100,10 +100,10 @@ def _schemas(namespace: str) -> Iterator[tuple[str, Any]]:
     for qualified in sorted(torch._C._dispatch_get_all_op_names()):
         if qualified.startswith(f"{namespace}::"):
             name = qualified.partition("::")[2]
-            yield name, _overload(namespace, name)._schema
+            yield name, overload_of(namespace, name)._schema
 
 
-def _overload(namespace: str, name: str) -> Any:
+def overload_of(namespace: str, name: str) -> Any:
     packet, _, overload = name.partition(".")
     return getattr(getattr(getattr(torch.ops, namespace), packet), overload or "default")
 
@@ -149,7 +149,7 @@ def intercept_operator(
     switched off, so the observer sees each real call once, from Python or from C++. Trailing
     arguments that have their default value are left out.
     """
-    operator = _overload(namespace, name)
+    operator = overload_of(namespace, name)
     names = [argument.name for argument in operator._schema.arguments]
     below = torch._C._dispatch_keyset_full_after(torch._C.DispatchKey.BackendSelect)
 

@@ -97,7 +97,7 @@ def _tell_deadlock(
     heart, stuck = heart_of(records, rows, ending.stuck, narrator), ending.stuck
     # Calls in a wrong order are the deadlock itself. Any other breach is likely to be its cause.
     itself = "ungrouped-sends", "group-order", "call-mismatch"
-    cause = next((f"; {_headline(b)}" for b in breaches if b.rule not in itself), "")
+    cause = next((f"; {b.headline}" for b in breaches if b.rule not in itself), "")
     site = next((rows[rank].site for rank in heart.ranks if rows[rank].site), None)
     longrepr.headline(DEADLOCK + cause, site)
     longrepr.tell(f"{DEADLOCK}\n{heart.text}")
@@ -190,15 +190,11 @@ def _tell_breaches(
 ) -> None:
     for breach in breaches[: None if narrator.is_verbose else _MOST_BREACHES]:
         steps = breach.steps[min(breach.steps)]
-        longrepr.headline(_headline(breach), steps[-1].site or steps[0].site)
+        longrepr.headline(breach.headline, steps[-1].site or steps[0].site)
         advice = textwrap.fill(f"{breach.advice} [{breach.rule}]", _WIDTH, break_on_hyphens=False)
         longrepr.tell(f"{breach.title}\n{narrator.steps(breach.steps)}\n{advice}")
         if breach.rule == "call-mismatch" or any(call.module for call in breach.paired.values()):
             longrepr.tell(_last_calls(records, breach.paired, narrator))
-
-
-def _headline(breach: Breach) -> str:
-    return f"{breach.title} [{breach.rule}]"
 
 
 def _is_about(breach: Breach, calls: Mapping[int, Operation]) -> bool:

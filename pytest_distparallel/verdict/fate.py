@@ -46,7 +46,7 @@ def decide(
     # After a pass, other harnesses go on whatever their ranks' books say.
     disorder = _absence(records) or (_drift(records) if failed or upkeep == "reset" else None)
     if verdict and failed:
-        in_step = disorder is None and _failed_in_step(records)
+        in_step = disorder is None and _hold_the_same_fixtures(records)
         if upkeep != "suite" or dismissal:
             reason = "the test failed as expected" if verdict.outcome == "xfailed" else FAILED
             return Fate("drain", reason, in_step)
@@ -86,8 +86,7 @@ def _drift(records: Sequence[RankRecord]) -> str | None:
     return None
 
 
-def _failed_in_step(records: Sequence[RankRecord]) -> bool:
-    """Whether they hold the same fixtures."""
+def _hold_the_same_fixtures(records: Sequence[RankRecord]) -> bool:
     return len({any(failure.when == "setup" for failure in r.failures) for r in records}) == 1
 
 

@@ -27,3 +27,7 @@ class Breach:
     advice: str
     # The calls, if they are paired with one another.
     paired: Mapping[int, Operation] = field(default_factory=dict)
+
+    @property
+    def headline(self) -> str:
+        return f"{self.title} [{self.rule}]"

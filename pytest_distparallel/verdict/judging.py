@@ -135,7 +135,7 @@ def _first_causes(found: blame.Blame, ending: Ending) -> list[Cause]:
     if ending.breaches:
         # Wrong numbers, an error or a crash may well have come of them.
         hang = f"{DEADLOCK}; " * (ending.kind == "deadlock")
-        return [Cause(f"{hang}{breach.title} [{breach.rule}]") for breach in ending.breaches]
+        return [Cause(hang + breach.headline) for breach in ending.breaches]
     return [
         *(Cause(f"rank {r} died: {describe_exit(d.status)}") for r, d in found.deaths.items()),
         *(Cause.of(failure) for _, failure in found.unexpected if not found.may_follow(failure)),

@@ -56,7 +56,7 @@ class _Flight:
 
     def is_over_after(self, call: Call) -> bool:
         is_later = call.operation.batch > self.call.operation.batch
-        return call is self.call or (is_later and order.ends_after(call.slot, self.call.slot))
+        return is_later and order.ends_after(call.slot, self.call.slot)
 
     def is_over_before(self, call: Call) -> bool:
         is_later = call.operation.batch > self.call.operation.batch

@@ -34,12 +34,12 @@ def mismatch_of(calls: Mapping[int, Operation]) -> Breach:
     return breach_by("call-mismatch", title, calls, advice)
 
 
-def is_byte_view(sent: Parcel, expected: Parcel) -> bool:
+def _is_byte_view(sent: Parcel, expected: Parcel) -> bool:
     return sent[2] == expected[2] and bool(_BYTES & {sent[0], expected[0]})
 
 
 def _differ_in_format(sent: Parcel, expected: Parcel) -> bool:
-    return sent[0] != expected[0] and sent[2] > 0 and not is_byte_view(sent, expected)
+    return sent[0] != expected[0] and sent[2] > 0 and not _is_byte_view(sent, expected)
 
 
 def transfer_formats(evidence: Evidence) -> Iterator[Breach]:
