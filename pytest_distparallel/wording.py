@@ -12,6 +12,7 @@ T = TypeVar("T")
 # Stored reports are read by these.
 DEADLOCK = "deadlock: no rank can proceed"
 TIMEOUT = "timeout: the test did not finish"
+_LONGEST_TEXT = 100
 
 
 def fold(by_rank: Mapping[int, T]) -> dict[T, list[int]]:
@@ -34,6 +35,19 @@ def name_ranks(ranks: Iterable[int]) -> str:
 
 def count(number: int, noun: str) -> str:
     return f"{number} {noun}{'' if number == 1 else 's'}"
+
+
+def excerpts(texts: Mapping[int, str]) -> dict[int, str]:
+    """Of long texts, the part around their first difference."""
+    if max(map(len, texts.values())) <= _LONGEST_TEXT:
+        return dict(texts)
+    columns = enumerate(itertools.zip_longest(*texts.values()))
+    start = max(next(i for i, letters in columns if len(set(letters)) > 1) - _LONGEST_TEXT // 2, 0)
+    end = start + _LONGEST_TEXT
+    return {
+        rank: "..." * bool(start) + text[start:end] + "..." * (len(text) > end)
+        for rank, text in texts.items()
+    }
 
 
 def label_lines(rank: int, text: str) -> str:

@@ -94,7 +94,8 @@ class World:
     def assert_same(self, value: object) -> None:
         """Collective. Raises WrongResult on every rank unless they all have exactly this value.
 
-        Takes tensors, modules, optimizers, plain values and nests of them.
+        Takes tensors, modules, optimizers, plain values and nests of them. Raises ValueError if
+        there is nothing to compare, as when no two ranks hold the same shard.
         """
         __tracebackhide__ = True
         from pytest_distparallel.tools.sameness import assert_same

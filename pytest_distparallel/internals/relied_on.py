@@ -59,6 +59,7 @@ def _on_instances(module: str, attributes: str, since: str = "0") -> list[Name]:
 
 
 _C10D = "torch.distributed.distributed_c10d"
+_FLAT = "torch.distributed.fsdp._flat_param"
 _HARNESS = "torch.testing._internal.common_distributed"
 _SPLIT_SOURCE = Name(
     _C10D, "_get_split_source", arguments=1, optional_parameters=["requested_backend"]
@@ -195,6 +196,9 @@ PARITY = Feature(
         *_in("torch._decomp", "decomposition_table"),
         *_in("torch._higher_order_ops.flex_attention", "math_attention"),
         *_in("torch._library.custom_ops", "CustomOpDef"),
+        *_in("torch", "Tensor._base"),
+        *_on_instances(_FLAT, "_param_infos _params _shapes _shard_param_infos _training_state"),
+        *_on_instances("torch.distributed.fsdp._init_utils", "_handle"),
         *_in("torch.utils._python_dispatch", "_disable_current_modes/0"),
     ],
 )

@@ -14,7 +14,7 @@ from torch.distributed.tensor import DTensor
 
 from pytest_distparallel.parity.conclusion import CannotCompare
 from pytest_distparallel.parity.names import is_data_parallel
-from pytest_distparallel.parity.nests import tensors_in
+from pytest_distparallel.parity.values import tensors_in
 
 
 def group_of(group: object) -> dist.ProcessGroup | None:
@@ -26,6 +26,9 @@ def group_of(group: object) -> dist.ProcessGroup | None:
         f"group={group!r} is not a process group or a one-dimensional mesh that has this rank: "
         "make the Reference only on the group's own ranks"
     )
+
+
+FROM_SHARDED = "Reference.from_sharded(model, make_model, batch, loss_fn)"
 
 
 def validate(
@@ -44,18 +47,27 @@ def validate(
             f"compute_dtype={compute_dtype!r} is not a floating-point dtype such as torch.bfloat16"
         )
     if is_data_parallel(model):
-        raise CannotCompare("the model is already wrapped: make the Reference before DDP or FSDP")
+        raise CannotCompare(
+            "the model is already wrapped: make the Reference before DDP or FSDP, "
+            f"or use {FROM_SHARDED}"
+        )
     tensors = chain(
         model.named_parameters(),
         model.named_buffers(),
-        tensors_in(batch, "batch"),
+        tensors_in(batch, "batch", in_objects=False),
         () if truth is None else truth.named_parameters("truth"),
     )
     for name, tensor in tensors:
         if isinstance(tensor, DTensor):
-            raise CannotCompare(f"{name} is already sharded: make the Reference before sharding")
+            raise CannotCompare(
+                f"{name} is already sharded: make the Reference before sharding, "
+                f"or use {FROM_SHARDED}"
+            )
         if nn.parameter.is_lazy(tensor) or tensor.is_meta:
-            raise CannotCompare(f"{name} has no values yet: initialise it before the Reference")
+            raise CannotCompare(
+                f"{name} has no values yet: initialise it before the Reference, "
+                f"or shard and initialise it and then use {FROM_SHARDED}"
+            )
 
 
 def validate_trainer(

@@ -14,11 +14,11 @@ MOST_ROWS = 8
 
 
 class CannotCompare(ValueError):
-    """The check was called in a way that gives no answer. The model may still be right."""
+    """The check was misused, or is inconclusive. The model may still be right."""
 
 
 class WeakCheckWarning(UserWarning):
-    """The check passed, but for some tensors it would pass a real bug too."""
+    """The category of parity's warnings."""
 
 
 class NearTieWarning(WeakCheckWarning):
@@ -33,8 +33,10 @@ class Conclusion:
     kind: type[Exception] = WrongResult
     compared: bool = False
     """Whether the check got as far as comparing tensors."""
-    warnings: tuple[tuple[str, type[Warning]], ...] = ()
-    """Each is given by itself, so that a filter for one lets no other through."""
+    inconclusive: bool = False
+    """Whether it found no mismatch, but could have missed one."""
+    near_ties: str | None = None
+    """The warning of a check that followed some."""
 
     @classmethod
     def of(cls, error: Exception, doing: str) -> Conclusion:
@@ -49,15 +51,12 @@ class Conclusion:
     def with_note(self, note: str | None) -> Conclusion:
         return replace(self, message=f"{self.message}\n{note}") if note else self
 
-    def with_warning(self, message: str, kind: type[Warning] = WeakCheckWarning) -> Conclusion:
-        return replace(self, warnings=(*self.warnings, (message, kind))) if message else self
-
     def deliver(self) -> None:
         __tracebackhide__ = True
         if self.message is not None:
             raise self.kind(self.message)
-        for message, kind in self.warnings:
-            warnings.warn(message, kind, stacklevel=3)
+        if self.near_ties:
+            warnings.warn(self.near_ties, NearTieWarning, stacklevel=3)
 
 
 @dataclass(frozen=True)
@@ -71,6 +70,8 @@ class Row:
     allowed: float | None = None
     is_systematic: bool = False
     """The error has a form, such as one factor, that no flip of a near-tie gives it."""
+    subject: str = ""
+    """What allow_weak= calls it, where `name` says more than that."""
 
     @property
     def where(self) -> str:

@@ -8,9 +8,10 @@ from itertools import chain
 from typing import Any
 
 from torch import Tensor, nn
-from torch.distributed.fsdp import FSDPModule, FullyShardedDataParallel
+from torch.distributed.fsdp import FSDPModule
 from torch.nn.parallel import DistributedDataParallel
 
+from pytest_distparallel.internals import of_fsdp1
 from pytest_distparallel.internals.of_torch_models import WRAPPED_UNDER, children_of, is_replicated
 from pytest_distparallel.parity.conclusion import CannotCompare
 
@@ -19,10 +20,21 @@ Names = Renaming | Sequence[Renaming | None]
 Model = nn.Module | Sequence[Any]
 
 INPUT, OUTPUT, LOSS, GRADIENT_NORM = "input", "output", "loss", "gradient norm"
+GRADIENT = "gradient"
 
 
 def at_step(name: str, number: int) -> str:
     return f"{name} at step {number}"
+
+
+def state_name(parameter: str, key: str) -> str:
+    """Of what training leaves beside a weight: its last gradient, or the optimizer's state."""
+    return f"{parameter} ({key})"
+
+
+def parameter_behind(name: str) -> str | None:
+    """The reverse of `state_name`."""
+    return name.rpartition(" (")[0] if name.endswith(")") else None
 
 
 def encloses(outer: str, inner: str) -> bool:
@@ -55,7 +67,9 @@ def buffers_of(model: nn.Module) -> Iterator[tuple[str, Tensor]]:
 
 def is_data_parallel(model: nn.Module) -> bool:
     return any(
-        isinstance(module, (DistributedDataParallel, FSDPModule)) or is_replicated(module)
+        isinstance(module, (DistributedDataParallel, FSDPModule))
+        or is_replicated(module)
+        or of_fsdp1.is_wrapper(module)
         for module in model.modules()
     )
 
@@ -117,8 +131,6 @@ def parts_of(model: Model, names: Names | None, inventory: Inventory) -> list[Pa
                 "the first argument must be this rank's module or a list of its stages, "
                 f"not {type(module).__name__}; pass [] on a rank that holds none"
             )
-        if any(isinstance(inner, FullyShardedDataParallel) for inner in module.modules()):
-            raise CannotCompare("FSDP1 flattens parameters beyond recognition: use fully_shard")
     renamings = list(names) if isinstance(names, (list, tuple)) else [names] * len(modules)
     if len(renamings) != len(modules):
         raise CannotCompare(

@@ -7,15 +7,17 @@ same collective calls and all end with the same conclusion.
 from __future__ import annotations
 
 from collections.abc import Callable, Mapping, Sequence
+from dataclasses import dataclass
 from typing import Protocol
 
 import torch
 from torch import Tensor
 
-from pytest_distparallel.parity.conclusion import CannotCompare, Conclusion, name_ranks, some
+from pytest_distparallel.parity.conclusion import CannotCompare, Conclusion, name_ranks
 from pytest_distparallel.parity.exchange import Exchange
 from pytest_distparallel.parity.sharded.holding import Holding, Manifest
 from pytest_distparallel.parity.sharded.layout import Piece, Restorers
+from pytest_distparallel.parity.weakness import AllowWeak, Weakness
 
 
 class Check(Protocol):
@@ -26,7 +28,28 @@ class Check(Protocol):
     def conclusion(self) -> Conclusion: ...
 
 
-MakeCheck = Callable[[Restorers, Sequence[Manifest]], Check]
+@dataclass(frozen=True)
+class Terms:
+    """What the judge learns from the ranks' arguments, before any tensor."""
+
+    restorers: Restorers
+    allow_weak: AllowWeak
+    """With every rank's patterns, since a stage may name only its own tensors."""
+    unreadable: Sequence[Weakness]
+    incomplete: frozenset[str]
+
+    @classmethod
+    def of(cls, holding: Holding, manifests: Sequence[Manifest]) -> Terms:
+        patterns = dict.fromkeys(pattern for m in manifests for pattern in m.allow_weak)
+        return cls(
+            holding.declarations.restorers,
+            AllowWeak(tuple(patterns), holding.inventory),
+            [weakness for manifest in manifests for weakness in manifest.unreadable],
+            frozenset().union(*(manifest.incomplete for manifest in manifests)),
+        )
+
+
+MakeCheck = Callable[[Terms], Check]
 
 
 @torch.no_grad()
@@ -48,7 +71,7 @@ def conduct(
     arrivals = exchange.collect(pieces, holding.tensors)
     conclusion, check = Conclusion(), None
     try:
-        check = make_check(holding.declarations.restorers, manifests) if exchange.is_judge else None
+        check = make_check(Terms.of(holding, manifests)) if exchange.is_judge else None
     except Exception as error:
         conclusion = Conclusion.of(error, "running the reference")
     for held in arrivals:
@@ -104,10 +127,6 @@ def refusal(manifests: Sequence[Manifest]) -> Conclusion | None:
 
 
 def _with_notes(conclusion: Conclusion, manifests: Sequence[Manifest]) -> Conclusion:
-    if unreadable := list(dict.fromkeys(name for m in manifests for name in m.unreadable)):
-        conclusion = conclusion.with_warning(
-            f"not compared: {some(unreadable)}. Return tensors, arrays or numbers."
-        )
     judge = manifests[0]
     others = [m.rank for m in manifests if m.batch_checksum != judge.batch_checksum]
     if not (conclusion.is_wrong and others):

@@ -10,7 +10,7 @@ from typing import Any
 from torch import Tensor, nn
 
 from pytest_distparallel.parity.names import INPUT, OUTPUT
-from pytest_distparallel.parity.nests import enclosed_in, tensors_in
+from pytest_distparallel.parity.values import tensors_in
 
 Record = tuple[str, str, Tensor]
 """A module's name, a path such as "output.0", and a copy of the tensor there."""
@@ -25,7 +25,8 @@ def recording(
 
     def hook(name: str, module: nn.Module, args: Any, kwargs: Any, output: object) -> None:
         # An object beside tensors is a cache, which holds other calls' results too.
-        found = list(tensors_in(output, OUTPUT)) or list(enclosed_in(output, OUTPUT))
+        found = list(tensors_in(output, OUTPUT, in_objects=False))
+        found = found or list(tensors_in(output, OUTPUT))
         if name in inputs_of:
             given = [*enumerate(args), *kwargs.items()]
             found += [(f"{INPUT}.{key}", x) for key, x in given if isinstance(x, Tensor)]

@@ -15,24 +15,26 @@ from torch.distributed.device_mesh import DeviceMesh
 from pytest_distparallel.parity import arguments
 from pytest_distparallel.parity.conclusion import CannotCompare, Conclusion
 from pytest_distparallel.parity.exchange import Exchange
+from pytest_distparallel.parity.gathering import gather
 from pytest_distparallel.parity.judging import checks
 from pytest_distparallel.parity.judging.modules import ModuleJudge
 from pytest_distparallel.parity.judging.near_ties import Comparison
 from pytest_distparallel.parity.judging.tensors import Expected, TensorJudge
+from pytest_distparallel.parity.judging.training import TrainingJudge
 from pytest_distparallel.parity.names import GRADIENT_NORM, LOSS, Inventory, Model, Names, parts_of
-from pytest_distparallel.parity.nests import tensors_in
-from pytest_distparallel.parity.protocol import Check, MakeCheck, conduct
+from pytest_distparallel.parity.protocol import Check, MakeCheck, Terms, conduct
 from pytest_distparallel.parity.sharded.declarations import Shards
-from pytest_distparallel.parity.sharded.holding import Holding, Manifest
-from pytest_distparallel.parity.sharded.layout import Restorers
+from pytest_distparallel.parity.sharded.holding import Holding
 from pytest_distparallel.parity.sharded.outputs import record_outputs
 from pytest_distparallel.parity.unsharded import programs
 from pytest_distparallel.parity.unsharded.baseline import Baseline
 from pytest_distparallel.parity.unsharded.runs import Unsharded
 from pytest_distparallel.parity.unsharded.training import MakeOptimizer, MakeStep, Training
+from pytest_distparallel.parity.values import tensors_in
 from pytest_distparallel.world import World
 
 Number = Tensor | float
+Patterns = Sequence[str]
 
 
 class Reference:
@@ -46,13 +48,13 @@ class Reference:
 
     Every `assert_` method is collective over `group`, by default the world, and ends alike on its
     ranks. It raises `WrongResult` for a mismatch, and `CannotCompare` for misuse, the
-    constructor's too.
-    They share these arguments:
+    constructor's too, and for a check that could have missed a fault. They share these arguments:
 
     - `model`: this rank's module, or a list of its stages.
     - `shards`: the layout of plain tensors, as in `{"*.up.weight": (mesh, [Shard(0)])}`.
     - `names`: from this rank's names to the reference's; prefixes, a function, or one per stage.
     - `replicated`: several ranks are meant to hold the whole model, with no wrapper.
+    - `allow_weak`: tensors that may be checked weakly or not at all, with `*` for any text.
     """
 
     def __init__(
@@ -65,13 +67,55 @@ class Reference:
         truth: nn.Module | None = None,
         group: ProcessGroup | DeviceMesh | World | None = None,
     ) -> None:
+        self._begin(batch, loss_fn, group)
+        self._adopt(model, compute_dtype, truth)
+
+    @classmethod
+    def from_sharded(
+        cls,
+        model: Model,
+        make_model: Callable[[], nn.Module],
+        batch: Any,
+        loss_fn: Callable[[Any, Any], Any],
+        *,
+        shards: Shards | None = None,
+        names: Names | None = None,
+        compute_dtype: torch.dtype | None = None,
+        truth: nn.Module | None = None,
+        group: ProcessGroup | DeviceMesh | World | None = None,
+    ) -> Reference:
+        """Collective. For a model that is sharded before it has values, as on the meta device.
+
+        The first rank calls `make_model()` for the unsharded model, which gets `model`'s weights.
+        """
+        __tracebackhide__ = True
+        self = cls.__new__(cls)
+        self._begin(batch, loss_fn, group)
+        found = gather(Exchange.over(self._group), model, make_model, batch, shards, names)
+        self._inventory, self._note = found.inventory, found.note
+        self._adopt(found.model, compute_dtype, truth, is_given=False)
+        return self
+
+    def _begin(self, batch: Any, loss_fn: Callable[[Any, Any], Any], group: object) -> None:
         group = group.group if isinstance(group, World) else group
         self._batch, self._loss_fn, self._group = batch, loss_fn, arguments.group_of(group)
         self._problem: Conclusion | None = None
-        is_judge = Exchange.over(self._group).is_judge
+        self._note: str | None = None
+
+    def _adopt(
+        self,
+        model: Any,
+        compute_dtype: torch.dtype | None,
+        truth: nn.Module | None,
+        is_given: bool = True,
+    ) -> None:
+        """A model that was gathered rather than given exists on the judging rank alone."""
+        batch, loss_fn, is_judge = self._batch, self._loss_fn, Exchange.over(self._group).is_judge
         try:
-            arguments.validate(model, batch, loss_fn, compute_dtype, truth)
-            self._inventory, self._batch_checksum = Inventory.of(model), _checksum(batch)
+            if is_given or is_judge:
+                arguments.validate(model, batch, loss_fn, compute_dtype, truth)
+                self._inventory = Inventory.of(model)
+            self._batch_checksum = _checksum(batch)
             if is_judge:
                 unsharded = Unsharded(model, batch, loss_fn, compute_dtype, truth)
                 # Now, since sharding may patch the classes or the globals that the model uses.
@@ -90,6 +134,7 @@ class Reference:
         shards: Shards | None = None,
         names: Names | None = None,
         replicated: bool = False,
+        allow_weak: Patterns = (),
     ) -> None:
         """Check every gradient, and the whole batch's loss on the ranks that pass it.
 
@@ -107,7 +152,7 @@ class Reference:
 
         check = self._comparing(checks.gradients)
         call = "assert_matches" + ("" if forward is None else " with forward=")
-        conclusion = self._conduct(call, shards, collect, check)
+        conclusion = self._conduct(call, shards, collect, check, allow_weak)
         conclusion = self._with_weights_note(conclusion, model, shards, names)
         if conclusion.is_wrong and conclusion.compared:
             conclusion = conclusion.with_note(self._module_note(model, forward, names, conclusion))
@@ -121,6 +166,7 @@ class Reference:
         shards: Shards | None = None,
         names: Names | None = None,
         replicated: bool = False,
+        allow_weak: Patterns = (),
     ) -> None:
         """Check what `loss_fn` returns. Its tensors are named "output", "output.logits" and so on.
 
@@ -133,10 +179,12 @@ class Reference:
             holding.add_outputs(outputs)
 
         check = self._comparing(checks.outputs)
-        conclusion = self._conduct("assert_outputs_match", shards, collect, check)
+        conclusion = self._conduct("assert_outputs_match", shards, collect, check, allow_weak)
         self._with_weights_note(conclusion, model, shards, names).deliver()
 
-    def assert_grad_norm_matches(self, norm: Number | None, *, norm_type: float = 2.0) -> None:
+    def assert_grad_norm_matches(
+        self, norm: Number | None, *, norm_type: float = 2.0, allow_weak: Patterns = ()
+    ) -> None:
         """Check the norm of all the gradients together, on the ranks that pass it."""
         __tracebackhide__ = True
         program = partial(programs.gradient_norm, norm_type)
@@ -145,6 +193,7 @@ class Reference:
             None,
             lambda holding: holding.add_scalar(GRADIENT_NORM, norm),
             self._comparing(checks.gradient_norm, lambda: self._first_step.of(program)),
+            allow_weak,
         ).deliver()
 
     def assert_weights_match(
@@ -161,12 +210,15 @@ class Reference:
         shards: Shards | None = None,
         names: Names | None = None,
         replicated: bool = False,
+        allow_weak: Patterns = (),
     ) -> None:
         """Check the weights after training, and that replicas agree with one another.
 
         The reference is trained by `optimizer(its_model)`: a step for each of `batches`, or
         `steps` steps (one by default) on its own batch, clipping the norm to `max_norm`.
         `losses` and `grad_norms` hold one value a step, the norms taken before clipping.
+        Where the optimizer cancels the scale of a gradient, as Adam does, its state or the last
+        gradient is compared too.
 
         For any other loop, `step(its_model)` builds the optimizers and schedulers, and returns
         the function that trains on one batch and returns its loss.
@@ -178,17 +230,19 @@ class Reference:
             count = arguments.count_steps(steps, batches)
             holding.add_model(model, names, replicated)
             holding.add_weights(buffers=True)
+            holding.add_training_state()
             holding.add_series(LOSS, losses, count)
             holding.add_series(GRADIENT_NORM, grad_norms, count)
 
-        def train() -> Baseline:
+        def check(terms: Terms) -> Check:
             unsharded = self._first_step.model
             data = batches or [unsharded.batch] * (steps or 1)
             start = programs.weights(unsharded.model)
-            return self._first_step.of(Training(data, optimizer, max_norm, step), start)
+            baseline = self._first_step.of(Training(data, optimizer, max_norm, step), start)
+            return Comparison(baseline, lambda b: TrainingJudge(b, terms))
 
-        check = self._comparing(checks.trained_weights, train)
-        self._conduct("assert_weights_match", shards, collect, check).deliver()
+        conclusion = self._conduct("assert_weights_match", shards, collect, check, allow_weak)
+        conclusion.with_note(self._note if conclusion.is_wrong else None).deliver()
 
     def assert_modules_match(
         self,
@@ -197,6 +251,7 @@ class Reference:
         *,
         shards: Shards | None = None,
         names: Names | None = None,
+        allow_weak: Patterns = (),
     ) -> None:
         """Run `forward()` and name the first module whose output diverges, if one does.
 
@@ -204,7 +259,7 @@ class Reference:
         declaring; `shards` may name modules, such as those that return partial sums.
         """
         __tracebackhide__ = True
-        self._compare_modules(model, forward, shards, names).deliver()
+        self._compare_modules(model, forward, shards, names, allow_weak).deliver()
 
     def _compare_modules(
         self,
@@ -212,16 +267,16 @@ class Reference:
         forward: Callable[[], object] | None,
         shards: Shards | None,
         names: Names | None,
+        allow_weak: Patterns = (),
     ) -> Conclusion:
         def prepare(holding: Holding) -> None:
             if not (callable(forward) or (forward is None and isinstance(model, nn.Module))):
                 raise CannotCompare("forward must be a function that runs the model or its stages")
             holding.add_model(model, names, replicated=True)
 
-        def check(restorers: Restorers, manifests: Sequence[Manifest]) -> Check:
-            incomplete = frozenset().union(*(manifest.incomplete for manifest in manifests))
-            baseline = self._first_step.of(partial(programs.module_outputs, incomplete))
-            return Comparison(baseline, lambda b: ModuleJudge(b, restorers, incomplete))
+        def check(terms: Terms) -> Check:
+            baseline = self._first_step.of(partial(programs.module_outputs, terms.incomplete))
+            return Comparison(baseline, lambda b: ModuleJudge(b, terms))
 
         # The forward pass communicates, so every rank must be fit to start it.
         if (unfit := self._conduct("assert_modules_match", None, prepare, None)).message:
@@ -229,7 +284,7 @@ class Reference:
         parts = parts_of(model, names, self._inventory)
         records = record_outputs(parts, forward or partial(self._loss_fn, model, self._batch))
         return self._conduct(
-            "assert_modules_match", shards, lambda h: h.add_records(*records), check
+            "assert_modules_match", shards, lambda h: h.add_records(*records), check, allow_weak
         )
 
     def _module_note(
@@ -244,12 +299,13 @@ class Reference:
             return hint if checks.FORWARD_FAULT in (conclusion.message or "") else None
         found = self._compare_modules(model, forward, None, names)
         if found.message is None:
-            matches = (
+            return (
                 "Every module's output matches, so look at the loss and its targets, the order of "
                 "microbatches and the backward pass."
             )
-            return "\n".join([matches, *(_sentence(text) for text, _ in found.warnings)])
         headline = _sentence(found.message.partition("\n")[0])
+        if found.inconclusive:
+            return f"No module's output diverges. {headline}"
         return (
             f"{headline}\nThe fault is in it, or in the code just before it."
             if found.compared
@@ -262,13 +318,16 @@ class Reference:
         shards: Shards | None,
         collect: Callable[[Holding], None],
         make_check: MakeCheck | None,
+        allow_weak: Patterns = (),
     ) -> Conclusion:
         exchange = Exchange.over(self._group)
 
         def hold() -> Holding:
             if self._problem:
                 raise self._problem.kind(self._problem.message)
-            holding = Holding(exchange.rank, self._inventory, self._batch_checksum, shards)
+            holding = Holding(
+                exchange.rank, self._inventory, self._batch_checksum, shards, allow_weak
+            )
             collect(holding)
             if exchange.is_judge:
                 self._first_step.model.guard(part.module for part in holding.parts)
@@ -280,8 +339,8 @@ class Reference:
         self, expect: Callable[[Baseline], Expected], run: Callable[[], Baseline] | None = None
     ) -> MakeCheck:
         """`run` gives the baseline, where that is not the first step's."""
-        return lambda restorers, _: Comparison(
-            run() if run else self._first_step, lambda b: TensorJudge(expect(b), restorers)
+        return lambda terms: Comparison(
+            run() if run else self._first_step, lambda b: TensorJudge(expect(b), terms)
         )
 
     def _with_weights_note(
@@ -296,11 +355,11 @@ class Reference:
             holding.add_weights(buffers=False)
             holding.declarations.used.update(holding.declarations.patterns)
 
-        def check(restorers: Restorers, _: object) -> Check:
-            return TensorJudge(checks.starting_weights(self._first_step), restorers)
+        def check(terms: Terms) -> Check:
+            return TensorJudge(checks.starting_weights(self._first_step), terms)
 
         weights = self._conduct("the check of the starting weights", shards, collect, check)
-        return conclusion.with_note(weights.message) if weights.is_wrong else conclusion
+        return conclusion.with_note(weights.message if weights.is_wrong else self._note)
 
 
 def _sentence(text: str) -> str:
@@ -309,7 +368,7 @@ def _sentence(text: str) -> str:
 
 def _checksum(batch: object) -> int:
     checksum = 0
-    for _, tensor in tensors_in(batch, ""):
+    for _, tensor in tensors_in(batch, "", in_objects=False):
         values = tensor.detach().cpu().to_dense().flatten().contiguous().view(torch.uint8)
         checksum = zlib.crc32(values.numpy().tobytes(), checksum)
     return checksum

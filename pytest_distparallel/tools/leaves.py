@@ -2,100 +2,162 @@
 
 from __future__ import annotations
 
-import datetime
 import inspect
 import pickle
-import uuid
+from collections import OrderedDict
 from collections.abc import Iterator, Mapping, Sequence, Set, ValuesView
-from dataclasses import dataclass
-from enum import Enum
-from numbers import Number
-from pathlib import PurePath
-from types import NoneType
+from dataclasses import dataclass, replace
+from enum import Enum, auto
+from itertools import chain
 from typing import Any
 
 import numpy
 import torch
+import torch.distributed as dist
 from torch import Tensor, nn
 from torch.distributed.tensor import DTensor
 
+from pytest_distparallel.internals import of_fsdp1
+from pytest_distparallel.tools.nests import (
+    Node,
+    attributes_of,
+    full_name,
+    items_of,
+    plain_text,
+    walk,
+)
 from pytest_distparallel.wording import count
 
-# Their repr says all, and says it alike in every process.
-_PLAIN = (
-    *(NoneType, Number, str, bytes, bytearray, range, slice, Enum, PurePath, uuid.UUID),
-    *(datetime.date, datetime.time, datetime.timedelta, torch.dtype, torch.device, numpy.dtype),
-)
+ORDER = ".keys()"
+"""Ends the path of an ordered mapping's order."""
+
+
+class Role(Enum):
+    OUTLINE = auto()
+    """A container, None or an empty tensor: it may differ, but agreeing on it proves nothing."""
+    PLAIN = auto()
+    TENSOR = auto()
+    PARAMETER = auto()
 
 
 @dataclass(frozen=True)
 class Leaf:
     # All of a plain value; of a tensor, all but its values.
     text: str
+    role: Role = Role.OUTLINE
     values: Tensor | None = None
-    # Of a DTensor: which shard this is. Only ranks that hold the same one must have equal values.
+    # Of a sharded tensor: which shard this is. Only ranks with the same one must have equal values.
     shard: tuple[int, ...] = ()
 
 
-def leaves_of(value: Any, path: str, within: tuple[int, ...] = ()) -> Iterator[tuple[str, Leaf]]:
+def leaves_of(value: Any, path: str) -> Iterator[tuple[str, Leaf]]:
     """A container is a leaf too. Raises TypeError for what cannot be compared."""
-    if id(value) in within:
-        yield path, Leaf("a reference to what holds it")
-    elif isinstance(value, Tensor):
-        yield path, _tensor_leaf(value, path)
-    elif (text := _plain_text(value)) is not None:
-        yield path, Leaf(text)
-    else:
-        kind, children = _open(value, path)
-        for step, child in children.items():
-            yield from leaves_of(child, path + step, (*within, id(value)))
-        yield path, Leaf(kind)
+    return ((node.path, _leaf(node)) for node in walk(value, path, _open))
 
 
-def _plain_text(value: object) -> str | None:
-    if isinstance(value, numpy.generic) and not isinstance(item := value.item(), numpy.generic):
-        value = item
-    if type(value) in (float, complex):
-        return repr(value + 0)  # type: ignore[operator]  # Makes -0.0 equal to 0.0.
-    if isinstance(value, _PLAIN):
-        return repr(value)
-    return _name(value) if inspect.isclass(value) or inspect.ismodule(value) else None
-
-
-def _name(value: Any) -> str:
-    name = getattr(value, "__qualname__", value.__name__)
-    return ".".join(filter(None, (getattr(value, "__module__", None), name)))
-
-
-def _open(value: Any, path: str) -> tuple[str, Mapping[str, object]]:
-    """What kind of container it is, and its children by the step that leads to each."""
-    kind = f"an object of class {type(value).__name__}"
+def _leaf(node: Node) -> Leaf:
+    value = node.value
+    if node.is_cycle:
+        return Leaf("a reference to what holds it")
+    if isinstance(value, Leaf):
+        return value
+    if isinstance(value, Tensor):
+        return _tensor_leaf(value, node.path)
+    if (text := plain_text(value)) is not None:
+        # A lone None is an answer. Nested, it is mostly a gradient that was never computed.
+        return Leaf(text, Role.OUTLINE if value is None and node.path != "value" else Role.PLAIN)
     if isinstance(value, nn.Module):
-        state = value.state_dict() | dict(value.named_buffers())
-        # DDP and optimizers pair parameters by their place.
-        state["named_parameters()"] = " ".join(dict(value.named_parameters()))
-        return "a module", {f".{name}": child for name, child in state.items()}
+        return Leaf("a module")
+    if isinstance(value, Mapping | Set):
+        return Leaf("a mapping" if isinstance(value, Mapping) else "a set")
+    if _is_series(value):
+        items = [path for path in node.children or () if path.endswith("]")]
+        return Leaf(f"a sequence of {count(len(items), 'item')}")
+    if inspect.isroutine(value):
+        return Leaf(full_name(value), Role.PLAIN)
+    return Leaf(f"an object of class {type(value).__name__}")
+
+
+def _is_series(value: object) -> bool:
+    is_listed = isinstance(value, Sequence | ValuesView) or inspect.isgenerator(value)
+    return is_listed and not hasattr(value, "_fields")
+
+
+def _open(value: Any, path: str) -> dict[str, object] | None:
+    if isinstance(value, Tensor | Leaf) or plain_text(value) is not None:
+        return None
+    return {path + step: child for step, child in _children(value, path).items()}
+
+
+def _children(value: Any, path: str) -> Mapping[str, object]:
+    """By the step that leads to each."""
+    if isinstance(value, nn.Module):
+        return _dotted(_state_of_module(value) | _settings_of_module(value))
     if isinstance(value, torch.optim.Optimizer):
-        return kind, {".state": value.state_dict()["state"], ".param_groups": value.param_groups}
+        return {".state": value.state_dict()["state"], ".param_groups": value.param_groups}
     if isinstance(value, torch.Generator):
-        return kind, {".get_state()": value.get_state()}
+        return {".get_state()": value.get_state()}
     if isinstance(value, Mapping):
-        return "a mapping", {f"[{_key(key, path)}]": child for key, child in value.items()}
+        items = {_key(key, path): child for key, child in value.items()}
+        order = {ORDER: Leaf(", ".join(items))} if isinstance(value, OrderedDict) else {}
+        return {f"[{k}]": v for k, v in items.items()} | _dotted(attributes_of(value)) | order
     if isinstance(value, Set):
-        return "a set", {f"{{{key}}}": "present" for key in sorted(_key(k, path) for k in value)}
+        return {f"{{{key}}}": "present" for key in sorted(_key(k, path) for k in value)}
     if type(value) is numpy.ndarray:
         is_numeric = value.dtype.kind in "biufc"
-        return kind, {"[...]": torch.from_numpy(value.copy()) if is_numeric else value.tolist()}
+        return {"[...]": torch.from_numpy(value.copy()) if is_numeric else value.tolist()}
     if callable(getattr(value, "state_dict", None)):
-        return kind, {".state_dict()": value.state_dict()}
-    if isinstance(value, tuple) and hasattr(value, "_fields"):
-        return kind, {f".{name}": getattr(value, name) for name in value._fields}
-    if isinstance(value, Sequence | ValuesView) or inspect.isgenerator(value):
-        items = {f"[{index}]": item for index, item in enumerate(value)}
-        return f"a sequence of {count(len(items), 'item')}", items
-    if inspect.isroutine(value):
-        return _name(value), _bound_in(value)
-    return kind, _state_of(value, f"{path} is {kind}")
+        return {".state_dict()": value.state_dict()}
+    if _is_series(value):
+        return {f"[{i}]": item for i, item in enumerate(value)} | _dotted(attributes_of(value))
+    if isinstance(value, tuple):
+        return _dotted(items_of(value))
+    return _bound_in(value) if inspect.isroutine(value) else _pickled_state(value, path)
+
+
+def _dotted(named: Mapping[str, object] | None) -> dict[str, object]:
+    return {f".{name}": child for name, child in (named or {}).items()}
+
+
+def _state_of_module(model: nn.Module) -> dict[str, object]:
+    """Its parameters, its buffers, and the tensors that it keeps without registering them."""
+    paths = {module: f"{path}." if path else "" for path, module in model.named_modules()}
+    state: dict[str, object] = {}
+    for flat in of_fsdp1.flat_shards(model):
+        shard, role = (flat.ranks.index(dist.get_rank()),), Role.PARAMETER
+        text = f"{_describe(flat.value.dtype, flat.shape)}, flattened by FSDP"
+        state[paths[flat.module] + flat.name] = Leaf(text, role, flat.value, shard)
+    state = (state or dict(model.state_dict(keep_vars=True))) | dict(model.named_buffers())
+    registered = {id(tensor) for tensor in chain(model.parameters(), model.buffers())}
+    for module, prefix in paths.items():
+        for name, attribute in vars(module).items():
+            for path, tensor, *_ in walk(attribute, prefix + name, _open_builtin):
+                # FSDP1 leaves views of its flat parameters about, mostly of freed memory.
+                if isinstance(tensor, Tensor) and not (
+                    id(tensor) in registered or of_fsdp1.is_flattened(tensor)
+                ):
+                    state.setdefault(path, tensor)
+    return state
+
+
+def _open_builtin(value: object, path: str) -> dict[str, object] | None:
+    """Other objects on a module are machinery, which differs from rank to rank."""
+    items = items_of(value) if isinstance(value, list | tuple | dict) else None
+    return items and {f"{path}[{plain_text(key)}]": child for key, child in items.items()}
+
+
+def _settings_of_module(model: nn.Module) -> dict[str, object]:
+    """What decides its behaviour beside tensors. Other attributes may well hold the rank."""
+    settings: dict[str, object] = {}
+    modules = dict(model.named_modules(remove_duplicate=False))
+    for path, module in modules.items():
+        for name in ("__class__", "training", *getattr(type(module), "__constants__", ())):
+            settings[f"{path}.{name}" if path else name] = getattr(module, name, None)
+    parameters = dict(model.named_parameters())
+    settings |= {f"{name}.requires_grad": p.requires_grad for name, p in parameters.items()}
+    # DDP and optimizers pair parameters by their place, and a Sequential calls layers by theirs.
+    orders = {"named_parameters()": parameters, "named_modules()": modules}
+    return settings | {name: " ".join(order).strip() for name, order in orders.items()}
 
 
 def _bound_in(function: Any) -> dict[str, object]:
@@ -106,35 +168,41 @@ def _bound_in(function: Any) -> dict[str, object]:
     return others | {".__closure__": cells, ".__code__.co_firstlineno": line}
 
 
-def _state_of(value: object, subject: str) -> dict[str, object]:
-    """All that a copy would be made from. Attributes alone miss slots, and state kept in C."""
+def _pickled_state(value: object, path: str) -> dict[str, object]:
+    """All that a copy would be made from. Attributes alone miss state that is kept in C."""
     try:
         reduced = value.__reduce_ex__(pickle.DEFAULT_PROTOCOL)
     except Exception:
-        raise TypeError(f"{subject}, which cannot be compared: pass its values") from None
+        raise TypeError(
+            f"{path} is an object of class {type(value).__name__}, which cannot be compared: "
+            "pass its values"
+        ) from None
     if isinstance(reduced, str):
         return {".__name__": reduced}
     _, arguments, *rest = reduced
     state = rest.pop(0) if rest else None
-    if isinstance(state, dict) and all(isinstance(name, str) for name in state):
-        named = {f".{name}": child for name, child in state.items()}
-    else:
-        named = {".__getstate__()": state}
+    is_named = isinstance(state, dict) and all(isinstance(name, str) for name in state)
+    named = _dotted(state) if is_named else {".__getstate__()": state}
     return named | {".__reduce__()": [arguments, *rest]}
 
 
 def _key(key: object, path: str) -> str:
     if isinstance(key, tuple):
         return f"({', '.join(_key(part, path) for part in key)})"
-    if (text := _plain_text(key)) is None:
+    if (text := plain_text(key)) is None:
         raise TypeError(
             f"{path} has a key of class {type(key).__name__}, which means nothing on another rank"
         )
     return text
 
 
+def _describe(dtype: torch.dtype, shape: Sequence[int]) -> str:
+    return f"{str(dtype).removeprefix('torch.')}{list(shape)}"
+
+
 def _tensor_leaf(tensor: Tensor, path: str) -> Leaf:
-    text, shard = f"{str(tensor.dtype).removeprefix('torch.')}{list(tensor.shape)}", []
+    text, shard = _describe(tensor.dtype, tensor.shape), []
+    role = Role.PARAMETER if isinstance(tensor, nn.Parameter) else Role.TENSOR
     if isinstance(tensor, DTensor):
         text += (
             f" placed as {list(tensor.placements)} on a mesh of {list(tensor.device_mesh.shape)}"
@@ -143,8 +211,9 @@ def _tensor_leaf(tensor: Tensor, path: str) -> Leaf:
         shard = [index for index, placement in places if not placement.is_replicate()]
         # Ranks outside its mesh hold nothing.
         shard += [-1] * (tensor.device_mesh.get_coordinate() is None)
-        tensor = tensor.to_local()
+    leaf = Leaf(text, role if tensor.numel() else Role.OUTLINE, shard=tuple(shard))
+    tensor = tensor.to_local() if isinstance(tensor, DTensor) else tensor
     if tensor.is_meta:
         raise TypeError(f"{path} is a meta tensor, which has no values")
-    tensor = tensor.dequantize() if tensor.is_quantized else tensor.detach().to_dense()
-    return Leaf(text, tensor, tuple(shard))
+    values = tensor.dequantize() if tensor.is_quantized else tensor.detach().to_dense()
+    return replace(leaf, values=values)

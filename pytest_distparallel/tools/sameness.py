@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import hashlib
-import itertools
 import math
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
@@ -13,13 +12,12 @@ import torch
 from torch import Tensor
 
 from pytest_distparallel.outcomes import WrongResult
-from pytest_distparallel.tools.leaves import Leaf, leaves_of
+from pytest_distparallel.tools.leaves import ORDER, Leaf, Role, leaves_of
 from pytest_distparallel.tools.sharing import Circle
-from pytest_distparallel.wording import fold, name_ranks
+from pytest_distparallel.wording import excerpts, fold, name_ranks
 
 # In elements: the most of a tensor that is ever sent.
 _BLOCK = 1 << 18
-_LONGEST_TEXT = 100
 _MISSING = "missing"
 
 
@@ -28,6 +26,7 @@ class Summary:
     """What the other ranks learn of a leaf."""
 
     text: str
+    role: Role = Role.OUTLINE
     shard: tuple[int, ...] = ()
     shape: tuple[int, ...] = ()
     # One for each block of a tensor's values.
@@ -46,11 +45,13 @@ def assert_same(circle: Circle, value: object) -> None:
     summaries = circle.open("world.assert_same", summarise)
     differing = differences(summaries)
     if not differing:
+        if reason := why_nothing_was_compared(summaries):
+            raise ValueError(f"world.assert_same had nothing to compare: {reason}")
         return
     path, ranks = next(iter(differing.items()))
     found = {rank: summaries[rank].get(path, Summary(_MISSING)) for rank in ranks}
     if len({summary.text for summary in found.values()}) > 1:
-        where, rows = "", _excerpts({rank: summary.text for rank, summary in found.items()})
+        where, rows = "", excerpts({rank: summary.text for rank, summary in found.items()})
     else:
         where, rows = _locate(circle, leaves.get(path), found)
     groups = fold(rows)
@@ -68,13 +69,39 @@ def differences(summaries: Mapping[int, Mapping[str, Summary]]) -> dict[str, Seq
     found: dict[str, Sequence[int]] = {}
     for path in dict.fromkeys(path for each in summaries.values() for path in each):
         there = {rank: each.get(path, Summary(_MISSING)) for rank, each in summaries.items()}
+        if path.endswith(ORDER):  # A plain dict equals an ordered one in any order.
+            there = {rank: summary for rank, summary in there.items() if path in summaries[rank]}
         if len({summary.text for summary in there.values()}) > 1:
             found[path] = list(there)
             continue
         for ranks in fold({rank: summary.shard for rank, summary in there.items()}).values():
-            if len({there[rank] for rank in ranks}) > 1:
+            if len({(there[rank].shape, there[rank].digests) for rank in ranks}) > 1:
                 found.setdefault(path, ranks)
     return {path: ranks for path, ranks in found.items() if found.keys().isdisjoint(_holders(path))}
+
+
+def why_nothing_was_compared(summaries: Mapping[int, Mapping[str, Summary]]) -> str | None:
+    """For values that do not differ. A buffer or a step count cannot vouch for sharded weights."""
+    if len(summaries) == 1:
+        return None
+    roles = {path: summary.role for path, summary in summaries[min(summaries)].items()}
+
+    def has_copies(path: str) -> bool:
+        shards = [each[path].shard for each in summaries.values() if math.prod(each[path].shape)]
+        return len(set(shards)) < len(shards)
+
+    for role in (Role.PARAMETER, Role.TENSOR):
+        if paths := [path for path in roles if roles[path] is role]:
+            if any(map(has_copies, paths)):
+                return None
+            return (
+                f"no two ranks hold the same part of {paths[0]}"
+                + (f" or of any other {role.name.lower()}" if len(paths) > 1 else "")
+                + ". Check a sharded model with parity.Reference, or pass what should be replicated"
+            )
+    if Role.PLAIN in roles.values():
+        return None
+    return "the value is empty, or holds only None. If that is what you expect, assert it instead"
 
 
 def _holders(path: str) -> list[str]:
@@ -83,9 +110,9 @@ def _holders(path: str) -> list[str]:
 
 def _summary(leaf: Leaf) -> Summary:
     if leaf.values is None:
-        return Summary(leaf.text)
+        return Summary(leaf.text, leaf.role)
     digests = (hashlib.sha256(_bits(block).data).digest()[:16] for block in _blocks(leaf.values))
-    return Summary(leaf.text, leaf.shard, tuple(leaf.values.shape), tuple(digests))
+    return Summary(leaf.text, leaf.role, leaf.shard, tuple(leaf.values.shape), tuple(digests))
 
 
 def _blocks(values: Tensor) -> Sequence[Tensor]:
@@ -133,16 +160,3 @@ def _locate(
     }
     # Ranks that agree here may differ further on.
     return where, {rank: repr(value) for rank, value in values.items()}
-
-
-def _excerpts(texts: Mapping[int, str]) -> dict[int, str]:
-    """Of long texts, the part around their first difference."""
-    if max(map(len, texts.values())) <= _LONGEST_TEXT:
-        return dict(texts)
-    columns = enumerate(itertools.zip_longest(*texts.values()))
-    start = max(next(i for i, letters in columns if len(set(letters)) > 1) - _LONGEST_TEXT // 2, 0)
-    end = start + _LONGEST_TEXT
-    return {
-        rank: "..." * bool(start) + text[start:end] + "..." * (len(text) > end)
-        for rank, text in texts.items()
-    }

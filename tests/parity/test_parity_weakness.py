@@ -10,8 +10,8 @@ from torch import nn
 
 from pytest_distparallel import WrongResult
 from pytest_distparallel.parity import CannotCompare, NearTieWarning, Reference, WeakCheckWarning
-from pytest_distparallel.parity.nests import enclosed_in
 from pytest_distparallel.parity.tolerance import Target, experts_in, gaps_in_size
+from pytest_distparallel.parity.values import tensors_in
 
 pytestmark = pytest.mark.filterwarnings("error::pytest_distparallel.parity.WeakCheckWarning")
 
@@ -255,7 +255,7 @@ def test_objects_that_all_refer_to_one_another_are_opened_once():
     nodes = [Cache(torch.ones(1)) for _ in range(30)]
     for node in nodes:
         node.neighbours = list(nodes)
-    assert len(list(enclosed_in(nodes, ""))) == 30
+    assert len(list(tensors_in(nodes, ""))) == 30
 
 
 def test_a_near_tie_and_a_weakness_are_two_warnings():

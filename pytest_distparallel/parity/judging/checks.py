@@ -12,12 +12,12 @@ from torch import nn
 from pytest_distparallel.parity.conclusion import CannotCompare, Row, some, table
 from pytest_distparallel.parity.judging.resume import lost_state
 from pytest_distparallel.parity.judging.tensors import Expected, TensorJudge
-from pytest_distparallel.parity.measures import epsilon, exact
-from pytest_distparallel.parity.names import LOSS, OUTPUT, parameters_of
-from pytest_distparallel.parity.tolerance import CANCELLED, Target
+from pytest_distparallel.parity.measures import epsilon, exact, is_discrete
+from pytest_distparallel.parity.names import LOSS, OUTPUT, parameter_behind, parameters_of
+from pytest_distparallel.parity.tolerance import Target
 from pytest_distparallel.parity.unsharded import programs
 from pytest_distparallel.parity.unsharded.baseline import Baseline
-from pytest_distparallel.parity.unsharded.programs import ENCLOSED, NOT_A_LOSS, RETURNED
+from pytest_distparallel.parity.unsharded.programs import NOT_A_LOSS, RETURNED
 
 FORWARD_FAULT = "The loss is wrong too, so look in the forward pass."
 
@@ -34,23 +34,19 @@ def gradients(baseline: Baseline) -> Expected:
         baseline,
         required=trainable,
         zero={n: "unused" if n in trainable else "frozen" for n in leaves if n not in targets},
-        inert=_cancelled(baseline),
+        inert=baseline.cancelled,
     )
 
 
 def outputs(baseline: Baseline) -> Expected:
     returned = {n: target for n, target in baseline.targets.items() if n.startswith(RETURNED)}
     targets = {name.lstrip(RETURNED): target for name, target in returned.items()}
-    enclosed = {name.lstrip(RETURNED) for name in returned if name.startswith(ENCLOSED)}
-    holders = tuple({name.rpartition(".")[0] + "." for name in enclosed})
-
-    def is_optional(name: str) -> bool:
-        return name in enclosed or (name not in targets and name.startswith(holders))
-
+    texts = {name.lstrip(RETURNED): forms for name, forms in baseline.texts.items()}
+    required = [*targets, *(name for name, forms in texts.items() if None not in forms)]
     # An auxiliary loss that is switched off is zero on purpose.
     scalars = [n for n, t in targets.items() if n != OUTPUT and not (t.truth.ndim or t.truth.any())]
     return Expected(
-        targets, _explain, baseline, list(targets), inert=scalars, is_optional=is_optional
+        targets, _explain_outputs, baseline, required, inert=scalars, texts=texts, are_outputs=True
     )
 
 
@@ -59,7 +55,7 @@ def gradient_norm(baseline: Baseline) -> Expected:
 
 
 def trained_weights(baseline: Baseline) -> Expected:
-    targets = baseline.targets
+    targets = {n: target for n, target in baseline.targets.items() if not parameter_behind(n)}
     if diverged := [name for name, target in targets.items() if math.isinf(target.whole.noise)]:
         raise CannotCompare(
             f"training the unsharded model gives NaN or overflows ({some(diverged)}): "
@@ -76,8 +72,14 @@ def trained_weights(baseline: Baseline) -> Expected:
         and (name not in targets or torch.equal(exact(before), targets[name].truth))
     }
     used = _gradients_in(baseline.first_step).keys() or trainable
-    inert = (parameters.keys() - used) | _cancelled(baseline.first_step)
+    unused = {n for n in parameters.keys() - used if n in targets and not targets[n].whole.signal}
+    inert = unused | baseline.first_step.cancelled
     return Expected(targets, _explain_training, baseline, trainable, {}, constants, inert)
+
+
+def training_state(baseline: Baseline) -> Expected:
+    targets = {n: target for n, target in baseline.targets.items() if parameter_behind(n)}
+    return Expected(targets, _explain, baseline)
 
 
 def starting_weights(baseline: Baseline) -> Expected:
@@ -88,13 +90,6 @@ def starting_weights(baseline: Baseline) -> Expected:
 
 def _gradients_in(first_step: Baseline) -> dict[str, Target]:
     return {n: target for n, target in first_step.targets.items() if not n.startswith(RETURNED)}
-
-
-def _cancelled(first_step: Baseline) -> set[str]:
-    """Gradients that are zero by symmetry, as that of a bias before a softmax is."""
-    wholes = {name: target.whole for name, target in _gradients_in(first_step).items()}
-    trace = CANCELLED * max((whole.signal for whole in wholes.values()), default=0)
-    return {name for name, w in wholes.items() if w.signal <= trace and (w.signal or w.noise)}
 
 
 def _explain_gradients(rows: Sequence[Row], judge: TensorJudge) -> str:
@@ -118,6 +113,18 @@ def _explain(rows: Sequence[Row], judge: TensorJudge, cause: str | None = None) 
     lines = [f"{rows[0].name} is wrong{rows[0].where}", "", table(rows)]
     hints = [cause] if cause else _hints(judge, rows, len(judge.compared))
     return "\n".join([*lines, "", *hints] if hints else lines)
+
+
+def _explain_outputs(rows: Sequence[Row], judge: TensorJudge) -> str:
+    truths = [judge.expected.targets[row.subject].truth for row in rows if row.subject]
+    if len(truths) == len(rows) and not any(is_discrete(t) and not t.ndim for t in truths):
+        return _explain(rows, judge)
+    return _explain(
+        rows,
+        judge,
+        "Outputs that may differ from rank to rank, such as a count or a cache, "
+        "go in shards= or allow_weak=.",
+    )
 
 
 def _explain_training(rows: Sequence[Row], judge: TensorJudge) -> str:

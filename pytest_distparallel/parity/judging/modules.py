@@ -8,26 +8,35 @@ from __future__ import annotations
 
 import math
 from collections import defaultdict
-from collections.abc import Collection, Mapping, Sequence
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, replace
 
 import torch
 from torch import Tensor
 
-from pytest_distparallel.parity.conclusion import CannotCompare, Conclusion, Row, some, table
+from pytest_distparallel.parity.conclusion import (
+    CannotCompare,
+    Conclusion,
+    Row,
+    name_ranks,
+    some,
+    table,
+)
 from pytest_distparallel.parity.judging.patterns import is_systematic, pattern_of
 from pytest_distparallel.parity.judging.sightings import Sighting
 from pytest_distparallel.parity.judging.slices import Match, nearest
+from pytest_distparallel.parity.judging.weakness import weaknesses_of
 from pytest_distparallel.parity.names import INPUT, OUTPUT, encloses
+from pytest_distparallel.parity.protocol import Terms
 from pytest_distparallel.parity.sharded.layout import (
     Piece,
     Replica,
-    Restorers,
     ShapesDiffer,
     assemble,
 )
 from pytest_distparallel.parity.tolerance import Target
 from pytest_distparallel.parity.unsharded.baseline import Baseline
+from pytest_distparallel.parity.weakness import Weakness, Why, inconclusive
 
 GROSS = 0.4
 """Partial sums and other layouts are at least this far from the reference."""
@@ -70,7 +79,8 @@ class Output:
         size = self.target.parts[index].size or 1
         pattern = self._pattern(*wrong[-1]) if index == 0 else "beside its huge values"
         sure = index == 0 and is_systematic(pattern, wrong[-1][1].value)
-        return Row(label, ranks, pattern, closest[index] / size, allowed[index] / size, sure)
+        errors = closest[index] / size, allowed[index] / size
+        return Row(label, ranks, pattern, *errors, sure, self.module or OUTPUT)
 
     def _pattern(self, replica: Replica, match: Match) -> str:
         truth = self.target.truth.reshape(match.shape)[match.region]
@@ -84,16 +94,13 @@ class Output:
 class Findings:
     stages: set[str]
     rows: list[Row]
-    doubtful: list[Row]
+    doubtful: list[tuple[Output, Row]]
     """Outputs that are wrong unless they are a stage's."""
 
 
 class ModuleJudge:
-    def __init__(
-        self, baseline: Baseline, restorers: Restorers, incomplete: Collection[str]
-    ) -> None:
-        """`incomplete` modules lack some parameters: they hold their own experts, or one stage."""
-        self.baseline, self.restorers, self._incomplete = baseline, restorers, incomplete
+    def __init__(self, baseline: Baseline, terms: Terms) -> None:
+        self.baseline, self.terms, self.restorers = baseline, terms, terms.restorers
         self.sightings: list[Sighting] = []
         self._calls: dict[str, list[str]] = defaultdict(list)
         for key in baseline.targets:
@@ -124,20 +131,9 @@ class ModuleJudge:
         return self._findings().rows
 
     def conclusion(self) -> Conclusion:
-        rows, found = self.rows(), self._findings()
-        stages, doubtful = found.stages, found.doubtful
-        unfit = {place: why for place, why in self._unfit.items() if place[0] not in stages}
-        compared = {output.module for output in self._outputs.values()}
-        known = {name.rpartition(":")[0] for name in self._calls}
-        for module in sorted(self._unknown & known - compared - stages):
-            unfit.setdefault((module, OUTPUT), "it is nested differently")
+        rows, unfit = self.rows(), self._unfitted()
         skipped = [f"{_label(*place)} ({why})" for place, why in unfit.items()]
-        skipped += [
-            f"{row.name}{replace(row, pattern='taken for a stage').where}" for row in doubtful
-        ]
-        note = (
-            skipped and f"not compared, as they fit no slice of the reference's: {some(skipped)}."
-        )
+        note = f"Not compared, as they fit no slice of the reference's: {some(skipped)}."
         if rows:
             return Conclusion(
                 f"the first module whose output diverges is {rows[0].name}{rows[0].where}\n\n"
@@ -145,20 +141,55 @@ class ModuleJudge:
                 "Modules are listed as they finish. If the first has submodules that are not "
                 "listed, the fault is in its own code or hooks, or in the code just before it.",
                 compared=True,
-            ).with_note(f"N{note[1:]}" if note else None)
-        sound = compared - stages
-        for (module, path), why in unfit.items():
-            if not any(outer != module and encloses(outer, module) for outer in sound):
-                raise CannotCompare(
-                    f"the output of {_label(module, path)} fits no slice of the reference's "
-                    f"({why}): declare in shards= a function that rearranges it"
-                )
-        if not sound:
+            ).with_note(note if skipped else None)
+        if not (self._sound() or unfit):
             raise CannotCompare(
                 "no module of the reference gave a comparable output: check that forward "
                 "calls the model, and map renumbered modules with names="
             )
-        return Conclusion().with_warning(note or "")
+        weaknesses = self.weaknesses()
+        refused = self.terms.allow_weak.refused(weaknesses) if self._sound() else weaknesses
+        return inconclusive(refused)
+
+    def weaknesses(self) -> list[Weakness]:
+        """Modules go by their names, and the model itself by "output", as in `shards=`."""
+        unfit = self._unfitted().items()
+        found = [Weakness(module or OUTPUT, Why.UNFIT, why) for (module, _), why in unfit]
+        for output, row in self._findings().doubtful:
+            found.append(Weakness(output.module or OUTPUT, Why.STAGE, name_ranks(row.ranks)))
+        found += (Weakness(module, Why.NOT_RUN) for module in self._never_run())
+        for output in self._sound():
+            # An auxiliary loss that is switched off is zero on purpose.
+            weaknesses = weaknesses_of(output.module or OUTPUT, output.target)
+            found += (
+                w for w in weaknesses if w.why is not Why.ZERO or output.target.truth.ndim > 0
+            )
+        return found
+
+    def _never_run(self) -> list[str]:
+        """The outermost modules of which no rank gave an output, of their own or around them."""
+        seen = {output.module for output in self._sound()} | {m for m, _ in self._unfitted()}
+        ran = dict.fromkeys(name.rpartition(":")[0] for name in self._calls if f":{OUTPUT}" in name)
+        missed = [
+            module
+            for module in ran
+            if not any(module == m or encloses(m, module) or encloses(module, m) for m in seen)
+        ]
+        return [module for module in missed if not any(encloses(m, module) for m in missed)]
+
+    def _sound(self) -> list[Output]:
+        stages = self._findings().stages
+        return [output for output in self._outputs.values() if output.module not in stages]
+
+    def _unfitted(self) -> dict[tuple[str, str], str]:
+        """By module and path, why an output was not compared."""
+        found = self._findings()
+        unfit = {place: why for place, why in self._unfit.items() if place[0] not in found.stages}
+        compared = {output.module for output in self._outputs.values()}
+        known = {name.rpartition(":")[0] for name in self._calls}
+        for module in sorted(self._unknown & known - compared - found.stages):
+            unfit.setdefault((module, OUTPUT), "it is nested differently")
+        return unfit
 
     def _match(self, module: str, path: str, replicas: Sequence[Replica]) -> None:
         fitted: set[int] = set()
@@ -209,14 +240,17 @@ class ModuleJudge:
         diverged = {output.module for output, row in judged if row}
         sound = [output for output, _ in judged if output.module not in diverged]
         rows: list[Row] = []
-        doubtful: list[Row] = []
+        doubtful: list[tuple[Output, Row]] = []
         for output, row in reversed(judged):
             if row is None or _is_excused(output, row, sound):
                 continue
             # Stages may pass activations by hand. Then the last is right, and nothing follows.
-            may_be_a_stage = output.module in self._incomplete and output.coverage() == 1
+            may_be_a_stage = output.module in self.terms.incomplete and output.coverage() == 1
             spreads = any(later.ranks & row.ranks for later in rows)
-            (doubtful if may_be_a_stage and not spreads else rows).insert(0, row)
+            if may_be_a_stage and not spreads:
+                doubtful.insert(0, (output, row))
+            else:
+                rows.insert(0, row)
         return Findings(stages, rows, doubtful)
 
 

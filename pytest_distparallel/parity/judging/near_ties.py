@@ -10,19 +10,21 @@ import math
 import random
 from collections import Counter, defaultdict
 from collections.abc import Callable, Iterator, Mapping, Sequence
+from dataclasses import replace
 from typing import Protocol
 
 from torch import Tensor
 
-from pytest_distparallel.parity.conclusion import Conclusion, NearTieWarning, Row, some
+from pytest_distparallel.parity.conclusion import Conclusion, Row, some
 from pytest_distparallel.parity.judging.sightings import Sighting
 from pytest_distparallel.parity.measures import epsilon, exact, is_discrete, magnitude
-from pytest_distparallel.parity.protocol import Check
+from pytest_distparallel.parity.protocol import Check, Terms
 from pytest_distparallel.parity.sharded.layout import Piece
 from pytest_distparallel.parity.unsharded.baseline import Baseline
 from pytest_distparallel.parity.unsharded.choices import Choices, Tie, flipped, near_ties
 from pytest_distparallel.parity.unsharded.programs import Results
 from pytest_distparallel.parity.unsharded.runs import Outcome
+from pytest_distparallel.parity.weakness import Weakness, Why, inconclusive
 from pytest_distparallel.wording import count
 
 WIDTHS = (0.25, 0.5, 1.0)
@@ -33,9 +35,14 @@ FEWEST_NUMBERS = 64
 
 
 class Judge(Check, Protocol):
-    sightings: list[Sighting]
+    terms: Terms
+
+    @property
+    def sightings(self) -> list[Sighting]: ...
 
     def rows(self) -> list[Row]: ...
+
+    def weaknesses(self) -> list[Weakness]: ...
 
 
 class Comparison:
@@ -59,23 +66,21 @@ class Comparison:
         search = Search(self._baseline, judge.sightings)
         for choices in search.improvements():
             if not (judge := self._judged(self._baseline.choosing(choices))).rows():
-                return judge.conclusion().with_warning(
-                    f"the sharded run broke {search.describe(search.taken)} the other way, as "
-                    "rounding may. It was compared with a reference that breaks them likewise.",
-                    NearTieWarning,
+                return replace(
+                    judge.conclusion(),
+                    near_ties=f"the sharded run broke {search.describe(search.taken)} the other "
+                    "way, as rounding may. It was compared with a reference that "
+                    "breaks them likewise.",
                 )
             if not _is_unexplained(judge):
                 break
         untried = search.untried()
         if untried and not any(row.is_systematic for row in judge.rows()):
-            lenient = self._judged(search.allowing_for(untried))
-            if not lenient.rows():
-                return lenient.conclusion().with_warning(
-                    f"the sharded run differs by no more than {search.describe(untried)} could "
-                    "explain, if it broke them the other way. They could not be followed one by "
-                    "one, so a fault of that size passes too: use float32 or fewer tokens.",
-                    NearTieWarning,
-                )
+            rows = judge.rows()
+            if not self._judged(search.allowing_for(untried)).rows():
+                tied = [Weakness(row.subject or row.name, Why.TIED) for row in rows]
+                refused = judge.terms.allow_weak.refused([*tied, *judge.weaknesses()])
+                return inconclusive(refused)
         return judge.conclusion()
 
     def _judged(self, baseline: Baseline) -> Judge:

@@ -27,6 +27,8 @@ def pattern_of(
         return f"NaN in {int(value.isnan().sum())} of {value.numel()} elements"
     if (value.isinf() & (value != truth)).any():
         return f"infinite in {int(value.isinf().sum())} of {value.numel()} elements"
+    if is_discrete(truth) and truth.numel() == 1:
+        return f"{value.item()} instead of {truth.item()}"
     if is_discrete(truth):
         first = tuple((value != truth).nonzero()[0].tolist())
         return f"{int((value != truth).sum())} of {value.numel()} differ, first at {first}"

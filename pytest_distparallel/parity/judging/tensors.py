@@ -14,17 +14,19 @@ from torch import Tensor
 from pytest_distparallel.parity.conclusion import CannotCompare, Conclusion, Row, some, spans
 from pytest_distparallel.parity.judging.patterns import is_systematic, pattern_of
 from pytest_distparallel.parity.judging.sightings import Sighting
-from pytest_distparallel.parity.judging.weakness import weakness_of
+from pytest_distparallel.parity.judging.weakness import weaknesses_of
 from pytest_distparallel.parity.measures import difference, distance, epsilon, exact
+from pytest_distparallel.parity.protocol import Terms
 from pytest_distparallel.parity.sharded.layout import (
     Piece,
     Replica,
-    Restorers,
     ShapesDiffer,
     assemble,
 )
 from pytest_distparallel.parity.tolerance import Part, Target
 from pytest_distparallel.parity.unsharded.baseline import Baseline
+from pytest_distparallel.parity.weakness import Weakness, Why, inconclusive
+from pytest_distparallel.wording import excerpts
 
 MOST_KEPT = 1 << 24
 """Elements of wrong tensors that are kept to look for a cause."""
@@ -45,8 +47,10 @@ class Expected:
     ignored: Collection[str] = ()
     inert: Collection[str] = ()
     """Names that are zero, or unchanged, whatever the weights. A weak check loses nothing there."""
-    is_optional: Callable[[str], bool] = lambda name: False
-    """Whether the lack of a counterpart is only worth a warning, as in a sharded cache."""
+    texts: Mapping[str, Sequence[str | None]] = field(default_factory=dict)
+    """Outputs that are no numbers, as each precision gave them. None cannot be read."""
+    are_outputs: bool = False
+    """Whether allow_weak= excuses the lack of a counterpart, as of a sharded cache."""
 
 
 @dataclass(frozen=True)
@@ -89,13 +93,14 @@ class Suspect:
 class TensorJudge:
     """Takes one tensor at a time and keeps little more than numbers, so that large models fit."""
 
-    def __init__(self, expected: Expected, restorers: Restorers) -> None:
-        self.expected, self.restorers = expected, restorers
+    def __init__(self, expected: Expected, terms: Terms) -> None:
+        self.expected, self.terms, self.restorers = expected, terms, terms.restorers
         self.compared: list[str] = []
         self.sightings: list[Sighting] = []
         self._seen: set[str] = set()
         self._suspects: dict[str, list[Suspect]] = {}
         self._misfits: dict[str, Row] = {}
+        self._unsteady: list[str] = []
         self._kept = 0
         baseline = expected.baseline
         self._keeps_all = bool(baseline and baseline.may_have_ties)
@@ -109,12 +114,15 @@ class TensorJudge:
             return
         self.compared.append(name)
         try:
-            if name in self.expected.zero:
+            if name in self.expected.texts or any(piece.text is not None for piece in held):
+                self._compare_text(name, held)
+            elif name in self.expected.zero:
                 self._expect_zero(name, label, held)
             elif name in self.expected.targets:
                 self._compare(name, label, list(assemble(held, self.restorers)))
             else:
-                self._misfits[name] = Row(label, ranks, "not in the reference: map it with names=")
+                remedy = "" if self.expected.are_outputs else ": map it with names="
+                self._misfits[name] = Row(label, ranks, f"not in the reference{remedy}")
         except ShapesDiffer as error:
             self._misfits[name] = Row(label, ranks, f"wrong shape: {error}", is_systematic=True)
 
@@ -128,12 +136,10 @@ class TensorJudge:
         if expected.baseline:
             every = [s for suspects in self._suspects.values() for s in suspects]
             expected.baseline.refine_while(lambda: any(s.error < math.inf for s in wrong(every)))
-        rows = {
-            name: row for name, row in self._unmatched().items() if not expected.is_optional(name)
-        }
+        rows = {name: row for name, row in self._unmatched().items() if not self._is_excused(name)}
         for name, suspects in self._suspects.items():
             if still := wrong(suspects):
-                rows.setdefault(name, _row(still))
+                rows.setdefault(name, replace(_row(still), subject=name))
         # A name that the reference lacks usually explains the rest, so it goes first.
         order = {name: index for index, name in enumerate([*expected.targets, *expected.zero])}
         return [rows[name] for name in sorted(rows, key=lambda name: order.get(name, -1))]
@@ -141,20 +147,49 @@ class TensorJudge:
     def conclusion(self) -> Conclusion:
         if rows := self.rows():
             return Conclusion(self.expected.explain(rows, self), compared=True)
-        unmatched = self._unmatched()
         if not self.compared:
             raise CannotCompare("no rank passed anything to compare")
-        skipped = some([f"{row.name} ({row.pattern})" for row in unmatched.values()])
+        unmatched = self._unmatched()
         if unmatched.keys() >= set(self.compared):
+            skipped = some([f"{row.name} ({row.pattern})" for row in unmatched.values()])
             raise CannotCompare(f"nothing could be compared: {skipped}")
-        names = set(self.compared) - set(self.expected.inert) - unmatched.keys()
-        targets = {name: t for name, t in self.expected.targets.items() if name in names}
-        passed = Conclusion().with_warning(skipped and f"not compared: {skipped}")
-        return passed.with_warning(weakness_of(targets))
+        return inconclusive(self.terms.allow_weak.refused(self.weaknesses()))
+
+    def weaknesses(self) -> list[Weakness]:
+        expected, compared = self.expected, set(self.compared) - self._misfits.keys()
+        targets = {name: t for name, t in expected.targets.items() if name in compared}
+        found = [*self.terms.unreadable, *(Weakness(n, Why.UNSTEADY) for n in self._unsteady)]
+        named = {weakness.name for weakness in found}
+        unread = [n for n, texts in expected.texts.items() if None in texts and n not in named]
+        found += [Weakness(name, Why.UNREADABLE) for name in unread]
+        telling = {n: t for n, t in targets.items() if n not in expected.inert and t.truth.numel()}
+        # What is empty or zero on purpose loses nothing, unless it is all there is.
+        if not (telling or compared & expected.texts.keys()):
+            found += [Weakness(n, Why.EMPTY) for n, t in targets.items() if not t.truth.numel()]
+        return found + [w for n, t in (telling or targets).items() for w in weaknesses_of(n, t)]
+
+    @property
+    def unjudged(self) -> set[str]:
+        """What was taken, but had no counterpart or could not be put together."""
+        return self._misfits.keys() | (set(self.compared) - self._suspects.keys())
+
+    def _is_excused(self, name: str) -> bool:
+        return self.expected.are_outputs and self.terms.allow_weak.covers(name)
 
     def _unmatched(self) -> dict[str, Row]:
         absent = (name for name in self.expected.required if name not in self._seen)
         return self._misfits | {name: Row(name, frozenset(), "no rank holds it") for name in absent}
+
+    def _compare_text(self, name: str, held: Collection[Piece]) -> None:
+        texts = self.expected.texts.get(name, ())
+        wrong = [piece for piece in held if piece.text not in texts]
+        if len(set(texts)) > 1 and wrong:
+            self._unsteady.append(name)
+        elif wrong:
+            ours = wrong[0].text or "a tensor"
+            theirs = texts[0] if texts else "a tensor" if name in self.expected.targets else None
+            pattern = _contrast(ours, theirs) if theirs else "not in the reference"
+            self._misfits[name] = Row(name, frozenset(piece.rank for piece in wrong), pattern)
 
     def _expect_zero(self, name: str, label: str, held: Mapping[Piece, Tensor]) -> None:
         if moved := frozenset(piece.rank for piece, tensor in held.items() if tensor.any()):
@@ -245,6 +280,11 @@ def _shares(
                 if (own := gaps[owner[where] == rank].nan_to_num(math.inf, math.inf)).numel():
                     blame([rank], float(own.norm()) * math.sqrt(gaps.numel() / own.numel()))
     return shares
+
+
+def _contrast(ours: str, theirs: str) -> str:
+    cut = excerpts({0: ours, 1: theirs})
+    return f"{cut[0]} instead of {cut[1]}"
 
 
 def _wrong_shape(label: str, replicas: Sequence[Replica], truth: Tensor) -> Row:

@@ -6,7 +6,6 @@ import math
 from collections import Counter
 from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass, field
-from itertools import chain
 
 import torch
 from torch import Tensor
@@ -14,6 +13,7 @@ from torch.distributed.tensor import DTensor
 
 from pytest_distparallel.parity.conclusion import CannotCompare, Conclusion
 from pytest_distparallel.parity.names import (
+    GRADIENT,
     INPUT,
     OUTPUT,
     Inventory,
@@ -23,18 +23,20 @@ from pytest_distparallel.parity.names import (
     at_step,
     buffers_of,
     is_data_parallel,
-    parameters_of,
     parts_of,
-)
-from pytest_distparallel.parity.nests import (
-    differentiable_in,
-    enclosed_in,
-    tensors_in,
-    unreadable_in,
+    state_name,
 )
 from pytest_distparallel.parity.recording import Record
 from pytest_distparallel.parity.sharded.declarations import Declarations, Shards
-from pytest_distparallel.parity.sharded.layout import Piece, Reduced
+from pytest_distparallel.parity.sharded.layout import Axis, Piece, Reduced
+from pytest_distparallel.parity.sharded.parameters import (
+    Held,
+    held_in,
+    optimizer_states,
+    refuse_hidden_gradients,
+)
+from pytest_distparallel.parity.values import as_tensor, differentiable_in, results_in, text_of
+from pytest_distparallel.parity.weakness import AllowWeak, Weakness, Why, patterns_of
 
 
 @dataclass(frozen=True)
@@ -51,31 +53,39 @@ class Manifest:
     batch_checksum: int = 0
     series: Mapping[str, int] = field(default_factory=dict)
     """The length of each list of values, one a step, that was passed."""
-    unreadable: tuple[str, ...] = ()
+    unreadable: tuple[Weakness, ...] = ()
     incomplete: frozenset[str] = frozenset()
     """Modules that lack some of the parameters that they have in the reference."""
+    allow_weak: tuple[str, ...] = ()
 
 
 class Holding:
     """Collects this rank's tensors, and describes them."""
 
     def __init__(
-        self, rank: int, inventory: Inventory, batch_checksum: int, shards: Shards | None
+        self,
+        rank: int,
+        inventory: Inventory,
+        batch_checksum: int,
+        shards: Shards | None,
+        allow_weak: object,
     ) -> None:
         self.rank, self.inventory, self._batch_checksum = rank, inventory, batch_checksum
         self.declarations = Declarations(shards)
+        self._allow_weak = AllowWeak(patterns_of(allow_weak), inventory)
         self.tensors: dict[Piece, Tensor] = {}
         self.parts: list[Part] = []
         self.holds_whole_model = False
         self._counts: Counter[str] = Counter()
         self._series: dict[str, int] = {}
-        self._unreadable: list[str] = []
+        self._unreadable: list[Weakness] = []
         self._incomplete: frozenset[str] = frozenset()
 
     def add_model(self, model: Model, names: Names | None, replicated: bool) -> None:
         self.parts = parts_of(model, names, self.inventory)
         shapes, whole = self.inventory.shapes, set()
-        for alias, parameter in self._parameters():
+        for alias, held in self._parameters():
+            parameter = held.value
             layout = self.declarations.layout_of(parameter, self.inventory.aliases(alias))
             name = self.inventory.first_name.get(alias)
             if layout and not layout.axes and tuple(parameter.shape) == shapes.get(name or ""):
@@ -88,21 +98,30 @@ class Holding:
         )
 
     def add_gradients(self) -> None:
-        for alias, parameter in self._parameters():
-            if parameter.requires_grad or alias in self.inventory.first_name:
-                self._add_gradient(alias, parameter)
+        refuse_hidden_gradients([held for _, held in self._parameters()])
+        for alias, held in self._parameters():
+            self._add_gradient(alias, held)
 
     def add_input_gradients(self, batch: object) -> None:
         inputs = list(differentiable_in(batch, "batch"))
         if not inputs:
             raise CannotCompare("batch= holds no tensor that requires a gradient: leave it out")
         for path, tensor in inputs:
-            self._add_gradient(path, tensor)
+            self._add_gradient(path, Held(tensor, tensor))
 
     def add_outputs(self, outputs: object) -> None:
-        for path, tensor in chain(tensors_in(outputs, OUTPUT), enclosed_in(outputs, OUTPUT)):
-            self.add(path, tensor)
-        self._unreadable = unreadable_in(outputs, OUTPUT)
+        for path, leaf in results_in(outputs, OUTPUT):
+            tensor, text = as_tensor(leaf), text_of(leaf)
+            # These have no tolerance to loosen, so allowing them means leaving them out.
+            if (tensor is None or isinstance(leaf, int)) and self._allow_weak.covers(path):
+                continue
+            if tensor is not None:
+                self.add(path, tensor, is_number=text is not None)
+            elif text is not None:
+                piece = Piece(path, path, 0, self.rank, (0,), torch.uint8, absent=True, text=text)
+                self.tensors[piece] = torch.empty(0)
+            else:
+                self._unreadable.append(Weakness(path, Why.UNREADABLE, type(leaf).__name__))
 
     def add_records(self, records: Sequence[Record], incomplete: frozenset[str]) -> None:
         self._incomplete = incomplete
@@ -111,13 +130,23 @@ class Holding:
             self.add(f"{module}:{path}", tensor, declared_as=declared_as)
 
     def add_weights(self, *, buffers: bool) -> None:
-        for alias, parameter in self._parameters():
-            if parameter.requires_grad or alias in self.inventory.first_name:
-                self.add(alias, parameter, weight=True)
+        for alias, held in self._parameters():
+            self.add(alias, held.value, axes=held.axes, weight=True)
         for part in self.parts if buffers else ():
             for name, buffer in buffers_of(part.module):
                 if (alias := part.rename(name)) in self.inventory.first_name:
                     self.add(alias, buffer, weight=True)
+
+    def add_training_state(self) -> None:
+        """The last gradients and the optimizer's state, as far as they are still there."""
+        trainable = [(alias, h) for alias, h in self._parameters() if h.trained.requires_grad]
+        states = optimizer_states([held.trained for _, held in trainable])
+        for alias, held in trainable:
+            for key, tensor in states.get(id(held.trained), {}).items():
+                if isinstance(tensor, Tensor) and tensor.shape == held.trained.shape:
+                    self.add(alias, held.own_part(tensor), axes=held.axes, weight=True, state=key)
+            if (gradient := held.gradient()) is not None:
+                self.add(alias, gradient, axes=held.axes, state=GRADIENT)
 
     def add_scalar(self, name: str, value: object) -> None:
         if value is None:
@@ -149,13 +178,18 @@ class Holding:
         alias: str,
         tensor: Tensor,
         *,
+        axes: tuple[Axis, ...] = (),
         declared_as: str | None = None,
+        state: str | None = None,
         absent: bool = False,
         scalar: bool = False,
+        is_number: bool = False,
         weight: bool = False,
     ) -> None:
         if tensor.is_meta:
-            raise CannotCompare(f"{alias} is on the meta device: pass only what this rank runs")
+            raise CannotCompare(
+                f"{alias} is on the meta device: give it values, or pass only what this rank runs"
+            )
         keys = [declared_as] if declared_as else self.inventory.aliases(alias)
         # A wildcard meant for every parameter must not shard the loss.
         if scalar and alias not in self.declarations.patterns:
@@ -166,17 +200,23 @@ class Holding:
             local = (tensor.to_local() if isinstance(tensor, DTensor) else tensor).detach()
         if scalar and local.numel() == 1:
             local = local.reshape(())
+        for axis in layout.axes:
+            # Declaring a parameter partial describes its gradient, and a number has no shards.
+            if not (weight if isinstance(axis.how, Reduced) else is_number):
+                axes += (axis,)
+        name = self.inventory.first_name.get(alias, alias)
+        if state:
+            name, alias = state_name(name, state), state_name(alias, state)
         piece = Piece(
-            self.inventory.first_name.get(alias, alias),
+            name,
             alias,
             self._counts[alias],
             self.rank,
             tuple(local.shape),
             local.dtype,
-            # Declaring a parameter partial describes its gradient.
-            tuple(axis for axis in layout.axes if not (weight and isinstance(axis.how, Reduced))),
+            axes,
             absent,
-            layout.restored_by,
+            None if is_number and not axes else layout.restored_by,
         )
         self._counts[alias] += 1
         self.tensors[piece] = local.to_dense() if local.layout != torch.strided else local
@@ -195,21 +235,21 @@ class Holding:
             self._series,
             tuple(self._unreadable),
             self._incomplete,
+            self._allow_weak.patterns,
         )
 
-    def _add_gradient(self, alias: str, tensor: Tensor) -> None:
-        # Megatron-style trainers accumulate into main_grad and leave grad empty or stale.
-        gradient = getattr(tensor, "main_grad", None)
-        gradient = tensor.grad if gradient is None else gradient
-        self.add(alias, tensor if gradient is None else gradient, absent=gradient is None)
+    def _add_gradient(self, alias: str, held: Held) -> None:
+        gradient = held.gradient()
+        absent = gradient is None
+        self.add(alias, held.value if gradient is None else gradient, axes=held.axes, absent=absent)
 
-    def _parameters(self) -> Iterator[tuple[str, Tensor]]:
+    def _parameters(self) -> Iterator[tuple[str, Held]]:
         """Under the reference's names. A weight that both models tie appears once."""
-        seen = set()
+        seen: dict[object, Held] = {}
         for part in self.parts:
-            for name, parameter in parameters_of(part.module):
+            for name, held in held_in(part.module):
                 alias = part.rename(name)
-                key = (id(parameter), self.inventory.first_name.get(alias, alias))
-                if key not in seen:
-                    seen.add(key)
-                    yield alias, parameter
+                key = (id(held.trained), self.inventory.first_name.get(alias, alias))
+                is_wanted = held.trained.requires_grad or alias in self.inventory.first_name
+                if is_wanted and seen.setdefault(key, held) is held:
+                    yield alias, held

@@ -44,11 +44,18 @@ class Reduced:
 
 
 @dataclass(frozen=True)
+class Flattened:
+    """Each rank has a run of the elements of a tensor of this shape."""
+
+    shape: tuple[int, ...]
+
+
+@dataclass(frozen=True)
 class Axis:
     """Ranks whose pieces combine, in order, and how."""
 
     ranks: tuple[int, ...]
-    how: Fused | Reduced
+    how: Fused | Reduced | Flattened
 
 
 @dataclass(frozen=True)
@@ -69,6 +76,8 @@ class Piece:
     """A gradient that is None. It counts as zeros."""
     restored_by: str | None = None
     """The key of `shards` whose function rearranges the whole tensor."""
+    text: str | None = None
+    """An output that is no number travels as this, with an empty tensor."""
 
     @property
     def nbytes(self) -> int:
@@ -151,9 +160,13 @@ _REDUCTIONS: dict[str, Callable[[Tensor, Tensor], Tensor]] = {
 }
 
 
-def _combine(parts: list[Tensor], how: Fused | Reduced) -> Tensor:
+def _combine(parts: list[Tensor], how: Fused | Reduced | Flattened) -> Tensor:
     if isinstance(how, Fused):
         return _concatenate(parts, how)
+    if isinstance(how, Flattened):
+        if sum(part.numel() for part in parts) != math.prod(how.shape):
+            raise ShapesDiffer(f"runs of {_shapes(parts)} do not make up {how.shape}")
+        return _concatenate(parts, Fused(0, 1)).view(how.shape)
     if len({part.shape for part in parts}) > 1:
         raise ShapesDiffer(f"terms of shapes {_shapes(parts)} cannot be reduced")
     terms = [part.double() if part.is_floating_point() else part for part in parts]

@@ -7,8 +7,9 @@ from contextlib import ExitStack
 
 from torch import nn
 
-from pytest_distparallel.parity.names import INPUT, Part, encloses, join, parameters_of, walk
+from pytest_distparallel.parity.names import INPUT, Part, encloses, walk
 from pytest_distparallel.parity.recording import Record, recording
+from pytest_distparallel.parity.sharded.parameters import held_in
 
 
 def record_outputs(
@@ -35,6 +36,7 @@ def record_outputs(
 def _counterparts(part: Part) -> tuple[dict[str, nn.Module], set[str]]:
     found, incomplete = {}, set()
     first_name, shapes = part.inventory.first_name, part.inventory.shapes
+    held = [name for name, _ in held_in(part.module)]
     for path, module in walk(part.module):
         try:
             name = part.rename(path)
@@ -42,7 +44,10 @@ def _counterparts(part: Part) -> tuple[dict[str, nn.Module], set[str]]:
             continue
         if name in part.inventory.modules:
             found[name] = module
-            ours = {part.rename(join(path, inner)) for inner, _ in parameters_of(module)}
-            if ours < {n for n in first_name if first_name[n] in shapes and encloses(name, n)}:
+            ours = {part.rename(inner) for inner in held if encloses(path, inner)}
+            theirs = {n for n in first_name if first_name[n] in shapes and encloses(name, n)}
+            if ours < theirs and not {first_name[n] for n in theirs} <= set(
+                map(first_name.get, ours)
+            ):
                 incomplete.add(name)
     return found, incomplete

@@ -8,8 +8,9 @@ import torch
 from torch import Tensor
 
 from pytest_distparallel.parity.conclusion import CannotCompare
-from pytest_distparallel.parity.measures import HUGE, exact, is_discrete
-from pytest_distparallel.parity.tolerance import Target, experts_in
+from pytest_distparallel.parity.measures import HUGE, exact, is_discrete, magnitude
+from pytest_distparallel.parity.names import parameter_behind
+from pytest_distparallel.parity.tolerance import CANCELLED, Target, experts_in
 from pytest_distparallel.parity.unsharded import programs, soundness
 from pytest_distparallel.parity.unsharded.choices import Choices
 from pytest_distparallel.parity.unsharded.programs import Program
@@ -41,12 +42,14 @@ class Baseline:
         if truth.drawers:
             again = model.in_float64(program, own.choices, other_draws=True)
             soundness.refuse_if_random(truth, again)
-        if not truth.results:
+        if not (truth.results or truth.texts):
             raise CannotCompare("loss_fn returned no tensor: return the loss or the outputs")
         self.choices, self.coarsest = truth.choices, own.coarsest
         self.longest_softmax = own.longest_softmax
         self.trials = int(min(max(SEARCH_WORK // (truth.work or 1), FEWEST_TRIALS), MOST_TRIALS))
         self.targets = self._targets(own, truth)
+        self.texts = {n: (text, truth.texts.get(n, text)) for n, text in own.texts.items()}
+        self.cancelled: set[str] = first_step.cancelled if first_step else self._cancelled()
 
     @classmethod
     def of_first_step(cls, model: Unsharded) -> Baseline:
@@ -112,6 +115,31 @@ class Baseline:
             if name in again
         )
 
+    def _cancelled(self) -> set[str]:
+        """Gradients that are zero by symmetry, as that of a bias before a softmax is."""
+        wholes = {
+            n: t.whole for n, t in self.targets.items() if not n.startswith(programs.RETURNED)
+        }
+        traces = _traces({name: whole.signal for name, whole in wholes.items()})
+        found = {name for name in traces if wholes[name].signal or wholes[name].noise}
+        if traces == found:
+            return found
+        # Terms can cancel exactly. With every result disturbed a little they leave a trace, where
+        # a product with zero stays zero, and one with a weight that starts at zero becomes large.
+        draws = torch.Generator().manual_seed(0)
+
+        def disturb(tensor: Tensor) -> None:
+            tensor *= 1 + 1e-15 * torch.randn(
+                tensor.shape, generator=draws, dtype=tensor.dtype, device="cpu"
+            )
+
+        try:
+            results = self.model.in_float64(programs.step_from_other_weights, {}, disturb).results
+        except CannotCompare:
+            return found
+        sizes = {name: magnitude(results[name]) for name in wholes if name in results}
+        return found | {name for name in traces & _traces(sizes) if sizes[name]}
+
     def _targets(self, own: Outcome, truth: Outcome) -> dict[str, Target]:
         leaves = programs.leaves_of(self.model.model, self.model.batch)
         options = {c.scores.shape[1] for c in truth.choices.values() if c.is_rounded}
@@ -124,16 +152,22 @@ class Baseline:
             if value is None and true is not None and name in leaves:
                 value = torch.zeros_like(true)
             if value is not None and true is not None:
-                is_parameter = isinstance(leaves.get(name), torch.nn.Parameter)
+                owner = parameter_behind(name) or name
+                is_parameter = isinstance(leaves.get(owner), torch.nn.Parameter)
                 targets[name] = Target(
                     _with_lowest_of(value, true),
                     value,
                     own.coarsest,
                     start=self._start.get(name),
                     is_parameter=is_parameter,
-                    experts=experts_in(name, true.shape, options) if is_parameter else 0,
+                    experts=experts_in(owner, true.shape, options) if is_parameter else 0,
                 )
         return targets
+
+
+def _traces(sizes: Mapping[str, float]) -> set[str]:
+    largest = max(sizes.values(), default=0)
+    return {name for name, size in sizes.items() if size <= CANCELLED * largest}
 
 
 def _with_lowest_of(own: Tensor, truth: Tensor) -> Tensor:

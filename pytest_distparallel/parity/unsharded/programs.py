@@ -20,13 +20,11 @@ from pytest_distparallel.parity.names import (
     parameters_of,
     walk,
 )
-from pytest_distparallel.parity.nests import copy_with, differentiable_in, enclosed_in, tensors_in
 from pytest_distparallel.parity.recording import recording
+from pytest_distparallel.parity.values import copy_with, tensors_in, texts_in
 
 RETURNED = "."
 """Starts the names of what loss_fn returns, since a model may have a layer called "output"."""
-ENCLOSED = RETURNED * 2
-"""Starts the names of what it returns as arrays or inside other objects."""
 NOT_A_LOSS = (
     "loss_fn did not return a scalar with a gradient, or the Reference was made under no_grad: "
     "return the loss alone, or check what it returns with assert_outputs_match"
@@ -48,6 +46,8 @@ class Run:
     """Undone afterwards, so it only changes how the backward pass rounds."""
     keeps_updates: bool = False
     """Whether what is done by hand to the weights swapped in must reach the stored ones."""
+    texts: dict[str, str | None] = field(default_factory=dict)
+    """Results that are no numbers, which a program leaves here."""
     _lent: list[tuple[Tensor, Tensor, Tensor]] = field(default_factory=list)
 
     def batch(self, batch: object) -> object:
@@ -101,7 +101,7 @@ def step(run: Run) -> Results:
                 leaf.register_post_accumulate_grad_hook(partial(_move_last, finished, name))
         output = run.loss_fn(run.model, batch)
         results = {path: t.detach() for path, t in tensors_in(output, RETURNED + OUTPUT)}
-        results |= {path: t.detach() for path, t in enclosed_in(output, ENCLOSED + OUTPUT)}
+        run.texts = texts_in(output, RETURNED + OUTPUT)
         if _is_loss(output):
             output.backward(torch.full_like(output, run.loss_scale))
         found = {name: leaves[name].grad for name in finished}
@@ -109,6 +109,14 @@ def step(run: Run) -> Results:
     if run.loss_scale != 1:
         gradients = {name: g / run.loss_scale for name, g in gradients.items()}
     return results | gradients
+
+
+def step_from_other_weights(run: Run) -> Results:
+    draws = torch.Generator().manual_seed(0)
+    for parameter in run.model.parameters():
+        if parameter.is_floating_point():
+            parameter.data += 0.01 * torch.randn(parameter.shape, generator=draws)
+    return step(run)
 
 
 def gradient_norm(norm_type: float, run: Run) -> Results:
@@ -134,8 +142,7 @@ def weights(model: nn.Module) -> Results:
 
 def leaves_of(model: nn.Module, batch: object) -> Results:
     """What can have a gradient."""
-    inputs = [*tensors_in(batch, "batch"), *differentiable_in(batch, "batch")]
-    return _distinct([*parameters_of(model), *inputs])
+    return _distinct([*parameters_of(model), *tensors_in(batch, "batch")])
 
 
 def _set_data(parameter: Tensor, data: Tensor) -> None:

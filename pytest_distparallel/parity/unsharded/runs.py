@@ -18,10 +18,10 @@ from pytest_distparallel.internals.of_torch_models import plain_higher_order_ope
 from pytest_distparallel.parity.conclusion import CannotCompare, describe_error, some
 from pytest_distparallel.parity.measures import CPU, exact
 from pytest_distparallel.parity.names import parameters_of
-from pytest_distparallel.parity.nests import copy_with, tensors_in
 from pytest_distparallel.parity.unsharded.choices import Choices
 from pytest_distparallel.parity.unsharded.modes import InFloat64, Rounding, Watching
 from pytest_distparallel.parity.unsharded.programs import Program, Results, Run, weights
+from pytest_distparallel.parity.values import copy_with, tensors_in
 
 
 @dataclass(frozen=True)
@@ -32,6 +32,7 @@ class Outcome:
     work: int
     """A measure of the run's cost that does not depend on the machine or its load."""
     longest_softmax: int
+    texts: dict[str, str | None]
     drawers: dict[str, nn.Module | None] = field(default_factory=dict)
 
 
@@ -48,9 +49,7 @@ class Unsharded:
     ) -> None:
         self._loss_fn, self._compute_dtype = loss_fn, compute_dtype
         self.guard([model])
-        inputs = (tensor for _, tensor in tensors_in(batch, ""))
-        devices = (t.device for t in chain(model.parameters(), model.buffers(), inputs))
-        self.device = next((device for device in devices if device != CPU), CPU)
+        self.device = device_of([*model.parameters(), *model.buffers()], batch)
         self._grad_enabled = torch.is_grad_enabled()
         self._autocast = _autocast_dtype(self.device)
         with torch.inference_mode(False):
@@ -105,7 +104,9 @@ class Unsharded:
                     "the unsharded model must run as it is, and then in float64 on CPU, but it "
                     f"raised {describe_error(error)}"
                 ) from error
-        return Outcome(results, mode.chooser.made, mode.coarsest, mode.work, mode.longest_softmax)
+        return Outcome(
+            results, mode.chooser.made, mode.coarsest, mode.work, mode.longest_softmax, run.texts
+        )
 
     def in_float64(
         self,
@@ -138,7 +139,13 @@ class Unsharded:
             except Exception as error:
                 raise CannotCompare(self._float64_failure(mode, error)) from error
         return Outcome(
-            results, mode.chooser.made, torch.float64, mode.work, mode.longest_softmax, mode.drawers
+            results,
+            mode.chooser.made,
+            torch.float64,
+            mode.work,
+            mode.longest_softmax,
+            run.texts,
+            mode.drawers,
         )
 
     def _float64_failure(self, mode: InFloat64, error: Exception) -> str:
@@ -158,18 +165,31 @@ class Unsharded:
     @contextmanager
     def _isolated(self) -> Iterator[None]:
         """One rank alone runs the reference, so its random streams and compiler must not know."""
-        accelerators = [] if self.device == CPU else [self.device]
-        device_type = {"device_type": self.device.type} if accelerators else {}
         with ExitStack() as stack:
-            stack.callback(random.setstate, random.getstate())
-            stack.callback(numpy.random.set_state, numpy.random.get_state())
-            stack.enter_context(torch.random.fork_rng(accelerators, **device_type))
+            stack.enter_context(drawing_apart(self.device))
             stack.enter_context(torch.inference_mode(False))
             stack.enter_context(torch.set_grad_enabled(self._grad_enabled))
             # Dynamo would give up for good on each function that it met under a dispatch mode.
             stack.enter_context(torch.compiler.set_stance("force_eager"))
             stack.enter_context(plain_higher_order_operators())
             yield
+
+
+def device_of(tensors: Iterable[Tensor], batch: object) -> torch.device:
+    inputs = (tensor for _, tensor in tensors_in(batch, "", in_objects=False))
+    return next((t.device for t in chain(tensors, inputs) if t.device != CPU), CPU)
+
+
+@contextmanager
+def drawing_apart(device: torch.device) -> Iterator[None]:
+    """Puts the random streams back as they were."""
+    accelerators = [] if device == CPU else [device]
+    device_type = {"device_type": device.type} if accelerators else {}
+    with ExitStack() as stack:
+        stack.callback(random.setstate, random.getstate())
+        stack.callback(numpy.random.set_state, numpy.random.get_state())
+        stack.enter_context(torch.random.fork_rng(accelerators, **device_type))
+        yield
 
 
 def _with_weights_of(model: nn.Module, truth: nn.Module) -> nn.Module:

@@ -18,8 +18,8 @@ from torch.optim.optimizer import (
 
 from pytest_distparallel.internals.of_torch_models import TorchDispatchMode
 from pytest_distparallel.parity.conclusion import CannotCompare
-from pytest_distparallel.parity.names import GRADIENT_NORM, LOSS, at_step
-from pytest_distparallel.parity.unsharded.programs import Results, Run, weights
+from pytest_distparallel.parity.names import GRADIENT, GRADIENT_NORM, LOSS, at_step, state_name
+from pytest_distparallel.parity.unsharded.programs import Results, Run, leaves_of, weights
 
 MakeOptimizer = Callable[[Any], Optimizer]
 MakeStep = Callable[[Any], Callable[[Any], Any]]
@@ -35,7 +35,9 @@ class Lost(Enum):
 
 @dataclass(frozen=True)
 class Training:
-    """A program that gives each step's loss and gradient norm, then the weights and buffers."""
+    """A program that gives each step's loss and gradient norm, then the weights and buffers,
+    then what is left beside the weights: the optimizers' state and the last gradients.
+    """
 
     batches: Sequence[object]
     optimizer: MakeOptimizer | None = None
@@ -55,22 +57,44 @@ class Training:
                     optimizer.state.clear()
             elif self.interruption and self.interruption[0] == number:
                 train = self._start(run, stepped)
-        return results | dict(reversed(weights(run.model).items()))
+        return results | dict(reversed(weights(run.model).items())) | _left(run.model, stepped)
 
     def _start(self, run: Run, stepped: list[Optimizer]) -> Train:
         if self.step:
             return _with_own_step(run, self.step, stepped)
         assert self.optimizer
-        return _with_optimizer(run, self.optimizer, self.max_norm)
+        return _with_optimizer(run, self.optimizer, self.max_norm, stepped)
 
 
-def _with_optimizer(run: Run, make_optimizer: MakeOptimizer, max_norm: float | None) -> Train:
+def state_of(optimizer: Optimizer, parameter: Tensor) -> Results:
+    """The part of it that has a value for each of the parameter's elements."""
+    return {
+        key: value.detach().to_dense()
+        for key, value in optimizer.state.get(parameter, {}).items()
+        if key != "step" and isinstance(value, Tensor) and value.shape == parameter.shape
+    }
+
+
+def _left(model: nn.Module, stepped: Sequence[Optimizer]) -> Results:
+    found: Results = {}
+    for name, parameter in reversed(leaves_of(model, None).items()):
+        for optimizer in dict.fromkeys(stepped):
+            found |= {state_name(name, k): v for k, v in state_of(optimizer, parameter).items()}
+        if parameter.grad is not None:
+            found[state_name(name, GRADIENT)] = parameter.grad.detach().to_dense()
+    return found
+
+
+def _with_optimizer(
+    run: Run, make_optimizer: MakeOptimizer, max_norm: float | None, stepped: list[Optimizer]
+) -> Train:
     optimizer = make_optimizer(run.model)
     if not isinstance(optimizer, Optimizer) or _strangers(run.model, optimizer):
         raise CannotCompare(
             "optimizer must build a new optimizer for the model it is given, "
             "as in lambda model: torch.optim.SGD(model.parameters(), lr=0.1)"
         )
+    stepped.append(optimizer)
 
     def train(batch: object) -> Results:
         run.model.zero_grad()

@@ -1,0 +1,91 @@
+"""A rank's parameters however they are wrapped, and what training has left beside them."""
+
+from __future__ import annotations
+
+import gc
+from collections.abc import Collection, Iterator, Mapping
+from dataclasses import dataclass
+from typing import Any
+
+from torch import Tensor, nn
+from torch.optim import Optimizer
+
+from pytest_distparallel.internals import of_fsdp1
+from pytest_distparallel.parity.conclusion import CannotCompare
+from pytest_distparallel.parity.names import join, parameters_of, walk
+from pytest_distparallel.parity.sharded.layout import Axis, Flattened
+
+
+@dataclass(frozen=True)
+class Held:
+    """What this rank has of one parameter."""
+
+    value: Tensor
+    trained: Tensor
+    """What has the gradient and the optimizer's state. Only under FSDP1 is it not `value`."""
+    flat: of_fsdp1.FlatShard | None = None
+
+    @property
+    def axes(self) -> tuple[Axis, ...]:
+        """Undone before any that is declared."""
+        flat = self.flat
+        return (Axis(flat.ranks, Flattened(flat.shape)),) if flat and not flat.is_summoned else ()
+
+    def own_part(self, tensor: Tensor) -> Tensor:
+        """Of a tensor that is laid out like `trained`."""
+        return tensor.flatten()[self.flat.span] if self.flat and self.axes else tensor
+
+    def gradient(self) -> Tensor | None:
+        # Megatron-style trainers accumulate into main_grad and leave grad empty or stale.
+        gradient = getattr(self.trained, "main_grad", None)
+        gradient = self.trained.grad if gradient is None else gradient
+        if self.flat and not self.value.numel():
+            return self.value if gradient is None else self.value.to(gradient.dtype)
+        return None if gradient is None else self.own_part(gradient)
+
+
+def held_in(model: nn.Module) -> Iterator[tuple[str, Held]]:
+    """By name, as if there were no wrappers."""
+    paths = {module: path for path, module in walk(model)}
+    flattened = set()
+    for flat in of_fsdp1.flat_shards(model):
+        flattened.add(name := join(paths[flat.module], flat.name))
+        whole = getattr(flat.module, flat.name) if flat.is_summoned else None
+        yield (
+            name,
+            Held(flat.value, flat.trained, flat) if whole is None else Held(whole, whole, flat),
+        )
+    for name, parameter in parameters_of(model):
+        if not (name in flattened or of_fsdp1.is_flattened(parameter)):
+            yield name, Held(parameter, parameter)
+
+
+def refuse_hidden_gradients(parameters: Collection[Held]) -> None:
+    summoned = [held for held in parameters if held.flat and held.flat.is_summoned]
+    if summoned and all(held.gradient() is None for held in summoned):
+        raise CannotCompare(
+            "inside summon_full_params the parameters have no gradients: make the check outside it"
+        )
+
+
+def optimizer_states(parameters: Collection[Tensor]) -> dict[int, Mapping[str, Any]]:
+    """By each parameter's id, its state in the live optimizer that has stepped it most often."""
+    wanted = set(map(id, parameters))
+    if _live_states(wanted):
+        gc.collect()  # Or a dropped optimizer would be found or not by luck.
+    latest = {}
+    for key, states in _live_states(wanted).items():
+        steps = [float(state.get("step", 0)) for state in states]
+        if steps.count(max(steps)) == 1:
+            latest[key] = states[steps.index(max(steps))]
+    return latest
+
+
+def _live_states(wanted: Collection[int]) -> dict[int, list[Mapping[str, Any]]]:
+    found: dict[int, dict[int, Mapping[str, Any]]] = {}
+    # Not isinstance(), which would wake every lazy proxy in the process.
+    for optimizer in (each for each in gc.get_objects() if Optimizer in type(each).__mro__):
+        for parameter, state in vars(optimizer).get("state", {}).items():
+            if id(parameter) in wanted and isinstance(state, Mapping) and state:
+                found.setdefault(id(parameter), {})[id(state)] = state
+    return {key: list(states.values()) for key, states in found.items()}
