@@ -17,12 +17,12 @@ from pytest_distparallel.suites.expert_parallel.training import (
 from pytest_distparallel.suites.gpt.experts import mixtures
 
 
-def assert_sharded_matches(model, batch, meshes, wrap=ddp):
+def assert_sharded_matches(model, batch, meshes, wrap=ddp, allow_weak=()):
     __tracebackhide__ = True
     reference = Reference(model, batch, loss_fn)
     shard(model, meshes)
     model = wrap(model, meshes)
-    reference.assert_matches(model, backward(model, batch, meshes))
+    reference.assert_matches(model, backward(model, batch, meshes), allow_weak=allow_weak)
 
 
 def test_one_expert_takes_every_token(world, dtype):
@@ -33,13 +33,12 @@ def test_one_expert_takes_every_token(world, dtype):
     assert_sharded_matches(model, batch, make_meshes(world))
 
 
-@pytest.mark.filterwarnings("ignore:.* all zeros in the reference")
 def test_an_expert_gets_no_tokens(world, stacked, dtype):
     model, batch = model_and_batch(world, stacked=stacked, dtype=dtype)
     steer(model, {2: NEVER})
 
     assert not loads(model, batch)[:, 2].any()
-    assert_sharded_matches(model, batch, make_meshes(world))
+    assert_sharded_matches(model, batch, make_meshes(world), allow_weak=["*.experts.2.*"])
 
 
 @pytest.mark.parametrize("wrap", [ddp, fsdp2])

@@ -53,4 +53,5 @@ def test_an_idle_expert_still_decays(world, dtype):
     backward(model, batch, meshes)
     sgd(model).step()
 
-    reference.assert_weights_match(model, sgd)
+    # Its decay is compared, though no gradient is there to be wrong.
+    reference.assert_weights_match(model, sgd, allow_weak=["*.experts.2.*"])

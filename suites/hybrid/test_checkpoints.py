@@ -65,7 +65,10 @@ def test_run_resumes_on_half_of_the_ranks(world, dist_tmp_path):
         second = Trainer(small, stranger, Recipe(Layout(tp=half), ddp, sgd), rows=2)
         checkpoints.load(second, dist_tmp_path, small.group)
         second.step(batches[1])
-        reference.assert_weights_match(second.stages, sgd, batches=batches, max_norm=MAX_NORM)
+        norms = first.grad_norms + second.grad_norms
+        reference.assert_weights_match(
+            second.stages, sgd, batches=batches, max_norm=MAX_NORM, grad_norms=norms
+        )
 
 
 def test_checkpoint_has_every_weight_under_its_unsplit_name_and_shape(world, dist_tmp_path):

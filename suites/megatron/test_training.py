@@ -22,8 +22,9 @@ def sgd(model):
     return torch.optim.SGD(model.parameters(), lr=2.0)
 
 
-# bfloat16 weights cannot hold the smallest updates. The float32 case checks those.
-loses_small_updates = pytest.mark.filterwarnings("ignore:rounding is so large")
+def small_updates(dtype):
+    """bfloat16 weights cannot hold these. The float32 case checks them."""
+    return [] if dtype == torch.float32 else ["blocks.*", "norm.*", "embed.*"]
 
 
 def prepare(world, outer, dtype, rounds=1):
@@ -75,7 +76,6 @@ def test_data_parallel_accumulation(world, dtype):
 
 
 @pytest.mark.parametrize("limit", LIMITS)
-@loses_small_updates
 def test_data_parallel_steps(world, dtype, limit):
     model, batch, tp, dp = prepare(world, "dp", dtype)
     reference = Reference(model, batch, loss_fn)
@@ -98,6 +98,7 @@ def test_data_parallel_steps(world, dtype, limit):
         grad_norms=norms,
         shards=tp.shards,
         replicated=tp.group.size() == 1,
+        allow_weak=small_updates(dtype),
     )
 
 
@@ -111,7 +112,6 @@ def test_pipeline_accumulates_over_several_runs(world, dtype):
     reference.assert_matches(stage, loss, forward=step, shards=tp.shards)
 
 
-@loses_small_updates
 def test_pipeline_clips_by_the_global_norm(world, dtype):
     model, batch, tp, pp = prepare(world, "pp", dtype)
     reference = Reference(model, batch, loss_fn)
@@ -121,5 +121,11 @@ def test_pipeline_clips_by_the_global_norm(world, dtype):
     norm = training.clip(stage, LIMITS["clipped"], tp.group, pp.get_group())
     sgd(stage).step()
 
-    reference.assert_grad_norm_matches(norm)
-    reference.assert_weights_match(stage, sgd, max_norm=LIMITS["clipped"], shards=tp.shards)
+    reference.assert_weights_match(
+        stage,
+        sgd,
+        max_norm=LIMITS["clipped"],
+        grad_norms=[norm],
+        shards=tp.shards,
+        allow_weak=small_updates(dtype),
+    )

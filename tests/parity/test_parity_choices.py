@@ -9,11 +9,11 @@ from torch import nn
 from torch.utils.checkpoint import checkpoint
 
 from pytest_distparallel import WrongResult
-from pytest_distparallel.parity import NearTieWarning, Reference, WeakCheckWarning
+from pytest_distparallel.parity import CannotCompare, NearTieWarning, Reference
 from pytest_distparallel.parity.unsharded import baseline
 from pytest_distparallel.parity.unsharded.choices import Choice, flipped, near_ties
 
-pytestmark = pytest.mark.filterwarnings("error::pytest_distparallel.parity.WeakCheckWarning")
+pytestmark = pytest.mark.filterwarnings("error::pytest_distparallel.parity.NearTieWarning")
 FAULTS = {torch.float32: 1.01, torch.bfloat16: 1.25}
 
 
@@ -84,21 +84,21 @@ def test_a_recomputed_choice_is_flipped_with_the_first():
     model, x = make_mixture(tied=True)
     reference = Reference(model, x, loss_fn)
     lean(model)
-    with pytest.warns(NearTieWarning, match="breaks them likewise"):
+    with pytest.warns(NearTieWarning, match="breaks them likewise") as caught:
         reference.assert_matches(model, backward(model, x, loss_fn))
+    assert caught[0].filename == __file__
 
 
 def test_every_kind_of_check_knows_a_flip():
-    warnings.filterwarnings("ignore", "rounding is so large")  # where one number is all there is
     model, x = make_mixture(tied=True)
     reference = Reference(model, x, squares)
     lean(model)
     with pytest.warns(NearTieWarning):
         reference.assert_modules_match(model)
     loss = backward(model, x)
-    with pytest.warns(NearTieWarning, match="could not be followed"):
+    with pytest.raises(CannotCompare, match="could not be followed"):
         reference.assert_outputs_match(model, loss)
-    with pytest.warns(NearTieWarning, match="could not be followed"):
+    with pytest.raises(CannotCompare, match="could not be followed"):
         reference.assert_grad_norm_matches(nn.utils.clip_grad_norm_(model.parameters(), 1e9))
     sgd(model).step()
     with pytest.warns(NearTieWarning, match="breaks them likewise"):
@@ -121,7 +121,7 @@ def test_tokens_may_differ_only_where_their_logits_tie():
         reference.assert_outputs_match(model, ours)
 
 
-def test_too_many_ties_to_follow_give_a_warning_and_fixed_routes_make_it_tight(monkeypatch):
+def test_too_many_ties_to_follow_are_inconclusive_and_fixed_routes_make_it_tight(monkeypatch):
     monkeypatch.setattr(baseline, "MOST_TRIALS", 4)
     model, x = make_mixture(tokens=256, tied=True)
     routes = model.router(model.embed(x).tanh()).topk(2).indices
@@ -133,13 +133,12 @@ def test_too_many_ties_to_follow_give_a_warning_and_fixed_routes_make_it_tight(m
     free, fixed = Reference(model, x, squares), Reference(model, (x, routes), with_routes)
     lean(model)
     backward(model, x)
-    with pytest.warns(WeakCheckWarning) as caught:
+    with pytest.raises(CannotCompare, match="could not be followed: experts, "):
         free.assert_matches(model)
-    loose, ties = (str(warning.message) for warning in caught)
-    assert "experts (" in loose and "could not be followed" in ties
+    free.assert_matches(model, allow_weak=["experts", "router.*", "embed.*"])
     model.experts.grad[5] *= 2
     with pytest.raises(WrongResult):
-        free.assert_matches(model)
+        free.assert_matches(model, allow_weak=["*"])
 
     model.zero_grad()
     fixed.assert_matches(model, backward(model, (x, routes), with_routes))

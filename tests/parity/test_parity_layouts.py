@@ -21,10 +21,7 @@ from pytest_distparallel.suites.gpt.model import randomize
 from pytest_distparallel.suites.megatron.layers import ColumnParallelLinear, RowParallelLinear
 from pytest_distparallel.tools import sharing
 
-pytestmark = [
-    pytest.mark.world(4),
-    pytest.mark.filterwarnings("error::pytest_distparallel.parity.WeakCheckWarning"),
-]
+pytestmark = pytest.mark.world(4)
 
 
 def assert_sees_rank_1(world, check, tensor):

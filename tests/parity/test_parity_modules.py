@@ -10,17 +10,14 @@ from torch import nn
 from torch.distributed.tensor import Partial
 
 from pytest_distparallel import WrongResult
-from pytest_distparallel.parity import CannotCompare, Reference, WeakCheckWarning
+from pytest_distparallel.parity import CannotCompare, Reference
 from pytest_distparallel.suites.gpt.data import loss_fn, make_batch
 from pytest_distparallel.suites.gpt.model import GPTConfig, make_model
 from pytest_distparallel.suites.gpt.sharding import shard
 from pytest_distparallel.suites.megatron import mappings
 from pytest_distparallel.suites.megatron.gpt import TensorParallel
 
-pytestmark = [
-    pytest.mark.world(4),
-    pytest.mark.filterwarnings("error::pytest_distparallel.parity.WeakCheckWarning"),
-]
+pytestmark = pytest.mark.world(4)
 FIRST = "^the first module whose output diverges is "
 
 
@@ -144,8 +141,17 @@ def test_a_stage_is_not_blamed_for_being_part_of_a_model(world, by_argument):
         reference.assert_modules_match(stage, partial(stage, received))
     else:
         stage[0].register_forward_pre_hook(lambda *_: received)
-        with pytest.warns(WeakCheckWarning, match=r"itself on ranks 0-2 \(taken for a stage\)"):
+        with pytest.raises(CannotCompare, match=r"stages would: output \(ranks 0-2\)"):
             reference.assert_modules_match(stage, partial(stage, x))
+        reference.assert_modules_match(stage, partial(stage, x), allow_weak=["output"])
+
+
+def test_a_stage_that_never_ran_is_missed(world):
+    model, x = nn.Sequential(*(nn.Linear(5, 5) for _ in range(4))), make_rows()
+    reference = Reference(model, x, lambda model, x: model(x))
+    stage, received = model[world.rank : world.rank + 1], model[: world.rank](x)
+    with pytest.raises(CannotCompare, match=r"No rank ran these modules: 3\."):
+        reference.assert_modules_match(stage, lambda: world.rank == 3 or stage(received))
 
 
 def test_flattened_tokens_are_compared(world):
@@ -163,9 +169,10 @@ def test_an_output_that_fits_no_slice_is_never_passed_over(world):
     reference = Reference(model, x, lambda model, x: model(x))
     model.activation.register_forward_hook(lambda _, args, output: output.repeat(2, 1))
     model.down.register_forward_pre_hook(lambda _, args: args[0][:8])
-    with pytest.warns(WeakCheckWarning, match=r"activation \(shape \(16, 12\) against \(8, 12\)"):
+    with pytest.raises(CannotCompare, match=r"activation \(shape \(16, 12\) against \(8, 12\)"):
         reference.assert_modules_match(model)
+    reference.assert_modules_match(model, allow_weak=["activation"])
 
     model.register_forward_hook(lambda _, args, output: output.T)
-    with pytest.raises(CannotCompare, match="fits no slice"):
-        reference.assert_modules_match(model)
+    with pytest.raises(CannotCompare, match=r"fit no slice.*: output"):
+        reference.assert_modules_match(model, allow_weak=["activation"])

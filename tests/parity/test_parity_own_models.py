@@ -13,9 +13,7 @@ from torch.distributed.algorithms._checkpoint.checkpoint_wrapper import checkpoi
 from torch.utils.checkpoint import checkpoint
 
 from pytest_distparallel import WrongResult
-from pytest_distparallel.parity import CannotCompare, Reference, WeakCheckWarning
-
-pytestmark = pytest.mark.filterwarnings("error::pytest_distparallel.parity.WeakCheckWarning")
+from pytest_distparallel.parity import CannotCompare, Reference
 
 
 def assert_tells_right_from_wrong(model, batch, loss_fn=squares, fault=1.001, wrap=lambda m: m):
@@ -318,9 +316,8 @@ def test_a_model_that_magnifies_rounding_is_not_called_broken():
 def test_a_check_too_loose_to_fail_says_so():
     model, x = make_mlp(torch.bfloat16), make_rows(torch.bfloat16)
     reference = Reference(model, x, squares)
-    with pytest.warns(WeakCheckWarning, match="rounding is so large") as caught:
+    with pytest.raises(CannotCompare, match="Rounding is so large"):
         reference.assert_weights_match(model, lambda m: torch.optim.SGD(m.parameters(), lr=1e-4))
-    assert caught[0].filename == __file__
 
 
 def test_the_model_must_be_deterministic():

@@ -18,10 +18,7 @@ from pytest_distparallel.parity.unsharded.substitutes import grouped_product
 # Some parameters are drawn at import.
 torch.manual_seed(0)
 
-pytestmark = [
-    pytest.mark.filterwarnings("error::pytest_distparallel.parity.WeakCheckWarning"),
-    pytest.mark.filterwarnings("ignore:flex_attention called without"),
-]
+pytestmark = pytest.mark.filterwarnings("ignore:flex_attention called without")
 SIZES = {"vocab_size": 64, "hidden_size": 32, "intermediate_size": 64, "num_hidden_layers": 2}
 SIZES |= {"num_attention_heads": 4, "num_key_value_heads": 2}
 CONFIGS = {

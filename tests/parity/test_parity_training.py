@@ -7,7 +7,6 @@ from parity_models import backward, fsdp, make_mlp, make_rows, sgd, squares
 from pytest_distparallel import WrongResult
 from pytest_distparallel.parity import CannotCompare, Reference
 
-pytestmark = pytest.mark.filterwarnings("error::pytest_distparallel.parity.WeakCheckWarning")
 BATCHES = [make_rows(seed=seed) for seed in range(6)]
 
 

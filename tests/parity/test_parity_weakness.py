@@ -1,19 +1,23 @@
-"""A check compares everything that it is given, or says what it could not."""
+"""A check compares everything that it is given, or fails and says what it could not."""
 
-from collections import deque
+from collections import UserDict, deque
+from functools import partial
 
 import numpy
 import pytest
 import torch
 from parity_models import backward, make_mixture, make_mlp, make_rows, sgd, squares
 from torch import nn
+from torch.distributed.tensor import Shard
 
 from pytest_distparallel import WrongResult
-from pytest_distparallel.parity import CannotCompare, NearTieWarning, Reference, WeakCheckWarning
+from pytest_distparallel.parity import CannotCompare, NearTieWarning, Reference
+from pytest_distparallel.parity.names import Inventory
 from pytest_distparallel.parity.tolerance import Target, experts_in, gaps_in_size
 from pytest_distparallel.parity.values import tensors_in
+from pytest_distparallel.parity.weakness import AllowWeak, Weakness, Why
 
-pytestmark = pytest.mark.filterwarnings("error::pytest_distparallel.parity.WeakCheckWarning")
+pytestmark = pytest.mark.filterwarnings("error::pytest_distparallel.parity.NearTieWarning")
 
 
 def test_one_loose_tensor_among_tight_ones_is_named():
@@ -27,23 +31,90 @@ def test_one_loose_tensor_among_tight_ones_is_named():
         return squares(model, x) + ((gain - 1) * (big + 0.3) - (gain - 1) * big).sum()
 
     reference = Reference(model, x, loss_fn)
-    with pytest.warns(WeakCheckWarning, match=r"would pass: gain\.weight \(\d+%\)\. "):
+    with pytest.raises(CannotCompare, match=r"would pass: gain\.weight \(\d+%\)\.\nUse float32"):
         reference.assert_matches(model, backward(model, x, loss_fn))
+    reference.assert_matches(model, allow_weak=["gain.*"])
 
 
 def test_gradients_and_updates_that_are_all_zeros_are_named():
     model, x = make_mlp(), make_rows()
     nn.init.zeros_(model.down.weight)
     reference = Reference(model, x, squares)
-    with pytest.warns(WeakCheckWarning, match=r"2 of 5 tensors are all zeros .*: up\.\w+, up\."):
+    with pytest.raises(CannotCompare, match=r"all zeros .*: up\.\w+, up\.\w+\.\nGive random"):
         reference.assert_matches(model, backward(model, x))
     sgd(model).step()
-    with pytest.warns(WeakCheckWarning, match=r"never updated .*: up\.\w+, up\."):
+    with pytest.raises(CannotCompare, match=r"No gradient moves .*: up\.\w+, up\."):
         reference.assert_weights_match(model, sgd)
+    reference.assert_weights_match(model, sgd, allow_weak=["up.*"])
+
+
+@pytest.mark.world(2)
+def test_allow_weak_excuses_what_any_rank_names_and_never_a_mismatch(world):
+    model, x = make_mlp(), make_rows()
+    nn.init.zeros_(model.down.weight)
+    check = partial(Reference(model, x, squares).assert_matches, model, replicated=True)
+    backward(model, x)
+    check(allow_weak=[["up.weight"], ["up.bias"]][world.rank])
+    for too_little in "up.b*", ["up.bias", "up"], ["up.[bw]*", "up.bias"]:
+        with pytest.raises(CannotCompare, match=r'pass allow_weak=\["up\.weight"\]\.$'):
+            check(allow_weak=too_little)
+    with pytest.raises(CannotCompare, match=r"^rank 1: allow_weak=True must be a list"):
+        check(allow_weak=bool(world.rank) or [])
+    model.up.weight.grad += 1
+    with pytest.raises(WrongResult, match=r"up\.weight"):
+        check(allow_weak=["*"])
+
+
+def test_one_expert_can_be_allowed_alone():
+    allowed = AllowWeak(("experts[3]", "other"), Inventory.of(nn.Identity()))
+    found = [Weakness(n, Why.LOOSE, expert=e) for n in ("experts", "other") for e in (3, 4, None)]
+    assert [weakness.label for weakness in allowed.refused(found)] == ["experts[4]", "experts"]
+
+
+ZEROS = {
+    "input": lambda model, x: squares(model, 0 * x),
+    "dead": lambda model, x: model.down((model.up(x) - 100).relu()).square().mean(),
+    "all": lambda model, x: 0 * squares(model, x),
+}
+
+
+@pytest.mark.parametrize("cause", ZEROS)
+def test_a_gradient_that_is_zero_whatever_the_weights_has_not_cancelled(cause):
+    model, x = make_mlp(), make_rows()
+    reference = Reference(model, x, ZEROS[cause])
+    backward(model, x, ZEROS[cause])
+    with pytest.raises(CannotCompare, match=r"all zeros .*up\.weight"):
+        reference.assert_matches(model)
+
+
+def test_a_gradient_that_cancels_exactly_passes():
+    def ranking_loss(model, x):
+        return (model(x[:4]) - model(x[4:])).sigmoid().mean()
+
+    model, x = make_mlp(), make_rows()
+    reference = Reference(model, x, ranking_loss)
+    backward(model, x, ranking_loss)
+    assert not model.down.bias.grad.any()
+    reference.assert_matches(model)
+
+
+def test_outputs_with_no_elements_prove_nothing():
+    model, x = make_mlp(), make_rows()[:0]
+    with pytest.raises(CannotCompare, match="no elements: output"):
+        Reference(model, x, lambda model, x: model(x)).assert_outputs_match(model, model(x))
+
+
+def test_whole_numbers_that_rounding_decides_prove_nothing():
+    def run(model, x):
+        return (1e8 * model(x)).long()
+
+    model, x = make_mlp(), make_rows()
+    with pytest.raises(CannotCompare, match="own rounding"):
+        Reference(model, x, run).assert_outputs_match(model, run(model, x) + 1)
 
 
 @pytest.mark.parametrize("dtype", [torch.float64, torch.float32], ids=str)
-def test_a_gradient_that_is_zero_by_symmetry_is_checked_without_a_warning(dtype):
+def test_a_gradient_that_is_zero_by_symmetry_passes_and_is_still_checked(dtype):
     def loss_fn(model, x):
         return model(x).softmax(0).square().sum()
 
@@ -192,8 +263,41 @@ def test_what_cannot_be_read_is_named():
         return {"y": model(x), "text": "words", "later": iter([model(x)]), "none": None}
 
     model, x = make_mlp(), make_rows()
-    with pytest.warns(WeakCheckWarning, match=r"compared: output\.text \(str\), output\.later \("):
-        Reference(model, x, run).assert_outputs_match(model, run(model, x))
+    check = partial(Reference(model, x, run).assert_outputs_match, model)
+    with pytest.raises(CannotCompare, match=r"compared: output\.later \(list_iterator\)"):
+        check(run(model, x))
+    with pytest.raises(CannotCompare, match=r"compared: output\.later\."):
+        check({"y": model(x), "text": "words"})
+    check(run(model, x), allow_weak=["output.later"])
+
+
+@pytest.mark.parametrize("wrap", [lambda value: {"keys": value}, Cache], ids=["dict", "object"])
+@pytest.mark.parametrize(
+    ("right", "wrong", "expected"),
+    [
+        ("right", "wrong", "'wrong' instead of 'right'"),
+        (4, 99, "99 instead of 4"),
+        (True, False, "False instead of True"),
+        (2**70, 2**70 + 1, "425 instead of 1180"),
+        (Why.ZERO, Why.LOOSE, "LOOSE"),
+        ({"a", "b"}, {"a"}, "{'a'} instead of {'a', 'b'}"),
+        (numpy.array(["a"]), numpy.array(["b"]), r"\['b'\] instead"),
+        ("right", None, "no rank holds it"),
+        (None, "wrong", "not in the reference"),
+        ("right", 0.5, "a tensor instead of 'right'"),
+        (numpy.ones(3), numpy.ones(2), "wrong shape"),
+    ],
+    ids=lambda value: type(value).__name__,
+)
+def test_text_and_whole_numbers_are_compared(wrap, right, wrong, expected):
+    model, x = make_mlp(), make_rows()
+    check = partial(
+        Reference(model, x, lambda m, x: (m(x), wrap(right))).assert_outputs_match, model
+    )
+    check((model(x), wrap(right)))
+    with pytest.raises(WrongResult, match=rf"^output\.1\.keys is wrong.*{expected}"):
+        check((model(x), wrap(wrong)))
+    check((model(x), wrap(wrong)), allow_weak=["*.keys"])
 
 
 @pytest.mark.world(2)
@@ -238,7 +342,7 @@ def test_stacks_of_experts_are_recognised(name, shape, expected):
     assert experts_in(name, shape, {2, 8}) == expected
 
 
-def test_a_cache_with_no_counterpart_is_named_and_fails_nothing():
+def test_a_cache_with_no_counterpart_fails_unless_it_is_allowed():
     def run(model, x, heads=3):
         cache = Cache(model(x)[:, :heads])
         cache.length = heads
@@ -247,8 +351,21 @@ def test_a_cache_with_no_counterpart_is_named_and_fails_nothing():
     model, x = make_mlp(), make_rows()
     outputs = run(model, x, heads=1)
     outputs[1].extra = x
-    with pytest.warns(WeakCheckWarning, match=r"compared: output\.1\.keys \(wrong shape.*1\.extra"):
-        Reference(model, x, run).assert_outputs_match(model, outputs)
+    reference = Reference(model, x, run)
+    with pytest.raises(WrongResult, match=r"(?s)1\.extra.*1\.keys .*wrong shape.*or allow_weak="):
+        reference.assert_outputs_match(model, outputs)
+    reference.assert_outputs_match(model, outputs, allow_weak=["output.1.*"])
+
+
+@pytest.mark.world(2)
+def test_a_wildcard_declares_a_cache_and_leaves_its_settings_whole(world):
+    def run(model, x):
+        return UserDict(cache=Cache(model(x)), layers=2)
+
+    model, x = make_mlp(), make_rows()
+    shards = {"output.*": (world.group, [Shard(0)])}
+    outputs = run(model, x.chunk(2)[world.rank])
+    Reference(model, x, run).assert_outputs_match(model, outputs, shards=shards)
 
 
 def test_objects_that_all_refer_to_one_another_are_opened_once():
@@ -258,7 +375,7 @@ def test_objects_that_all_refer_to_one_another_are_opened_once():
     assert len(list(tensors_in(nodes, ""))) == 30
 
 
-def test_a_near_tie_and_a_weakness_are_two_warnings():
+def test_a_followed_near_tie_excuses_no_weakness():
     model, x = make_mixture(tied=True)
     model.spare = nn.Parameter(torch.ones(2))
 
@@ -267,6 +384,7 @@ def test_a_near_tie_and_a_weakness_are_two_warnings():
 
     reference = Reference(model, x, loss_fn)
     model.lean = torch.eye(8)[2] * 5e-8
-    with pytest.warns(WeakCheckWarning) as caught:
+    with pytest.raises(CannotCompare, match="inconclusive for spare:"):
         reference.assert_matches(model, backward(model, x, loss_fn))
-    assert [warning.category for warning in caught] == [WeakCheckWarning, NearTieWarning]
+    with pytest.warns(NearTieWarning):
+        reference.assert_matches(model, allow_weak=["spare"])

@@ -4,7 +4,7 @@ import math
 import random
 import re
 import threading
-from collections import namedtuple
+from collections import OrderedDict, namedtuple
 from dataclasses import dataclass
 from types import SimpleNamespace
 
@@ -16,6 +16,7 @@ import torch.distributed as dist
 import torch.distributed.checkpoint as dcp
 from torch import nn
 from torch.distributed.checkpoint.state_dict import get_state_dict, set_state_dict
+from torch.distributed.fsdp import fully_shard
 from torch.distributed.tensor import DTensor, Replicate, Shard
 from torch.distributed.tensor.parallel import ColwiseParallel, RowwiseParallel, parallelize_module
 
@@ -50,6 +51,16 @@ class WithExtraState(nn.Module):
 
 def ordered(names):
     return nn.ParameterDict([(name, nn.Parameter(torch.ones(1))) for name in names])
+
+
+def keeping(value):
+    module = nn.Identity()
+    module.kept = value
+    return module
+
+
+def layers(names):
+    return nn.Sequential(OrderedDict((name, getattr(nn, name)()) for name in names))
 
 
 def mlp(world):
@@ -100,6 +111,11 @@ def test_equal_values_of_every_kind(world):
             [x.to(dtype) for dtype in (torch.bfloat16, torch.bool, torch.int64, torch.complex64)],
             (x[:0], x[0, 0], x.cpu().to_sparse(), torch.tensor([math.nan, zero]), math.nan, zero),
             dict(sorted({"a": 1, "b": None}.items(), reverse=bool(world.rank))),
+            (
+                keeping(world.rank),
+                keeping([x]),
+                OrderedDict(a=1, b=2) if world.rank else {"b": 2, "a": 1},
+            ),
             ({"x", "y", 3}, b"bytes", numpy.eye(2), numpy.float32(2), torch.float16, cycle),
             (Slotted(1), random.Random(0), WithExtraState([1]), lambda: x, [1].append),
             (Batch(x), Pair(1, "2"), SimpleNamespace(act=torch.relu), torch.default_generator),
@@ -137,6 +153,17 @@ def test_one_element_is_named_with_its_ranks(world):
         (lambda odd: numpy.ma.array([1, 2], mask=[odd, False]), "value.__getstate__"),
         (lambda odd: WithExtraState(odd), r"value._extra_state differs"),
         (lambda odd: ordered("ab" if odd else "ba"), r"value.named_parameters\(\)"),
+        (lambda odd: OrderedDict.fromkeys("ab" if odd else "ba"), r"keys\(\).*\n.*'b', 'a'"),
+        (lambda odd: layers(["ReLU", "Tanh"][:: -1 if odd else 1]), r"value.named_modules\(\)"),
+        (
+            lambda odd: nn.Sequential(nn.ReLU() if odd else nn.GELU()),
+            r"(?s)value.0.__class__.*ReLU",
+        ),
+        (lambda odd: nn.Sequential(nn.Dropout().train(odd)), "value.0.training differs"),
+        (lambda odd: nn.Dropout(0.1 * odd), "value.p differs"),
+        (lambda odd: ordered("a").requires_grad_(odd), "value.a.requires_grad differs"),
+        (lambda odd: nn.Sequential(keeping(torch.tensor(odd))), "value.0.kept differs"),
+        (lambda odd: keeping({"a": [torch.tensor(odd)]}), r"value.kept\['a'\]\[0\] differs"),
         (lambda odd: {1, 2 + odd}, r"value\{2\} differs"),
         (lambda odd: torch.zeros(2, 3 + odd), r"float32\[2, 3\]\n.*float32\[2, 4\]"),
         (lambda odd: torch.zeros(2).to(torch.int32 if odd else torch.float32), "int32"),
@@ -164,6 +191,24 @@ def test_dtensors_replicas_are_compared_and_shards_are_not(world):
 
     world.assert_same(spread(world.rank % 2))
     assert "between rank 1 and rank 3" in differs(world, spread(world.rank == 3))
+
+
+def test_nothing_to_compare_is_no_pass(world):
+    model = mlp(world)
+    with pytest.raises(
+        ValueError, match="nothing to compare: the value is empty, or holds only None"
+    ):
+        world.assert_same([p.grad for p in model.parameters()])
+    with pytest.raises(ValueError, match="the value is empty"):
+        world.assert_same(nn.ReLU().state_dict())
+    model.register_buffer("replicated", torch.ones(2, device=world.device))
+    optimizer = adam(fully_shard(model, mesh=world.mesh(dp=-1)))
+    for value in model, optimizer, {"step": 3, "weight": model[0].weight.detach()}:
+        with pytest.raises(ValueError, match="no two ranks hold the same part of value"):
+            world.assert_same(value)
+    world.assert_same(fully_shard(mlp(world), mesh=world.mesh(replicate=2, shard=2)))
+    world.assert_same(nn.parallel.DistributedDataParallel(mlp(world)))
+    world.assert_same(None)
 
 
 @pytest.mark.parametrize(

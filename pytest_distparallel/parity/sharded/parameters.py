@@ -62,9 +62,10 @@ def held_in(model: nn.Module) -> Iterator[tuple[str, Held]]:
 
 def refuse_hidden_gradients(parameters: Collection[Held]) -> None:
     summoned = [held for held in parameters if held.flat and held.flat.is_summoned]
-    if summoned and all(held.gradient() is None for held in summoned):
+    fits = [g.shape == held.value.shape for held in summoned if (g := held.gradient()) is not None]
+    if summoned and not (fits and all(fits)):
         raise CannotCompare(
-            "inside summon_full_params the parameters have no gradients: make the check outside it"
+            "inside summon_full_params the parameters have no whole gradients: make the check outside it"
         )
 
 
