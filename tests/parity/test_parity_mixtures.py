@@ -20,7 +20,7 @@ from pytest_distparallel.suites.expert_parallel.sharding import shard
 from pytest_distparallel.suites.gpt.dtensors import local
 
 pytestmark = pytest.mark.world(2)
-FAULTS = {torch.float32: 1.01, torch.bfloat16: 1.25}
+FAULTS = {torch.float32: 1.01, torch.bfloat16: 1.25, torch.float16: 1.25}
 
 
 def split_attention(world, model, prefix, inputs, output):

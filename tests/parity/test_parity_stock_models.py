@@ -1,6 +1,7 @@
 """Models as they come: transformers' mixtures, flex attention, compiled code and own kernels."""
 
 import functools
+import os
 
 import pytest
 import torch
@@ -9,7 +10,7 @@ from needs import TORCH_RELEASE
 from parity_models import backward, fsdp, make_mlp, make_rows, squares
 from torch import nn
 from torch.nn.attention.flex_attention import create_block_mask, flex_attention
-from transformers import AutoModelForCausalLM, MixtralConfig, Qwen3MoeConfig
+from transformers import AutoModelForCausalLM, LlamaConfig, MixtralConfig, Qwen3MoeConfig
 
 from pytest_distparallel import WrongResult
 from pytest_distparallel.parity import CannotCompare, Reference
@@ -46,6 +47,22 @@ def test_a_fault_in_one_expert_of_a_stock_mixture(world, family, dtype, fault):
         model.model.layers[1].mlp.experts.down_proj.grad.to_local()[3] *= fault
     with pytest.raises(WrongResult, match=r"1\.mlp\.experts\.down_proj\[3\] on rank 0 \(1\."):
         reference.assert_matches(model)
+
+
+@pytest.mark.world(2)
+@pytest.mark.parametrize("seed", range(int(os.environ.get("PARITY_SEEDS", "1"))))
+@pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16], ids=str)
+def test_llama_needs_no_allowances(world, dtype, seed):
+    torch.manual_seed(seed)
+    model = AutoModelForCausalLM.from_config(LlamaConfig(**SIZES)).to(dtype)
+    ids = torch.randint(64, (4, 16))
+    reference = Reference(model, ids, language_loss)
+    # With its cache, which is an object of tensors and settings.
+    Reference(model, ids, lambda m, ids: m(ids)).assert_outputs_match(
+        model, model(ids), replicated=True
+    )
+    backward(fsdp(model, world.mesh(dp=-1)), ids.chunk(2)[world.rank], language_loss)
+    reference.assert_matches(model)
 
 
 @pytest.mark.parametrize(

@@ -65,7 +65,8 @@ def refuse_hidden_gradients(parameters: Collection[Held]) -> None:
     fits = [g.shape == held.value.shape for held in summoned if (g := held.gradient()) is not None]
     if summoned and not (fits and all(fits)):
         raise CannotCompare(
-            "inside summon_full_params the parameters have no whole gradients: make the check outside it"
+            "inside summon_full_params the parameters have no whole gradients: "
+            "make the check outside it"
         )
 
 
