@@ -13,6 +13,7 @@ Rule = Literal[
     "all-to-all-splits",
     "group-members",
     "fsdp-modules",
+    "framework-mismatch",
     "read-before-wait",
     "changed-in-flight",
     "never-waited",

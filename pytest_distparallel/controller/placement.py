@@ -14,7 +14,7 @@ from pytest_distparallel.controller.planning import Kind
 from pytest_distparallel.controller.templates import Templates
 from pytest_distparallel.devices import Selection
 from pytest_distparallel.integrations import coverage
-from pytest_distparallel.internals import of_pytest_logs
+from pytest_distparallel.internals import of_frameworks, of_pytest_logs
 from pytest_distparallel.settings import Settings
 from pytest_distparallel.wire import rank_variables
 from pytest_distparallel.wire.specs import RankSpec
@@ -92,15 +92,20 @@ class Placement:
             )
         ):
             variables |= {name: str(value) for name, value in added.items()}
+        is_one_machine = len(set(machines)) == 1
+        defaults = devices.default_variables(
+            selection, *_local_place(rank, machines), one_machine=is_one_machine
+        )
+        if device.tensor_type == "cpu" and not kind.is_worker:
+            # Without it accelerate takes each CPU rank for a process of its own.
+            defaults[of_frameworks.USE_CPU] = "1"
         method, hash_seed = self.templates.source(kind, rank)
         return RankSpec(
             rank=rank,
             size=kind.size,
             local_rank=local_rank,
             variables=variables,
-            default_variables=devices.default_variables(
-                selection, *_local_place(rank, machines), one_machine=len(set(machines)) == 1
-            ),
+            default_variables=defaults,
             device_type=device.tensor_type,
             device_index=None if device.tensor_type == "cpu" else index,
             backend=selection.backend,

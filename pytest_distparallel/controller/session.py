@@ -36,7 +36,7 @@ from pytest_distparallel.host.collection_watch import EVERY_VARIABLE, Collection
 from pytest_distparallel.host.detaching import HostProcess
 from pytest_distparallel.host.torchrun import serve_as_host
 from pytest_distparallel.integrations import plugins, session_end
-from pytest_distparallel.internals import of_pytest
+from pytest_distparallel.internals import of_frameworks, of_pytest
 from pytest_distparallel.outcomes import Environment
 from pytest_distparallel.reports import summary
 from pytest_distparallel.settings import DEFAULT_TIMEOUT, MarkerError, Settings
@@ -177,7 +177,10 @@ class _Controller:
             return not self._only_workers
         # Under torchrun this process has a rank's variables, but for its own MASTER_PORT.
         has_its_port = {"MASTER_ADDR", "MASTER_PORT", EVERY_VARIABLE} & self._watch.looks().keys()
-        return bool(self._torchrun) and not (self._hazards.needs_new_process or has_its_port)
+        if not self._torchrun or self._hazards.needs_new_process or has_its_port:
+            return False
+        # It was not told to join the world. accelerate makes a group, which rules out any fork.
+        return not of_frameworks.is_lightning_set_up()
 
     def _spawn_host(self) -> None:
         self._hosts.start_local_host(lambda channel, _: launching.spawn_host(self._recipe, channel))

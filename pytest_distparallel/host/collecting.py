@@ -72,13 +72,14 @@ class _Collector:
             warnings.simplefilter("ignore")
             # Searching torch's modules for garbage as they load takes an eighth of the time.
             gc.disable()
-            from pytest_distparallel.rank import master_port, seeds
+            from pytest_distparallel.rank import frameworks, master_port, seeds
 
             gc.enable()
         self._shutdown = Shutdown(link)
         if spec.method != "fork":
             # A conftest.py may make the default group as it loads.
             master_port.provide(spec, link.descriptors.store)
+            frameworks.bring_into_world(spec)
         # Under --dist-vary, parameters that are drawn at random are the same on every rank.
         seed = variations.import_seed(spec.rank if spec.variation is None else 0)
         seeds.seed(seed, seeds.ON_THE_CPU)

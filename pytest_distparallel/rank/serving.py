@@ -14,7 +14,7 @@ from pytest_distparallel.integrations import expecttest, hypothesis, plugins, se
 from pytest_distparallel.integrations.bookkeepers import leave_books_to_controller
 from pytest_distparallel.internals import of_pytest, of_torch
 from pytest_distparallel.internals.originals import functools, gc, time
-from pytest_distparallel.rank import PLUGIN_NAME, joining, live_output
+from pytest_distparallel.rank import PLUGIN_NAME, frameworks, joining, live_output
 from pytest_distparallel.rank.comms import recorder
 from pytest_distparallel.rank.comms.callers import Callers
 from pytest_distparallel.rank.comms.describing import describe_group
@@ -94,6 +94,7 @@ class Rank:
         leave_books_to_controller(config, spec.bookkeepers)
         self._logs = live_output.forward(config, link, spec.logs, lambda: self._responder.phase)
         welcome_debuggers(link)
+        self._frameworks = frameworks.bring_into_world(spec)
         self.world = joining.bind_device(spec)
         self.folders = SharedFolders()
         self._has_done_job = self._has_failed = False
@@ -182,6 +183,7 @@ class Rank:
         self._responder.phase = "setup" if is_test else "teardown"
         self._ledger.begin(order.timeout if isinstance(order, m.RunTest) else self._ledger.deadline)
         self._tracker.begin(order.allow)
+        self._frameworks.begin(order.allow)
         self._reporter.begin()
         self._parcels = {}
         self._link.run = order.run
@@ -378,7 +380,8 @@ class Rank:
         self._responder.phase = "call"
         # A fixture may have added a marker.
         self._reporter.tell_expectation(item)
-        yield
+        with self._frameworks.despite_handlers():
+            yield
         self._tracker.drain_device()
 
     @pytest.hookimpl(wrapper=True)
@@ -388,6 +391,7 @@ class Rank:
         with tearing_down():
             yield
         if not (self._reporter.failed or self._ledger.refuses_calls):
+            self._frameworks.raise_failure()
             self._tracker.drain_device()
         self._tracker.catch_up()
 

@@ -44,7 +44,9 @@ def test_every_name_is_there_once_its_module_is_loaded():
 
 
 # Libraries that a run need not have, whose names their own tests exercise.
-OPTIONAL = re.compile(r"internals/of_(accelerate|deepspeed|hypothesis|plugins|modules)\.py")
+OPTIONAL = re.compile(
+    r"internals/of_(accelerate|deepspeed|frameworks|hypothesis|plugins|modules)\.py"
+)
 # Python's manual has these, or they are of a public class or an operator, or ours.
 NO_RISK = {"_exit", "_getframe", "_current_frames", "_fields", "_softmax", "_log_softmax"}
 NO_RISK |= {"_torchdynamo_disable", "_semlock"}

@@ -1,0 +1,91 @@
+"""Fails a test in which accelerate, Trainer or Lightning runs outside the world."""
+
+from __future__ import annotations
+
+import contextlib
+import warnings
+from collections.abc import Callable, Collection, Iterator
+
+import pytest
+
+from pytest_distparallel.integrations.frameworks import Place, mismatch
+from pytest_distparallel.internals import of_frameworks, of_python, of_torch
+from pytest_distparallel.internals.originals import functools, os
+from pytest_distparallel.internals.torch_originals import dist, torch
+from pytest_distparallel.rule_names import Rule
+from pytest_distparallel.wire.frames import stack_of, users_line
+from pytest_distparallel.wire.specs import RankSpec
+
+_RULE: Rule = "framework-mismatch"
+
+
+class Frameworks:
+    """Checks only during tests. What was set up as a module loaded is checked as it is used."""
+
+    def __init__(self) -> None:
+        self.cpu_ranks: int | None = None
+        self._spec: RankSpec | None = None
+        self._is_checking = False
+        self._failure: BaseException | None = None
+
+    def take_place(self, spec: RankSpec) -> None:
+        self._spec, self._local_size = spec, int(spec.variables["LOCAL_WORLD_SIZE"])
+        self.cpu_ranks = self._local_size if spec.device_type == "cpu" else None
+
+    def begin(self, allow: Collection[str]) -> None:
+        """For each of the controller's orders."""
+        is_on = self._spec is not None and self._spec.checks != "off"
+        self._is_checking, self._failure = is_on and _RULE not in allow, None
+
+    def check(self, read: Callable[[], of_frameworks.Setup]) -> None:
+        __tracebackhide__ = True
+        if torch.compiler.is_compiling() or not (self._is_checking and self._spec):
+            return
+        try:
+            setup = read()
+        except Exception as error:
+            text = f"cannot tell whether this version of the framework joined the world: {error!r}"
+            warnings.warn(f"{text} [{_RULE}]", stacklevel=3)
+            return
+        # A test that makes the default group itself may give it any size.
+        size = dist.get_world_size() if dist.is_initialized() else self._spec.size
+        place = Place(size, self._local_size, self._spec.device_type, self._spec.device_index)
+        if found := mismatch(setup, place):
+            site = users_line(stack_of(of_python.frame_at(1)))
+            line = f"  at {os.path.basename(site.file)}:{site.line}\n" if site else ""
+            text = f"{found[0]}\n{line}{found[1]} [{_RULE}]"
+            self._failure = self._failure or pytest.fail.Exception(text, pytrace=False)
+            self.raise_failure()
+
+    @contextlib.contextmanager
+    def despite_handlers(self) -> Iterator[None]:
+        """A failure that the test has caught comes out at the end, in place of what came of it."""
+        __tracebackhide__ = True
+        try:
+            yield
+        except (Exception, pytest.skip.Exception, pytest.fail.Exception):
+            if self._failure is None:
+                raise
+        self.raise_failure()
+
+    def raise_failure(self) -> None:
+        __tracebackhide__ = True
+        if self._failure:
+            raise self._failure from None
+
+
+@functools.cache
+def _watching() -> Frameworks:
+    """Once, though a fork server's ranks inherit it."""
+    frameworks = Frameworks()
+    of_frameworks.watch(frameworks, of_torch.hide_from_compiler)
+    return frameworks
+
+
+def bring_into_world(spec: RankSpec) -> Frameworks:
+    """Not for another harness's worker, nor for a template that has no place."""
+    if spec.is_worker or spec.is_trial:
+        return Frameworks()
+    frameworks = _watching()
+    frameworks.take_place(spec)
+    return frameworks
