@@ -14,7 +14,7 @@ from torch import nn
 from torch.distributed.tensor import Partial, Shard
 
 from pytest_distparallel import WrongResult
-from pytest_distparallel.parity import Reference
+from pytest_distparallel.parity import CannotCompare, Reference
 from pytest_distparallel.suites.context_parallel.ring import ring_attention
 from pytest_distparallel.suites.context_parallel.sharding import (
     own_batch,
@@ -44,6 +44,31 @@ def test_the_first_example_is_a_check_in_ten_lines(world):
 
 def example_after(words):
     return re.search(r"```python\n(.*?)```", PAGE.read_text().partition(words)[2], re.DOTALL)[1]
+
+
+@pytest.mark.world(2)
+def test_the_recipe_for_the_meta_device(world):
+    def make_model():
+        return nn.Sequential(nn.Linear(5, 12), nn.Tanh(), nn.Linear(12, 3))
+
+    def initialise(model):
+        for layer in model[0], model[2]:
+            layer.reset_parameters()
+
+    scope = {**IMPORTED, "torch": torch, "make_model": make_model, "initialise": initialise}
+    scope |= {"make_batch": make_rows, "loss_fn": squares}
+    exec(example_after("### A model that starts on the meta device"), scope)
+    scope["test_meta_initialisation"](world)
+
+
+def test_the_example_of_an_inconclusive_check():
+    model, x = make_mlp(), make_rows()
+    nn.init.zeros_(model.down.weight)
+    reference = Reference(model, x, squares)
+    squares(model, x).backward()
+    with pytest.raises(CannotCompare) as caught:
+        reference.assert_matches(model)
+    assert f"```text\n{caught.value}\n```" in PAGE.read_text()
 
 
 @pytest.mark.world(2)
