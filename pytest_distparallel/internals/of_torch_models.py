@@ -15,8 +15,11 @@ from torch.utils._python_dispatch import _disable_current_modes as unwatched
 
 __all__ = ["CustomOpDef", "TorchDispatchMode", "unwatched"]
 
-# Where torch.compile, checkpoint_wrapper and FSDP1 keep the module they wrap.
-WRAPPED_UNDER = ("_orig_mod", "_checkpoint_wrapped_module", "_fsdp_wrapped_module")
+# Where torch.compile, checkpoint_wrapper, FSDP1 and Lightning's Fabric keep the module they wrap.
+WRAPPED_UNDER = (
+    *("_orig_mod", "_checkpoint_wrapped_module", "_fsdp_wrapped_module"),
+    *("_forward_module", "_original_module"),
+)
 GROUPED_PRODUCT = "aten._grouped_mm.default"
 UNSCALE = "aten._amp_foreach_non_finite_check_and_unscale_.default"
 UPDATE_SCALE = "aten._amp_update_scale_.default"

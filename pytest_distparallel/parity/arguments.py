@@ -14,7 +14,7 @@ from torch.distributed.tensor import DTensor
 
 from pytest_distparallel.parity.conclusion import CannotCompare
 from pytest_distparallel.parity.names import is_data_parallel
-from pytest_distparallel.parity.values import tensors_in
+from pytest_distparallel.parity.values import inputs_in
 
 
 def group_of(group: object) -> dist.ProcessGroup | None:
@@ -54,7 +54,7 @@ def validate(
     tensors = chain(
         model.named_parameters(),
         model.named_buffers(),
-        tensors_in(batch, "batch", in_objects=False),
+        inputs_in(batch),
         () if truth is None else truth.named_parameters("truth"),
     )
     for name, tensor in tensors:
@@ -70,9 +70,7 @@ def validate(
             )
 
 
-def validate_trainer(
-    optimizer: object, step: object, max_norm: float | None, grad_norms: object
-) -> None:
+def validate_trainer(optimizer: object, step: object, max_norm: float | None) -> None:
     if step is None and not callable(optimizer):
         raise CannotCompare(
             "optimizer must be a function that builds one, "
@@ -82,7 +80,7 @@ def validate_trainer(
         raise CannotCompare(
             f"step={step!r} must be a function of the model; the number of steps is steps="
         )
-    given = {"optimizer": optimizer, "max_norm": max_norm, "grad_norms": grad_norms}
+    given = {"optimizer": optimizer, "max_norm": max_norm}
     if step is not None and (extra := [name for name, v in given.items() if v is not None]):
         raise CannotCompare(f"step= does its own optimizing and clipping: leave out {extra[0]}=")
     if max_norm is not None and not max_norm > 0:

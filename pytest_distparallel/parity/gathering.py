@@ -123,12 +123,14 @@ class Gathering:
                 )
         except ShapesDiffer as error:
             # A rank may shard a constant as it likes.
-            if isinstance(own, nn.Parameter) or own.is_meta:
+            if isinstance(own, nn.Parameter) or (own.is_meta and id(own) in self._saved):
                 self._misfits.append(Row(label, ranks, f"wrong shape: {error}"))
             return
         # to_empty() leaves rubbish in a buffer that no checkpoint has. A copy of that would match.
-        if id(own) not in self._saved and not own.is_meta:
-            if not all(_equal(own.cpu().to(value.dtype), value) for value in values):
+        if id(own) not in self._saved:
+            if not own.is_meta and not all(
+                _equal(own.cpu().to(value.dtype), value) for value in values
+            ):
                 self._other_buffers.append(name)
             self._values[id(own)] = own.to(values[0].dtype)
             return
@@ -141,7 +143,7 @@ class Gathering:
         lacking = {
             id(tensor): Row(name, frozenset(), "no rank holds it")
             for name, tensor in reversed(self._tensors.items())
-            if isinstance(tensor, nn.Parameter) or tensor.is_meta
+            if isinstance(tensor, nn.Parameter) or (tensor.is_meta and id(tensor) in self._saved)
             if id(tensor) not in self._values and name not in named
         }
         if rows := [*self._misfits, *reversed(lacking.values())]:
@@ -170,8 +172,8 @@ class Gathering:
     def _placed(self, tensor: Tensor) -> Tensor:
         if tensor.is_meta:
             raise CannotCompare(
-                "make_model() left a tensor that is no parameter or buffer on the meta device: "
-                "build the model on a real one"
+                "make_model() left a buffer or a tensor that is not in the state dict on the meta "
+                "device, and the ranks' own may be unset: build the model on a real device"
             )
         return tensor.to(self._device)
 

@@ -32,6 +32,11 @@ def state_name(parameter: str, key: str) -> str:
     return f"{parameter} ({key})"
 
 
+def is_moment(key: str, value: object, parameter: Tensor) -> bool:
+    """Whether an entry of an optimizer's state can tell of the gradients, as no counter can."""
+    return key != "step" and isinstance(value, Tensor) and bool(value.ndim or not parameter.ndim)
+
+
 def parameter_behind(name: str) -> str | None:
     """The reverse of `state_name`."""
     return name.rpartition(" (")[0] if name.endswith(")") else None

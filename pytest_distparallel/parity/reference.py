@@ -30,7 +30,7 @@ from pytest_distparallel.parity.unsharded import programs
 from pytest_distparallel.parity.unsharded.baseline import Baseline
 from pytest_distparallel.parity.unsharded.runs import Unsharded
 from pytest_distparallel.parity.unsharded.training import MakeOptimizer, MakeStep, Training
-from pytest_distparallel.parity.values import tensors_in
+from pytest_distparallel.parity.values import inputs_in
 from pytest_distparallel.world import World
 
 Number = Tensor | float
@@ -221,12 +221,12 @@ class Reference:
         gradient is compared too.
 
         For any other loop, `step(its_model)` builds the optimizers and schedulers, and returns
-        the function that trains on one batch and returns its loss.
+        the function that trains on one batch and returns its loss, or its loss and the norm.
         """
         __tracebackhide__ = True
 
         def collect(holding: Holding) -> None:
-            arguments.validate_trainer(optimizer, step, max_norm, grad_norms)
+            arguments.validate_trainer(optimizer, step, max_norm)
             count = arguments.count_steps(steps, batches)
             holding.add_model(model, names, replicated)
             holding.add_weights(buffers=True)
@@ -368,7 +368,7 @@ def _sentence(text: str) -> str:
 
 def _checksum(batch: object) -> int:
     checksum = 0
-    for _, tensor in tensors_in(batch, "", in_objects=False):
+    for _, tensor in inputs_in(batch):
         values = tensor.detach().cpu().to_dense().flatten().contiguous().view(torch.uint8)
         checksum = zlib.crc32(values.numpy().tobytes(), checksum)
     return checksum

@@ -39,6 +39,8 @@ class Part:
     noise: float = 0.0
     slack: float = 0.0
     """What near-ties that could not be followed may add."""
+    mask: Tensor | None = None
+    """Which elements, where that is not all of them."""
 
 
 class Target:
@@ -57,12 +59,18 @@ class Target:
         start: Tensor | None = None,
         is_parameter: bool = False,
         experts: int = 0,
+        telling: Tensor | None = None,
     ) -> None:
-        """`own` is the unsharded model's result; `start` is a weight's value before training."""
+        """`own` is the unsharded model's result; `start` is a weight's value before training.
+
+        `telling` marks the elements of a weight whose gradient does not cancel. Adam makes whole
+        steps of the rounding in the others, such as the keys' third of a fused bias.
+        """
         self.truth, self.dtype, self.coarsest = truth, own.dtype, coarsest
         self.start, self._is_parameter, self._experts = start, is_parameter, experts
         self.parts = [self._part()]
         if own.shape == truth.shape and truth.is_floating_point() and truth.numel():
+            self.parts += [] if telling is None else [self._part(mask=telling)]
             self.parts += map(self._part, range(experts))
             self.parts += (self._part(below=cut) for cut in gaps_in_size(truth))
         for part, error in zip(self.parts, self.errors(own), strict=True):
@@ -73,6 +81,11 @@ class Target:
     def whole(self) -> Part:
         return self.parts[0]
 
+    @property
+    def main(self) -> int:
+        """The index of the part that says how tightly the tensor is checked."""
+        return int(any(part.mask is not None for part in self.parts))
+
     def errors(self, value: Tensor) -> list[float]:
         if value.shape != self.truth.shape:
             return [math.inf] * len(self.parts)
@@ -80,12 +93,14 @@ class Target:
         return [
             distance(on_cpu[rows], self.truth[rows], part.below)
             for part in self.parts
-            for rows in [self._rows(part.expert)]
+            for rows in [self._rows(part.expert, part.mask)]
         ]
 
     def index(self, part: Part) -> Any:
         """What picks the part out of a whole tensor."""
-        return self._rows(part.expert) if part.below is None else self.truth.abs() < part.below
+        if part.below is not None:
+            return self.truth.abs() < part.below
+        return self._rows(part.expert, part.mask)
 
     def allowed(self, given: torch.dtype = torch.float64) -> list[float]:
         """A result `given` in a coarser dtype gets its rounding, if the model computes in it."""
@@ -113,14 +128,16 @@ class Target:
         has_cancelled = part.noise > CANCELLING_EPSILONS * rounding
         return 4 * part.noise > part.signal or (is_tail and has_cancelled)
 
-    def _rows(self, expert: int | None) -> Any:
+    def _rows(self, expert: int | None, mask: Tensor | None) -> Any:
         if expert is None:
-            return ...
+            return ... if mask is None else mask
         rows = len(self.truth) // self._experts
         return slice(expert * rows, (expert + 1) * rows)
 
-    def _part(self, expert: int | None = None, below: float | None = None) -> Part:
-        truth = self.truth[self._rows(expert)]
+    def _part(
+        self, expert: int | None = None, below: float | None = None, mask: Tensor | None = None
+    ) -> Part:
+        truth = self.truth[self._rows(expert, mask)]
         if below is None:
             elements, size = truth.numel(), magnitude(truth)
         else:
@@ -130,7 +147,7 @@ class Target:
             elements, size = sum(counts), math.hypot(*sizes)
         signal = size
         if self.start is not None and elements and not is_discrete(truth):
-            signal = distance(self.start[self._rows(expert)], truth, below)
+            signal = distance(self.start[self._rows(expert, mask)], truth, below)
             if self._is_parameter:
                 # A few roundings of every weight would hide a whole update, so allow one weight's.
                 size = signal + (below or float(torch.linalg.vector_norm(truth, math.inf)))
@@ -139,7 +156,7 @@ class Target:
             signal, size = 0, max(size, self.whole.size / math.sqrt(self._experts))
         if below is not None and not size:  # a mask's zeros are added to values near 1
             size = math.sqrt(elements)
-        return Part(expert, below, elements, signal, size)
+        return Part(expert, below, elements, signal, size, mask=mask)
 
 
 def allowed_error(noise: float, size: float, elements: int, dtype: torch.dtype) -> float:

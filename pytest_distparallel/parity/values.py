@@ -58,9 +58,8 @@ def texts_in(nest: object, path: str) -> dict[str, str | None]:
     return {place: text_of(leaf) for place, leaf in leaves if as_tensor(leaf) is None}
 
 
-def differentiable_in(nest: object, path: str) -> Iterator[tuple[str, Tensor]]:
-    leaves = results_in(nest, path)
-    return ((place, x) for place, x in leaves if isinstance(x, Tensor) and x.requires_grad)
+def inputs_in(batch: object) -> Iterator[tuple[str, Tensor]]:
+    return ((place, x) for place, x in results_in(batch, "batch") if isinstance(x, Tensor))
 
 
 def as_tensor(leaf: Any) -> Tensor | None:

@@ -34,11 +34,12 @@ class Why(Enum):
     EMPTY = ("These have no elements", "Use a batch that gives results.")
     UNSCALED = (
         "The optimizer cancels the scale of these gradients, so a wrong factor would pass",
-        "Use SGD, or make the check while your optimizer or the last step's gradients still exist.",
+        "Use SGD, or check before the last step's gradients are cleared. The state of a live "
+        "optimizer of the model's own parameters can serve too, but none was found that does.",
     )
     CLIPPED = (
         "Clipping cancels the scale of these gradients, so a wrong factor on them all would pass",
-        "Pass grad_norms= beside max_norm=, or train without clipping.",
+        "Pass grad_norms=, for which a step= must return (loss, norm); or train without clipping.",
     )
     TIED = (
         "These differ by no more than near-ties could explain, but those could not be followed",

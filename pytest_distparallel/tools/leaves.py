@@ -126,7 +126,9 @@ def _state_of_module(model: nn.Module) -> dict[str, object]:
     for flat in of_fsdp1.flat_shards(model):
         shard, role = (flat.ranks.index(dist.get_rank()),), Role.PARAMETER
         text = f"{_describe(flat.value.dtype, flat.shape)}, flattened by FSDP"
-        state[paths[flat.module] + flat.name] = Leaf(text, role, flat.value, shard)
+        whole = getattr(flat.module, flat.name) if flat.is_summoned else None
+        own = Leaf(text, role, flat.value, shard)
+        state[paths[flat.module] + flat.name] = own if whole is None else whole
     state = (state or dict(model.state_dict(keep_vars=True))) | dict(model.named_buffers())
     registered = {id(tensor) for tensor in chain(model.parameters(), model.buffers())}
     for module, prefix in paths.items():

@@ -84,7 +84,8 @@ def why_nothing_was_compared(summaries: Mapping[int, Mapping[str, Summary]]) -> 
     """For values that do not differ. A buffer or a step count cannot vouch for sharded weights."""
     if len(summaries) == 1:
         return None
-    roles = {path: summary.role for path, summary in summaries[min(summaries)].items()}
+    first = summaries[min(summaries)]
+    roles = {path: summary.role for path, summary in first.items()}
 
     def has_copies(path: str) -> bool:
         shards = [each[path].shard for each in summaries.values() if math.prod(each[path].shape)]
@@ -92,11 +93,12 @@ def why_nothing_was_compared(summaries: Mapping[int, Mapping[str, Summary]]) -> 
 
     for role in (Role.PARAMETER, Role.TENSOR):
         if paths := [path for path in roles if roles[path] is role]:
-            if any(map(has_copies, paths)):
+            apart = [path for path in paths if not has_copies(path)]
+            if not apart or any(first[path].shape for path in set(paths) - set(apart)):
                 return None
             return (
-                f"no two ranks hold the same part of {paths[0]}"
-                + (f" or of any other {role.name.lower()}" if len(paths) > 1 else "")
+                f"no two ranks hold the same part of {apart[0]}"
+                + (f" or of any other {role.name.lower()}" if len(apart) > 1 else "")
                 + ". Check a sharded model with parity.Reference, or pass what should be replicated"
             )
     if Role.PLAIN in roles.values():

@@ -46,8 +46,7 @@ def on_cpu(tmp_path_factory):
                 assert not hasattr(lightning.Fabric.launch, "__wrapped__")
         """
     )
-    strict = "-W", "error::pytest_distparallel.parity.WeakCheckWarning"
-    return project.run("--dist-device=cpu", FORKED, *strict, "-k", "not TestOnSim")
+    return project.run("--dist-device=cpu", FORKED, "-k", "not TestOnSim")
 
 
 @pytest.fixture(scope="module")

@@ -47,7 +47,13 @@ def initialised(world, gains=1.0):
     return model
 
 
-@pytest.mark.parametrize("make_model", [Tied, on_meta])
+def with_meta_weights():
+    model = on_meta()
+    model.gains = torch.arange(1.0, 6)
+    return model
+
+
+@pytest.mark.parametrize("make_model", [Tied, with_meta_weights])
 def test_a_model_that_never_exists_whole(world, make_model):
     model = initialised(world)
     before = torch.get_rng_state()
@@ -100,6 +106,7 @@ def test_shards_cut_by_hand_under_other_names(world):
         (lambda model: (model, lambda: None), "returned NoneType"),
         (lambda model: (model, lambda: model), "returned a sharded model"),
         (lambda model: (model, lambda: 1 / 0), "ZeroDivisionError"),
+        (lambda model: (model, on_meta), "build the model on a real device"),
         (lambda model: (on_meta(), Tied), "on the meta device: give it values"),
     ],
 )
@@ -169,6 +176,16 @@ def test_fsdp1_with_tied_weights_in_mixed_precision_from_its_shards(world, use_o
     reference.assert_weights_match(model, sgd)
 
 
+def test_fsdp1_keeps_no_state_for_an_empty_shard(world):
+    model = make_mlp()
+    reference = Reference(model, X, squares)
+    optimizer = adam(model := flattened(world, model, use_orig_params=True))
+    backward(model, X.chunk(4)[world.rank])
+    optimizer.step()
+    optimizer.zero_grad()
+    reference.assert_weights_match(model, adam)
+
+
 def test_fsdp1_with_its_parameters_summoned(world):
     model = make_mlp()
     reference = Reference(model, X, squares)
@@ -188,6 +205,8 @@ def test_assert_same_compares_fsdp1s_replicas_and_does_not_gather(world, use_ori
     model = flattened(world, make_mlp(), use_orig_params=use_orig_params)
     backward(model, X)
     with pytest.raises(ValueError, match="no two ranks hold the same part"):
+        world.assert_same(model)
+    with FSDP.summon_full_params(model):
         world.assert_same(model)
     hybrid = {"sharding_strategy": ShardingStrategy.HYBRID_SHARD}
     model = flattened(world, make_mlp(), use_orig_params=use_orig_params, **hybrid)

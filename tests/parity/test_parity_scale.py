@@ -169,3 +169,66 @@ def test_a_sum_for_an_average_under_fsdp2(world):
     check(2.0)
     with pytest.raises(WrongResult, match=r"\(exp_avg\) is wrong on ranks 0-1 \(exactly 2x"):
         check(1.0)
+
+
+@pytest.mark.parametrize("make", [sgd, adam])
+def test_a_step_that_clips_one_layer_must_return_its_norm(make):
+    def step(model, factor=1):
+        optimizer = make(model)
+
+        def one_batch(batch):
+            optimizer.zero_grad()
+            (loss := squares(model, batch)).backward()
+            for parameter in model.up.parameters():
+                parameter.grad *= factor
+            norm = nn.utils.clip_grad_norm_(model.up.parameters(), 0.01)
+            optimizer.step()
+            return loss, norm
+
+        return one_batch
+
+    for factor in 1, 2:
+        model, check = prepared()
+        _, norms = zip(*map(step(model, factor), BATCHES), strict=True)
+        if factor == 1:
+            with pytest.raises(CannotCompare, match=r"Clipping .*: up\.bias, up\.weight\.\n"):
+                check(step=step)
+            check(step=step, grad_norms=norms)
+    with pytest.raises(WrongResult, match=r"^gradient norm at step 1 .*exactly 2x"):
+        check(step=step, grad_norms=norms)
+
+
+@pytest.mark.parametrize("kind", [torch.optim.Rprop, torch.optim.Adafactor, torch.optim.NAdam])
+def test_other_optimizers_state(kind):
+    def make(model):
+        return kind(model.parameters(), lr=0.05)
+
+    model, check = prepared()
+    train(model, optimizer := make(model))
+    optimizer.zero_grad()
+    copy = make(model)
+    copy.load_state_dict(deepcopy(optimizer.state_dict()))
+    check(make)
+    model, check = prepared()
+    train(model, optimizer := make(model), factor=2)
+    optimizer.zero_grad()
+    with pytest.raises(WrongResult):
+        check(make)
+
+
+def test_a_fused_bias_is_judged_without_the_keys_third():
+    def loss_fn(model, x):
+        return model(x).sin().sum()
+
+    def adamw(model):
+        return torch.optim.AdamW(model.parameters(), 1e-3)
+
+    torch.manual_seed(0)
+    model, x = nn.TransformerEncoderLayer(16, 2, 32, dropout=0), torch.randn(4, 8, 16)
+    reference, optimizer = Reference(model, x, loss_fn), adamw(model)
+    loss_fn(model, x).backward()
+    optimizer.step()
+    reference.assert_weights_match(model, adamw)
+    model.self_attn.in_proj_bias.data[:16] *= 1.05
+    with pytest.raises(WrongResult, match=r"^self_attn\.in_proj_bias is wrong"):
+        reference.assert_weights_match(model, adamw)

@@ -127,6 +127,7 @@ def test_an_own_step_is_told_what_it_lost(lost):
         (lambda m: {"step": Trainer, "optimizer": sgd}, "leave out optimizer="),
         (lambda m: {"step": Trainer, "max_norm": 1.0}, "leave out max_norm="),
         (lambda m: {"step": sgd}, r"step\(model\) returned SGD"),
+        (lambda m: {"step": Trainer, "grad_norms": [1.0]}, r"to return \(loss, norm\)"),
         (lambda m: {"step": by_hand, "losses": [1.0]}, "to return its loss"),
         (
             lambda m: {"step": lambda _: lambda batch: sgd(m).step()},

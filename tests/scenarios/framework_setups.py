@@ -11,6 +11,8 @@ from accelerate.state import AcceleratorState
 from lightning.pytorch.demos.boring_classes import BoringModel
 from lightning.pytorch.strategies import SingleDeviceStrategy
 
+from pytest_distparallel.parity import Reference
+
 pytestmark = pytest.mark.world(2)
 # The runs insist on `fork`, so no rank has made this one.
 INHERITED = lightning.Fabric()
@@ -72,6 +74,15 @@ class TestOnCpu:
 
     def test_fabric_joins(self):
         assert processes_of(lightning.Fabric()) == 2
+
+    def test_parity_sees_through_fabrics_wrapper(self, world):
+        torch.manual_seed(0)
+        model, x = torch.nn.Linear(4, 2), torch.randn(4, 4)
+        reference = Reference(model, x, lambda model, x: model(x).square().mean())
+        (fabric := lightning.Fabric()).launch()
+        model = fabric.setup(model)
+        fabric.backward(model(x.chunk(2)[world.rank]).square().mean())
+        reference.assert_matches(model)
 
     def test_packages_imported_in_the_test_join(self):
         import lightning_fabric

@@ -203,7 +203,7 @@ def test_nothing_to_compare_is_no_pass(world):
         world.assert_same(nn.ReLU().state_dict())
     model.register_buffer("replicated", torch.ones(2, device=world.device))
     optimizer = adam(fully_shard(model, mesh=world.mesh(dp=-1)))
-    for value in model, optimizer, {"step": 3, "weight": model[0].weight.detach()}:
+    for value in model, optimizer, {"step": torch.tensor(3), "weight": model[0].weight.detach()}:
         with pytest.raises(ValueError, match="no two ranks hold the same part of value"):
             world.assert_same(value)
     world.assert_same(fully_shard(mlp(world), mesh=world.mesh(replicate=2, shard=2)))

@@ -13,7 +13,13 @@ from pytest_distparallel.parity.conclusion import CannotCompare, Row, some, tabl
 from pytest_distparallel.parity.judging.resume import lost_state
 from pytest_distparallel.parity.judging.tensors import Expected, TensorJudge
 from pytest_distparallel.parity.measures import epsilon, exact, is_discrete
-from pytest_distparallel.parity.names import LOSS, OUTPUT, parameter_behind, parameters_of
+from pytest_distparallel.parity.names import (
+    GRADIENT_NORM,
+    LOSS,
+    OUTPUT,
+    parameter_behind,
+    parameters_of,
+)
 from pytest_distparallel.parity.tolerance import Target
 from pytest_distparallel.parity.unsharded import programs
 from pytest_distparallel.parity.unsharded.baseline import Baseline
@@ -132,6 +138,10 @@ def _explain_training(rows: Sequence[Row], judge: TensorJudge) -> str:
     if any(row.name.startswith(f"{LOSS} at step") and row.allowed is None for row in rows):
         raise CannotCompare(
             "losses= needs the function that step(model) returns to return its loss"
+        )
+    if any(row.name.startswith(f"{GRADIENT_NORM} at step") and row.allowed is None for row in rows):
+        raise CannotCompare(
+            "grad_norms= needs the function that step(model) returns to return (loss, norm)"
         )
     return _explain(rows, judge, lost_state(judge.expected.baseline, judge.sightings))
 

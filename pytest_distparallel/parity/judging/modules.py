@@ -142,14 +142,13 @@ class ModuleJudge:
                 "listed, the fault is in its own code or hooks, or in the code just before it.",
                 compared=True,
             ).with_note(note if skipped else None)
-        if not (self._sound() or unfit):
+        if not self._sound():
             raise CannotCompare(
                 "no module of the reference gave a comparable output: check that forward "
                 "calls the model, and map renumbered modules with names="
+                + (f". {note}" if skipped else "")
             )
-        weaknesses = self.weaknesses()
-        refused = self.terms.allow_weak.refused(weaknesses) if self._sound() else weaknesses
-        return inconclusive(refused)
+        return inconclusive(self.terms.allow_weak.refused(self.weaknesses()))
 
     def weaknesses(self) -> list[Weakness]:
         """Modules go by their names, and the model itself by "output", as in `shards=`."""

@@ -9,7 +9,7 @@ from __future__ import annotations
 
 import math
 from collections import defaultdict
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 from contextlib import suppress
 from functools import cached_property, partial
 
@@ -32,7 +32,7 @@ from pytest_distparallel.parity.protocol import Terms
 from pytest_distparallel.parity.sharded.layout import Piece
 from pytest_distparallel.parity.unsharded import doubling
 from pytest_distparallel.parity.unsharded.baseline import Baseline
-from pytest_distparallel.parity.unsharded.programs import Results
+from pytest_distparallel.parity.unsharded.programs import Results, Run
 from pytest_distparallel.parity.unsharded.training import Training
 from pytest_distparallel.parity.weakness import Weakness, Why, inconclusive
 
@@ -44,6 +44,7 @@ class TrainingJudge:
         self._weights = TensorJudge(checks.trained_weights(baseline), terms)
         self._state = TensorJudge(checks.training_state(baseline), terms)
         self._offered: dict[str, list[Mapping[Piece, Tensor]]] = defaultdict(list)
+        self._sizes: doubling.Sizes = {}
 
     @property
     def sightings(self) -> list[Sighting]:
@@ -87,10 +88,11 @@ class TrainingJudge:
             if not self._moves_the_norm(name):
                 found.append(Weakness(name, Why.UNTRAINED if is_idle else Why.UNSCALED))
         named = {weakness.name for weakness in found}
-        if rest := [name for name in self._trained() if name not in named]:
-            seen = [name for names in witnesses.values() for name in names]
-            if not self._sees_a_common_factor([*self._weights.compared, *seen]):
-                found += [Weakness(name, Why.CLIPPED) for name in rest]
+        has_norms = any(name.startswith(GRADIENT_NORM) for name in self._weights.compared)
+        if not has_norms and (self._training.max_norm or self._training.step):
+            rest = (name for name in self._trained() if name not in named)
+            clipped = (name for name in rest if self._is_clipped(name, witnesses.get(name, [])))
+            found += [Weakness(name, Why.CLIPPED) for name in clipped]
         return found
 
     def _trained(self) -> list[str]:
@@ -122,13 +124,22 @@ class TrainingJudge:
                 witnesses.get(parameter_behind(name) or "", []).append(name)
         return [row for row in rows if row.subject], witnesses
 
-    def _shows_its_own_factor(self, name: str) -> bool:
+    def _shows_its_own_factor(self, name: str, share: float = 1) -> bool:
         target = self._baseline.targets[name]
         if name.endswith(state_name("", GRADIENT)):
-            return shows(target, target.whole.signal)
+            return shows(target, share * target.whole.signal)
         if name in self._own_changes:
-            return shows(target, float(self._own_changes[name]))
-        return shows(target, self._common_change(name))
+            return shows(target, share * float(self._own_changes[name]))
+        return shows(target, share * self._common_change(name))
+
+    def _is_clipped(self, name: str, witnesses: list[str]) -> bool:
+        """Whether a factor that it shared with the gradients clipped with it would pass."""
+        if (share := self._shares.get(name)) is not None:
+            return not any(
+                self._shows_its_own_factor(n, min(float(share), 1)) for n in [name, *witnesses]
+            )
+        targets = self._baseline.targets
+        return not any(shows(targets[n], self._common_change(n)) for n in [name, *witnesses])
 
     def _moves_the_norm(self, name: str) -> bool:
         """Whether the last step's norm was compared, and would show this gradient doubled."""
@@ -141,14 +152,6 @@ class TrainingJudge:
         share = sizes.get(state_name(name, GRADIENT), 0) / total
         return shows(targets[last], targets[last].whole.signal * (math.sqrt(1 + 3 * share**2) - 1))
 
-    def _sees_a_common_factor(self, compared: list[str]) -> bool:
-        has_norms = any(name.startswith(GRADIENT_NORM) for name in compared)
-        if has_norms or not (self._training.max_norm or self._training.step):
-            return True
-        targets, inert = self._baseline.targets, self._weights.expected.inert
-        telling = (name for name in compared if name in targets and name not in inert)
-        return any(shows(targets[name], self._common_change(name)) for name in telling)
-
     def _common_change(self, name: str) -> float:
         if (doubled := self._doubled.get(name)) is None:
             return 0
@@ -156,12 +159,19 @@ class TrainingJudge:
 
     @cached_property
     def _doubled(self) -> Results:
-        return self._run(doubling.with_every_gradient_doubled)
+        program = partial(doubling.with_every_gradient_doubled, self._training)
+        return self._baseline.model.in_float64(program, self._baseline.choices).results
 
     @cached_property
     def _own_changes(self) -> Results:
-        return self._run(doubling.change_if_own_gradient_is_doubled)
+        return self._probe(doubling.change_if_own_gradient_is_doubled)
 
-    def _run(self, probe: doubling.Probe) -> Results:
-        baseline = self._baseline
-        return baseline.model.in_float64(partial(probe, self._training), baseline.choices).results
+    @cached_property
+    def _shares(self) -> Results:
+        """Read after `_own_changes`, which takes the sizes."""
+        return self._probe(doubling.share_that_survives_clipping) if self._sizes else {}
+
+    def _probe(self, probe: Callable[[Training, doubling.Sizes, Run], Results]) -> Results:
+        # With no choices held, since a twin's comparisons would be given the optimizer's.
+        program = partial(probe, self._training, self._sizes)
+        return self._baseline.model.in_float64(program, {}).results

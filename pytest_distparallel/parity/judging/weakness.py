@@ -18,7 +18,7 @@ def promised(dtype: torch.dtype) -> float:
 
 def shows(target: Target, change: float) -> bool:
     """Whether the promised share of this change in a tensor would be caught."""
-    return change * promised(target.coarsest) > target.allowed()[0]
+    return change * promised(target.coarsest) > target.allowed()[target.main]
 
 
 def weaknesses_of(name: str, target: Target) -> Iterator[Weakness]:
@@ -28,7 +28,7 @@ def weaknesses_of(name: str, target: Target) -> Iterator[Weakness]:
         if target.whole.noise:
             yield Weakness(name, Why.UNSTEADY)
         return
-    parts = zip(target.parts, target.allowed(), strict=True)
+    parts = list(zip(target.parts, target.allowed(), strict=True))[target.main :]
     shares = {p.expert: allowed / p.signal for p, allowed in parts if p.below is None and p.signal}
     loose = {expert: s for expert, s in shares.items() if s >= promised(target.coarsest)}
     for expert in [None] if None in loose else loose:

@@ -23,6 +23,7 @@ from pytest_distparallel.parity.names import (
     at_step,
     buffers_of,
     is_data_parallel,
+    is_moment,
     parts_of,
     state_name,
 )
@@ -35,7 +36,7 @@ from pytest_distparallel.parity.sharded.parameters import (
     optimizer_states,
     refuse_hidden_gradients,
 )
-from pytest_distparallel.parity.values import as_tensor, differentiable_in, results_in, text_of
+from pytest_distparallel.parity.values import as_tensor, inputs_in, results_in, text_of
 from pytest_distparallel.parity.weakness import AllowWeak, Weakness, Why, patterns_of
 
 
@@ -83,13 +84,8 @@ class Holding:
 
     def add_model(self, model: Model, names: Names | None, replicated: bool) -> None:
         self.parts = parts_of(model, names, self.inventory)
-        shapes, whole = self.inventory.shapes, set()
-        for alias, held in self._parameters():
-            parameter = held.value
-            layout = self.declarations.layout_of(parameter, self.inventory.aliases(alias))
-            name = self.inventory.first_name.get(alias)
-            if layout and not layout.axes and tuple(parameter.shape) == shapes.get(name or ""):
-                whole.add(name)
+        shapes, first_name = self.inventory.shapes, self.inventory.first_name
+        whole = {first_name[a] for a, held in self._parameters() if self._is_whole(a, held)}
         self.holds_whole_model = (
             bool(shapes)
             and whole == set(shapes)
@@ -103,7 +99,7 @@ class Holding:
             self._add_gradient(alias, held)
 
     def add_input_gradients(self, batch: object) -> None:
-        inputs = list(differentiable_in(batch, "batch"))
+        inputs = [(path, tensor) for path, tensor in inputs_in(batch) if tensor.requires_grad]
         if not inputs:
             raise CannotCompare("batch= holds no tensor that requires a gradient: leave it out")
         for path, tensor in inputs:
@@ -143,8 +139,12 @@ class Holding:
         states = optimizer_states([held.trained for _, held in trainable])
         for alias, held in trainable:
             for key, tensor in states.get(id(held.trained), {}).items():
-                if isinstance(tensor, Tensor) and tensor.shape == held.trained.shape:
+                if not is_moment(key, tensor, held.trained):
+                    continue
+                if tensor.shape == held.trained.shape:
                     self.add(alias, held.own_part(tensor), axes=held.axes, weight=True, state=key)
+                elif isinstance(held.value, DTensor) or self._is_whole(alias, held):
+                    self.add(alias, tensor, state=key)  # such as Adafactor's rows and columns
             if (gradient := held.gradient()) is not None:
                 self.add(alias, gradient, axes=held.axes, state=GRADIENT)
 
@@ -237,6 +237,11 @@ class Holding:
             self._incomplete,
             self._allow_weak.patterns,
         )
+
+    def _is_whole(self, alias: str, held: Held) -> bool:
+        layout = self.declarations.layout_of(held.value, self.inventory.aliases(alias))
+        shape = self.inventory.shapes.get(self.inventory.first_name.get(alias, ""))
+        return bool(layout and not layout.axes and tuple(held.value.shape) == shape)
 
     def _add_gradient(self, alias: str, held: Held) -> None:
         gradient = held.gradient()

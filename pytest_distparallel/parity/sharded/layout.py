@@ -125,6 +125,8 @@ def assemble(held: Mapping[Piece, Tensor], restorers: Restorers) -> Iterator[Rep
         axis, parts = piece.axes[depth - 1], []
         for rank in axis.ranks:
             partner = by_place.get((piece.alias, piece.ordinal, rank))
+            if partner is None and isinstance(axis.how, Flattened):
+                continue  # An optimizer keeps no state for an empty run.
             if partner is None or partner.axes[depth - 1 : depth] != (axis,):
                 theirs = "does not pass it" if partner is None else "lays it out differently"
                 raise CannotCompare(

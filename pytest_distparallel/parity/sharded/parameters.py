@@ -3,9 +3,10 @@
 from __future__ import annotations
 
 import gc
-from collections.abc import Collection, Iterator, Mapping
+from collections.abc import Collection, Iterable, Iterator, Mapping
 from dataclasses import dataclass
 from typing import Any
+from weakref import WeakSet
 
 from torch import Tensor, nn
 from torch.optim import Optimizer
@@ -73,20 +74,24 @@ def refuse_hidden_gradients(parameters: Collection[Held]) -> None:
 def optimizer_states(parameters: Collection[Tensor]) -> dict[int, Mapping[str, Any]]:
     """By each parameter's id, its state in the live optimizer that has stepped it most often."""
     wanted = set(map(id, parameters))
-    if _live_states(wanted):
+    # Not isinstance(), which would wake every lazy proxy in the process.
+    optimizers = WeakSet(each for each in gc.get_objects() if issubclass(type(each), Optimizer))
+    if _states_in(optimizers, wanted):
         gc.collect()  # Or a dropped optimizer would be found or not by luck.
     latest = {}
-    for key, states in _live_states(wanted).items():
+    for key, states in _states_in(optimizers, wanted).items():
         steps = [float(state.get("step", 0)) for state in states]
-        if steps.count(max(steps)) == 1:
+        # Two that have counted as many steps are a checkpoint's copies of one another.
+        if max(steps) or len(steps) == 1:
             latest[key] = states[steps.index(max(steps))]
     return latest
 
 
-def _live_states(wanted: Collection[int]) -> dict[int, list[Mapping[str, Any]]]:
+def _states_in(
+    optimizers: Iterable[Optimizer], wanted: Collection[int]
+) -> dict[int, list[Mapping[str, Any]]]:
     found: dict[int, dict[int, Mapping[str, Any]]] = {}
-    # Not isinstance(), which would wake every lazy proxy in the process.
-    for optimizer in (each for each in gc.get_objects() if Optimizer in type(each).__mro__):
+    for optimizer in optimizers:
         for parameter, state in vars(optimizer).get("state", {}).items():
             if id(parameter) in wanted and isinstance(state, Mapping) and state:
                 found.setdefault(id(parameter), {})[id(state)] = state

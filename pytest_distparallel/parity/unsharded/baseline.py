@@ -140,6 +140,16 @@ class Baseline:
         sizes = {name: magnitude(results[name]) for name in wholes if name in results}
         return found | {name for name in traces & _traces(sizes) if sizes[name]}
 
+    def _telling(self, name: str) -> Tensor | None:
+        """Where a weight's first gradient does not cancel, if it does in some places."""
+        if (
+            gradient := self.first_step.targets.get(name)
+        ) is None or name in self.first_step.cancelled:
+            return None
+        sizes = gradient.truth.abs()
+        telling = sizes > CANCELLED * sizes.max() if sizes.numel() else sizes.bool()
+        return telling if sizes[~telling].any() else None
+
     def _targets(self, own: Outcome, truth: Outcome) -> dict[str, Target]:
         leaves = programs.leaves_of(self.model.model, self.model.batch)
         options = {c.scores.shape[1] for c in truth.choices.values() if c.is_rounded}
@@ -161,6 +171,7 @@ class Baseline:
                     start=self._start.get(name),
                     is_parameter=is_parameter,
                     experts=experts_in(owner, true.shape, options) if is_parameter else 0,
+                    telling=self._telling(name) if name in self._start else None,
                 )
         return targets
 

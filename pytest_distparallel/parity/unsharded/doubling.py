@@ -3,7 +3,9 @@
 from __future__ import annotations
 
 import inspect
-from collections.abc import Callable
+from collections.abc import Callable, Iterator, Mapping
+from contextlib import contextmanager
+from statistics import fmean
 from typing import Any
 
 import torch
@@ -19,7 +21,8 @@ from pytest_distparallel.parity.unsharded.programs import Results, Run, leaves_o
 from pytest_distparallel.parity.unsharded.training import Training, state_of
 from pytest_distparallel.parity.values import copy_with
 
-Probe = Callable[[Training, Run], Results]
+Sizes = dict[str, list[float]]
+"""For each weight, the norm of the gradient that an optimizer got at each of its steps."""
 
 
 def with_every_gradient_doubled(training: Training, run: Run) -> Results:
@@ -30,36 +33,76 @@ def with_every_gradient_doubled(training: Training, run: Run) -> Results:
     return training(run)
 
 
-def change_if_own_gradient_is_doubled(training: Training, run: Run) -> Results:
+def change_if_own_gradient_is_doubled(training: Training, sizes: Sizes, run: Run) -> Results:
     """How far each weight and each state would move, where an optimizer steps that very weight.
 
     Each optimizer has a twin that takes the same steps with doubled gradients. Training with them
     instead would mislead, as one weight that moves changes the gradients of all the others.
+    This also fills `sizes`.
     """
     twins: dict[Optimizer, _Twin] = {}
-    under_way: list[Optimizer] = []
-
-    def before(optimizer: Optimizer, args: Any, kwargs: Any) -> None:
-        under_way.append(optimizer)
-        # Any deeper step is a twin's, or that of a base class or of a wrapped optimizer.
-        if len(under_way) == 1:
-            if optimizer not in twins:
-                twins[optimizer] = _Twin(optimizer)
-            twins[optimizer].step(has_closure=any(map(callable, [*args[1:], *kwargs.values()])))
-            del under_way[1:]
-
-    def after(optimizer: Optimizer, *_: object) -> None:
-        if len(under_way) == 1:
-            twins[optimizer].note_differences()
-        under_way.pop()
-
-    with register_optimizer_step_pre_hook(before), register_optimizer_step_post_hook(after):
-        training(run)
     names = {parameter: name for name, parameter in leaves_of(run.model, None).items()}
-    changes: Results = {}
-    for twin in twins.values():
-        changes |= twin.changes(names)
-    return changes
+
+    def before(optimizer: Optimizer, has_closure: bool) -> None:
+        for name, gradient in () if has_closure else _gradients(optimizer, names):
+            sizes.setdefault(name, []).append(float(gradient.norm()))
+        twins.setdefault(optimizer, _Twin(optimizer)).step(has_closure)
+
+    with _around_steps(before, lambda optimizer: twins[optimizer].note_differences()):
+        training(run)
+    return {name: size for twin in twins.values() for name, size in twin.changes(names).items()}
+
+
+def share_that_survives_clipping(training: Training, sizes: Sizes, run: Run) -> Results:
+    """For each weight, how much of a doubling of all the gradients reaches its optimizer.
+
+    Each gradient is then scaled back to its usual size, so that the run keeps its course.
+    """
+    names = {parameter: name for name, parameter in leaves_of(run.model, None).items()}
+    shares: Sizes = {}
+    remaining = {name: iter(each) for name, each in sizes.items()}
+
+    def before(optimizer: Optimizer, has_closure: bool) -> None:
+        for name, gradient in () if has_closure else _gradients(optimizer, names):
+            usual, size = next(remaining.get(name, iter(())), 0), float(gradient.norm())
+            if usual and size:
+                shares.setdefault(name, []).append(abs(size / usual - 1))
+                gradient *= usual / size
+
+    with _around_steps(before, lambda _: None):
+        with_every_gradient_doubled(training, run)
+    return {name: torch.tensor(fmean(each)) for name, each in shares.items()}
+
+
+def _gradients(optimizer: Optimizer, names: Mapping[Tensor, str]) -> Iterator[tuple[str, Tensor]]:
+    stepped = _parameters(optimizer)
+    return ((names[p], p.grad) for p in stepped if p in names and p.grad is not None)
+
+
+def _parameters(optimizer: Optimizer) -> list[Tensor]:
+    return [parameter for group in optimizer.param_groups for parameter in group["params"]]
+
+
+@contextmanager
+def _around_steps(
+    before: Callable[[Optimizer, bool], None], after: Callable[[Optimizer], None]
+) -> Iterator[None]:
+    """Outermost ones only. Any deeper step is a twin's, a base class's or a wrapped optimizer's."""
+    depth = 0
+
+    def enter(optimizer: Optimizer, args: Any, kwargs: Any) -> None:
+        nonlocal depth
+        if (depth := depth + 1) == 1:
+            before(optimizer, any(map(callable, [*args[1:], *kwargs.values()])))
+            depth = 1  # A twin may have failed in its step.
+
+    def leave(optimizer: Optimizer, *_: object) -> None:
+        nonlocal depth
+        if (depth := depth - 1) == 0:
+            after(optimizer)
+
+    with register_optimizer_step_pre_hook(enter), register_optimizer_step_post_hook(leave):
+        yield
 
 
 class _Twin:
@@ -107,8 +150,4 @@ class _Twin:
     def _pairs(self) -> list[tuple[Tensor, Tensor]]:
         if self._is_lost or not self._copy:
             return []
-        ours, theirs = (
-            [parameter for group in optimizer.param_groups for parameter in group["params"]]
-            for optimizer in (self._original, self._copy)
-        )
-        return list(zip(ours, theirs, strict=True))
+        return list(zip(_parameters(self._original), _parameters(self._copy), strict=True))

@@ -21,7 +21,7 @@ from pytest_distparallel.parity.names import (
     walk,
 )
 from pytest_distparallel.parity.recording import recording
-from pytest_distparallel.parity.values import copy_with, tensors_in, texts_in
+from pytest_distparallel.parity.values import copy_with, inputs_in, tensors_in, texts_in
 
 RETURNED = "."
 """Starts the names of what loss_fn returns, since a model may have a layer called "output"."""
@@ -142,7 +142,7 @@ def weights(model: nn.Module) -> Results:
 
 def leaves_of(model: nn.Module, batch: object) -> Results:
     """What can have a gradient."""
-    return _distinct([*parameters_of(model), *tensors_in(batch, "batch")])
+    return _distinct([*parameters_of(model), *inputs_in(batch)])
 
 
 def _set_data(parameter: Tensor, data: Tensor) -> None:

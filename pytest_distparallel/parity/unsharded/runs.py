@@ -21,7 +21,7 @@ from pytest_distparallel.parity.names import parameters_of
 from pytest_distparallel.parity.unsharded.choices import Choices
 from pytest_distparallel.parity.unsharded.modes import InFloat64, Rounding, Watching
 from pytest_distparallel.parity.unsharded.programs import Program, Results, Run, weights
-from pytest_distparallel.parity.values import copy_with, tensors_in
+from pytest_distparallel.parity.values import copy_with, inputs_in
 
 
 @dataclass(frozen=True)
@@ -176,7 +176,7 @@ class Unsharded:
 
 
 def device_of(tensors: Iterable[Tensor], batch: object) -> torch.device:
-    inputs = (tensor for _, tensor in tensors_in(batch, "", in_objects=False))
+    inputs = (tensor for _, tensor in inputs_in(batch))
     return next((t.device for t in chain(tensors, inputs) if t.device != CPU), CPU)
 
 

@@ -65,7 +65,9 @@ def check_kernels(
     """A broken kernel would otherwise pass its own error off as rounding."""
     wholes = {name: target.whole for name, target in targets.items() if epsilon(target.dtype)}
     suspicious = [name for name, whole in wholes.items() if math.isinf(whole.noise)]
-    if undefined := [name for name in suspicious if targets[name].truth.isnan().any()]:
+    if undefined := [
+        name.lstrip(programs.RETURNED) for name in suspicious if targets[name].truth.isnan().any()
+    ]:
         raise CannotCompare(
             f"the unsharded model gives NaN even in float64 ({some(undefined)}): "
             "fix the model or the batch first"

@@ -18,7 +18,14 @@ from torch.optim.optimizer import (
 
 from pytest_distparallel.internals.of_torch_models import TorchDispatchMode
 from pytest_distparallel.parity.conclusion import CannotCompare
-from pytest_distparallel.parity.names import GRADIENT, GRADIENT_NORM, LOSS, at_step, state_name
+from pytest_distparallel.parity.names import (
+    GRADIENT,
+    GRADIENT_NORM,
+    LOSS,
+    at_step,
+    is_moment,
+    state_name,
+)
 from pytest_distparallel.parity.unsharded.programs import Results, Run, leaves_of, weights
 
 MakeOptimizer = Callable[[Any], Optimizer]
@@ -67,11 +74,11 @@ class Training:
 
 
 def state_of(optimizer: Optimizer, parameter: Tensor) -> Results:
-    """The part of it that has a value for each of the parameter's elements."""
+    """Without counters and other single numbers."""
     return {
         key: value.detach().to_dense()
         for key, value in optimizer.state.get(parameter, {}).items()
-        if key != "step" and isinstance(value, Tensor) and value.shape == parameter.shape
+        if is_moment(key, value, parameter)
     }
 
 
@@ -140,13 +147,17 @@ def _with_own_step(run: Run, make_step: MakeStep, stepped: list[Optimizer]) -> T
             register_optimizer_step_post_hook(lambda *_: run.swap_in()),
             run.computing(),
         ):
-            loss = step(run.batch(batch))
-        if isinstance(loss, float):
-            # It has been rounded like a tensor of the model's, and gets the same allowance.
-            is_double = all(p.dtype == torch.float64 for p in run.model.parameters())
-            loss = torch.tensor(loss, dtype=torch.float64 if is_double else torch.float32)
-        is_loss = isinstance(loss, Tensor) and loss.numel() == 1
-        return {LOSS: loss.detach().reshape(()).clone()} if is_loss else {}
+            returned = step(run.batch(batch))
+        results = {}
+        values = returned if isinstance(returned, tuple) else (returned,)
+        for name, value in zip((LOSS, GRADIENT_NORM), values, strict=False):
+            if isinstance(value, float):
+                # It has been rounded like a tensor of the model's, and gets the same allowance.
+                is_double = all(p.dtype == torch.float64 for p in run.model.parameters())
+                value = torch.tensor(value, dtype=torch.float64 if is_double else torch.float32)
+            if isinstance(value, Tensor) and value.numel() == 1:
+                results[name] = value.detach().reshape(()).clone()
+        return results
 
     return train
 
