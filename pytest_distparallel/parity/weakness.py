@@ -32,6 +32,7 @@ class Why(Enum):
         "steps, or freeze what is not meant to train.",
     )
     EMPTY = ("These have no elements", "Use a batch that gives results.")
+    INPUTS = ("No parameter has a gradient, and these inputs were not passed", "Pass batch=.")
     UNSCALED = (
         "The optimizer cancels the scale of these gradients, so a wrong factor would pass",
         "Use SGD, or check before the last step's gradients are cleared. The state of a live "

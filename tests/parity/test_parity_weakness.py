@@ -98,6 +98,14 @@ def test_a_gradient_that_cancels_exactly_passes():
     reference.assert_matches(model)
 
 
+def test_a_frozen_model_needs_its_inputs_gradients():
+    model, x = make_mlp().requires_grad_(False), make_rows().requires_grad_()
+    reference = Reference(model, x, squares)
+    with pytest.raises(CannotCompare, match=r"were not passed: batch\.\nPass batch="):
+        reference.assert_matches(model, backward(model, x))
+    reference.assert_matches(model, batch=x)
+
+
 def test_outputs_with_no_elements_prove_nothing():
     model, x = make_mlp(), make_rows()[:0]
     with pytest.raises(CannotCompare, match="no elements: output"):

@@ -16,6 +16,7 @@ from pytest_distparallel.parity.judging.patterns import is_systematic, pattern_o
 from pytest_distparallel.parity.judging.sightings import Sighting
 from pytest_distparallel.parity.judging.weakness import weaknesses_of
 from pytest_distparallel.parity.measures import difference, distance, epsilon, exact
+from pytest_distparallel.parity.names import LOSS
 from pytest_distparallel.parity.protocol import Terms
 from pytest_distparallel.parity.sharded.layout import (
     Piece,
@@ -162,6 +163,8 @@ class TensorJudge:
         named = {weakness.name for weakness in found}
         unread = [n for n, texts in expected.texts.items() if None in texts and n not in named]
         found += [Weakness(name, Why.UNREADABLE) for name in unread]
+        if expected.zero and not targets.keys() - {LOSS}:
+            found += [Weakness(name, Why.INPUTS) for name in expected.targets if name != LOSS]
         telling = {n: t for n, t in targets.items() if n not in expected.inert and t.truth.numel()}
         # What is empty or zero on purpose loses nothing, unless it is all there is.
         if not (telling or compared & expected.texts.keys()):
