@@ -109,7 +109,7 @@ def _show(value: Any, depth: int) -> str:
         return f"{_show(value, 0)} with {_show(held, depth - 1)}"
     if kind is FunctionType and value.__name__ == "<lambda>":
         code = value.__code__
-        body = checksum(repr((code.co_code, code.co_names, each(code.co_consts))))
+        body = checksum(repr((code.co_code, code.co_names, list(map(show, code.co_consts)))))
         return f"<lambda {body:x} on line {code.co_firstlineno}>"
     if depth and kind.__repr__ is object.__repr__:
         slots = [name for name, _ in inspect.getmembers(kind, inspect.ismemberdescriptor)]

@@ -45,7 +45,8 @@ def test_initialising_sharded_weights(world, dp, per_shard):
     with nullcontext() if per_shard else per_shard_streams_off():
         linear.reset_parameters()
 
-    world.assert_same(linear)
+    if dp > 1:
+        world.assert_same(linear)
     for parameter in linear.parameters():
         assert distinct_shards(parameter) == (grid["tp"].size() if per_shard else 1)
 

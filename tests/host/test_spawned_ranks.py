@@ -212,3 +212,8 @@ def test_values_that_differ_only_in_slots_or_closures_are_told_apart():
 
     for make in (Slotted, scaling):
         assert show(make(1)) == show(make(1)) != show(make(2))
+
+
+def test_a_lambda_within_a_lambda_is_shown_without_its_address():
+    first, second = (eval("lambda: lambda: 1") for _ in range(2))
+    assert show(first) == show(second)
