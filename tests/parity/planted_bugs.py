@@ -337,7 +337,7 @@ def norm_counts_replicas_twice(patch):
     patch.setattr(training, "counted_parameters", lambda model, tp: list(model.parameters()))
 
 
-@bug(PIPELINE_CLIPPING, r"^gradient norm is wrong on ranks .*replicas differ")
+@bug(PIPELINE_CLIPPING, r"^gradient norm at step 1 is wrong on ranks .*replicas differ")
 def each_stage_clips_by_its_own_norm(patch):
     wrap(patch, training, "gradient_norm", lambda norm, model, tp, pp: norm(model, tp))
 
