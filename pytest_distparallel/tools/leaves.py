@@ -129,7 +129,11 @@ def _state_of_module(model: nn.Module) -> dict[str, object]:
         whole = getattr(flat.module, flat.name) if flat.is_summoned else None
         own = Leaf(text, role, flat.value, shard)
         state[paths[flat.module] + flat.name] = own if whole is None else whole
-    state = (state or dict(model.state_dict(keep_vars=True))) | dict(model.named_buffers())
+    if state:
+        state |= {n: p for n, p in model.named_parameters() if not of_fsdp1.is_flattened(p)}
+    else:
+        state |= model.state_dict(keep_vars=True)
+    state |= model.named_buffers()
     registered = {id(tensor) for tensor in chain(model.parameters(), model.buffers())}
     for module, prefix in paths.items():
         for name, attribute in vars(module).items():

@@ -216,3 +216,12 @@ def test_assert_same_compares_fsdp1s_replicas_and_does_not_gather(world, use_ori
         parameter.data += world.rank == 3
     with pytest.raises(WrongResult, match="between rank 1 and rank 3"):
         world.assert_same(model)
+
+
+def test_assert_same_compares_the_parameters_that_fsdp1_leaves_alone(world):
+    model = make_mlp()
+    model.up = flattened(world, model.up)
+    world.assert_same(model)
+    model.down.bias.data += world.rank
+    with pytest.raises(WrongResult, match=r"^value\.down\.bias differs"):
+        world.assert_same(model)

@@ -232,3 +232,32 @@ def test_a_fused_bias_is_judged_without_the_keys_third():
     model.self_attn.in_proj_bias.data[:16] *= 1.05
     with pytest.raises(WrongResult, match=r"^self_attn\.in_proj_bias is wrong"):
         reference.assert_weights_match(model, adamw)
+
+
+@pytest.mark.parametrize("kind", ["by hand", "master weights"])
+def test_clipping_one_layer_is_seen_with_no_optimizer_on_the_model(kind):
+    def step(model, factor=1):
+        own = list(model.parameters())
+        masters = [nn.Parameter(parameter.detach().clone()) for parameter in own]
+        optimizer = torch.optim.SGD(masters, 0.5)
+
+        def one_batch(batch):
+            model.zero_grad()
+            squares(model, batch).backward()
+            for parameter in model.up.parameters():
+                parameter.grad *= factor
+            nn.utils.clip_grad_norm_(model.up.parameters(), 0.05)
+            for master, parameter in zip(masters, own, strict=True):
+                master.grad = parameter.grad
+            if kind == "master weights":
+                optimizer.step()
+            for master, parameter in zip(masters, own, strict=True):
+                by_hand = parameter.data - 0.5 * parameter.grad
+                parameter.data.copy_(by_hand if kind == "by hand" else master.data)
+
+        return one_batch
+
+    model, check = prepared()
+    list(map(step(model, 2), BATCHES))
+    with pytest.raises(CannotCompare, match=r"Clipping .*: up\.bias, up\.weight\.\n"):
+        check(step=step)

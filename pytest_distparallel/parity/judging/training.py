@@ -20,7 +20,6 @@ from pytest_distparallel.parity.judging import checks
 from pytest_distparallel.parity.judging.sightings import Sighting
 from pytest_distparallel.parity.judging.tensors import TensorJudge
 from pytest_distparallel.parity.judging.weakness import shows
-from pytest_distparallel.parity.measures import distance
 from pytest_distparallel.parity.names import (
     GRADIENT,
     GRADIENT_NORM,
@@ -44,7 +43,6 @@ class TrainingJudge:
         self._weights = TensorJudge(checks.trained_weights(baseline), terms)
         self._state = TensorJudge(checks.training_state(baseline), terms)
         self._offered: dict[str, list[Mapping[Piece, Tensor]]] = defaultdict(list)
-        self._sizes: doubling.Sizes = {}
 
     @property
     def sightings(self) -> list[Sighting]:
@@ -60,8 +58,7 @@ class TrainingJudge:
     def rows(self) -> list[Row]:
         if rows := self._weights.rows():
             return rows
-        blind = self._blind()
-        wrong, witnesses = self._consult(blind)
+        wrong, witnesses = self._consult()
         # One witness is enough: a gradient may be left over from another backward pass.
         return [
             row for row in wrong if not witnesses.get(parameter_behind(row.subject) or "", True)
@@ -81,7 +78,7 @@ class TrainingJudge:
 
     def weaknesses(self) -> list[Weakness]:
         found, targets = self._weights.weaknesses(), self._baseline.targets
-        _, witnesses = self._consult(self._blind())
+        _, witnesses = self._consult()
         for name in (name for name in witnesses if not witnesses[name]):
             gradient = targets.get(state_name(name, GRADIENT))
             is_idle = gradient is not None and not gradient.whole.signal
@@ -91,8 +88,9 @@ class TrainingJudge:
         has_norms = any(name.startswith(GRADIENT_NORM) for name in self._weights.compared)
         if not has_norms and (self._training.max_norm or self._training.step):
             rest = (name for name in self._trained() if name not in named)
-            clipped = (name for name in rest if self._is_clipped(name, witnesses.get(name, [])))
-            found += [Weakness(name, Why.CLIPPED) for name in clipped]
+            for name in rest:
+                if not any(map(self._shows_a_common_factor, [name, *witnesses.get(name, [])])):
+                    found.append(Weakness(name, Why.CLIPPED))
         return found
 
     def _trained(self) -> list[str]:
@@ -106,11 +104,9 @@ class TrainingJudge:
             if not (name in expected.inert or name in weak or self.terms.allow_weak.covers(name))
         ]
 
-    def _blind(self) -> list[str]:
-        return [name for name in self._trained() if not self._shows_its_own_factor(name)]
-
-    def _consult(self, blind: list[str]) -> tuple[list[Row], dict[str, list[str]]]:
-        """The wrong states and gradients of these weights, and for each weight the right ones."""
+    def _consult(self) -> tuple[list[Row], dict[str, list[str]]]:
+        """Of the weights that hide their scale: the wrong states, and for each the right ones."""
+        blind = [name for name in self._trained() if not self._shows_its_own_factor(name)]
         for held in (held for name in blind for held in self._offered.pop(name, ())):
             # As when only some of the ranks that share a weight still have its gradient.
             with suppress(CannotCompare):
@@ -124,22 +120,16 @@ class TrainingJudge:
                 witnesses.get(parameter_behind(name) or "", []).append(name)
         return [row for row in rows if row.subject], witnesses
 
-    def _shows_its_own_factor(self, name: str, share: float = 1) -> bool:
+    def _shows_its_own_factor(self, name: str) -> bool:
         target = self._baseline.targets[name]
         if name.endswith(state_name("", GRADIENT)):
-            return shows(target, share * target.whole.signal)
+            return shows(target, target.whole.signal)
         if name in self._own_changes:
-            return shows(target, share * float(self._own_changes[name]))
-        return shows(target, share * self._common_change(name))
+            return shows(target, float(self._own_changes[name]))
+        return self._shows_a_common_factor(name)
 
-    def _is_clipped(self, name: str, witnesses: list[str]) -> bool:
-        """Whether a factor that it shared with the gradients clipped with it would pass."""
-        if (share := self._shares.get(name)) is not None:
-            return not any(
-                self._shows_its_own_factor(n, min(float(share), 1)) for n in [name, *witnesses]
-            )
-        targets = self._baseline.targets
-        return not any(shows(targets[n], self._common_change(n)) for n in [name, *witnesses])
+    def _shows_a_common_factor(self, name: str) -> bool:
+        return shows(self._baseline.targets[name], float(self._common_changes.get(name, 0)))
 
     def _moves_the_norm(self, name: str) -> bool:
         """Whether the last step's norm was compared, and would show this gradient doubled."""
@@ -152,26 +142,14 @@ class TrainingJudge:
         share = sizes.get(state_name(name, GRADIENT), 0) / total
         return shows(targets[last], targets[last].whole.signal * (math.sqrt(1 + 3 * share**2) - 1))
 
-    def _common_change(self, name: str) -> float:
-        if (doubled := self._doubled.get(name)) is None:
-            return 0
-        return distance(doubled, self._baseline.targets[name].truth)
-
-    @cached_property
-    def _doubled(self) -> Results:
-        program = partial(doubling.with_every_gradient_doubled, self._training)
-        return self._baseline.model.in_float64(program, self._baseline.choices).results
-
     @cached_property
     def _own_changes(self) -> Results:
-        return self._probe(doubling.change_if_own_gradient_is_doubled)
+        return self._probe(doubling.change_after_clipping)
 
     @cached_property
-    def _shares(self) -> Results:
-        """Read after `_own_changes`, which takes the sizes."""
-        return self._probe(doubling.share_that_survives_clipping) if self._sizes else {}
+    def _common_changes(self) -> Results:
+        return self._probe(doubling.change_before_clipping)
 
-    def _probe(self, probe: Callable[[Training, doubling.Sizes, Run], Results]) -> Results:
-        # With no choices held, since a twin's comparisons would be given the optimizer's.
-        program = partial(probe, self._training, self._sizes)
-        return self._baseline.model.in_float64(program, {}).results
+    def _probe(self, probe: Callable[[Training, Run], Results]) -> Results:
+        # With no choices held, since a twin's comparisons would be given the reference's.
+        return self._baseline.model.in_float64(partial(probe, self._training), {}).results

@@ -1,11 +1,15 @@
-"""Training the unsharded model with doubled gradients, to learn which results would show that."""
+"""How far each result of training would move, were its gradients doubled.
+
+A twin takes each step beside the reference, and is given twice the reference's gradients. Training
+on its own would mislead, as one weight that moves changes the gradients of all the others.
+"""
 
 from __future__ import annotations
 
 import inspect
-from collections.abc import Callable, Iterator, Mapping
-from contextlib import contextmanager
-from statistics import fmean
+from collections import defaultdict, deque
+from dataclasses import replace
+from functools import partial
 from typing import Any
 
 import torch
@@ -16,93 +20,57 @@ from torch.optim.optimizer import (
     register_optimizer_step_pre_hook,
 )
 
+from pytest_distparallel.parity.measures import distance
 from pytest_distparallel.parity.names import state_name
 from pytest_distparallel.parity.unsharded.programs import Results, Run, leaves_of
-from pytest_distparallel.parity.unsharded.training import Training, state_of
+from pytest_distparallel.parity.unsharded.training import Training, state_of, stepped_by
 from pytest_distparallel.parity.values import copy_with
 
-Sizes = dict[str, list[float]]
-"""For each weight, the norm of the gradient that an optimizer got at each of its steps."""
 
+def change_before_clipping(training: Training, run: Run) -> Results:
+    """If every gradient is doubled as it arises, as by a sum for an average. Serves any loop."""
+    twin = replace(run, model=copy_with(run.model, torch.clone))
+    given: dict[Tensor, deque[Tensor]] = defaultdict(deque)
 
-def with_every_gradient_doubled(training: Training, run: Run) -> Results:
-    """As a sum for an average would double them: before any clipping."""
-    for parameter in run.model.parameters():
+    def note(parameter: Tensor, gradient: Tensor) -> None:
+        given[parameter].append(2 * gradient)
+
+    def substitute(parameter: Tensor, own: Tensor) -> Tensor:
+        return given[parameter].popleft() if given[parameter] else 2 * own
+
+    for parameter, copy in zip(run.model.parameters(), twin.model.parameters(), strict=True):
         if parameter.requires_grad:
-            parameter.register_hook(lambda gradient: 2 * gradient)
-    return training(run)
+            parameter.register_hook(partial(note, parameter))
+            copy.register_hook(partial(substitute, parameter))
+    changes: dict[str, float] = {}
+    for ours, theirs in zip(training.steps(run), training.steps(twin), strict=True):
+        given.clear()
+        changes |= {name: distance(theirs[name], ours[name]) for name in ours if name in theirs}
+    return {name: torch.tensor(change) for name, change in changes.items()}
 
 
-def change_if_own_gradient_is_doubled(training: Training, sizes: Sizes, run: Run) -> Results:
-    """How far each weight and each state would move, where an optimizer steps that very weight.
-
-    Each optimizer has a twin that takes the same steps with doubled gradients. Training with them
-    instead would mislead, as one weight that moves changes the gradients of all the others.
-    This also fills `sizes`.
-    """
+def change_after_clipping(training: Training, run: Run) -> Results:
+    """If a weight's own gradient alone is doubled, where an optimizer steps that very weight."""
     twins: dict[Optimizer, _Twin] = {}
-    names = {parameter: name for name, parameter in leaves_of(run.model, None).items()}
-
-    def before(optimizer: Optimizer, has_closure: bool) -> None:
-        for name, gradient in () if has_closure else _gradients(optimizer, names):
-            sizes.setdefault(name, []).append(float(gradient.norm()))
-        twins.setdefault(optimizer, _Twin(optimizer)).step(has_closure)
-
-    with _around_steps(before, lambda optimizer: twins[optimizer].note_differences()):
-        training(run)
-    return {name: size for twin in twins.values() for name, size in twin.changes(names).items()}
-
-
-def share_that_survives_clipping(training: Training, sizes: Sizes, run: Run) -> Results:
-    """For each weight, how much of a doubling of all the gradients reaches its optimizer.
-
-    Each gradient is then scaled back to its usual size, so that the run keeps its course.
-    """
-    names = {parameter: name for name, parameter in leaves_of(run.model, None).items()}
-    shares: Sizes = {}
-    remaining = {name: iter(each) for name, each in sizes.items()}
-
-    def before(optimizer: Optimizer, has_closure: bool) -> None:
-        for name, gradient in () if has_closure else _gradients(optimizer, names):
-            usual, size = next(remaining.get(name, iter(())), 0), float(gradient.norm())
-            if usual and size:
-                shares.setdefault(name, []).append(abs(size / usual - 1))
-                gradient *= usual / size
-
-    with _around_steps(before, lambda _: None):
-        with_every_gradient_doubled(training, run)
-    return {name: torch.tensor(fmean(each)) for name, each in shares.items()}
-
-
-def _gradients(optimizer: Optimizer, names: Mapping[Tensor, str]) -> Iterator[tuple[str, Tensor]]:
-    stepped = _parameters(optimizer)
-    return ((names[p], p.grad) for p in stepped if p in names and p.grad is not None)
-
-
-def _parameters(optimizer: Optimizer) -> list[Tensor]:
-    return [parameter for group in optimizer.param_groups for parameter in group["params"]]
-
-
-@contextmanager
-def _around_steps(
-    before: Callable[[Optimizer, bool], None], after: Callable[[Optimizer], None]
-) -> Iterator[None]:
-    """Outermost ones only. Any deeper step is a twin's, a base class's or a wrapped optimizer's."""
     depth = 0
 
-    def enter(optimizer: Optimizer, args: Any, kwargs: Any) -> None:
+    def before(optimizer: Optimizer, args: Any, kwargs: Any) -> None:
         nonlocal depth
+        # Any deeper step is a twin's, a base class's or a wrapped optimizer's.
         if (depth := depth + 1) == 1:
-            before(optimizer, any(map(callable, [*args[1:], *kwargs.values()])))
-            depth = 1  # A twin may have failed in its step.
+            has_closure = any(map(callable, [*args[1:], *kwargs.values()]))
+            twins.setdefault(optimizer, _Twin(optimizer)).step(has_closure)
+            depth = 1  # The twin may have failed in its step.
 
-    def leave(optimizer: Optimizer, *_: object) -> None:
+    def after(optimizer: Optimizer, *_: object) -> None:
         nonlocal depth
         if (depth := depth - 1) == 0:
-            after(optimizer)
+            twins[optimizer].note_differences()
 
-    with register_optimizer_step_pre_hook(enter), register_optimizer_step_post_hook(leave):
-        yield
+    with register_optimizer_step_pre_hook(before), register_optimizer_step_post_hook(after):
+        training(run)
+    names = {parameter: name for name, parameter in leaves_of(run.model, None).items()}
+    return {name: size for twin in twins.values() for name, size in twin.changes(names).items()}
 
 
 class _Twin:
@@ -150,4 +118,4 @@ class _Twin:
     def _pairs(self) -> list[tuple[Tensor, Tensor]]:
         if self._is_lost or not self._copy:
             return []
-        return list(zip(_parameters(self._original), _parameters(self._copy), strict=True))
+        return list(zip(stepped_by(self._original), stepped_by(self._copy), strict=True))

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass
 from enum import Enum
 from functools import partial
@@ -54,23 +54,30 @@ class Training:
     """After which step something is lost."""
 
     def __call__(self, run: Run) -> Results:
+        return {name: value for results in self.steps(run) for name, value in results.items()}
+
+    def steps(self, run: Run) -> Iterator[Results]:
+        """The results of one batch after another, and last those of the whole run."""
         stepped: list[Optimizer] = []
-        results: Results = {}
         train = self._start(run, stepped)
         for number, batch in enumerate(self.batches, 1):
-            results |= {at_step(name, number): value for name, value in train(batch).items()}
+            yield {at_step(name, number): value for name, value in train(batch).items()}
             if self.interruption == (number, Lost.STATE) and self.step:
                 for optimizer in stepped:
                     optimizer.state.clear()
             elif self.interruption and self.interruption[0] == number:
                 train = self._start(run, stepped)
-        return results | dict(reversed(weights(run.model).items())) | _left(run.model, stepped)
+        yield dict(reversed(weights(run.model).items())) | _left(run.model, stepped)
 
     def _start(self, run: Run, stepped: list[Optimizer]) -> Train:
         if self.step:
             return _with_own_step(run, self.step, stepped)
         assert self.optimizer
         return _with_optimizer(run, self.optimizer, self.max_norm, stepped)
+
+
+def stepped_by(optimizer: Optimizer) -> list[Tensor]:
+    return [parameter for group in optimizer.param_groups for parameter in group["params"]]
 
 
 def state_of(optimizer: Optimizer, parameter: Tensor) -> Results:
@@ -164,7 +171,7 @@ def _with_own_step(run: Run, make_step: MakeStep, stepped: list[Optimizer]) -> T
 
 def _strangers(model: nn.Module, optimizer: Optimizer) -> list[Tensor]:
     own = set(map(id, model.parameters()))
-    return [p for group in optimizer.param_groups for p in group["params"] if id(p) not in own]
+    return [parameter for parameter in stepped_by(optimizer) if id(parameter) not in own]
 
 
 class _Allocations(TorchDispatchMode):
