@@ -26,8 +26,8 @@ class FlatShard:
     """What has the gradient and the optimizer's state: the parameter, or the flat one."""
     span: slice
     """Where the run lies in `trained`."""
-    is_summoned: bool
-    """Whether `summon_full_params` has put the whole parameter in its module."""
+    summoned: Tensor | None
+    """The whole parameter, inside `summon_full_params`."""
 
 
 def is_wrapper(module: nn.Module) -> bool:
@@ -58,4 +58,5 @@ def flat_shards(model: nn.Module) -> Iterator[FlatShard]:
             span = slice(start, start + (share.numel_in_shard or 0))
             trained = (flat, span) if flat._params is None else (flat._params[index], slice(None))
             owner = place.module, place.param_name
-            yield FlatShard(*owner, tuple(shape), tuple(ranks), local[span], *trained, is_summoned)
+            whole = getattr(*owner) if is_summoned else None
+            yield FlatShard(*owner, tuple(shape), tuple(ranks), local[span], *trained, whole)

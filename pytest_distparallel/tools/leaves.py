@@ -126,9 +126,8 @@ def _state_of_module(model: nn.Module) -> dict[str, object]:
     for flat in of_fsdp1.flat_shards(model):
         shard, role = (flat.ranks.index(dist.get_rank()),), Role.PARAMETER
         text = f"{_describe(flat.value.dtype, flat.shape)}, flattened by FSDP"
-        whole = getattr(flat.module, flat.name) if flat.is_summoned else None
         own = Leaf(text, role, flat.value, shard)
-        state[paths[flat.module] + flat.name] = own if whole is None else whole
+        state[paths[flat.module] + flat.name] = own if flat.summoned is None else flat.summoned
     if state:
         state |= {n: p for n, p in model.named_parameters() if not of_fsdp1.is_flattened(p)}
     else:

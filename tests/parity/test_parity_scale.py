@@ -258,6 +258,11 @@ def test_clipping_one_layer_is_seen_with_no_optimizer_on_the_model(kind):
         return one_batch
 
     model, check = prepared()
-    list(map(step(model, 2), BATCHES))
+    list(map(step(model), BATCHES))
     with pytest.raises(CannotCompare, match=r"Clipping .*: up\.bias, up\.weight\.\n"):
+        check(step=step)
+    model, check = prepared()
+    list(map(step(model, 2), BATCHES))
+    # The 1e-6 that clipping adds to the norm can give the factor away.
+    with pytest.raises((CannotCompare, WrongResult), match=r"up\.bias"):
         check(step=step)

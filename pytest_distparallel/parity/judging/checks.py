@@ -29,7 +29,7 @@ FORWARD_FAULT = "The loss is wrong too, so look in the forward pass."
 
 
 def gradients(baseline: Baseline) -> Expected:
-    if not (targets := _gradients_in(baseline)):
+    if not (targets := baseline.gradients):
         raise CannotCompare(NOT_A_LOSS)
     model = baseline.model.model
     leaves = programs.leaves_of(model, baseline.model.batch)
@@ -77,9 +77,9 @@ def trained_weights(baseline: Baseline) -> Expected:
         if name not in parameters
         and (name not in targets or torch.equal(exact(before), targets[name].truth))
     }
-    used = _gradients_in(baseline.first_step).keys() or trainable
+    used = baseline.first_step.gradients.keys() or trainable
     unused = {n for n in parameters.keys() - used if n in targets and not targets[n].whole.signal}
-    inert = unused | baseline.first_step.cancelled
+    inert = unused | baseline.cancelled
     return Expected(targets, _explain_training, baseline, trainable, {}, constants, inert)
 
 
@@ -92,10 +92,6 @@ def starting_weights(baseline: Baseline) -> Expected:
     start = programs.weights(baseline.model.model)
     targets = {name: Target(exact(w), w, baseline.coarsest) for name, w in start.items()}
     return Expected(targets, _explain_starting_weights)
-
-
-def _gradients_in(first_step: Baseline) -> dict[str, Target]:
-    return {n: target for n, target in first_step.targets.items() if not n.startswith(RETURNED)}
 
 
 def _explain_gradients(rows: Sequence[Row], judge: TensorJudge) -> str:

@@ -77,6 +77,7 @@ class Holding:
         self.tensors: dict[Piece, Tensor] = {}
         self.parts: list[Part] = []
         self.holds_whole_model = False
+        self._parameters: list[tuple[str, Held]] = []
         self._counts: Counter[str] = Counter()
         self._series: dict[str, int] = {}
         self._unreadable: list[Weakness] = []
@@ -84,8 +85,9 @@ class Holding:
 
     def add_model(self, model: Model, names: Names | None, replicated: bool) -> None:
         self.parts = parts_of(model, names, self.inventory)
+        self._parameters = list(self._find_parameters())
         shapes, first_name = self.inventory.shapes, self.inventory.first_name
-        whole = {first_name[a] for a, held in self._parameters() if self._is_whole(a, held)}
+        whole = {first_name[a] for a, held in self._parameters if self._is_whole(a, held)}
         self.holds_whole_model = (
             bool(shapes)
             and whole == set(shapes)
@@ -94,8 +96,8 @@ class Holding:
         )
 
     def add_gradients(self) -> None:
-        refuse_hidden_gradients([held for _, held in self._parameters()])
-        for alias, held in self._parameters():
+        refuse_hidden_gradients([held for _, held in self._parameters])
+        for alias, held in self._parameters:
             self._add_gradient(alias, held)
 
     def add_input_gradients(self, batch: object) -> None:
@@ -126,7 +128,7 @@ class Holding:
             self.add(f"{module}:{path}", tensor, declared_as=declared_as)
 
     def add_weights(self, *, buffers: bool) -> None:
-        for alias, held in self._parameters():
+        for alias, held in self._parameters:
             self.add(alias, held.value, axes=held.axes, weight=True)
         for part in self.parts if buffers else ():
             for name, buffer in buffers_of(part.module):
@@ -135,7 +137,7 @@ class Holding:
 
     def add_training_state(self) -> None:
         """The last gradients and the optimizer's state, as far as they are still there."""
-        trainable = [(alias, h) for alias, h in self._parameters() if h.trained.requires_grad]
+        trainable = [(alias, h) for alias, h in self._parameters if h.trained.requires_grad]
         states = optimizer_states([held.trained for _, held in trainable])
         for alias, held in trainable:
             for key, tensor in states.get(id(held.trained), {}).items():
@@ -248,7 +250,7 @@ class Holding:
         absent = gradient is None
         self.add(alias, held.value if gradient is None else gradient, axes=held.axes, absent=absent)
 
-    def _parameters(self) -> Iterator[tuple[str, Held]]:
+    def _find_parameters(self) -> Iterator[tuple[str, Held]]:
         """Under the reference's names. A weight that both models tie appears once."""
         seen: dict[object, Held] = {}
         for part in self.parts:

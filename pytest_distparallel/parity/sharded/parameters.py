@@ -30,7 +30,7 @@ class Held:
     def axes(self) -> tuple[Axis, ...]:
         """Undone before any that is declared."""
         flat = self.flat
-        return (Axis(flat.ranks, Flattened(flat.shape)),) if flat and not flat.is_summoned else ()
+        return (Axis(flat.ranks, Flattened(flat.shape)),) if flat and flat.summoned is None else ()
 
     def own_part(self, tensor: Tensor) -> Tensor:
         """Of a tensor that is laid out like `trained`."""
@@ -51,18 +51,17 @@ def held_in(model: nn.Module) -> Iterator[tuple[str, Held]]:
     flattened = set()
     for flat in of_fsdp1.flat_shards(model):
         flattened.add(name := join(paths[flat.module], flat.name))
-        whole = getattr(flat.module, flat.name) if flat.is_summoned else None
-        yield (
-            name,
-            Held(flat.value, flat.trained, flat) if whole is None else Held(whole, whole, flat),
-        )
+        if flat.summoned is None:
+            yield name, Held(flat.value, flat.trained, flat)
+        else:
+            yield name, Held(flat.summoned, flat.summoned, flat)
     for name, parameter in parameters_of(model):
         if not (name in flattened or of_fsdp1.is_flattened(parameter)):
             yield name, Held(parameter, parameter)
 
 
 def refuse_hidden_gradients(parameters: Collection[Held]) -> None:
-    summoned = [held for held in parameters if held.flat and held.flat.is_summoned]
+    summoned = [held for held in parameters if held.flat and not held.axes]
     fits = [g.shape == held.value.shape for held in summoned if (g := held.gradient()) is not None]
     if summoned and not (fits and all(fits)):
         raise CannotCompare(

@@ -64,6 +64,11 @@ class Baseline:
         return self._first_step or self
 
     @property
+    def gradients(self) -> dict[str, Target]:
+        """For a baseline of one step."""
+        return {n: t for n, t in self.targets.items() if not n.startswith(programs.RETURNED)}
+
+    @property
     def may_have_ties(self) -> bool:
         return any(c.is_rounded for c in self.choices.values())
 
@@ -117,9 +122,7 @@ class Baseline:
 
     def _cancelled(self) -> set[str]:
         """Gradients that are zero by symmetry, as that of a bias before a softmax is."""
-        wholes = {
-            n: t.whole for n, t in self.targets.items() if not n.startswith(programs.RETURNED)
-        }
+        wholes = {name: target.whole for name, target in self.gradients.items()}
         traces = _traces({name: whole.signal for name, whole in wholes.items()})
         found = {name for name in traces if wholes[name].signal or wholes[name].noise}
         if traces == found:
@@ -142,9 +145,8 @@ class Baseline:
 
     def _telling(self, name: str) -> Tensor | None:
         """Where a weight's first gradient does not cancel, if it does in some places."""
-        if (
-            gradient := self.first_step.targets.get(name)
-        ) is None or name in self.first_step.cancelled:
+        gradient = self.first_step.targets.get(name)
+        if gradient is None or name in self.first_step.cancelled:
             return None
         sizes = gradient.truth.abs()
         telling = sizes > CANCELLED * sizes.max() if sizes.numel() else sizes.bool()
