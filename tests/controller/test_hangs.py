@@ -21,7 +21,7 @@ STORIES = {
     "test_store": "rank 1  waits in store.wait for the key 'ready'",
     "test_future": "rank 0  waits in all_reduce #1",
     "test_bare_future": "rank 1  waits in a future",
-    "test_after_an_error_on_every_rank": "rank 0  waits in barrier #2",
+    "test_after_an_error_on_every_rank": "rank 0  waits in all_reduce #2",
 } | {
     f"test_idle[{helper}]": "rank 1  waits in barrier #1"
     for helper in ("listener", "mp_listener", "heartbeat", "named", "consumer", "executor", "pool")

@@ -161,7 +161,8 @@ def test_after_an_error_on_every_rank(world):
     with pytest.raises(RuntimeError):
         dist.all_reduce(torch.ones(2), dist.ReduceOp.BAND)
     if world.rank == 0:
-        dist.barrier()
+        # Not a barrier: gloo's raises that error again if its thread still holds the failed call.
+        dist.all_reduce(torch.ones(2))
 
 
 def test_right_with_a_busy_pool(world):
