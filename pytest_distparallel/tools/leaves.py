@@ -5,10 +5,11 @@ from __future__ import annotations
 import inspect
 import pickle
 from collections import OrderedDict
-from collections.abc import Iterator, Mapping, Sequence, Set, ValuesView
+from collections.abc import ItemsView, Iterator, Mapping, Sequence, Set, ValuesView
 from dataclasses import dataclass, replace
 from enum import Enum, auto
 from itertools import chain
+from types import GeneratorType
 from typing import Any
 
 import numpy
@@ -34,7 +35,7 @@ ORDER = ".keys()"
 
 class Role(Enum):
     OUTLINE = auto()
-    """A container, None or an empty tensor: it may differ, but agreeing on it proves nothing."""
+    """A container, a key, None or an empty tensor: it may differ, but agreeing proves nothing."""
     PLAIN = auto()
     TENSOR = auto()
     PARAMETER = auto()
@@ -68,8 +69,10 @@ def _leaf(node: Node) -> Leaf:
         return Leaf(text, Role.OUTLINE if value is None and node.path != "value" else Role.PLAIN)
     if isinstance(value, nn.Module):
         return Leaf("a module")
-    if isinstance(value, Mapping | Set):
-        return Leaf("a mapping" if isinstance(value, Mapping) else "a set")
+    if isinstance(value, Mapping | ItemsView):
+        return Leaf("a mapping")
+    if isinstance(value, Set):
+        return Leaf("a set")
     if _is_series(value):
         items = [path for path in node.children or () if path.endswith("]")]
         return Leaf(f"a sequence of {count(len(items), 'item')}")
@@ -79,8 +82,17 @@ def _leaf(node: Node) -> Leaf:
 
 
 def _is_series(value: object) -> bool:
-    is_listed = isinstance(value, Sequence | ValuesView) or inspect.isgenerator(value)
+    is_listed = isinstance(value, Sequence | ValuesView | GeneratorType | zip | enumerate)
     return is_listed and not hasattr(value, "_fields")
+
+
+def _with_key(item: Any, index: int) -> object:
+    """The name or the number in a pair is a key, as it would be in a mapping."""
+    if type(item) in (tuple, list) and len(item) == 2 and item[1] is None:
+        key = item[0]
+        if type(key) is str or (type(key) is int and key == index):
+            return Leaf(repr(key)), None
+    return item
 
 
 def _open(value: Any, path: str) -> dict[str, object] | None:
@@ -97,6 +109,8 @@ def _children(value: Any, path: str) -> Mapping[str, object]:
         return {".state": value.state_dict()["state"], ".param_groups": value.param_groups}
     if isinstance(value, torch.Generator):
         return {".get_state()": value.get_state()}
+    if isinstance(value, ItemsView):
+        value = dict(value)
     if isinstance(value, Mapping):
         items = {_key(key, path): child for key, child in value.items()}
         order = {ORDER: Leaf(", ".join(items))} if isinstance(value, OrderedDict) else {}
@@ -109,7 +123,8 @@ def _children(value: Any, path: str) -> Mapping[str, object]:
     if callable(getattr(value, "state_dict", None)):
         return {".state_dict()": value.state_dict()}
     if _is_series(value):
-        return {f"[{i}]": item for i, item in enumerate(value)} | _dotted(attributes_of(value))
+        items = {f"[{i}]": _with_key(item, i) for i, item in enumerate(value)}
+        return items | _dotted(attributes_of(value))
     if isinstance(value, tuple):
         return _dotted(items_of(value))
     return _bound_in(value) if inspect.isroutine(value) else _pickled_state(value, path)

@@ -103,7 +103,10 @@ def why_nothing_was_compared(summaries: Mapping[int, Mapping[str, Summary]]) -> 
             )
     if Role.PLAIN in roles.values():
         return None
-    return "the value is empty, or holds only None. If that is what you expect, assert it instead"
+    return (
+        "the value is empty, or holds only None, by name or not. "
+        "If that is what you expect, assert it instead"
+    )
 
 
 def _holders(path: str) -> list[str]:

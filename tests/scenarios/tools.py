@@ -212,6 +212,32 @@ def test_nothing_to_compare_is_no_pass(world):
 
 
 @pytest.mark.parametrize(
+    "paired",
+    [
+        lambda grads: list(grads.items()),
+        lambda grads: grads.items(),
+        lambda grads: {"grads": [[name, grad] for name, grad in grads.items()]},
+        lambda grads: zip(grads, grads.values(), strict=True),
+        lambda grads: enumerate(grads.values()),
+    ],
+    ids=["pairs", "items", "nested", "zip", "enumerate"],
+)
+def test_names_do_not_stand_in_for_missing_gradients(world, paired):
+    one = torch.ones(1, device=world.device)
+    with pytest.raises(ValueError, match="holds only None"):
+        world.assert_same(paired({"weight": None, "bias": None}))
+    world.assert_same(paired({"weight": one, "bias": None}))
+    for theirs in (one * 2, None):
+        assert differs(world, paired({"weight": theirs if world.rank else one, "bias": None}))
+
+
+def test_a_value_beside_none_is_compared(world):
+    for value in ("ok", None), [(0.5, None)], [(7, None)], [("lr", 0.1), ("decay", None)]:
+        world.assert_same(value)
+    assert "value[0][0] differs" in differs(world, [(str(world.rank), None)])
+
+
+@pytest.mark.parametrize(
     ("call", "kind", "message"),
     [
         (
