@@ -19,6 +19,12 @@ class Place:
 
 def mismatch(setup: Setup, place: Place) -> tuple[str, str] | None:
     """What is wrong, and what to do about it."""
+    if setup.start_method and place.size > 1:
+        return (
+            f"{setup.framework} did not join the world: every rank would start processes "
+            f"of its own, by {setup.start_method}",
+            'Pass strategy="ddp", or a DDPStrategy with no start_method=.',
+        )
     faults = []
     if setup.processes != place.size and not setup.chose_one_process:
         processes = f"{setup.processes} process{'' if setup.processes == 1 else 'es'}"

@@ -5,8 +5,8 @@ It imports none of them. A class or a method that a version lacks is left out.
 
 from __future__ import annotations
 
-from collections.abc import Callable
-from dataclasses import dataclass
+from collections.abc import Callable, Hashable, Iterable
+from dataclasses import dataclass, replace
 from typing import Any, Protocol
 
 from pytest_distparallel.internals import of_python
@@ -20,6 +20,14 @@ _TRUE = ("1", "y", "yes", "t", "true", "on")
 _PLUGINS = {"FSDP": "FSDP", "DEEPSPEED": "DeepSpeed", "MEGATRON_LM": "Megatron-LM"}
 # Kept in the framework's own state, to be copied and put back with it. Pickles get a plain tuple.
 _CHOICES = "_distparallel_choices"
+# There too, if it was set up while no test was being checked, as at import.
+_UNCHECKED = "_distparallel_unchecked"
+# What answers for the world without passing through a constructor, a launch or a training loop.
+_ACCELERATE_READS = ("num_processes", "process_index", "local_process_index", "device")
+_LIGHTNING_READS = (
+    *("world_size", "num_devices", "global_rank", "local_rank", "is_global_zero", "device"),
+    *("all_reduce", "all_gather", "broadcast", "barrier"),
+)
 
 
 @dataclass(frozen=True)
@@ -37,14 +45,50 @@ class Setup:
     is_inherited: bool = False
     # One that accelerate was given and does not apply.
     dropped_plugin: str | None = None
+    # How it would start processes of its own, in place of using the ranks.
+    start_method: str | None = None
 
 
-class Observer(Protocol):
+class Observer(Hashable, Protocol):
     # How many ranks this machine has, if they are on CPU.
     cpu_ranks: int | None
+    is_checking: bool
 
     def check(self, read: Callable[[], Setup]) -> None:
         """A framework has been set up, or is being used."""
+
+
+def _before_use(cls: Any, names: Iterable[str], check: Callable[[Any], None]) -> None:
+    """Of those methods and properties that the class has."""
+
+    def checked(function: Any) -> Callable[..., Any]:
+        @functools.wraps(function)
+        def call(owner: Any, /, *arguments: Any, **keywords: Any) -> Any:
+            __tracebackhide__ = True
+            check(owner)
+            return function(owner, *arguments, **keywords)
+
+        return call
+
+    for name in vars(cls).keys() & names:
+        member = getattr(cls, name)
+        is_property = isinstance(member, property)
+        setattr(cls, name, member.getter(checked(member.fget)) if is_property else checked(member))
+
+
+def _as_property(name: str) -> property:
+    """An attribute that stays in the instance's dictionary."""
+
+    def read(owner: Any) -> Any:
+        if name not in owner.__dict__:
+            raise AttributeError(name)
+        return owner.__dict__[name]
+
+    return property(
+        read,
+        lambda owner, value: owner.__dict__.update({name: value}),
+        lambda owner: owner.__dict__.pop(name),
+    )
 
 
 def _use_cpu() -> bool | None:
@@ -78,6 +122,25 @@ def _accelerate_setup(is_on_cpu: bool) -> Setup:
     )
 
 
+@functools.cache
+def _watch_accelerate_reads(cls: Any, observer: Observer) -> None:
+    module = sys.modules["accelerate.state"]
+
+    def read() -> Setup:
+        # An AcceleratorState reads these itself, before it has applied its plugin.
+        return replace(_accelerate_setup(observer.cpu_ranks is not None), dropped_plugin=None)
+
+    def check(_: object) -> None:
+        __tracebackhide__ = True
+        if _UNCHECKED in cls._shared_state:
+            observer.check(read)
+
+    for state in cls, module.AcceleratorState:
+        for name in _ACCELERATE_READS:
+            setattr(state, name, _as_property(name))
+        _before_use(state, _ACCELERATE_READS, check)
+
+
 def _watch_partial_state(cls: Any, observer: Observer) -> None:
     """accelerate makes one for nearly every call, so this also sees each use of an old state."""
     initialise = cls.__init__
@@ -92,6 +155,9 @@ def _watch_partial_state(cls: Any, observer: Observer) -> None:
         initialise(state, cpu, *arguments, **keywords)
         if is_new:
             vars(state)[_CHOICES] = _accelerate_choices(cpu, is_on_cpu)
+            if not observer.is_checking:
+                vars(state)[_UNCHECKED] = True
+                _watch_accelerate_reads(cls, observer)
         observer.check(lambda: _accelerate_setup(is_on_cpu))
 
     cls.__init__ = joining
@@ -115,6 +181,7 @@ def _lightning_setup(owner: Any) -> Setup:
     # Fabric's `world_size` is 1 until its launch.
     is_parallel = hasattr(strategy, "num_processes")
     processes = strategy.num_nodes * strategy.num_processes if is_parallel else strategy.world_size
+    method = getattr(strategy, "_start_method", "popen")
     try:
         device = strategy.root_device
     except IndexError:
@@ -128,7 +195,19 @@ def _lightning_setup(owner: Any) -> Setup:
         chose_one_process=chose_count and not is_parallel,
         chose_device=chose_device,
         is_inherited=_CHOICES not in vars(owner),
+        # Only popen's launcher sees that the processes are there already.
+        start_method=None if method == "popen" else method,
     )
+
+
+@functools.cache
+def _watch_lightning_reads(cls: Any, observer: Observer) -> None:
+    def check(owner: Any) -> None:
+        __tracebackhide__ = True
+        if _UNCHECKED in owner.__dict__ or _CHOICES not in owner.__dict__:
+            observer.check(lambda: _lightning_setup(owner))
+
+    _before_use(cls, _LIGHTNING_READS, check)
 
 
 def _watch_lightning(prefix: str, uses: tuple[str, ...], cls: Any, observer: Observer) -> None:
@@ -153,23 +232,20 @@ def _watch_lightning(prefix: str, uses: tuple[str, ...], cls: Any, observer: Obs
         # "auto" takes every GPU, but only one CPU process.
         if observer.cpu_ranks and accelerator == "cpu" and devices == "auto":
             keywords["devices"] = observer.cpu_ranks
-        initialise(owner, *arguments, **keywords)
         chose_count = devices not in ("auto", -1, "-1") or strategy != "auto"
         vars(owner)[_CHOICES] = chose_count, chose_type or isinstance(devices, list)
+        initialise(owner, *arguments, **keywords)
+        if not observer.is_checking:
+            vars(owner)[_UNCHECKED] = True
+            _watch_lightning_reads(cls, observer)
+        check(owner)
+
+    def check(owner: Any) -> None:
+        __tracebackhide__ = True
         observer.check(lambda: _lightning_setup(owner))
 
-    def checked(method: Callable[..., Any]) -> Callable[..., Any]:
-        @functools.wraps(method)
-        def call(owner: Any, /, *arguments: Any, **keywords: Any) -> Any:
-            __tracebackhide__ = True
-            observer.check(lambda: _lightning_setup(owner))
-            return method(owner, *arguments, **keywords)
-
-        return call
-
     cls.__init__ = joining
-    for name in vars(cls).keys() & uses:
-        setattr(cls, name, checked(getattr(cls, name)))
+    _before_use(cls, uses, check)
 
 
 _watch_trainer = functools.partial(
@@ -210,6 +286,13 @@ def watch(observer: Observer, hide_from_compiler: Callable[[Any], None]) -> None
                 _CLASSES[key](cls, observer)
 
     end()
+    # The process of which this one is a fork may have set them up.
+    for cls in filter(None, (_loaded(*key) for key in _OF_LIGHTNING)):
+        _watch_lightning_reads(cls, observer)
+    partial_state = _loaded("accelerate.state", "PartialState")
+    if getattr(partial_state, "_shared_state", None):
+        partial_state._shared_state[_UNCHECKED] = True
+        _watch_accelerate_reads(partial_state, observer)
     hide_from_compiler(begin)
     hide_from_compiler(end)
     of_python.watch_imports(begin, end)

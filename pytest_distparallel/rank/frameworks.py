@@ -25,7 +25,7 @@ class Frameworks:
     def __init__(self) -> None:
         self.cpu_ranks: int | None = None
         self._spec: RankSpec | None = None
-        self._is_checking = False
+        self.is_checking = False
         self._failure: BaseException | None = None
 
     def take_place(self, spec: RankSpec) -> None:
@@ -35,11 +35,11 @@ class Frameworks:
     def begin(self, allow: Collection[str]) -> None:
         """For each of the controller's orders."""
         is_on = self._spec is not None and self._spec.checks != "off"
-        self._is_checking, self._failure = is_on and _RULE not in allow, None
+        self.is_checking, self._failure = is_on and _RULE not in allow, None
 
     def check(self, read: Callable[[], of_frameworks.Setup]) -> None:
         __tracebackhide__ = True
-        if torch.compiler.is_compiling() or not (self._is_checking and self._spec):
+        if torch.compiler.is_compiling() or not (self.is_checking and self._spec):
             return
         try:
             setup = read()

@@ -21,6 +21,7 @@ JOINED = Setup(LIGHTNING, 4, "cuda", 1)
         (GPU, {"device_index": 3, "chose_device": True}),
         (GPU, {"processes": 1, "device_index": 0, "chose_one_process": True}),
         (GPU, {"is_inherited": True}),
+        (Place(1, 1, "cuda", 1), {"processes": 1, "start_method": "spawn"}),
     ],
 )
 def test_what_passes(place, changes):
@@ -32,6 +33,7 @@ def test_what_passes(place, changes):
     [
         (GPU, {"processes": 8}, "has 8 processes in a world of 4", "devices=2 and num_nodes=2"),
         (GPU, {"processes": 1, "chose_device": True}, "has 1 process in", "devices=2"),
+        (GPU, {"start_method": "fork"}, "processes of its own, by fork", 'strategy="ddp"'),
         (GPU, {"device_index": 0}, "is on cuda:0 where the rank is on cuda:1", "world.device"),
         (
             GPU,

@@ -10,13 +10,15 @@ from needs import needs_sim
 
 ROOT = Path(__file__).parents[2]
 PAGE = (ROOT / "docs/frameworks.md").read_text()
-SETUPS = (ROOT / "tests/scenarios/framework_setups.py").read_text()
 # Lightning would have each rank import everything for itself.
 FORKED = "--dist-start-method=fork"
 FAILING_ON_CPU = {
     "test_too_few_devices": ("it has 2 processes in a world of 4", "Pass devices=4 and"),
     "test_ddp_on_one_device": ("it has 1 process in a world of 2", "Pass devices=2 and"),
+    "test_trainer_that_spawns": ("processes of its own, by spawn", 'Pass strategy="ddp"'),
+    "test_fabric_that_forks": ("processes of its own, by fork", 'Pass strategy="ddp"'),
     "test_inherited": ("it has 1 process in a world of 2", "before the ranks were forked"),
+    "test_inherited_and_only_read": ("it has 1 process in", "before the ranks were forked"),
     "test_dropped_plugin": ("accelerate dropped its FSDP plugin on cpu", "on GPUs"),
     "test_caught_and_reset": ("accelerate did not join", "Set ACCELERATE_USE_CPU=1"),
     "test_caught_and_skipped": ("it has 3 processes in a world of 2", "Pass devices=2 and"),
@@ -56,12 +58,13 @@ def on_sim(tmp_path_factory):
     return project.run("--dist-device=sim", FORKED, "-k", "not TestOnCpu")
 
 
-def check_failures(run, failing):
+def check_failures(run, failing, scenario="framework_setups"):
+    source = (ROOT / f"tests/scenarios/{scenario}.py").read_text()
     others = {name: outcome for name, outcome in run.outcomes.items() if outcome != "passed"}
     assert others == dict.fromkeys(failing, "failed")
     for name, (fault, advice) in failing.items():
-        line = SETUPS.count("\n", 0, SETUPS.index("# at fault", SETUPS.index(f"def {name}("))) + 1
-        parts = fault, f"  at test_framework_setups.py:{line}\n", advice, "[framework-mismatch]"
+        line = source.count("\n", 0, source.index("# at fault", source.index(f"def {name}("))) + 1
+        parts = fault, f"  at test_{scenario}.py:{line}\n", advice, "[framework-mismatch]"
         assert re.search(".*".join(map(re.escape, parts)), run.cases[name].text, re.S), name
         assert len(run.cases[name].text.partition("\n\n")[0].splitlines()) == 4, name
 
@@ -92,6 +95,36 @@ def test_ranks_are_reused_and_start_afresh(on_cpu):
 def test_on_sim_only_a_choice_passes(on_sim):
     check_failures(on_sim, FAILING_ON_SIM)
     check_reuse(on_sim, "test_accelerate_starts_afresh", 4)
+
+
+@pytest.mark.slow
+def test_what_was_made_at_import_fails_the_tests_that_read_it(project):
+    project.copy("framework_imports")
+    alone = "accelerate did not join the world: it has 1 process", "Set ACCELERATE_USE_CPU=1"
+    failing = dict.fromkeys(("test_accelerator_is_read", "test_state_is_read"), alone)
+    failing["test_trainer_is_read"] = "it has 3 processes in a world of 2", "Pass devices=2"
+    run = project.run("--dist-device=cpu")
+    check_failures(run, failing, "framework_imports")
+    assert len(run.cases) == 6
+
+
+def test_an_inherited_accelerator_fails_the_tests_that_read_it(project):
+    project.write(
+        test_it="""
+            from accelerate import Accelerator
+
+            INHERITED = Accelerator()
+
+            def test_read(world):
+                assert INHERITED.is_main_process
+
+            def test_unread(world):
+                assert world.size == 2
+        """
+    )
+    run = project.run("--dist-device=cpu", "--dist-world-size=2", FORKED)
+    assert run.outcomes == {"test_read": "failed", "test_unread": "passed"}
+    assert "before the ranks were forked" in run.cases["test_read"].text
 
 
 def test_no_framework_is_imported_and_no_worker_is_told(project):

@@ -130,8 +130,17 @@ class TestOnCpu:
     def test_ddp_on_one_device(self):
         lightning.Fabric(devices=1, strategy="ddp")  # at fault
 
+    def test_trainer_that_spawns(self):
+        lightning.Trainer(strategy="ddp_spawn", barebones=True).fit(BoringModel())  # at fault
+
+    def test_fabric_that_forks(self):
+        lightning.Fabric(strategy="ddp_fork").launch(processes_of)  # at fault
+
     def test_inherited(self):
         INHERITED.launch()  # at fault
+
+    def test_inherited_and_only_read(self):
+        assert INHERITED.is_global_zero  # at fault
 
     def test_dropped_plugin(self):
         Accelerator(fsdp_plugin=FullyShardedDataParallelPlugin(fsdp_version=2))  # at fault
