@@ -3,13 +3,12 @@
 from __future__ import annotations
 
 import inspect
+import itertools
 import pickle
 from collections import OrderedDict
-from collections.abc import ItemsView, Iterator, Mapping, Sequence, Set, ValuesView
+from collections.abc import ItemsView, Iterable, Iterator, Mapping, Sequence, Set, ValuesView
 from dataclasses import dataclass, replace
 from enum import Enum, auto
-from itertools import chain
-from types import GeneratorType
 from typing import Any
 
 import numpy
@@ -31,6 +30,8 @@ from pytest_distparallel.wording import count
 
 ORDER = ".keys()"
 """Ends the path of an ordered mapping's order."""
+_ORDERED_VIEWS: tuple[type, ...] = type(OrderedDict().keys()), type(OrderedDict().items())
+_LONGEST = 1_000_000
 
 
 class Role(Enum):
@@ -69,30 +70,38 @@ def _leaf(node: Node) -> Leaf:
         return Leaf(text, Role.OUTLINE if value is None and node.path != "value" else Role.PLAIN)
     if isinstance(value, nn.Module):
         return Leaf("a module")
+    if _is_series(value):
+        items = [path for path in node.children or () if path.endswith("]")]
+        return Leaf(f"a sequence of {count(len(items), 'item')}")
     if isinstance(value, Mapping | ItemsView):
         return Leaf("a mapping")
     if isinstance(value, Set):
         return Leaf("a set")
-    if _is_series(value):
-        items = [path for path in node.children or () if path.endswith("]")]
-        return Leaf(f"a sequence of {count(len(items), 'item')}")
     if inspect.isroutine(value):
         return Leaf(full_name(value), Role.PLAIN)
     return Leaf(f"an object of class {type(value).__name__}")
 
 
-def _is_series(value: object) -> bool:
-    is_listed = isinstance(value, Sequence | ValuesView | GeneratorType | zip | enumerate)
+def _is_series(value: Any) -> bool:
+    if isinstance(value, Iterator):
+        # Those of other modules, such as a data loader's, have a state that must not be used up.
+        is_plain = type(value).__module__ in ("builtins", "itertools")
+        return is_plain and not isinstance(value, itertools.count | itertools.cycle)
+    if isinstance(value, ItemsView) and len(dict(value)) < len(value):
+        return True
+    is_listed = isinstance(value, (Sequence, ValuesView, *_ORDERED_VIEWS))
     return is_listed and not hasattr(value, "_fields")
 
 
-def _with_key(item: Any, index: int) -> object:
-    """The name or the number in a pair is a key, as it would be in a mapping."""
-    if type(item) in (tuple, list) and len(item) == 2 and item[1] is None:
-        key = item[0]
-        if type(key) is str or (type(key) is int and key == index):
-            return Leaf(repr(key)), None
-    return item
+def _items_in(series: Iterable[Any], path: str) -> list[Any]:
+    items = list(itertools.islice(series, _LONGEST if isinstance(series, Iterator) else None))
+    if isinstance(series, Iterator) and len(items) == _LONGEST:
+        raise TypeError(f"{path} is an iterator that may have no end: pass a list of its items")
+    # Rows with a name or a number of their own are a mapping in another shape.
+    keys = [row[0] for row in items if type(row) in (tuple, list) and len(row) > 1]
+    if all(type(key) in (str, int) for key in keys) and len(set(keys)) == len(items):
+        return [(Leaf(repr(key)), *rest) for key, *rest in items]
+    return items
 
 
 def _open(value: Any, path: str) -> dict[str, object] | None:
@@ -109,13 +118,13 @@ def _children(value: Any, path: str) -> Mapping[str, object]:
         return {".state": value.state_dict()["state"], ".param_groups": value.param_groups}
     if isinstance(value, torch.Generator):
         return {".get_state()": value.get_state()}
-    if isinstance(value, ItemsView):
+    if isinstance(value, ItemsView) and not _is_series(value):
         value = dict(value)
     if isinstance(value, Mapping):
         items = {_key(key, path): child for key, child in value.items()}
         order = {ORDER: Leaf(", ".join(items))} if isinstance(value, OrderedDict) else {}
         return {f"[{k}]": v for k, v in items.items()} | _dotted(attributes_of(value)) | order
-    if isinstance(value, Set):
+    if isinstance(value, Set) and not _is_series(value):
         return {f"{{{key}}}": "present" for key in sorted(_key(k, path) for k in value)}
     if type(value) is numpy.ndarray:
         is_numeric = value.dtype.kind in "biufc"
@@ -123,7 +132,7 @@ def _children(value: Any, path: str) -> Mapping[str, object]:
     if callable(getattr(value, "state_dict", None)):
         return {".state_dict()": value.state_dict()}
     if _is_series(value):
-        items = {f"[{i}]": _with_key(item, i) for i, item in enumerate(value)}
+        items = {f"[{i}]": item for i, item in enumerate(_items_in(value, path))}
         return items | _dotted(attributes_of(value))
     if isinstance(value, tuple):
         return _dotted(items_of(value))
@@ -148,7 +157,7 @@ def _state_of_module(model: nn.Module) -> dict[str, object]:
     else:
         state |= model.state_dict(keep_vars=True)
     state |= model.named_buffers()
-    registered = {id(tensor) for tensor in chain(model.parameters(), model.buffers())}
+    registered = {id(tensor) for tensor in itertools.chain(model.parameters(), model.buffers())}
     for module, prefix in paths.items():
         for name, attribute in vars(module).items():
             for path, tensor, *_ in walk(attribute, prefix + name, _open_builtin):

@@ -104,7 +104,7 @@ def why_nothing_was_compared(summaries: Mapping[int, Mapping[str, Summary]]) -> 
     if Role.PLAIN in roles.values():
         return None
     return (
-        "the value is empty, or holds only None, by name or not. "
+        "the value is empty, or holds only None beside its keys or the labels of its rows. "
         "If that is what you expect, assert it instead"
     )
 

@@ -1,5 +1,6 @@
 """The tools of `World`, on four ranks of any device. Every test passes."""
 
+import itertools
 import math
 import random
 import re
@@ -218,9 +219,12 @@ def test_nothing_to_compare_is_no_pass(world):
         lambda grads: grads.items(),
         lambda grads: {"grads": [[name, grad] for name, grad in grads.items()]},
         lambda grads: zip(grads, grads.values(), strict=True),
-        lambda grads: enumerate(grads.values()),
+        lambda grads: enumerate(grads.values(), 1),
+        lambda grads: [("layer", list(grads.values()))],
+        lambda grads: map(grads.get, grads),
+        lambda grads: itertools.chain(grads.items()),
     ],
-    ids=["pairs", "items", "nested", "zip", "enumerate"],
+    ids=["pairs", "items", "nested", "zip", "enumerate", "grouped", "map", "chain"],
 )
 def test_names_do_not_stand_in_for_missing_gradients(world, paired):
     one = torch.ones(1, device=world.device)
@@ -232,9 +236,20 @@ def test_names_do_not_stand_in_for_missing_gradients(world, paired):
 
 
 def test_a_value_beside_none_is_compared(world):
-    for value in ("ok", None), [(0.5, None)], [(7, None)], [("lr", 0.1), ("decay", None)]:
+    for value in ("ok", None), [(0.5, None)], [("ok", None)] * 2, [("lr", 0.1), ("decay", None)]:
         world.assert_same(value)
     assert "value[0][0] differs" in differs(world, [(str(world.rank), None)])
+
+
+def test_views_keep_their_order_and_iterators_give_their_items(world):
+    pairs = [("a", 1), ("b", 2)][:: -1 if world.rank else 1]
+    world.assert_same(dict(pairs).items())
+    for view in OrderedDict(pairs).items(), OrderedDict(pairs).keys():
+        assert "value[0]" in differs(world, view)
+    world.assert_same(map(len, [str(world.rank)]))
+    assert differs(world, itertools.count(world.rank))
+    with pytest.raises(TypeError, match="may have no end"):
+        world.assert_same(itertools.repeat(1))
 
 
 @pytest.mark.parametrize(

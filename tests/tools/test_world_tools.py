@@ -12,7 +12,7 @@ def test_every_tool_works_and_keeps_the_ranks(project, device):
     project.copy("tools")
     options = "--dist-world-size=5", "--dist-checks=all", "-v"
     run = project.run(f"--dist-device={device}", *options)
-    assert list(run.outcomes.values()) == ["passed"] * 58
+    assert list(run.outcomes.values()) == ["passed"] * 62
     assert "how many groups" not in run.output
 
 
