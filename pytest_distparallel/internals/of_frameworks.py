@@ -5,8 +5,9 @@ It imports none of them. A class or a method that a version lacks is left out.
 
 from __future__ import annotations
 
-from collections.abc import Callable, Hashable, Iterable
-from dataclasses import dataclass, replace
+import contextlib
+from collections.abc import Callable, Iterable
+from dataclasses import astuple, dataclass, replace
 from typing import Any, Protocol
 
 from pytest_distparallel.internals import of_python
@@ -18,14 +19,13 @@ USE_CPU = "ACCELERATE_USE_CPU"
 _TRUE = ("1", "y", "yes", "t", "true", "on")
 # An Accelerator that is given one of these plugins sets its variable.
 _PLUGINS = {"FSDP": "FSDP", "DEEPSPEED": "DeepSpeed", "MEGATRON_LM": "Megatron-LM"}
-# Kept in the framework's own state, to be copied and put back with it. Pickles get a plain tuple.
-_CHOICES = "_distparallel_choices"
-# There too, if it was set up while no test was being checked, as at import.
-_UNCHECKED = "_distparallel_unchecked"
+# The `Setup` as it was made, since a test may mock it later. Kept in the framework's own state, to
+# be copied and put back with it, and as a plain tuple for pickles. Empty while there is none.
+_SETUP = "_distparallel_setup"
 # What answers for the world without passing through a constructor, a launch or a training loop.
 _ACCELERATE_READS = ("num_processes", "process_index", "local_process_index", "device")
 _LIGHTNING_READS = (
-    *("world_size", "num_devices", "global_rank", "local_rank", "is_global_zero", "device"),
+    *("strategy", "world_size", "global_rank", "local_rank", "is_global_zero", "device"),
     *("all_reduce", "all_gather", "broadcast", "barrier"),
 )
 
@@ -49,13 +49,32 @@ class Setup:
     start_method: str | None = None
 
 
-class Observer(Hashable, Protocol):
+class Observer(Protocol):
     # How many ranks this machine has, if they are on CPU.
     cpu_ranks: int | None
     is_checking: bool
 
     def check(self, read: Callable[[], Setup]) -> None:
         """A framework has been set up, or is being used."""
+
+
+# torch.compile traces the patches, and cannot take such an object from a closure.
+_observer: Observer
+
+
+def _record(state: dict[str, Any], read: Callable[[], Setup]) -> None:
+    state[_SETUP] = ()
+    with contextlib.suppress(Exception):
+        state[_SETUP] = astuple(read())
+    if not state[_SETUP]:
+        # It says why this version cannot be read.
+        _observer.check(read)
+
+
+def _check_record(state: dict[str, Any]) -> None:
+    __tracebackhide__ = True
+    if recorded := state.get(_SETUP):
+        _observer.check(lambda: Setup(*recorded))
 
 
 def _before_use(cls: Any, names: Iterable[str], check: Callable[[Any], None]) -> None:
@@ -96,88 +115,90 @@ def _use_cpu() -> bool | None:
     return None if value is None else value.lower() in _TRUE
 
 
-def _accelerate_choices(cpu: bool, is_on_cpu: bool) -> tuple[bool, bool]:
+def _read_accelerate(state: dict[str, Any], cpu: bool, is_inherited: bool = False) -> Setup:
     # On an accelerator, "not the CPU" asks for nothing but the default.
-    opts_out = is_on_cpu and _use_cpu() is False
-    return opts_out, opts_out or cpu or "ACCELERATE_TORCH_DEVICE" in os.environ
-
-
-def _accelerate_setup(is_on_cpu: bool) -> Setup:
-    module = sys.modules["accelerate.state"]
-    state, whole = module.PartialState._shared_state, module.AcceleratorState._shared_state
-    choices = state.get(_CHOICES) or _accelerate_choices(state["_cpu"], is_on_cpu)
-    dropped = None
-    if whole and whole["distributed_type"].value not in _PLUGINS:
-        given = (key for key in _PLUGINS if os.environ.get(f"ACCELERATE_USE_{key}") == "true")
-        dropped = _PLUGINS.get(next(given, ""))
+    opts_out = _observer.cpu_ranks is not None and _use_cpu() is False
     return Setup(
         ACCELERATE,
         state["num_processes"],
         state["device"].type,
         state["device"].index,
-        chose_one_process=choices[0],
-        chose_device=choices[1],
-        is_inherited=_CHOICES not in state,
-        dropped_plugin=dropped,
+        chose_one_process=opts_out,
+        chose_device=opts_out or cpu or "ACCELERATE_TORCH_DEVICE" in os.environ,
+        is_inherited=is_inherited,
     )
 
 
+def _dropped_plugin() -> str | None:
+    whole = sys.modules["accelerate.state"].AcceleratorState._shared_state
+    if not whole or whole["distributed_type"].value in _PLUGINS:
+        return None
+    given = (key for key in _PLUGINS if os.environ.get(f"ACCELERATE_USE_{key}") == "true")
+    return _PLUGINS.get(next(given, ""))
+
+
+def _check_accelerate(state: Any) -> None:
+    __tracebackhide__ = True
+    if recorded := state.__dict__.get(_SETUP):
+        _observer.check(lambda: replace(Setup(*recorded), dropped_plugin=_dropped_plugin()))
+
+
 @functools.cache
-def _watch_accelerate_reads(cls: Any, observer: Observer) -> None:
-    module = sys.modules["accelerate.state"]
-
-    def read() -> Setup:
-        # An AcceleratorState reads these itself, before it has applied its plugin.
-        return replace(_accelerate_setup(observer.cpu_ranks is not None), dropped_plugin=None)
-
-    def check(_: object) -> None:
-        __tracebackhide__ = True
-        if _UNCHECKED in cls._shared_state:
-            observer.check(read)
-
-    for state in cls, module.AcceleratorState:
+def _watch_accelerate_reads(partial_state: Any) -> None:
+    # No check of plugins here: an AcceleratorState reads these before it has applied its own.
+    for cls in partial_state, sys.modules["accelerate.state"].AcceleratorState:
         for name in _ACCELERATE_READS:
-            setattr(state, name, _as_property(name))
-        _before_use(state, _ACCELERATE_READS, check)
+            setattr(cls, name, _as_property(name))
+        _before_use(cls, _ACCELERATE_READS, lambda state: _check_record(state.__dict__))
 
 
-def _watch_partial_state(cls: Any, observer: Observer) -> None:
+def _watch_partial_state(cls: Any) -> None:
     """accelerate makes one for nearly every call, so this also sees each use of an old state."""
     initialise = cls.__init__
 
     @functools.wraps(initialise)
     def joining(state: Any, cpu: bool = False, *arguments: Any, **keywords: Any) -> None:
         __tracebackhide__ = True
-        is_on_cpu = observer.cpu_ranks is not None
         is_new = not getattr(cls, "_shared_state", True)
         # Only an Accelerator heeds the variable, and it takes over any state that it finds.
         cpu = cpu or (is_new and bool(_use_cpu()))
         initialise(state, cpu, *arguments, **keywords)
         if is_new:
-            vars(state)[_CHOICES] = _accelerate_choices(cpu, is_on_cpu)
-            if not observer.is_checking:
-                vars(state)[_UNCHECKED] = True
-                _watch_accelerate_reads(cls, observer)
-        observer.check(lambda: _accelerate_setup(is_on_cpu))
+            _record(vars(state), lambda: _read_accelerate(vars(state), cpu))
+            if not _observer.is_checking:
+                _watch_accelerate_reads(cls)
+        _check_accelerate(state)
 
     cls.__init__ = joining
 
 
-def _watch_accelerator_state(cls: Any, observer: Observer) -> None:
+def _watch_accelerator_state(cls: Any) -> None:
+    """It starts as a copy of the partial state."""
     initialise = cls.__init__
 
     @functools.wraps(initialise)
-    def checked(*arguments: Any, **keywords: Any) -> None:
+    def checked(state: Any, *arguments: Any, **keywords: Any) -> None:
         __tracebackhide__ = True
-        initialise(*arguments, **keywords)
-        observer.check(lambda: _accelerate_setup(observer.cpu_ranks is not None))
+        initialise(state, *arguments, **keywords)
+        _check_accelerate(state)
 
     cls.__init__ = checked
 
 
-def _lightning_setup(owner: Any) -> Setup:
+def _take_over_accelerate() -> None:
+    partial_state = _loaded("accelerate.state", "PartialState")
+    if not getattr(partial_state, "_shared_state", None):
+        return
+    whole = sys.modules["accelerate.state"].AcceleratorState._shared_state
+    for state in filter(None, (partial_state._shared_state, whole)):
+        _record(state, functools.partial(_read_accelerate, state, state.get("_cpu", False), True))
+    _watch_accelerate_reads(partial_state)
+
+
+def _read_lightning(
+    owner: Any, chose_count: bool = False, chose_device: bool = False, is_inherited: bool = False
+) -> Setup:
     strategy = owner.strategy
-    chose_count, chose_device = vars(owner).get(_CHOICES, (False, False))
     # Fabric's `world_size` is 1 until its launch.
     is_parallel = hasattr(strategy, "num_processes")
     processes = strategy.num_nodes * strategy.num_processes if is_parallel else strategy.world_size
@@ -194,23 +215,27 @@ def _lightning_setup(owner: Any) -> Setup:
         device.index,
         chose_one_process=chose_count and not is_parallel,
         chose_device=chose_device,
-        is_inherited=_CHOICES not in vars(owner),
+        is_inherited=is_inherited,
         # Only popen's launcher sees that the processes are there already.
         start_method=None if method == "popen" else method,
     )
 
 
+def _check_lightning(owner: Any) -> None:
+    __tracebackhide__ = True
+    state = owner.__dict__
+    # A stand-in that skips the constructor has no connector, and is in no world.
+    if _SETUP not in state and ("_connector" in state or "_accelerator_connector" in state):
+        _record(state, lambda: _read_lightning(owner, is_inherited=True))
+    _check_record(state)
+
+
 @functools.cache
-def _watch_lightning_reads(cls: Any, observer: Observer) -> None:
-    def check(owner: Any) -> None:
-        __tracebackhide__ = True
-        if _UNCHECKED in owner.__dict__ or _CHOICES not in owner.__dict__:
-            observer.check(lambda: _lightning_setup(owner))
-
-    _before_use(cls, _LIGHTNING_READS, check)
+def _watch_lightning_reads(cls: Any) -> None:
+    _before_use(cls, _LIGHTNING_READS, _check_lightning)
 
 
-def _watch_lightning(prefix: str, uses: tuple[str, ...], cls: Any, observer: Observer) -> None:
+def _watch_lightning(prefix: str, uses: tuple[str, ...], cls: Any) -> None:
     """Variables with this prefix stand in for the arguments of a Trainer or a Fabric."""
     initialise = cls.__init__
 
@@ -227,32 +252,29 @@ def _watch_lightning(prefix: str, uses: tuple[str, ...], cls: Any, observer: Obs
         parts = getattr(strategy, "__dict__", {})
         is_placed = any(map(parts.get, ("_accelerator", "_root_device", "parallel_devices")))
         chose_type = is_placed or accelerator != "auto" or strategy == "single_device"
-        if observer.cpu_ranks and not chose_type:
+        if _observer.cpu_ranks and not chose_type:
             keywords["accelerator"] = accelerator = "cpu"
         # "auto" takes every GPU, but only one CPU process.
-        if observer.cpu_ranks and accelerator == "cpu" and devices == "auto":
-            keywords["devices"] = observer.cpu_ranks
-        chose_count = devices not in ("auto", -1, "-1") or strategy != "auto"
-        vars(owner)[_CHOICES] = chose_count, chose_type or isinstance(devices, list)
+        if _observer.cpu_ranks and accelerator == "cpu" and devices == "auto":
+            keywords["devices"] = _observer.cpu_ranks
+        vars(owner)[_SETUP] = ()
         initialise(owner, *arguments, **keywords)
-        if not observer.is_checking:
-            vars(owner)[_UNCHECKED] = True
-            _watch_lightning_reads(cls, observer)
-        check(owner)
-
-    def check(owner: Any) -> None:
-        __tracebackhide__ = True
-        observer.check(lambda: _lightning_setup(owner))
+        chose_count = devices not in ("auto", -1, "-1") or strategy != "auto"
+        chose_device = chose_type or isinstance(devices, list)
+        _record(vars(owner), lambda: _read_lightning(owner, chose_count, chose_device))
+        if not _observer.is_checking:
+            _watch_lightning_reads(cls)
+        _check_lightning(owner)
 
     cls.__init__ = joining
-    _before_use(cls, uses, check)
+    _before_use(cls, uses, _check_lightning)
 
 
 _watch_trainer = functools.partial(
     _watch_lightning, "PL_{}_", ("fit", "validate", "test", "predict")
 )
 _watch_fabric = functools.partial(_watch_lightning, "LT_", ("launch", "setup", "setup_module"))
-_Watch = Callable[[Any, Observer], None]
+_Watch = Callable[[Any], None]
 _OF_LIGHTNING: dict[tuple[str, str], _Watch] = {
     ("lightning.pytorch.trainer.trainer", "Trainer"): _watch_trainer,
     ("pytorch_lightning.trainer.trainer", "Trainer"): _watch_trainer,
@@ -272,6 +294,8 @@ def _loaded(module: str, name: str) -> Any:
 
 def watch(observer: Observer, hide_from_compiler: Callable[[Any], None]) -> None:
     """Patch the classes that are there, and each of the others as its module loads."""
+    global _observer
+    _observer = observer
     modules = {module for module, _ in _CLASSES}
     awaited = {key for key in _CLASSES if key[0] in sys.modules}
 
@@ -283,16 +307,13 @@ def watch(observer: Observer, hide_from_compiler: Callable[[Any], None]) -> None
         for key in tuple(awaited):
             if cls := _loaded(*key):
                 awaited.discard(key)
-                _CLASSES[key](cls, observer)
+                _CLASSES[key](cls)
 
     end()
     # The process of which this one is a fork may have set them up.
+    _take_over_accelerate()
     for cls in filter(None, (_loaded(*key) for key in _OF_LIGHTNING)):
-        _watch_lightning_reads(cls, observer)
-    partial_state = _loaded("accelerate.state", "PartialState")
-    if getattr(partial_state, "_shared_state", None):
-        partial_state._shared_state[_UNCHECKED] = True
-        _watch_accelerate_reads(partial_state, observer)
+        _watch_lightning_reads(cls)
     hide_from_compiler(begin)
     hide_from_compiler(end)
     of_python.watch_imports(begin, end)

@@ -18,7 +18,7 @@ with mock.patch.dict(os.environ):
 
 
 def test_trainer_is_read():
-    assert TOO_MANY.global_rank < 3  # at fault
+    assert TOO_MANY.strategy.global_rank < 3  # at fault
 
 
 def test_accelerator_is_read():

@@ -2,6 +2,7 @@
 
 import contextlib
 import os
+from unittest import mock
 
 import lightning
 import pytest
@@ -101,10 +102,38 @@ class TestOnCpu:
         assert accelerator.gather(torch.ones(1)).numel() == processes_of(fabric) == 1
 
     def test_a_state_that_cannot_be_read_only_warns(self):
-        state = PartialState()
-        vars(state)["size"] = vars(state).pop("num_processes")
+        class Later(lightning.Fabric):
+            strategy = None
+
         with pytest.warns(UserWarning, match="cannot tell whether"):
-            assert PartialState().size == 2
+            assert Later().world_size > 0
+        Accelerator().state.distributed_type = "no enumeration"
+        with pytest.warns(UserWarning, match="cannot tell whether"):
+            assert PartialState().num_processes == 2
+
+    def test_mocks_are_no_mismatch(self):
+        accelerator, fabric = Accelerator(), lightning.Fabric()
+        with mock.patch.object(PartialState(), "num_processes", 8):
+            assert (PartialState().num_processes, accelerator.num_processes) == (8, 2)
+        with mock.patch.object(fabric, "_strategy") as strategy:
+            fabric.launch()
+            fabric.barrier()
+        strategy.barrier.assert_called_once()
+
+        class StandIn(lightning.Fabric):
+            def __init__(self):
+                self._strategy = mock.Mock(global_rank=5)
+
+        assert StandIn().global_rank == 5
+
+    def test_accelerate_compiles_whole(self, world):
+        accelerator = Accelerator()
+
+        @torch.compile(backend="eager", fullgraph=True)
+        def on_main(x):
+            return x * accelerator.is_main_process / accelerator.num_processes
+
+        assert on_main(torch.ones(())) == (0.5, 0)[world.rank]
 
     @pytest.mark.world(2, allow=["framework-mismatch"])
     def test_allowed(self):
