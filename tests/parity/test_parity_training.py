@@ -84,7 +84,10 @@ def test_losses_of_an_own_step_show_where_it_parted():
         reference.assert_weights_match(model, step=Trainer, batches=BATCHES, losses=losses)
 
 
-@pytest.mark.parametrize(("steps", "resumed_after"), [(2, 1), (4, 2), (30, 1), (30, 17), (30, 29)])
+@pytest.mark.parametrize(
+    ("steps", "resumed_after"),
+    [(2, 1), (4, 2), *(pytest.param(30, after, marks=pytest.mark.slow) for after in (1, 17, 29))],
+)
 def test_a_resume_that_lost_its_optimizer_state_is_told_so(steps, resumed_after):
     model, batches = make_mlp(), [make_rows(seed=seed) for seed in range(steps)]
     reference = Reference(model, batches[0], squares)
