@@ -93,9 +93,22 @@ def _is_series(value: Any) -> bool:
     return is_listed and not hasattr(value, "_fields")
 
 
+def _spare(value: Any) -> Any:
+    """A copy of a built-in iterator, so that whoever holds it finds it where it was."""
+    is_built_in = isinstance(value, Iterator) and type(value).__module__ == "builtins"
+    if not is_built_in or inspect.isgenerator(value):
+        return value
+    make, arguments, *state = value.__reduce__()
+    spare = make(*map(_spare, arguments))
+    if state:
+        spare.__setstate__(*state)
+    return spare
+
+
 def _items_in(series: Iterable[Any], path: str) -> list[Any]:
-    items = list(itertools.islice(series, _LONGEST if isinstance(series, Iterator) else None))
-    if isinstance(series, Iterator) and len(items) == _LONGEST:
+    limit = _LONGEST if isinstance(series, Iterator) else None
+    items = list(itertools.islice(_spare(series), limit))
+    if len(items) == limit:
         raise TypeError(f"{path} is an iterator that may have no end: pass a list of its items")
     # Rows with a name or a number of their own are a mapping in another shape.
     keys = [row[0] for row in items if type(row) in (tuple, list) and len(row) > 1]

@@ -247,6 +247,10 @@ def test_views_keep_their_order_and_iterators_give_their_items(world):
     for view in OrderedDict(pairs).items(), OrderedDict(pairs).keys():
         assert "value[0]" in differs(world, view)
     world.assert_same(map(len, [str(world.rank)]))
+    holder = SimpleNamespace(batches=enumerate(map(abs, [world.rank, -1, -2])))
+    next(holder.batches)
+    world.assert_same(holder)
+    assert list(holder.batches) == [(1, 1), (2, 2)]
     assert differs(world, itertools.count(world.rank))
     with pytest.raises(TypeError, match="may have no end"):
         world.assert_same(itertools.repeat(1))
