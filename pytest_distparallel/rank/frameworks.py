@@ -74,18 +74,19 @@ class Frameworks:
             raise self._failure from None
 
 
+# One, and watching once, though a fork server's ranks inherit it.
+_SHARED = Frameworks()
+
+
 @functools.cache
-def _watching() -> Frameworks:
-    """Once, though a fork server's ranks inherit it."""
-    frameworks = Frameworks()
-    of_frameworks.watch(frameworks, of_torch.hide_from_compiler)
-    return frameworks
+def _watch() -> None:
+    of_frameworks.watch(_SHARED, of_torch.hide_from_compiler)
 
 
 def bring_into_world(spec: RankSpec) -> Frameworks:
     """Not for another harness's worker, nor for a template that has no place."""
     if spec.is_worker or spec.is_trial:
         return Frameworks()
-    frameworks = _watching()
-    frameworks.take_place(spec)
-    return frameworks
+    _SHARED.take_place(spec)
+    _watch()
+    return _SHARED

@@ -108,7 +108,8 @@ def test_what_was_made_at_import_fails_the_tests_that_read_it(project):
     assert len(run.cases) == 6
 
 
-def test_an_inherited_accelerator_fails_the_tests_that_read_it(project):
+@pytest.mark.parametrize(("use_cpu", "outcome"), [(None, "failed"), ("0", "passed")])
+def test_reading_an_inherited_accelerator_fails_unless_it_was_chosen(project, use_cpu, outcome):
     project.write(
         test_it="""
             from accelerate import Accelerator
@@ -122,9 +123,10 @@ def test_an_inherited_accelerator_fails_the_tests_that_read_it(project):
                 assert world.size == 2
         """
     )
-    run = project.run("--dist-device=cpu", "--dist-world-size=2", FORKED)
-    assert run.outcomes == {"test_read": "failed", "test_unread": "passed"}
-    assert "before the ranks were forked" in run.cases["test_read"].text
+    variables = {"ACCELERATE_USE_CPU": use_cpu}
+    run = project.run("--dist-device=cpu", "--dist-world-size=2", FORKED, env=variables)
+    assert run.outcomes == {"test_read": outcome, "test_unread": "passed"}
+    assert ("before the ranks were forked" in run.output) == (outcome == "failed")
 
 
 def test_no_framework_is_imported_and_no_worker_is_told(project):
