@@ -5,7 +5,6 @@ It imports none of them. A class or a method that a version lacks is left out.
 
 from __future__ import annotations
 
-import contextlib
 from collections.abc import Callable, Iterable
 from dataclasses import astuple, dataclass, replace
 from typing import Any, Protocol
@@ -21,6 +20,7 @@ _TRUE = ("1", "y", "yes", "t", "true", "on")
 _PLUGINS = {"FSDP": "FSDP", "DEEPSPEED": "DeepSpeed", "MEGATRON_LM": "Megatron-LM"}
 # The `Setup` as it was made, since a test may mock it later. Kept in the framework's own state, to
 # be copied and put back with it, and as a plain tuple for pickles. Empty while there is none.
+# For a version that cannot be read, it is the error's text.
 _SETUP = "_distparallel_setup"
 # What answers for the world without passing through a constructor, a launch or a training loop.
 _ACCELERATE_READS = ("num_processes", "process_index", "local_process_index", "device")
@@ -64,17 +64,22 @@ _observer: Observer
 
 def _record(state: dict[str, Any], read: Callable[[], Setup]) -> None:
     state[_SETUP] = ()
-    with contextlib.suppress(Exception):
+    try:
         state[_SETUP] = astuple(read())
-    if not state[_SETUP]:
-        # It says why this version cannot be read.
-        _observer.check(read)
+    except Exception as error:
+        state[_SETUP] = repr(error)
+
+
+def _restored(recorded: tuple[Any, ...] | str) -> Setup:
+    if isinstance(recorded, str):
+        raise LookupError(recorded)
+    return Setup(*recorded)
 
 
 def _check_record(state: dict[str, Any]) -> None:
     __tracebackhide__ = True
     if recorded := state.get(_SETUP):
-        _observer.check(lambda: Setup(*recorded))
+        _observer.check(lambda: _restored(recorded))
 
 
 def _before_use(cls: Any, names: Iterable[str], check: Callable[[Any], None]) -> None:
@@ -140,7 +145,7 @@ def _dropped_plugin() -> str | None:
 def _check_accelerate(state: Any) -> None:
     __tracebackhide__ = True
     if recorded := state.__dict__.get(_SETUP):
-        _observer.check(lambda: replace(Setup(*recorded), dropped_plugin=_dropped_plugin()))
+        _observer.check(lambda: replace(_restored(recorded), dropped_plugin=_dropped_plugin()))
 
 
 @functools.cache

@@ -105,7 +105,7 @@ def test_what_was_made_at_import_fails_the_tests_that_read_it(project):
     failing["test_trainer_is_read"] = "it has 3 processes in a world of 2", "Pass devices=2"
     run = project.run("--dist-device=cpu")
     check_failures(run, failing, "framework_imports")
-    assert len(run.cases) == 6
+    assert len(run.cases) == 7
 
 
 @pytest.mark.parametrize(("use_cpu", "outcome"), [(None, "failed"), ("0", "passed")])

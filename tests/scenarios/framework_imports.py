@@ -17,6 +17,18 @@ with mock.patch.dict(os.environ):
     ALONE, STATE = Accelerator(), PartialState()
 
 
+class Later(lightning.Fabric):
+    strategy = None
+
+
+UNREADABLE = Later()
+
+
+def test_what_could_not_be_read_warns():
+    with pytest.warns(UserWarning, match="cannot tell whether"):
+        assert UNREADABLE.world_size > 0
+
+
 def test_trainer_is_read():
     assert TOO_MANY.strategy.global_rank < 3  # at fault
 
