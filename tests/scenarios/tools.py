@@ -6,6 +6,7 @@ import random
 import re
 import threading
 from collections import OrderedDict, namedtuple
+from collections.abc import ItemsView
 from dataclasses import dataclass
 from types import SimpleNamespace
 
@@ -246,6 +247,15 @@ def test_views_keep_their_order_and_iterators_give_their_items(world):
     world.assert_same(dict(pairs).items())
     for view in OrderedDict(pairs).items(), OrderedDict(pairs).keys():
         assert "value[0]" in differs(world, view)
+
+    class Repeating(dict):
+        def __iter__(self):
+            return iter("aa" if world.rank else "a")
+
+        def __len__(self):
+            return 2 if world.rank else 1
+
+    assert differs(world, ItemsView(Repeating(a=1)))
     world.assert_same(map(len, [str(world.rank)]))
     holder = SimpleNamespace(batches=enumerate(map(abs, [world.rank, -1, -2])))
     next(holder.batches)
