@@ -10,19 +10,20 @@ from typing import TYPE_CHECKING, Any
 import pytest
 
 from pytest_distparallel import hookspecs, rank
-from pytest_distparallel.controller import marking
+from pytest_distparallel.controller import marks
 from pytest_distparallel.controller.guard import Guard, OutsideRank
-from pytest_distparallel.host.collection_watch import COLLECTION_WATCH, CollectionWatch
-from pytest_distparallel.known_failures import plugin as known_failures
-from pytest_distparallel.reports.summary import Summary
-from pytest_distparallel.settings import MARKER_SIGNATURE, Settings, add_options
+from pytest_distparallel.launch import parameters, pytest_variables
+from pytest_distparallel.launch.collection_watch import COLLECTION_WATCH, CollectionWatch
+from pytest_distparallel.launch.rank_variables import Torchrun
+from pytest_distparallel.options import MARKER_SIGNATURE, Settings, add_options
+from pytest_distparallel.protocol import keys
+from pytest_distparallel.results import plugin as known_failures
+from pytest_distparallel.results.summary import Summary
 from pytest_distparallel.sim import plugin as sim_plugin
-from pytest_distparallel.wire import keys, parameters, pytest_variables
-from pytest_distparallel.wire.rank_variables import Torchrun
 
 if TYPE_CHECKING:
     from pytest_distparallel.devices import Device
-    from pytest_distparallel.rank.shared_folders import SharedFolders
+    from pytest_distparallel.rank.tmp_paths import SharedFolders
     from pytest_distparallel.world import World
 
 _SETTINGS = pytest.StashKey[Settings]()
@@ -62,7 +63,7 @@ def pytest_load_initial_conftests(early_config: pytest.Config) -> Generator[None
     settings = Settings.read(early_config)
     _load_device(early_config, settings)
     if settings.all_tests and not _is_spawned_rank(early_config) and Torchrun.detect() is None:
-        from pytest_distparallel.controller.impersonation import pose_as_first_rank
+        from pytest_distparallel.adopt.torchrun_suites import pose_as_first_rank
 
         pose_as_first_rank(early_config, settings)
     yield
@@ -73,9 +74,9 @@ def pytest_configure(config: pytest.Config) -> None:
     config.stash[_SETTINGS] = settings = Settings.read(config)
     _load_device(config, settings)
     if settings.adopt:
-        from pytest_distparallel import adapters
+        from pytest_distparallel import adopt
 
-        adapters.register(config)
+        adopt.register(config)
     if _is_spawned_rank(config):
         return
     config.pluginmanager.register(Guard(settings), "distparallel-guard")
@@ -86,7 +87,7 @@ def pytest_configure(config: pytest.Config) -> None:
         return
     config.pluginmanager.register(Summary(config, simulated))
     if config.get_verbosity() > 0:
-        from pytest_distparallel.reports.replacements import Replacements
+        from pytest_distparallel.results.replacements import Replacements
 
         config.pluginmanager.register(Replacements(config))
     if os.environ.get("EXPECTTEST_ACCEPT"):
@@ -94,20 +95,20 @@ def pytest_configure(config: pytest.Config) -> None:
 
         config.pluginmanager.register(SnapshotWriter())
     if (torchrun := Torchrun.detect()) and torchrun.rank > 0:
-        from pytest_distparallel.host.held_output import HeldOutput
+        from pytest_distparallel.launch.held_output import HeldOutput
 
         config.pluginmanager.register(HeldOutput())
 
 
 def pytest_generate_tests(metafunc: pytest.Metafunc) -> None:
-    marking.expand_sizes(metafunc)
+    marks.expand_sizes(metafunc)
     parameters.remember(metafunc)
 
 
 def pytest_itemcollected(item: pytest.Item) -> None:
     keys.give_key(item)
     # So that `-m world` selects it.
-    if marking.uses_world_fixture(item) and item.get_closest_marker("world") is None:
+    if marks.uses_world_fixture(item) and item.get_closest_marker("world") is None:
         item.add_marker("world")
 
 
@@ -115,7 +116,7 @@ def pytest_itemcollected(item: pytest.Item) -> None:
 def pytest_runtestloop(session: pytest.Session) -> Generator[None, object, object]:
     config = session.config
     settings, watch = config.stash[_SETTINGS], config.stash[COLLECTION_WATCH]
-    if config.option.collectonly or not marking.needs_ranks(session, settings):
+    if config.option.collectonly or not marks.needs_ranks(session, settings):
         watch.stop()
         return (yield)
     from pytest_distparallel.controller.session import controlling
@@ -157,6 +158,6 @@ def dist_tmp_path_factory(request: pytest.FixtureRequest) -> SharedFolders | pyt
     return this_rank.folders
 
 
-@pytest.fixture(name=marking.SIZE_PARAMETER)
+@pytest.fixture(name=marks.SIZE_PARAMETER)
 def _size_parameter() -> None:
     """Carries the size of each test that `world(2, 4)` makes."""

@@ -9,7 +9,7 @@ from dataclasses import dataclass, field, replace
 from typing import TYPE_CHECKING
 
 from pytest_distparallel.outcomes import unsupported
-from pytest_distparallel.tools.recording import RecordedCalls, recording
+from pytest_distparallel.tools.record import RecordedCalls, recording
 
 if TYPE_CHECKING:
     import torch

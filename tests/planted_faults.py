@@ -13,7 +13,7 @@ import pytest
 import torch
 import torch.distributed as dist
 
-from pytest_distparallel.reports.ids import stable_id
+from pytest_distparallel.results.ids import stable_id
 
 DIRECTORY = "suites/collectives/"
 SUM = dist.ReduceOp.SUM

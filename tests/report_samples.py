@@ -3,7 +3,7 @@
 from pathlib import Path
 
 from pytest_distparallel.outcomes import Environment
-from pytest_distparallel.reports.report import Outcome, Report, Result, save
+from pytest_distparallel.results.report import Outcome, Report, Result, save
 
 ROOT = Path(__file__).parents[1]
 DATA = Path(__file__).parent / "data"

@@ -12,7 +12,7 @@ from fork_server import MARK, ForkedProcess, ForkServer
 from inner_run import wait_for
 from shell import kept_variables
 
-from pytest_distparallel.wire import lifetime
+from pytest_distparallel.protocol import lifetime
 
 pytestmark = pytest.mark.skipif(sys.platform != "linux", reason="elsewhere nothing is forked")
 

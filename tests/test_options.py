@@ -5,7 +5,7 @@ import pytest
 # pytester unloads what a run in this process imports, and torch cannot be imported twice.
 import torch  # noqa: F401
 
-from pytest_distparallel.settings import Settings
+from pytest_distparallel.options import Settings
 from pytest_distparallel.world import World
 
 

@@ -15,7 +15,7 @@ from planted_faults import FAULTS
 from report_samples import ROOT
 from shell import kept_variables
 
-from pytest_distparallel.reports import report
+from pytest_distparallel.results import report
 
 EXAMPLE = ROOT / "examples" / "relay_backend.py"
 RELAY = ("--dist-device=cpu", "--dist-import=relay_backend", "--dist-backend=relay")

@@ -14,7 +14,7 @@ from pathlib import Path
 
 import pytest
 
-from pytest_distparallel.reports.files import FileError, check_writable
+from pytest_distparallel.results.files import FileError, check_writable
 
 _OFFLOADS = {"both": (False, True), "off": (False,), "on": (True,)}
 

@@ -15,9 +15,9 @@ import pytest
 
 from benchmarks.scaling.points import Method, Point, Result, plan, publish
 from pytest_distparallel.controller.detection import import_requirements, select_device
+from pytest_distparallel.options import Settings
 from pytest_distparallel.outcomes import Environment, Fault, RunFacts
-from pytest_distparallel.reports.files import write_atomically
-from pytest_distparallel.settings import Settings
+from pytest_distparallel.results.files import write_atomically
 from pytest_distparallel.suites.hybrid.layout import Layout, all_layouts
 
 DEFAULT_WIDTHS = (96, 384)

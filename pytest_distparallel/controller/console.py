@@ -8,8 +8,8 @@ from typing import Any
 
 import pytest
 
-from pytest_distparallel.internals import of_pytest, of_pytest_logs
-from pytest_distparallel.wire.messages import OUTPUT_LIMIT, Logged, Output
+from pytest_distparallel.compat import of_pytest_logs, private_pytest
+from pytest_distparallel.protocol.messages import OUTPUT_LIMIT, Logged, Output
 from pytest_distparallel.wording import label_lines
 
 _LONGEST_PARTIAL_LINE = 1 << 16
@@ -68,7 +68,7 @@ class Console:
 
     def _write(self, stream: str, text: str) -> None:
         # Ranks also work inside an ordinary test's phases, which pytest captures.
-        with of_pytest.uncaptured(self._config):
+        with private_pytest.uncaptured(self._config):
             file = getattr(sys, stream)
             encoding = getattr(file, "encoding", None) or "utf-8"
             file.write(text.encode(encoding, "backslashreplace").decode(encoding))

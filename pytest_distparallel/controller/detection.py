@@ -16,17 +16,17 @@ from typing import Any
 import pytest
 
 from pytest_distparallel import devices
+from pytest_distparallel.comms import threads
+from pytest_distparallel.compat import name_check, relied_on
 from pytest_distparallel.devices import Device, Selection, Survey
-from pytest_distparallel.host import fork_safety
-from pytest_distparallel.host.collection_watch import RANK_VARIABLES, CollectionWatch
-from pytest_distparallel.host.detaching import fork
-from pytest_distparallel.host.spawn import python_command
-from pytest_distparallel.internals import name_check, relied_on
-from pytest_distparallel.rank import threads
-from pytest_distparallel.settings import Settings
-from pytest_distparallel.wire import lifetime
-from pytest_distparallel.wire.rank_variables import Torchrun
-from pytest_distparallel.wire.specs import Hazards
+from pytest_distparallel.launch import fork_safety
+from pytest_distparallel.launch.collection_watch import RANK_VARIABLES, CollectionWatch
+from pytest_distparallel.launch.processes import fork
+from pytest_distparallel.launch.rank_variables import Torchrun
+from pytest_distparallel.launch.spawn import python_command
+from pytest_distparallel.options import Settings
+from pytest_distparallel.protocol import lifetime
+from pytest_distparallel.protocol.specs import Hazards
 from pytest_distparallel.wording import describe_exit
 
 _SURVEY_PATIENCE = 300

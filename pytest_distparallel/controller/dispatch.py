@@ -12,30 +12,30 @@ from typing import Any
 
 import pytest
 
+from pytest_distparallel.compat import private_pytest
+from pytest_distparallel.compat.originals import os
 from pytest_distparallel.controller.console import Console
 from pytest_distparallel.controller.late_marks import LateMarks, skipped
 from pytest_distparallel.controller.lookahead import Lookahead
+from pytest_distparallel.controller.new_ranks import Supply
 from pytest_distparallel.controller.other_plugins import OtherPlugins
-from pytest_distparallel.controller.planning import Plan, varied
+from pytest_distparallel.controller.plan import Plan, varied
 from pytest_distparallel.controller.pool import new_run_id
-from pytest_distparallel.controller.pools import Attempt, Pools, Work, shared_depth
-from pytest_distparallel.controller.replay import Replay, as_text
+from pytest_distparallel.controller.reports import Replay, as_text
+from pytest_distparallel.controller.schedule import Attempt, Pools, Work, shared_depth
 from pytest_distparallel.controller.settling import amend_teardown, settle
-from pytest_distparallel.controller.supply import Supply
-from pytest_distparallel.controller.traces import TraceFolder
+from pytest_distparallel.controller.trace import TraceFolder
 from pytest_distparallel.integrations.reruns import should_rerun
-from pytest_distparallel.internals import of_pytest
-from pytest_distparallel.internals.originals import os
+from pytest_distparallel.options import Settings
 from pytest_distparallel.outcomes import RunFacts
+from pytest_distparallel.protocol.keys import key_of
+from pytest_distparallel.protocol.messages import ExitRequested, Expectation, RunTest
 from pytest_distparallel.rank.jobs import leave_job
-from pytest_distparallel.settings import Settings
 from pytest_distparallel.verdict.aftermath import Aftermath
 from pytest_distparallel.verdict.fate import FAILED
 from pytest_distparallel.verdict.judging import Cause, Verdict
 from pytest_distparallel.verdict.records import warnings_of
 from pytest_distparallel.verdict.waiting import Limits
-from pytest_distparallel.wire.keys import key_of
-from pytest_distparallel.wire.messages import ExitRequested, Expectation, RunTest
 
 # For an ordinary test. They are not its doing, so a rerun of it must not clear them.
 _ERRORS = pytest.StashKey[list[Verdict]]()
@@ -251,7 +251,7 @@ def _refusal(item: pytest.Item, plan: Plan) -> Verdict | None:
     """The verdict on a test that cannot have the ranks that it asks for."""
     if plan.error:
         with contextlib.suppress(Exception, pytest.fail.Exception):
-            if (reason := of_pytest.skip_reason(item, list(item.iter_markers()))) is not None:
+            if (reason := private_pytest.skip_reason(item, list(item.iter_markers()))) is not None:
                 return skipped(item, reason)
         return Verdict.failure(plan.error, "setup")
     return None if plan.skip is None else skipped(item, plan.skip)
@@ -265,7 +265,7 @@ def _wants_rerun(item: pytest.Item, attempt: Attempt, attempts: int) -> bool:
 
 
 def _must_leave_own_scopes(item: pytest.Item, nextitem: pytest.Item | None) -> bool:
-    scopes = of_pytest.set_up_scopes(item.session)
+    scopes = private_pytest.set_up_scopes(item.session)
     return shared_depth(scopes, nextitem.listchain() if nextitem else ()) < len(scopes)
 
 
@@ -279,7 +279,7 @@ def _leave_own_scopes(
     if capture:
         capture.resume_global_capture()
     call = pytest.CallInfo.from_call(
-        lambda: of_pytest.leave_scopes(item.session, nextitem),
+        lambda: private_pytest.leave_scopes(item.session, nextitem),
         "teardown",
         reraise=(KeyboardInterrupt, pytest.exit.Exception),
     )

@@ -7,8 +7,8 @@ from collections.abc import Generator
 import pytest
 
 from pytest_distparallel import rank
-from pytest_distparallel.controller import marking
-from pytest_distparallel.settings import Settings
+from pytest_distparallel.controller import marks
+from pytest_distparallel.options import Settings
 
 _NOT_TAKEN_OVER = (
     "this distributed test was about to run in the pytest process, not on ranks: another plugin "
@@ -33,8 +33,8 @@ class Guard:
     def pytest_runtest_call(self, item: pytest.Item) -> Generator[None, None, None]:
         __tracebackhide__ = True
         if (
-            marking.is_distributed(item, self._settings)
-            and marking.LAUNCHES_RANKS not in item.stash
+            marks.is_distributed(item, self._settings)
+            and marks.LAUNCHES_RANKS not in item.stash
             and not item.config.pluginmanager.has_plugin(rank.PLUGIN_NAME)
         ):
             raise OutsideRank(_NOT_TAKEN_OVER)

@@ -8,15 +8,15 @@ import socket
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 
-from pytest_distparallel.host.detaching import HostProcess
-from pytest_distparallel.internals.originals import time
+from pytest_distparallel.compat.originals import time
+from pytest_distparallel.launch.processes import HostProcess
+from pytest_distparallel.protocol import lifetime
+from pytest_distparallel.protocol import messages as m
+from pytest_distparallel.protocol.channel import Channel
+from pytest_distparallel.protocol.codec import Message
+from pytest_distparallel.protocol.ports import LOOPBACK
+from pytest_distparallel.protocol.specs import RankSpec
 from pytest_distparallel.verdict.waiting import Clock
-from pytest_distparallel.wire import lifetime
-from pytest_distparallel.wire import messages as m
-from pytest_distparallel.wire.channel import Channel
-from pytest_distparallel.wire.codec import Message
-from pytest_distparallel.wire.ports import LOOPBACK
-from pytest_distparallel.wire.specs import RankSpec
 
 _HOST_EXIT_PATIENCE = 6.0
 

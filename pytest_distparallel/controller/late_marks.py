@@ -6,9 +6,9 @@ from collections.abc import Iterable
 
 import pytest
 
-from pytest_distparallel.internals import of_pytest
+from pytest_distparallel.compat import private_pytest
+from pytest_distparallel.protocol.messages import Expectation
 from pytest_distparallel.verdict.judging import Verdict
-from pytest_distparallel.wire.messages import Expectation
 
 
 class LateMarks:
@@ -24,8 +24,8 @@ class LateMarks:
         if not late:
             return None
         try:
-            reason = of_pytest.skip_reason(item, late)
-            expected = of_pytest.expected_failure(item, late) if reason is None else None
+            reason = private_pytest.skip_reason(item, late)
+            expected = private_pytest.expected_failure(item, late) if reason is None else None
         except (Exception, pytest.fail.Exception) as error:
             return Verdict.failure(f"a skip or xfail mark cannot be evaluated: {error}", "setup")
         if reason is not None:

@@ -4,8 +4,8 @@ from __future__ import annotations
 
 import pytest
 
-from pytest_distparallel.internals import of_pytest_logs
-from pytest_distparallel.internals.of_start_up import PYTESTS_PACKAGES
+from pytest_distparallel.compat import of_pytest_logs
+from pytest_distparallel.compat.of_start_up import PYTESTS_PACKAGES
 
 # pytest calls these from the end of one test to the start of the next. Another plugin's might stop
 # the run, mark the next test, or change what it finds.

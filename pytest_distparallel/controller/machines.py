@@ -10,11 +10,11 @@ from collections.abc import Sequence
 import pytest
 
 from pytest_distparallel.controller.hosts import Hosts
-from pytest_distparallel.host.torchrun import first_machine_address, keep_alive, launcher_store
-from pytest_distparallel.wire.channel import Channel
-from pytest_distparallel.wire.messages import Hello
-from pytest_distparallel.wire.ports import listen_on
-from pytest_distparallel.wire.rank_variables import Torchrun
+from pytest_distparallel.launch.rank_variables import Torchrun
+from pytest_distparallel.launch.torchrun import first_machine_address, keep_alive, launcher_store
+from pytest_distparallel.protocol.channel import Channel
+from pytest_distparallel.protocol.messages import Hello
+from pytest_distparallel.protocol.ports import listen_on
 from pytest_distparallel.wording import count, name_ranks
 
 # A connection that has said this much, in reads, and not introduced itself is not a host.

@@ -9,7 +9,7 @@ from typing import Any
 
 import pytest
 
-from pytest_distparallel.wire.messages import Warned
+from pytest_distparallel.protocol.messages import Warned
 
 
 def notify(config: pytest.Config, text: str, nodeid: str = "") -> None:

@@ -9,10 +9,10 @@ from typing import Any
 import pytest
 
 from pytest_distparallel.controller.late_marks import skipped
-from pytest_distparallel.controller.pools import Attempt
+from pytest_distparallel.controller.schedule import Attempt
 from pytest_distparallel.integrations import plugins
 from pytest_distparallel.integrations.bookkeepers import Bookkeepers
-from pytest_distparallel.settings import Settings
+from pytest_distparallel.options import Settings
 from pytest_distparallel.verdict.judging import Verdict
 
 

@@ -10,14 +10,14 @@ from pathlib import Path
 import pytest
 
 from pytest_distparallel import devices
-from pytest_distparallel.controller.planning import Kind
-from pytest_distparallel.controller.templates import Templates
+from pytest_distparallel.compat import of_frameworks, of_pytest_logs
+from pytest_distparallel.controller.plan import Kind
+from pytest_distparallel.controller.start_method import Templates
 from pytest_distparallel.devices import Selection
 from pytest_distparallel.integrations import coverage
-from pytest_distparallel.internals import of_frameworks, of_pytest_logs
-from pytest_distparallel.settings import Settings
-from pytest_distparallel.wire import rank_variables
-from pytest_distparallel.wire.specs import RankSpec
+from pytest_distparallel.launch import rank_variables
+from pytest_distparallel.options import Settings
+from pytest_distparallel.protocol.specs import RankSpec
 
 
 def apparent_machines(machines: Sequence[int], device_count: int | None) -> Sequence[int]:

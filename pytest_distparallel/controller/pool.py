@@ -10,14 +10,14 @@ from typing import Any
 from pytest_distparallel.controller.console import Console
 from pytest_distparallel.controller.hosts import Hosts, wait_until
 from pytest_distparallel.controller.session_state import SessionNews
+from pytest_distparallel.controller.timeline import Timeline
+from pytest_distparallel.protocol import messages as m
+from pytest_distparallel.protocol.codec import Message
+from pytest_distparallel.protocol.ports import listen_on
+from pytest_distparallel.protocol.specs import RankSpec
 from pytest_distparallel.verdict import waiting
 from pytest_distparallel.verdict.records import Ending, RankRecord
-from pytest_distparallel.verdict.timeline import Timeline
 from pytest_distparallel.verdict.waiting import Clock, Limits, Run
-from pytest_distparallel.wire import messages as m
-from pytest_distparallel.wire.codec import Message
-from pytest_distparallel.wire.ports import listen_on
-from pytest_distparallel.wire.specs import RankSpec
 from pytest_distparallel.wording import describe_exit
 
 # For the other ranks to fail to start in the same way.

@@ -16,41 +16,48 @@ from typing import TYPE_CHECKING
 
 import pytest
 
-from pytest_distparallel.controller import detection, lending, machines, marking, templates
+from pytest_distparallel.adopt import launcher
+from pytest_distparallel.compat import of_frameworks, private_pytest
+from pytest_distparallel.controller import detection, machines, marks, start_method
 from pytest_distparallel.controller.console import Console
 from pytest_distparallel.controller.dispatch import Dispatcher
 from pytest_distparallel.controller.hosts import Hosts
 from pytest_distparallel.controller.leases import Lease
+from pytest_distparallel.controller.new_ranks import Supply
 from pytest_distparallel.controller.notices import notify
-from pytest_distparallel.controller.overwriting import RanksFiles
+from pytest_distparallel.controller.overwritten_files import RanksFiles
 from pytest_distparallel.controller.placement import Placement
-from pytest_distparallel.controller.planning import Kind, Plan, check_level, plan_for
+from pytest_distparallel.controller.plan import Kind, Plan, check_level, plan_for
 from pytest_distparallel.controller.pool import Pool
-from pytest_distparallel.controller.pools import Pools
+from pytest_distparallel.controller.schedule import Pools
 from pytest_distparallel.controller.session_state import SessionState
 from pytest_distparallel.controller.settling import report_at_the_end
-from pytest_distparallel.controller.supply import Supply
 from pytest_distparallel.devices import Selection
-from pytest_distparallel.host import fork_safety, full_disk, launching, methods, recipe
-from pytest_distparallel.host.collection_watch import EVERY_VARIABLE, CollectionWatch
-from pytest_distparallel.host.detaching import HostProcess
-from pytest_distparallel.host.torchrun import serve_as_host
 from pytest_distparallel.integrations import plugins, session_end
-from pytest_distparallel.internals import of_frameworks, of_pytest
+from pytest_distparallel.launch import (
+    fork_safety,
+    full_disk,
+    launching,
+    methods,
+    parameters,
+    recipe,
+)
+from pytest_distparallel.launch.collection_watch import EVERY_VARIABLE, CollectionWatch
+from pytest_distparallel.launch.processes import HostProcess
+from pytest_distparallel.launch.rank_variables import Torchrun
+from pytest_distparallel.launch.torchrun import serve_as_host
+from pytest_distparallel.options import DEFAULT_TIMEOUT, MarkerError, Settings
 from pytest_distparallel.outcomes import Environment
-from pytest_distparallel.reports import summary
-from pytest_distparallel.settings import DEFAULT_TIMEOUT, MarkerError, Settings
-from pytest_distparallel.verdict.activities import Narrator
+from pytest_distparallel.protocol.channel import Channel
+from pytest_distparallel.protocol.keys import key_of
+from pytest_distparallel.protocol.messages import Loaded
+from pytest_distparallel.protocol.specs import Hazards
+from pytest_distparallel.results import summary
+from pytest_distparallel.verdict.explain.narrator import Narrator
 from pytest_distparallel.verdict.waiting import Limits
-from pytest_distparallel.wire import parameters
-from pytest_distparallel.wire.channel import Channel
-from pytest_distparallel.wire.keys import key_of
-from pytest_distparallel.wire.messages import Loaded
-from pytest_distparallel.wire.rank_variables import Torchrun
-from pytest_distparallel.wire.specs import Hazards
 
 if TYPE_CHECKING:
-    from pytest_distparallel.host.template import Template
+    from pytest_distparallel.launch.template import Template
 
 _JOIN_PATIENCE = 60.0
 
@@ -82,12 +89,12 @@ class _Controller:
         self._session, self._config, self._settings = session, session.config, settings
         self._watch, self._stack = watch, stack
         self._torchrun = Torchrun.detect()
-        self._items = [item for item in session.items if marking.is_distributed(item, settings)]
+        self._items = [item for item in session.items if marks.is_distributed(item, settings)]
         self._hosts = Hosts()
         self._method, self._hazards = methods.StartMethod("spawn"), Hazards()
         self._on_cpu = True
         self._template: Template | None = None
-        self._only_workers = all(marking.LAUNCHES_RANKS in item.stash for item in self._items)
+        self._only_workers = all(marks.LAUNCHES_RANKS in item.stash for item in self._items)
         self._plans: dict[pytest.Item, Plan] = {}
         self._shortcomings: list[str] = []
 
@@ -96,7 +103,7 @@ class _Controller:
         if self._torchrun and hasattr(config, "workerinput"):
             raise pytest.UsageError("pytest-xdist cannot be used under torchrun: leave out -n")
         problem = None
-        if marking.stops_after_collection(self._session):
+        if marks.stops_after_collection(self._session):
             problem = "collection failed there"
         try:
             selection = self._look_around()
@@ -106,7 +113,7 @@ class _Controller:
             selection, problem = None, str(error)
         # A spawned rank has about as much to do as this process has done so far.
         self._own_start_up = time.process_time()
-        users = [i for i in self._session.items if marking.may_use_ranks(i, self._settings)]
+        users = [i for i in self._session.items if marks.may_use_ranks(i, self._settings)]
         self._recipe = recipe.write_recipe(
             self._session,
             users,
@@ -160,7 +167,7 @@ class _Controller:
         if self._method.name == "spawn":
             return launching.spawn_host(self._recipe, channel)
         if self._is_fit_for_some_ranks():
-            from pytest_distparallel.host.template import Template
+            from pytest_distparallel.launch.template import Template
             from pytest_distparallel.rank.seeds import Origin
 
             session, watch = self._session, self._watch
@@ -214,7 +221,7 @@ class _Controller:
 
         differ = items and (planned.sets_hash_seeds or template.drawn)
         if differ or fork_safety.may_have_looked_earlier(self._watch):
-            placement.templates = templates.settle(planned, items, template.drawn, collect_again)
+            placement.templates = start_method.settle(planned, items, template.drawn, collect_again)
         for item in placement.templates.bound_tests:
             plan = self._plans[item]
             self._plans[item] = replace(plan, kind=replace(plan.kind, is_bound=True))
@@ -241,9 +248,9 @@ class _Controller:
         config, settings, hosts, plans = self._config, self._settings, self._hosts, self._plans
         basetemp, console = self._basetemp(), Console(config)
         limits = Limits(DEFAULT_TIMEOUT, settings.stall, run_timeout=settings.timeout)
-        hash_seed = templates.users_hash_seed()
+        hash_seed = start_method.users_hash_seed()
         is_set = hash_seed is not None or settings.start_method == "fork" or bool(self._torchrun)
-        planned = templates.Templates(self._method, hash_seed, sets_hash_seeds=not is_set)
+        planned = start_method.Templates(self._method, hash_seed, sets_hash_seeds=not is_set)
         placement = Placement(config, settings, selection, basetemp, planned)
         self._settle_templates(placement, console, limits)
         here = min(self._torchrun.local_size if self._torchrun else math.inf, selection.world_size)
@@ -284,7 +291,7 @@ class _Controller:
             self._spawn_host,
             self._recipe.refusal,
         )
-        borrowers = {i: p.kind.size for i, p in plans.items() if marking.LAUNCHES_RANKS in i.stash}
+        borrowers = {i: p.kind.size for i, p in plans.items() if marks.LAUNCHES_RANKS in i.stash}
         dispatched = {item: plan for item, plan in plans.items() if item not in borrowers}
         runs_tests = len(dispatched) < len(self._session.items)
         files = RanksFiles(self._watch, runs_tests or session_end.suite_hears_reports(config))
@@ -303,10 +310,10 @@ class _Controller:
             self._session, settings, limits, dispatched, pools, supply, console, basetemp
         )
         config.pluginmanager.register(dispatcher, "distparallel-dispatcher")
-        if borrowers or marking.may_borrow_ranks(settings):
+        if borrowers or marks.may_borrow_ranks(settings):
             kept = self._watch.read_by_libraries()
-            lender = lending.Lender(borrowers, dispatcher, selection, settings, kept, supply)
-            config.pluginmanager.register(lender, lending.PLUGIN_NAME)
+            lender = launcher.Lender(borrowers, dispatcher, selection, settings, kept, supply)
+            config.pluginmanager.register(lender, launcher.PLUGIN_NAME)
         config.hook.pytest_distparallel_planned(
             config=config,
             environment=environment,
@@ -314,16 +321,16 @@ class _Controller:
         )
 
     def _plan(self, item: pytest.Item, selection: Selection) -> Plan:
-        if marking.LAUNCHES_RANKS not in item.stash and (refusal := plugins.refusal_of_test(item)):
+        if marks.LAUNCHES_RANKS not in item.stash and (refusal := plugins.refusal_of_test(item)):
             return Plan(Kind(selection.world_size), error=refusal)
         try:
-            return plan_for(marking.demand_of(item), selection, self._settings)
+            return plan_for(marks.demand_of(item), selection, self._settings)
         except MarkerError as error:
             return Plan(Kind(selection.world_size), error=str(error))
 
     def _basetemp(self) -> Path:
         try:
-            if factory := of_pytest.temp_path_factory(self._config):
+            if factory := private_pytest.temp_path_factory(self._config):
                 return factory.getbasetemp()
             return Path(self._stack.enter_context(tempfile.TemporaryDirectory()))
         except OSError as error:
@@ -333,4 +340,4 @@ class _Controller:
 
 def _needs_a_second_template(item: pytest.Item, plan: Plan) -> bool:
     is_refused = plan.skip or plan.error
-    return plan.kind.size > 1 and not is_refused and marking.LAUNCHES_RANKS not in item.stash
+    return plan.kind.size > 1 and not is_refused and marks.LAUNCHES_RANKS not in item.stash

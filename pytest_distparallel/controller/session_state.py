@@ -6,8 +6,8 @@ from typing import TypeAlias
 
 import pytest
 
-from pytest_distparallel.internals import of_junitxml
-from pytest_distparallel.wire import messages as m
+from pytest_distparallel.compat import of_junitxml
+from pytest_distparallel.protocol import messages as m
 
 SessionNews: TypeAlias = m.JUnitRecord | m.StopRequest
 

@@ -7,7 +7,7 @@ from collections.abc import Sequence
 import pytest
 
 from pytest_distparallel.controller.notices import notify, record_warning
-from pytest_distparallel.controller.replay import as_text, longrepr_of, replacement_sections
+from pytest_distparallel.controller.reports import as_text, longrepr_of, replacement_sections
 from pytest_distparallel.outcomes import REPLACED_FIELD
 from pytest_distparallel.verdict.aftermath import Aftermath
 from pytest_distparallel.verdict.judging import Verdict

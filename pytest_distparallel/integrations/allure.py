@@ -7,9 +7,9 @@ from typing import Any
 
 import pytest
 
+from pytest_distparallel.compat import of_plugins
 from pytest_distparallel.integrations.bookkeepers import ALLURE
 from pytest_distparallel.integrations.couriers import Courier
-from pytest_distparallel.internals import of_plugins
 
 # What `allure.dynamic` can set, and add to.
 _TEXTS = ("name", "description", "descriptionHtml")

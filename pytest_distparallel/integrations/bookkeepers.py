@@ -11,7 +11,7 @@ from typing import Any, TypeVar
 
 import pytest
 
-from pytest_distparallel.internals import of_pytest
+from pytest_distparallel.compat import private_pytest
 
 T = TypeVar("T")
 
@@ -38,7 +38,9 @@ def plugins_of(config: pytest.Config, named: Sequence[str]) -> list[object]:
 def leave_books_to_controller(config: pytest.Config, named: Sequence[str]) -> None:
     """On a rank."""
     if plugins := plugins_of(config, named):
-        of_pytest.remove_hooks(config, lambda hook, plugin: hook in _HOOKS and plugin in plugins)
+        private_pytest.remove_hooks(
+            config, lambda hook, plugin: hook in _HOOKS and plugin in plugins
+        )
 
 
 class Bookkeepers:
@@ -55,7 +57,7 @@ class Bookkeepers:
         self._work: Callable[[], None] | None = None
         self._report: pytest.TestReport | None = None
         if self.plugins:
-            of_pytest.register_hooks(config, self)
+            private_pytest.register_hooks(config, self)
 
     def around(
         self, item: pytest.Item, work: Callable[[], T]

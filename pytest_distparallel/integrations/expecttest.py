@@ -16,9 +16,9 @@ from typing import Any
 
 import pytest
 
-from pytest_distparallel.internals import of_expecttest
+from pytest_distparallel.compat import of_expecttest
+from pytest_distparallel.protocol.messages import Snapshot
 from pytest_distparallel.verdict.records import RankRecord
-from pytest_distparallel.wire.messages import Snapshot
 
 REPORT_FIELD = "distparallel_snapshots"
 

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from dataclasses import dataclass
 
-from pytest_distparallel.internals.of_frameworks import ACCELERATE, USE_CPU, Setup
+from pytest_distparallel.compat.of_frameworks import ACCELERATE, USE_CPU, Setup
 
 
 @dataclass(frozen=True)

@@ -8,7 +8,7 @@ from typing import Any
 
 import pytest
 
-from pytest_distparallel.internals import of_hypothesis
+from pytest_distparallel.compat import of_hypothesis
 
 
 class _Falsified(BaseException):

@@ -7,12 +7,12 @@ from typing import Any
 
 import pytest
 
+from pytest_distparallel.compat import of_plugins, private_pytest
 from pytest_distparallel.integrations.allure import AllureSteps
 from pytest_distparallel.integrations.bookkeepers import ALLURE
 from pytest_distparallel.integrations.couriers import Courier
 from pytest_distparallel.integrations.dependency import DependencyResults
 from pytest_distparallel.integrations.syrupy import SyrupyAssertions
-from pytest_distparallel.internals import of_plugins, of_pytest
 
 _UNTIMED = (
     "pytest-benchmark cannot time a distributed test, as each rank would choose its own "
@@ -38,7 +38,7 @@ def refusal(config: pytest.Config, fixture: pytest.FixtureDef[Any]) -> str | Non
 
 def refusal_of_test(item: pytest.Item) -> str | None:
     """Before any rank is started for it."""
-    fixtures = of_pytest.fixture_definitions(item, "benchmark")
+    fixtures = private_pytest.fixture_definitions(item, "benchmark")
     return refusal(item.config, fixtures[-1]) if fixtures else None
 
 

@@ -8,10 +8,10 @@ from typing import TYPE_CHECKING, Any
 import pluggy
 import pytest
 
+from pytest_distparallel.compat import of_start_up, private_pytest
 from pytest_distparallel.integrations import bookkeepers
-from pytest_distparallel.internals import of_pytest, of_start_up
-from pytest_distparallel.settings import Settings
-from pytest_distparallel.wire.frames import is_users
+from pytest_distparallel.options import Settings
+from pytest_distparallel.protocol.stacks import is_users
 
 if TYPE_CHECKING:
     from pytest_distparallel.world import World
@@ -62,7 +62,7 @@ def finish(
     if has_configured:
         # Ahead of the others, since it may stop a thread that the rank is about to wait for.
         manager.subset_hook_caller("pytest_unconfigure", others)(config=config)
-        of_pytest.remove_hooks(config, lambda h, p: h == "pytest_unconfigure" and p in plugins)
+        private_pytest.remove_hooks(config, lambda h, p: h == "pytest_unconfigure" and p in plugins)
     if session.exitstatus and not status:
         pytest.fail(f"pytest_sessionfinish set the exit status to {session.exitstatus}", False)
 

@@ -12,8 +12,8 @@ from typing import Any, NamedTuple
 
 import pytest
 
+from pytest_distparallel.compat import of_plugins
 from pytest_distparallel.integrations.couriers import Courier
-from pytest_distparallel.internals import of_plugins
 from pytest_distparallel.wording import fold, name_ranks
 
 

@@ -1,6 +1,6 @@
 """Say whether a sharded model computes what the unsharded one does. Needs torch, not pytest."""
 
-from pytest_distparallel.internals import name_check, relied_on
+from pytest_distparallel.compat import name_check, relied_on
 
 # Before the modules that import those names.
 name_check.require(relied_on.PARITY, ImportError)

@@ -11,8 +11,8 @@ from torch import Tensor, nn
 from torch.distributed.fsdp import FSDPModule
 from torch.nn.parallel import DistributedDataParallel
 
-from pytest_distparallel.internals import of_fsdp1
-from pytest_distparallel.internals.of_torch_models import WRAPPED_UNDER, children_of, is_replicated
+from pytest_distparallel.compat import of_fsdp1
+from pytest_distparallel.compat.private_models import WRAPPED_UNDER, children_of, is_replicated
 from pytest_distparallel.parity.conclusion import CannotCompare
 
 Renaming = Mapping[str, str] | Callable[[str], str]

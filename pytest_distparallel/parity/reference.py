@@ -20,7 +20,7 @@ from pytest_distparallel.parity.judging import checks
 from pytest_distparallel.parity.judging.modules import ModuleJudge
 from pytest_distparallel.parity.judging.near_ties import Comparison
 from pytest_distparallel.parity.judging.tensors import Expected, TensorJudge
-from pytest_distparallel.parity.judging.training import TrainingJudge
+from pytest_distparallel.parity.judging.training_run import TrainingJudge
 from pytest_distparallel.parity.names import GRADIENT_NORM, LOSS, Inventory, Model, Names, parts_of
 from pytest_distparallel.parity.protocol import Check, MakeCheck, Terms, conduct
 from pytest_distparallel.parity.sharded.declarations import Shards

@@ -15,7 +15,7 @@ from torch.distributed import ProcessGroup
 from torch.distributed.device_mesh import DeviceMesh
 from torch.overrides import TorchFunctionMode
 
-from pytest_distparallel.internals.of_torch_models import CustomOpDef
+from pytest_distparallel.compat.private_models import CustomOpDef
 from pytest_distparallel.tools.nests import attributes_of, items_of, plain_text, walk
 
 T = TypeVar("T")

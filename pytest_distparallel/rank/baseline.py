@@ -5,7 +5,7 @@ from __future__ import annotations
 from collections.abc import Callable, Iterable, Sequence
 from typing import Any
 
-from pytest_distparallel.internals import of_python
+from pytest_distparallel.compat import private_python
 from pytest_distparallel.rank.switches import Switch
 
 _UNREADABLE = object()
@@ -15,7 +15,7 @@ State = dict[Any, Any]
 
 
 def read_state(switches: Iterable[Switch]) -> State:
-    state: State = of_python.variables()
+    state: State = private_python.variables()
     state.pop(b"PYTEST_CURRENT_TEST", None)
     for switch in switches:
         state[switch.name] = value_of(switch.read)
@@ -61,7 +61,7 @@ class Baseline:
             return None
         for name, value in differences.items():
             if isinstance(name, bytes):
-                of_python.set_variable(name, value)
+                private_python.set_variable(name, value)
         return write_switches([(switch, wanted[switch.name]) for switch in self._switches])
 
 

@@ -7,7 +7,7 @@ from typing import Any, cast
 
 import pytest
 
-from pytest_distparallel.wire import messages as m
+from pytest_distparallel.protocol import messages as m
 
 
 def start_failure(error: BaseException) -> m.StartFailed:

@@ -8,13 +8,13 @@ from collections.abc import Callable, Collection, Iterator
 
 import pytest
 
+from pytest_distparallel.compat import of_frameworks, private_python, private_torch
+from pytest_distparallel.compat.originals import functools, os
+from pytest_distparallel.compat.torch_originals import dist, torch
 from pytest_distparallel.integrations.frameworks import Place, mismatch
-from pytest_distparallel.internals import of_frameworks, of_python, of_torch
-from pytest_distparallel.internals.originals import functools, os
-from pytest_distparallel.internals.torch_originals import dist, torch
-from pytest_distparallel.rule_names import Rule
-from pytest_distparallel.wire.frames import stack_of, users_line
-from pytest_distparallel.wire.specs import RankSpec
+from pytest_distparallel.protocol.specs import RankSpec
+from pytest_distparallel.protocol.stacks import stack_of, users_line
+from pytest_distparallel.verdict.rules.names import Rule
 
 _RULE: Rule = "framework-mismatch"
 
@@ -51,7 +51,7 @@ class Frameworks:
         size = dist.get_world_size() if dist.is_initialized() else self._spec.size
         place = Place(size, self._local_size, self._spec.device_type, self._spec.device_index)
         if found := mismatch(setup, place):
-            site = users_line(stack_of(of_python.frame_at(1)))
+            site = users_line(stack_of(private_python.frame_at(1)))
             line = f"  at {os.path.basename(site.file)}:{site.line}\n" if site else ""
             text = f"{found[0]}\n{line}{found[1]} [{_RULE}]"
             self._failure = self._failure or pytest.fail.Exception(text, pytrace=False)
@@ -80,7 +80,7 @@ _SHARED = Frameworks()
 
 @functools.cache
 def _watch() -> None:
-    of_frameworks.watch(_SHARED, of_torch.hide_from_compiler)
+    of_frameworks.watch(_SHARED, private_torch.hide_from_compiler)
 
 
 def bring_into_world(spec: RankSpec) -> Frameworks:

@@ -5,8 +5,8 @@ from __future__ import annotations
 from collections.abc import Sequence
 from dataclasses import dataclass, field
 
-from pytest_distparallel.internals import of_python, of_torch
-from pytest_distparallel.internals.originals import sys, threading
+from pytest_distparallel.compat import private_python, private_torch
+from pytest_distparallel.compat.originals import sys, threading
 from pytest_distparallel.rank.baseline import Baseline, State, changes_between, read_state
 from pytest_distparallel.rank.switches import Switch
 
@@ -30,9 +30,9 @@ class ImportEffects:
         self._kept: list[_Import] = []
         # Those that imports have started.
         self.threads: set[threading.Thread] = set()
-        of_torch.hide_from_compiler(ImportEffects._begin)
-        of_torch.hide_from_compiler(ImportEffects._end)
-        of_python.watch_imports(self._begin, self._end)
+        private_torch.hide_from_compiler(ImportEffects._begin)
+        private_torch.hide_from_compiler(ImportEffects._end)
+        private_python.watch_imports(self._begin, self._end)
 
     def drop_those_of_removed_modules(self) -> None:
         """Also of imports that failed. The next import of such a module runs it again."""
@@ -46,7 +46,7 @@ class ImportEffects:
         if thread not in self._under_way:
             # On another thread, many switches are that thread's own, and some would start a device.
             switches = self._switches if thread == self._main else []
-            before = read_state(switches), of_python.listed_threads()
+            before = read_state(switches), private_python.listed_threads()
             self._under_way[thread] = _Import(switches, *before)
         self._under_way[thread].modules.append(module)
         self._under_way[thread].depth += 1
@@ -58,7 +58,7 @@ class ImportEffects:
         if done.depth:
             return
         del self._under_way[thread]
-        self.threads |= of_python.listed_threads() - done.threads_before
+        self.threads |= private_python.listed_threads() - done.threads_before
         before = done.state_before
         changes = changes_between(before, read_state(done.switches))
         # What the test had changed already is still the test's, or its value would leak.

@@ -8,8 +8,8 @@ import unittest
 from collections.abc import Callable, Iterator
 from typing import Any
 
-from pytest_distparallel.internals.originals import os, signal
-from pytest_distparallel.wire import lifetime
+from pytest_distparallel.compat.originals import os, signal
+from pytest_distparallel.protocol import lifetime
 
 
 class CutShort(Exception):

@@ -4,14 +4,14 @@ from __future__ import annotations
 
 from collections.abc import Callable
 
-from pytest_distparallel.internals import of_python, of_torch
-from pytest_distparallel.wire.messages import Importing
+from pytest_distparallel.compat import private_python, private_torch
+from pytest_distparallel.protocol.messages import Importing
 
 # Only modules that are known to start no thread and to change no switch when imported.
 _WORTH_PRELOADING = frozenset(
     {
         "sympy",
-        of_torch.COMPILER_MODULE,
+        private_torch.COMPILER_MODULE,
         "torch.distributed.checkpoint",
         "torch.distributed.fsdp",
         "torch.distributed.pipelining",
@@ -27,4 +27,4 @@ def announce_to(send: Callable[[Importing], None]) -> None:
         if module in _WORTH_PRELOADING:
             send(Importing(module))
 
-    of_python.watch_imports(announce)
+    private_python.watch_imports(announce)

@@ -7,13 +7,13 @@ from collections.abc import Iterable
 from contextlib import suppress
 from dataclasses import astuple, dataclass
 
-from pytest_distparallel.internals import of_exits, of_python
-from pytest_distparallel.internals.originals import ctypes, faulthandler, os, signal, sys
-from pytest_distparallel.wire import lifetime
-from pytest_distparallel.wire.channel import Channel
-from pytest_distparallel.wire.codec import Message, encode_in_run
-from pytest_distparallel.wire.messages import Input, NeedInput, Unwind
-from pytest_distparallel.wire.specs import RankSpec
+from pytest_distparallel.compat import of_exits, private_python
+from pytest_distparallel.compat.originals import ctypes, faulthandler, os, signal, sys
+from pytest_distparallel.protocol import lifetime
+from pytest_distparallel.protocol.channel import Channel
+from pytest_distparallel.protocol.codec import Message, encode_in_run
+from pytest_distparallel.protocol.messages import Input, NeedInput, Unwind
+from pytest_distparallel.protocol.specs import RankSpec
 
 _libc = ctypes.CDLL(None)
 
@@ -60,7 +60,7 @@ class Link:
     def end_if_child(self, error: BaseException | None) -> None:
         """A child that the test forked, and that has run on into pytest, must not report."""
         if self.is_in_child:
-            of_python.exit_at_once(of_python.status_for(error))
+            private_python.exit_at_once(private_python.status_for(error))
 
     def flush_output(self) -> None:
         """Push out what went to the original stdout, or to C's, so that its test gets it."""
@@ -84,7 +84,7 @@ class Link:
             for descriptor in (1, 2)
         )
         self.stdin = _DebuggerInput(self)
-        of_python.replace_streams(self.stdin, stdout, stderr)
+        private_python.replace_streams(self.stdin, stdout, stderr)
 
     def catch_crashes(self) -> None:
         """Have every way of dying that allows it leave a Python stack behind."""
@@ -141,7 +141,7 @@ class _DebuggerInput(io.TextIOBase):
         self._link = link
 
     def readline(self, size: int | None = -1) -> str:  # type: ignore[override]
-        if of_python.frame_at(1).f_globals.get("__name__") not in ("cmd", "pdb", "code"):
+        if private_python.frame_at(1).f_globals.get("__name__") not in ("cmd", "pdb", "code"):
             self.read()
         self._link.send(NeedInput())
         answer = self._link.commands.receive(leaving=(Unwind,))

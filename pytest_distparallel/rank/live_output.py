@@ -8,10 +8,10 @@ from collections.abc import Callable, Sequence
 
 import pytest
 
-from pytest_distparallel.internals import of_pytest, of_pytest_logs
-from pytest_distparallel.internals.originals import functools
+from pytest_distparallel.compat import of_pytest_logs, private_pytest
+from pytest_distparallel.compat.originals import functools
+from pytest_distparallel.protocol.messages import Logged, Shown
 from pytest_distparallel.rank.link import Link
-from pytest_distparallel.wire.messages import Logged, Shown
 
 
 def forward(
@@ -29,7 +29,7 @@ def forward(
     for log in logs:
         stack.enter_context(of_pytest_logs.divert_log(config, log, functools.partial(send, log)))
     if config.getoption("setupshow", False):
-        of_pytest.redirect_terminal(config, _Terminal(link))
+        private_pytest.redirect_terminal(config, _Terminal(link))
     return stack
 
 

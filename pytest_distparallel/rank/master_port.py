@@ -20,9 +20,9 @@ from datetime import timedelta
 
 import torch.distributed as dist
 
-from pytest_distparallel.internals import of_start_up, of_torch
-from pytest_distparallel.wire import ports
-from pytest_distparallel.wire.specs import RankSpec
+from pytest_distparallel.compat import of_start_up, private_torch
+from pytest_distparallel.protocol import ports
+from pytest_distparallel.protocol.specs import RankSpec
 
 # The controller owns every deadline, and a rank at a debugger's prompt keeps its peers waiting.
 PATIENCE = timedelta(days=1)
@@ -97,7 +97,7 @@ _masters: list[_Master] = []
 def provide(spec: RankSpec, listener: int) -> None:
     """From now on, bare initialisations use the world's store."""
     if not _masters and spec.checks != "off":
-        of_torch.intercept_rendezvous(lambda port, size: _masters[-1].store_at(port, size))
+        private_torch.intercept_rendezvous(lambda port, size: _masters[-1].store_at(port, size))
         of_start_up.watch_tcp_stores(lambda port: _masters[-1].before_store(port))
     if not _masters or _masters[-1].spec is not spec:
         _masters.append(_Master(spec, listener))

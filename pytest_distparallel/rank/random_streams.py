@@ -11,7 +11,7 @@ from typing import Any
 
 import pytest
 
-from pytest_distparallel.internals.torch_originals import torch
+from pytest_distparallel.compat.torch_originals import torch
 from pytest_distparallel.rank import seeds
 from pytest_distparallel.rank.baseline import value_of, write_switches
 from pytest_distparallel.rank.switches import random_switches

@@ -7,12 +7,18 @@ from typing import Any
 
 import pytest
 
-from pytest_distparallel.internals import name_check, of_dtensor, of_python, of_torch, relied_on
-from pytest_distparallel.internals.torch_originals import dist, torch
+from pytest_distparallel.comms.threads import active_threads
+from pytest_distparallel.compat import (
+    name_check,
+    of_dtensor,
+    private_python,
+    private_torch,
+    relied_on,
+)
+from pytest_distparallel.compat.torch_originals import dist, torch
 from pytest_distparallel.rank.baseline import Baseline, changes_between, read_state
 from pytest_distparallel.rank.import_effects import ImportEffects
 from pytest_distparallel.rank.switches import all_switches
-from pytest_distparallel.rank.threads import active_threads
 
 # Groups are never destroyed, as meshes cache them. Each costs descriptors and threads.
 _MAX_LEAKED_GROUPS = 32
@@ -25,10 +31,10 @@ class Reset:
         self._switches = list(all_switches(device))
         self._baseline = Baseline(self._switches)
         self._imports = ImportEffects(self._baseline, self._switches)
-        self._known_threads = of_python.listed_threads()
+        self._known_threads = private_python.listed_threads()
         self._device = device
         self._groups = self._group_timeouts()
-        self._group_seeds = of_torch.group_name_seeds()
+        self._group_seeds = private_torch.group_name_seeds()
         self._leaked_groups = 0
         self._made_mesh = False
         self._knows_dtensor = not name_check.problems(relied_on.DTENSOR)
@@ -44,11 +50,11 @@ class Reset:
         __tracebackhide__ = True
         if request.scope == "function":
             return (yield)
-        before, threads = read_state(self._switches), of_python.listed_threads()
+        before, threads = read_state(self._switches), private_python.listed_threads()
         try:
             return (yield)
         finally:
-            self._known_threads |= of_python.listed_threads() - threads
+            self._known_threads |= private_python.listed_threads() - threads
             self._baseline.keep(fixturedef, changes_between(before, read_state(self._switches)))
 
     def pytest_fixture_post_finalizer(self, fixturedef: pytest.FixtureDef[Any]) -> None:
@@ -62,26 +68,26 @@ class Reset:
             return "a group was destroyed, or its timeout changed"
         if self._leaked_groups > _MAX_LEAKED_GROUPS:
             return "too many groups were made"
-        if of_torch.groups_in_a_batch():
+        if private_torch.groups_in_a_batch():
             return "a batch of calls was left open"
         if set(active_threads()) - self._known_threads - self._imports.threads:
             return "a thread is still running"
         if not self._knows_dtensor and of_dtensor.is_loaded():
             return "DTensor's caches cannot be cleared on this torch"
-        made_group = self._group_seeds != of_torch.group_name_seeds()
+        made_group = self._group_seeds != private_torch.group_name_seeds()
         has_masks = self._masks is not None and self._masks.any_left_over()
         if has_masks or self._made_mesh or made_group:
-            self._made_mesh, self._group_seeds = False, of_torch.group_name_seeds()
+            self._made_mesh, self._group_seeds = False, private_torch.group_name_seeds()
             self._clear_sharding_caches()
         of_dtensor.forget_sharded_rng()
-        if of_torch.has_compiled():
+        if private_torch.has_compiled():
             torch.compiler.reset()
         self._imports.drop_those_of_removed_modules()
         return self._baseline.restore()
 
     def _group_timeouts(self) -> dict[dist.ProcessGroup, float | None]:
-        groups = of_torch.live_groups()
-        return {group: of_torch.group_timeout(group, self._device.type) for group in groups}
+        groups = private_torch.live_groups()
+        return {group: private_torch.group_timeout(group, self._device.type) for group in groups}
 
     def _before_new_mesh(self) -> None:
         """DTensor's caches take equal meshes for one, and would hand a test another's mesh.
@@ -103,4 +109,4 @@ class Reset:
         clear_all()
         # Each thread has caches of its own.
         if caches and self._device.type != "cpu":
-            of_torch.run_on_backward_thread(self._device, clear_all)
+            private_torch.run_on_backward_thread(self._device, clear_all)

@@ -10,7 +10,7 @@ from __future__ import annotations
 import contextlib
 from collections.abc import Iterator
 
-from pytest_distparallel.internals.originals import os
+from pytest_distparallel.compat.originals import os
 
 
 @contextlib.contextmanager

@@ -6,12 +6,11 @@ from collections.abc import Collection
 
 import pytest
 
+from pytest_distparallel.compat.torch_originals import torch
 from pytest_distparallel.integrations import randomly
-from pytest_distparallel.internals.torch_originals import torch
-from pytest_distparallel.rank import seeds
+from pytest_distparallel.protocol.specs import RankSpec
+from pytest_distparallel.rank import seeds, variation
 from pytest_distparallel.rank.random_streams import RandomStreams
-from pytest_distparallel.wire import variations
-from pytest_distparallel.wire.specs import RankSpec
 
 
 class Seeding:
@@ -24,12 +23,12 @@ class Seeding:
             randomly.differ_by_rank(config, spec.rank)
         else:
             randomly.leave_seeds_alone(config)
-        value = variations.random_seed(spec.variation, spec.rank)
+        value = variation.random_seed(spec.variation, spec.rank)
         ours = seeds.seed_the_rest(value, seeded, device)
         self.watch_draws_from(value)
 
         def seed_for(fixture: object) -> int:
-            return variations.random_seed((spec.variation, fixture), spec.rank)
+            return variation.random_seed((spec.variation, fixture), spec.rank)
 
         self.streams = RandomStreams(device, ours, seed_for) if spec.reset_between_tests else None
 

@@ -4,10 +4,10 @@ from __future__ import annotations
 
 import pytest
 
-from pytest_distparallel.internals import of_junitxml
+from pytest_distparallel.compat import of_junitxml
+from pytest_distparallel.protocol import messages as m
+from pytest_distparallel.protocol.values import text_of
 from pytest_distparallel.rank.link import Link
-from pytest_distparallel.wire import messages as m
-from pytest_distparallel.wire.values import text_of
 
 
 class SessionState:

@@ -16,12 +16,12 @@ from collections.abc import Callable, Iterator, Sequence
 from types import FunctionType, GeneratorType, ModuleType
 from typing import Any, NoReturn
 
-from pytest_distparallel.internals import of_collection, of_python, of_shutdown
-from pytest_distparallel.internals.originals import gc, os, sys, threading
+from pytest_distparallel.compat import of_collection, of_shutdown, private_python
+from pytest_distparallel.compat.originals import gc, os, sys, threading
+from pytest_distparallel.protocol import messages as m
+from pytest_distparallel.protocol.stacks import is_users
 from pytest_distparallel.rank import user_code
 from pytest_distparallel.rank.link import Link
-from pytest_distparallel.wire import messages as m
-from pytest_distparallel.wire.frames import is_users
 
 Handler = tuple[Callable[..., object], tuple[object, ...], dict[str, object]]
 
@@ -104,7 +104,7 @@ class Shutdown:
         sys.addaudithook(audit)
 
     def join_threads(self) -> None:
-        others = [t for t in of_python.listed_threads() if t.ident != threading.get_ident()]
+        others = [t for t in private_python.listed_threads() if t.ident != threading.get_ident()]
         names = sorted(f'"{thread.name}"' for thread in others if not thread.daemon)
         if names and not self._is_sudden:
             self.link.send(m.Closing(f"the thread{'s' * (len(names) > 1)} {', '.join(names)}"))
@@ -114,7 +114,7 @@ class Shutdown:
         if self._is_sudden:
             return
         self.join_threads()
-        of_python.restart_warning_filters()
+        private_python.restart_warning_filters()
         of_shutdown.report_late_errors_to(self._warn)
         for finalizer in self._inherited_finalizers:
             finalizer.detach()
@@ -142,7 +142,7 @@ class Shutdown:
         if is_thorough:
             of_shutdown.finalise_everything(status)
         of_shutdown.flush_native_files()
-        of_python.exit_at_once(status)
+        private_python.exit_at_once(status)
 
     def _note_native_handler(self, _caller: object) -> None:
         self._has_native_handler = True

@@ -11,11 +11,11 @@ from typing import Any
 import numpy.random
 
 from pytest_distparallel import devices
-from pytest_distparallel.internals import of_accelerate, of_torch
-from pytest_distparallel.internals.originals import copy_of, ctypes, functools, os
-from pytest_distparallel.internals.torch_originals import dist, torch
+from pytest_distparallel.comms.device_calls import aimed_at
+from pytest_distparallel.compat import of_accelerate, private_torch
+from pytest_distparallel.compat.originals import copy_of, ctypes, functools, os
+from pytest_distparallel.compat.torch_originals import dist, torch
 from pytest_distparallel.rank import master_port, seeds
-from pytest_distparallel.rank.device_calls import aimed_at
 
 # 624 words and a position.
 _MERSENNE_STATE_BYTES = 625 * 4
@@ -32,8 +32,8 @@ class Switch:
 
 def all_switches(device: torch.device) -> Iterator[Switch]:
     # First, because a default device or a leftover mode affects the tensors that others make.
-    yield Switch("the default device", of_torch.default_device, torch.set_default_device)
-    yield Switch("a torch mode or mesh context", of_torch.entered_modes)
+    yield Switch("the default device", private_torch.default_device, torch.set_default_device)
+    yield Switch("a torch mode or mesh context", private_torch.entered_modes)
     yield Switch("inference mode", torch.is_inference_mode_enabled)
     yield Switch("the default dtype", torch.get_default_dtype, torch.set_default_dtype)
     yield Switch("grad mode", torch.is_grad_enabled, torch.set_grad_enabled)
@@ -46,7 +46,7 @@ def all_switches(device: torch.device) -> Iterator[Switch]:
         "matmul precision", torch.get_float32_matmul_precision, torch.set_float32_matmul_precision
     )
     yield Switch("the distributed debug level", dist.get_debug_level, dist.set_debug_level)
-    yield Switch("print options", of_torch.print_options().copy, _set_print_options)
+    yield Switch("print options", private_torch.print_options().copy, _set_print_options)
     for kind in filter(torch.amp.is_autocast_available, {"cpu", device.type}):
         yield Switch(f"autocast on {kind}", functools.partial(torch.is_autocast_enabled, kind))
     yield from _accelerator_switches(device)
@@ -59,8 +59,8 @@ def all_switches(device: torch.device) -> Iterator[Switch]:
 
 
 def _set_print_options(options: dict[str, Any]) -> None:
-    of_torch.print_options().clear()
-    of_torch.print_options().update(options)
+    private_torch.print_options().clear()
+    private_torch.print_options().update(options)
 
 
 def _attribute(name: str, owner: object, attribute: str) -> Switch:

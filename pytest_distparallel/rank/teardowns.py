@@ -8,9 +8,9 @@ from typing import Any
 
 import pytest
 
-from pytest_distparallel.internals import of_pytest
+from pytest_distparallel.compat import private_pytest
+from pytest_distparallel.protocol.messages import Holding
 from pytest_distparallel.rank.link import Link
-from pytest_distparallel.wire.messages import Holding
 
 
 class Teardowns:
@@ -42,4 +42,4 @@ class Teardowns:
 def _may_tear_down(fixture: pytest.FixtureDef[Any]) -> bool:
     """By going on after its `yield`, or through `request.addfinalizer`."""
     can = inspect.isgeneratorfunction(fixture.func) or "request" in fixture.argnames
-    return can and not of_pytest.is_pytests_own(fixture)
+    return can and not private_pytest.is_pytests_own(fixture)

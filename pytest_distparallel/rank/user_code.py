@@ -8,10 +8,10 @@ import sys
 from fnmatch import fnmatch
 from types import ModuleType
 
+from pytest_distparallel.compat.of_collection import namespace_of
 from pytest_distparallel.devices import VENDORS_PACKAGES
-from pytest_distparallel.internals.of_collection import namespace_of
-from pytest_distparallel.wire import lifetime
-from pytest_distparallel.wire.frames import is_users
+from pytest_distparallel.protocol import lifetime
+from pytest_distparallel.protocol.stacks import is_users
 
 _SYSTEM = ("/lib/", "/lib64/", "/usr/", "/opt/")
 _TEST_FILES = ("conftest.py", "test_*.py", "*_test.py")

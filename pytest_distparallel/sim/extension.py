@@ -6,7 +6,7 @@ import sys
 from pathlib import Path
 from typing import Any
 
-from pytest_distparallel.internals import of_torch_porting
+from pytest_distparallel.compat import of_torch_porting
 from pytest_distparallel.sim.building import MODULE, Unavailable
 
 

@@ -7,7 +7,7 @@ from collections.abc import Callable
 from datetime import timedelta
 from typing import Any
 
-from pytest_distparallel.internals import name_check, of_torch_porting, relied_on
+from pytest_distparallel.compat import name_check, of_torch_porting, relied_on
 from pytest_distparallel.sim import building
 from pytest_distparallel.sim.extension import extension, import_from, is_imported
 

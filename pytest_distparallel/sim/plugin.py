@@ -7,7 +7,7 @@ from typing import TYPE_CHECKING
 
 import pytest
 
-from pytest_distparallel.internals import of_pytest
+from pytest_distparallel.compat import private_pytest
 
 if TYPE_CHECKING:
     from pytest_distparallel import Device, World
@@ -23,7 +23,7 @@ def pytest_distparallel_load_device(name: str, config: pytest.Config) -> Device 
     from pytest_distparallel.sim.loading import load
 
     def announce(line: str) -> None:
-        with of_pytest.uncaptured(config):
+        with private_pytest.uncaptured(config):
             print(f"distparallel: {line}", file=sys.stdout, flush=True)
 
     try:

@@ -17,7 +17,7 @@ import torch.distributed as dist
 from torch import Tensor, nn
 from torch.distributed.tensor import DTensor
 
-from pytest_distparallel.internals import of_fsdp1
+from pytest_distparallel.compat import of_fsdp1
 from pytest_distparallel.tools.nests import (
     Node,
     attributes_of,

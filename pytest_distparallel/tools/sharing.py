@@ -15,7 +15,7 @@ import torch
 import torch.distributed as dist
 from torch import Tensor
 
-from pytest_distparallel.tools.recording import unrecorded
+from pytest_distparallel.tools.record import unrecorded
 from pytest_distparallel.wording import fold, name_ranks
 
 T = TypeVar("T")

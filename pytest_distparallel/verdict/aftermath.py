@@ -6,14 +6,14 @@ from collections.abc import Collection, Iterable, Mapping, Sequence
 from dataclasses import dataclass, replace
 
 from pytest_distparallel.outcomes import Fault
-from pytest_distparallel.verdict.activities import Narrator
+from pytest_distparallel.protocol.messages import Expectation, Warned
+from pytest_distparallel.protocol.stacks import users_line
 from pytest_distparallel.verdict.blame import blanket_excuse, excuse_for
-from pytest_distparallel.verdict.diagnosis import tell_deaths
+from pytest_distparallel.verdict.explain.failure import tell_deaths
+from pytest_distparallel.verdict.explain.longrepr import LongRepr
+from pytest_distparallel.verdict.explain.narrator import Narrator
 from pytest_distparallel.verdict.judging import Verdict, judge
-from pytest_distparallel.verdict.longrepr import LongRepr
 from pytest_distparallel.verdict.records import Ending, RankRecord, warnings_of
-from pytest_distparallel.wire.frames import users_line
-from pytest_distparallel.wire.messages import Expectation, Warned
 from pytest_distparallel.wording import describe_exit, fold, name_ranks
 
 

@@ -5,11 +5,11 @@ from __future__ import annotations
 from collections.abc import Collection, Iterable, Mapping, Sequence
 from dataclasses import dataclass, replace
 
+from pytest_distparallel.protocol import lanes
+from pytest_distparallel.protocol.calls import Operation, Tally
+from pytest_distparallel.protocol.messages import Exited, Expectation, PhaseResult
 from pytest_distparallel.verdict.pairing import calls_made, unpaired_lanes
 from pytest_distparallel.verdict.records import Ending, RankRecord, Results
-from pytest_distparallel.wire import lanes
-from pytest_distparallel.wire.calls import Operation, Tally
-from pytest_distparallel.wire.messages import Exited, Expectation, PhaseResult
 
 
 @dataclass(frozen=True)

@@ -5,10 +5,10 @@ from __future__ import annotations
 import math
 from collections.abc import Mapping, Sequence
 
+from pytest_distparallel.protocol import lanes
+from pytest_distparallel.protocol.calls import Operation
+from pytest_distparallel.protocol.messages import Position
 from pytest_distparallel.verdict.pairing import calls_made, is_comparable, unclaimed_sends
-from pytest_distparallel.wire import lanes
-from pytest_distparallel.wire.calls import Operation
-from pytest_distparallel.wire.messages import Position
 
 
 class _Simulation:

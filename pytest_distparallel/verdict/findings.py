@@ -5,9 +5,9 @@ from __future__ import annotations
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
 
-from pytest_distparallel.rule_names import Rule
-from pytest_distparallel.wire.calls import Operation
-from pytest_distparallel.wire.frames import Frame
+from pytest_distparallel.protocol.calls import Operation
+from pytest_distparallel.protocol.stacks import Frame
+from pytest_distparallel.verdict.rules.names import Rule
 
 
 @dataclass(frozen=True)

@@ -7,12 +7,12 @@ from dataclasses import dataclass, replace
 from typing import Any
 
 from pytest_distparallel.outcomes import Fault, WrongResult
+from pytest_distparallel.protocol.messages import Expectation, PhaseOutcome, PhaseResult, Snapshot
 from pytest_distparallel.verdict import blame
-from pytest_distparallel.verdict.activities import Narrator, skip_reason
-from pytest_distparallel.verdict.diagnosis import explain, explain_start, tell_leftovers
-from pytest_distparallel.verdict.longrepr import LongRepr, message_of
+from pytest_distparallel.verdict.explain.failure import explain, explain_start, tell_leftovers
+from pytest_distparallel.verdict.explain.longrepr import LongRepr, message_of
+from pytest_distparallel.verdict.explain.narrator import Narrator, skip_reason
 from pytest_distparallel.verdict.records import Ending, RankRecord, Results
-from pytest_distparallel.wire.messages import Expectation, PhaseOutcome, PhaseResult, Snapshot
 from pytest_distparallel.wording import DEADLOCK, count, describe_exit, fold, name_ranks
 
 

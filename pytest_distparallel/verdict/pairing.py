@@ -4,9 +4,9 @@ from __future__ import annotations
 
 from collections.abc import Iterable, Mapping
 
-from pytest_distparallel.wire import lanes
-from pytest_distparallel.wire.calls import Operation, Tally
-from pytest_distparallel.wire.messages import Position
+from pytest_distparallel.protocol import lanes
+from pytest_distparallel.protocol.calls import Operation, Tally
+from pytest_distparallel.protocol.messages import Position
 
 
 def calls_made(tallies: Mapping[int, Tally], rank: int, lane: str) -> int:

@@ -7,11 +7,11 @@ from dataclasses import dataclass, field, replace
 from functools import cached_property
 from typing import Literal
 
+from pytest_distparallel.protocol import messages as m
+from pytest_distparallel.protocol.calls import Operation, Race, Tally
+from pytest_distparallel.protocol.codec import Message
+from pytest_distparallel.protocol.history import History
 from pytest_distparallel.verdict.findings import Breach
-from pytest_distparallel.wire import messages as m
-from pytest_distparallel.wire.calls import Operation, Race, Tally
-from pytest_distparallel.wire.codec import Message
-from pytest_distparallel.wire.history import History
 from pytest_distparallel.wording import name_ranks
 
 _RECENT_CALLS = 1024

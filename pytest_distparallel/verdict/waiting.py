@@ -6,11 +6,12 @@ import math
 from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass, field, replace
 
-from pytest_distparallel.verdict import blame, deadlock, departures, patience, standstill
+from pytest_distparallel.protocol import messages as m
+from pytest_distparallel.verdict import blame, deadlock, may_die, progress
+from pytest_distparallel.verdict.explain import stall
 from pytest_distparallel.verdict.findings import Breach
 from pytest_distparallel.verdict.records import Ending, RankRecord
 from pytest_distparallel.verdict.rules.checking import breaches_in
-from pytest_distparallel.wire import messages as m
 
 _LONGEST_SLEEP = 0.2
 _SHORTEST_SLEEP = 0.02
@@ -118,7 +119,7 @@ class Run:
                 )
                 for r in records
             ]
-        return departures.among_survivors(records, self.departed)
+        return may_die.among_survivors(records, self.departed)
 
     def breaches(self) -> list[Breach]:
         everyone = sorted((*self.records, *self.departed), key=lambda record: record.rank)
@@ -161,9 +162,9 @@ def hear(run: Run, events: Iterable[m.FromRank], clock: Clock) -> Run:
             records[rank] = records[rank].hearing(message)
             if isinstance(message, m.TimeLimit) and not run.limits.test_timeout:
                 records[rank] = replace(records[rank], timed_from=clock.elapsed)
-            if isinstance(message, m.Position) and standstill.has_busy_child(message):
+            if isinstance(message, m.Position) and stall.has_busy_child(message):
                 run = replace(run, child_worked_at=clock.elapsed)
-    if run.may_die and (dead := departures.departing(list(records.values()), run.may_die)):
+    if run.may_die and (dead := may_die.departing(list(records.values()), run.may_die)):
         departed = (*run.departed, *(records.pop(record.rank) for record in dead))
         run = replace(run, departed=departed, standstill=None)
     return replace(run, records=tuple(records.values()), unanswered=unanswered, clock=clock)
@@ -182,7 +183,7 @@ def _wait(run: Run) -> Step:
     if asking := [r.rank for r in run.records if r.needs_input and not r.exited]:
         return _serve_debugger(run, asking)
     now = run.clock.elapsed
-    tearing_down = [r for r in run.records if patience.is_tearing_down(r, run.order)]
+    tearing_down = [r for r in run.records if progress.is_tearing_down(r, run.order)]
     if any(record.ended_badly for record in run.records):
         grace, since = _grace(run), None if tearing_down else run.settled_at
         run = replace(
@@ -197,7 +198,7 @@ def _wait(run: Run) -> Step:
     has_deadline = run.settled_at is None or (tearing_down and ending_for > _TEARDOWN_GRACE)
     if has_deadline and (deadline := _passed_deadline(run)):
         return _end(run, Ending("deadline", deadline))
-    is_slow = is_ending and ending_for > patience.NOTICE_AFTER
+    is_slow = is_ending and ending_for > progress.NOTICE_AFTER
     if is_slow and tearing_down and not run.has_told_of_teardown:
         told = _sleep(replace(run, has_told_of_teardown=True), 0)
         return replace(told, slow_teardowns=tearing_down)
@@ -222,7 +223,7 @@ def _watch_quiet(run: Run) -> Step | None:
     silent = {r.rank for r in run.records if not (r.position and r.position.detailed)}
     records = [replace(r, position=None) if r.rank in silent else r for r in run.evidence]
     # Any peer may be waiting for that child's rank: a wait for a lock or a file cannot be seen.
-    if now - run.child_worked_at < QUIET_PATIENCE or not standstill.looks_stuck(records):
+    if now - run.child_worked_at < QUIET_PATIENCE or not stall.looks_stuck(records):
         # The signs are kept, since none is noted while a rank owes an answer.
         unchanged = dict.fromkeys(run.unchanged, now)
         return _sleep(replace(run, asked_why_at=None, unchanged=unchanged), 0)

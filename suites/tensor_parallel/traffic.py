@@ -12,7 +12,7 @@ from contextlib import contextmanager
 import torch.distributed as dist
 
 from pytest_distparallel import World
-from pytest_distparallel.tools.recording import recording
+from pytest_distparallel.tools.record import recording
 
 _SHORT_NAMES = {
     "all_gather_into_tensor": "all_gather",

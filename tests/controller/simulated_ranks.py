@@ -8,8 +8,8 @@ from types import SimpleNamespace
 
 from endings import GROUPS, Script, covers
 
-from pytest_distparallel.wire import messages as m
-from pytest_distparallel.wire.calls import Operation, Tally
+from pytest_distparallel.protocol import messages as m
+from pytest_distparallel.protocol.calls import Operation, Tally
 
 DEADLINE = 8
 RAISED = {

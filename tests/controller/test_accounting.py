@@ -13,12 +13,12 @@ import endings
 import pytest
 from simulated_ranks import DEADLINE, SimulatedHosts, expectation, supply_of
 
-from pytest_distparallel.controller.planning import Kind, Plan
+from pytest_distparallel.controller.plan import Kind, Plan
 from pytest_distparallel.controller.pool import new_run_id
-from pytest_distparallel.controller.pools import Pools, Work
-from pytest_distparallel.verdict.activities import Narrator
+from pytest_distparallel.controller.schedule import Pools, Work
+from pytest_distparallel.protocol.messages import RunTest
+from pytest_distparallel.verdict.explain.narrator import Narrator
 from pytest_distparallel.verdict.waiting import Limits
-from pytest_distparallel.wire.messages import RunTest
 
 CASES = int(os.environ.get("CASES", 3000))
 PARTS = 4

@@ -4,7 +4,7 @@ import pytest
 import torch.distributed as dist
 from needs import IS_NCCL_REWRITTEN, needs_sim
 
-from pytest_distparallel.reports import report
+from pytest_distparallel.results import report
 from pytest_distparallel.suites.collectives.sweep import refusal_in
 
 FLOAT8 = "FP8 reduction support begins with sm90 capable devices."

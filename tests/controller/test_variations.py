@@ -5,10 +5,10 @@ import re
 import pytest
 from inner_run import TWO_TEMPLATES, Project
 
-from pytest_distparallel.wire import variations
+from pytest_distparallel.rank import variation
 
 OPTIONS = "--dist-device=cpu", "--dist-world-size=2", "--dist-stall=0.2"
-RUNS = variations.HASH_ORDERS + 1
+RUNS = variation.HASH_ORDERS + 1
 
 
 def draws(project):
@@ -48,7 +48,7 @@ def test_each_mistake_fails_once_and_each_twin_passes(varied):
 def test_ranks_and_variations_all_differ(varied):
     _, _, (first, second) = varied
     assert len(first) == len(second) == RUNS
-    assert len({hashed for _, hashed, _ in first + second}) == 2 * variations.HASH_ORDERS
+    assert len({hashed for _, hashed, _ in first + second}) == 2 * variation.HASH_ORDERS
     assert len({drawn for _, _, drawn in first + second}) == 2 * RUNS
 
 
@@ -56,13 +56,13 @@ def test_a_rank_is_held_up_around_its_call(varied):
     project, _, _ = varied
     for rank in (0, 1):
         taken = map(float, (project.folder / f"seconds{rank}").read_text().split())
-        for seed, seconds in zip(variations.seeds(3, RUNS), taken, strict=True):
-            assert seconds >= sum(variations.delay(seed, rank, 2, place) for place in (1, 2))
+        for seed, seconds in zip(variation.seeds(3, RUNS), taken, strict=True):
+            assert seconds >= sum(variation.delay(seed, rank, 2, place) for place in (1, 2))
 
 
 def test_a_seed_repeats_its_variation_by_itself(varied):
     project, _, before = varied
-    seed = variations.seeds(3, RUNS)[-1]
+    seed = variation.seeds(3, RUNS)[-1]
     assert project.run(*OPTIONS, f"--dist-seed={seed}", "-k", "test_record").status == 0
     assert draws(project) == [rank[-1:] for rank in before]
 
@@ -105,10 +105,10 @@ def test_a_fork_cannot_vary(project):
 @pytest.mark.parametrize("first", [0, 7, 10**30])
 def test_each_rank_is_the_slow_one_in_turn_and_delays_are_bounded(first):
     def delays(seed, rank, places):
-        return sum(variations.delay(seed, rank, 4, place) for place in range(places))
+        return sum(variation.delay(seed, rank, 4, place) for place in range(places))
 
-    seeds = variations.seeds(first, 4)
+    seeds = variation.seeds(first, 4)
     slowest = {max(range(4), key=lambda rank: delays(seed, rank, 8)) for seed in seeds}
     assert slowest == {0, 1, 2, 3}
     assert delays(first, 0, 10_000) < 1.2
-    assert all(0 < variations.hash_seed(seed, 255) < 2**32 for seed in seeds)
+    assert all(0 < variation.hash_seed(seed, 255) < 2**32 for seed in seeds)

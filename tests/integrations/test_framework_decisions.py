@@ -4,8 +4,8 @@ from dataclasses import replace
 
 import pytest
 
+from pytest_distparallel.compat.of_frameworks import ACCELERATE, LIGHTNING, Setup
 from pytest_distparallel.integrations.frameworks import Place, mismatch
-from pytest_distparallel.internals.of_frameworks import ACCELERATE, LIGHTNING, Setup
 
 CPU, GPU = Place(4, 4, "cpu", None), Place(4, 2, "cuda", 1)
 JOINED = Setup(LIGHTNING, 4, "cuda", 1)

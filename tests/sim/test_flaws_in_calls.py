@@ -5,9 +5,9 @@ import itertools
 import pytest
 import torch
 
-from pytest_distparallel.internals.of_torch_operators import c10d_operators
-from pytest_distparallel.rank.comms.buffers import buffers_of
-from pytest_distparallel.rank.comms.layouts import is_packed, layouts
+from pytest_distparallel.comms.buffers import buffers_of
+from pytest_distparallel.comms.layouts import is_packed, layouts
+from pytest_distparallel.comms.operators import c10d_operators
 
 PLAIN, WHOLE = torch.ones(2, 3, 4, 5), torch.ones(4, 3, 4, 5)
 LAST, LAST_WHOLE = (x.contiguous(memory_format=torch.channels_last) for x in (PLAIN, WHOLE))

@@ -9,7 +9,7 @@ import pytest
 from inner_run import PATIENCE
 from needs import needs_sim
 
-from pytest_distparallel.reports import report
+from pytest_distparallel.results import report
 
 pytestmark = needs_sim
 

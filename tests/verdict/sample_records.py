@@ -1,8 +1,8 @@
 """Short ways to write what a rank has said."""
 
+from pytest_distparallel.protocol import messages as m
+from pytest_distparallel.protocol.calls import Operation, Tally
 from pytest_distparallel.verdict.records import RankRecord
-from pytest_distparallel.wire import messages as m
-from pytest_distparallel.wire.calls import Operation, Tally
 
 ANY = m.Expectation("known")
 STRICT = m.Expectation("known", strict=True)

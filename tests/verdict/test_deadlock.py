@@ -4,10 +4,10 @@ from collections import Counter
 
 import pytest
 
+from pytest_distparallel.protocol.calls import Operation, Tally
+from pytest_distparallel.protocol.lanes import transfer_lane
+from pytest_distparallel.protocol.messages import Position
 from pytest_distparallel.verdict.deadlock import stuck_operations
-from pytest_distparallel.wire.calls import Operation, Tally
-from pytest_distparallel.wire.lanes import transfer_lane
-from pytest_distparallel.wire.messages import Position
 
 
 def synchronizing(*groups, queued_at_once=True):

@@ -20,13 +20,13 @@ from sample_records import (
     waiting_in,
 )
 
-from pytest_distparallel.verdict.activities import Narrator
+from pytest_distparallel.protocol import messages as m
+from pytest_distparallel.protocol.calls import Tally
 from pytest_distparallel.verdict.blame import has_unpaired_calls
+from pytest_distparallel.verdict.explain.narrator import Narrator
 from pytest_distparallel.verdict.fate import decide
 from pytest_distparallel.verdict.judging import judge
 from pytest_distparallel.verdict.records import Ending, RankRecord
-from pytest_distparallel.wire import messages as m
-from pytest_distparallel.wire.calls import Tally
 
 BOTH, OTHERS = barrier(0, 1), barrier(1, 2)
 LOST = result("failed", raised="RuntimeError", awaited=[BOTH])

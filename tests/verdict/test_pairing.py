@@ -1,8 +1,8 @@
 import pytest
 
+from pytest_distparallel.protocol.calls import Tally
+from pytest_distparallel.protocol.lanes import ANY_SOURCE, transfer_lane
 from pytest_distparallel.verdict.pairing import has_only_spare_receives
-from pytest_distparallel.wire.calls import Tally
-from pytest_distparallel.wire.lanes import ANY_SOURCE, transfer_lane
 
 
 def transfers(count, source=0):

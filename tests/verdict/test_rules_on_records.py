@@ -7,18 +7,18 @@ from dataclasses import replace
 
 import pytest
 
-from pytest_distparallel.verdict import timeline
-from pytest_distparallel.verdict.activities import Narrator
+from pytest_distparallel.controller import timeline
+from pytest_distparallel.protocol import lanes
+from pytest_distparallel.protocol.calls import Module, Operation, Sharding, Tally
+from pytest_distparallel.protocol.codec import encode
+from pytest_distparallel.protocol.history import History
+from pytest_distparallel.protocol.messages import SpanBegan, SpanEnded
+from pytest_distparallel.verdict.explain.last_calls import parting
+from pytest_distparallel.verdict.explain.narrator import Narrator
 from pytest_distparallel.verdict.pairing import spoiled_groups, unpaired_lanes
-from pytest_distparallel.verdict.partings import parting
 from pytest_distparallel.verdict.rules import order
 from pytest_distparallel.verdict.rules.checking import breaches
 from pytest_distparallel.verdict.rules.evidence import Evidence
-from pytest_distparallel.wire import lanes
-from pytest_distparallel.wire.calls import Module, Operation, Sharding, Tally
-from pytest_distparallel.wire.codec import encode
-from pytest_distparallel.wire.history import History
-from pytest_distparallel.wire.messages import SpanBegan, SpanEnded
 
 GROUPS = {"all": (0, 1, 2), "low": (0, 1), "high": (1, 2)}
 

@@ -5,8 +5,8 @@ from dataclasses import replace
 import pytest
 from sample_records import ANY, CRASH, DONE, FAIL, NAMED, PASS, XFAIL, barrier, records, waiting_in
 
+from pytest_distparallel.protocol import messages as m
 from pytest_distparallel.verdict.waiting import QUIET_PATIENCE, Clock, Limits, Run, step
-from pytest_distparallel.wire import messages as m
 
 RUN = 7
 RUNNING = m.Position(1, "call", False, detailed=True)

@@ -23,17 +23,12 @@ from pytest_distparallel.parity.conclusion import (
     table,
 )
 from pytest_distparallel.parity.judging.patterns import is_systematic, pattern_of
-from pytest_distparallel.parity.judging.sightings import Sighting
+from pytest_distparallel.parity.judging.samples import Sighting
 from pytest_distparallel.parity.judging.slices import Match, nearest
 from pytest_distparallel.parity.judging.weakness import weaknesses_of
 from pytest_distparallel.parity.names import INPUT, OUTPUT, encloses
 from pytest_distparallel.parity.protocol import Terms
-from pytest_distparallel.parity.sharded.layout import (
-    Piece,
-    Replica,
-    ShapesDiffer,
-    assemble,
-)
+from pytest_distparallel.parity.sharded.layout import Piece, Replica, ShapesDiffer, assemble
 from pytest_distparallel.parity.tolerance import Target
 from pytest_distparallel.parity.unsharded.baseline import Baseline
 from pytest_distparallel.parity.weakness import Weakness, Why, inconclusive

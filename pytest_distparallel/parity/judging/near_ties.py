@@ -16,7 +16,7 @@ from typing import Protocol
 from torch import Tensor
 
 from pytest_distparallel.parity.conclusion import Conclusion, Row, some
-from pytest_distparallel.parity.judging.sightings import Sighting
+from pytest_distparallel.parity.judging.samples import Sighting
 from pytest_distparallel.parity.measures import epsilon, exact, is_discrete, magnitude
 from pytest_distparallel.parity.protocol import Check, Terms
 from pytest_distparallel.parity.sharded.layout import Piece

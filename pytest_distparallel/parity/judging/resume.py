@@ -8,7 +8,7 @@ from dataclasses import replace
 from functools import cache, partial
 
 from pytest_distparallel.parity.conclusion import CannotCompare
-from pytest_distparallel.parity.judging.sightings import Sighting
+from pytest_distparallel.parity.judging.samples import Sighting
 from pytest_distparallel.parity.unsharded.baseline import Baseline
 from pytest_distparallel.parity.unsharded.programs import Results
 from pytest_distparallel.parity.unsharded.training import Lost, Training

@@ -8,7 +8,7 @@ from contextlib import ExitStack
 from torch import nn
 
 from pytest_distparallel.parity.names import INPUT, Part, encloses, walk
-from pytest_distparallel.parity.recording import Record, recording
+from pytest_distparallel.parity.outputs import Record, recording
 from pytest_distparallel.parity.sharded.parameters import held_in
 
 

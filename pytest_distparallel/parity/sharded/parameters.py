@@ -11,7 +11,7 @@ from weakref import WeakSet
 from torch import Tensor, nn
 from torch.optim import Optimizer
 
-from pytest_distparallel.internals import of_fsdp1
+from pytest_distparallel.compat import of_fsdp1
 from pytest_distparallel.parity.conclusion import CannotCompare
 from pytest_distparallel.parity.names import join, parameters_of, walk
 from pytest_distparallel.parity.sharded.layout import Axis, Flattened

@@ -15,7 +15,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from pytest_distparallel.internals.of_torch_models import is_in_backward
+from pytest_distparallel.compat.private_models import is_in_backward
 from pytest_distparallel.parity.measures import CPU
 
 aten = torch.ops.aten

@@ -14,11 +14,7 @@ import torch
 from torch import Tensor, nn
 from torch.distributed.tensor import DTensor
 
-from pytest_distparallel.internals.of_torch_models import (
-    SOFTMAXES,
-    TorchDispatchMode,
-    is_in_backward,
-)
+from pytest_distparallel.compat.private_models import SOFTMAXES, TorchDispatchMode, is_in_backward
 from pytest_distparallel.parity.conclusion import CannotCompare
 from pytest_distparallel.parity.measures import CPU, epsilon, exact, widened
 from pytest_distparallel.parity.names import walk

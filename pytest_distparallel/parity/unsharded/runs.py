@@ -14,7 +14,7 @@ import numpy
 import torch
 from torch import Tensor, nn
 
-from pytest_distparallel.internals.of_torch_models import plain_higher_order_operators, unwatched
+from pytest_distparallel.compat.private_models import plain_higher_order_operators, unwatched
 from pytest_distparallel.parity.conclusion import CannotCompare, describe_error, some
 from pytest_distparallel.parity.measures import CPU, exact
 from pytest_distparallel.parity.names import parameters_of

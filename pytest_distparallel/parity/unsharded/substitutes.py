@@ -9,7 +9,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from pytest_distparallel.internals.of_torch_models import (
+from pytest_distparallel.compat.private_models import (
     GROUPED_PRODUCT,
     UNSCALE,
     UPDATE_SCALE,

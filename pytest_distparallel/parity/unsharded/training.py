@@ -16,7 +16,7 @@ from torch.optim.optimizer import (
     register_optimizer_step_pre_hook,
 )
 
-from pytest_distparallel.internals.of_torch_models import TorchDispatchMode
+from pytest_distparallel.compat.private_models import TorchDispatchMode
 from pytest_distparallel.parity.conclusion import CannotCompare
 from pytest_distparallel.parity.names import (
     GRADIENT,

@@ -5,13 +5,13 @@ from __future__ import annotations
 from collections.abc import Iterator, Mapping
 from itertools import chain, combinations, starmap
 
-from pytest_distparallel.rule_names import Rule
+from pytest_distparallel.protocol import lanes
+from pytest_distparallel.protocol.calls import Operation, Parcel, Sharding
+from pytest_distparallel.protocol.stacks import Frame, users_line
 from pytest_distparallel.verdict.findings import Activity, Breach
 from pytest_distparallel.verdict.pairing import clash
 from pytest_distparallel.verdict.rules.evidence import Evidence, breach_by, called, ends_of
-from pytest_distparallel.wire import lanes
-from pytest_distparallel.wire.calls import Operation, Parcel, Sharding
-from pytest_distparallel.wire.frames import Frame, users_line
+from pytest_distparallel.verdict.rules.names import Rule
 from pytest_distparallel.wording import name_ranks
 
 _BYTES = {"uint8", "int8"}

@@ -5,12 +5,12 @@ from __future__ import annotations
 import graphlib
 from collections.abc import Collection, Iterator
 
+from pytest_distparallel.protocol import lanes
+from pytest_distparallel.protocol.calls import CALLBACK, Operation
+from pytest_distparallel.protocol.history import History
 from pytest_distparallel.verdict.findings import Breach
 from pytest_distparallel.verdict.rules.evidence import Evidence, called
 from pytest_distparallel.verdict.rules.portability import tags
-from pytest_distparallel.wire import lanes
-from pytest_distparallel.wire.calls import CALLBACK, Operation
-from pytest_distparallel.wire.history import History
 
 _MOST_RANKS = 4
 

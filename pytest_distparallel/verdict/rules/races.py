@@ -5,10 +5,10 @@ from __future__ import annotations
 import itertools
 from collections.abc import Iterator
 
+from pytest_distparallel.protocol.calls import Operation, Race
+from pytest_distparallel.protocol.stacks import Frame
 from pytest_distparallel.verdict.findings import Activity, Breach
 from pytest_distparallel.verdict.rules.evidence import Evidence, called
-from pytest_distparallel.wire.calls import Operation, Race
-from pytest_distparallel.wire.frames import Frame
 
 _MOST_FRAMES = 4
 

@@ -1,0 +1,26 @@
+"""Runs other harnesses' tests on our ranks.
+
+Each of those harnesses runs a test's set-up in the pytest process, and launches workers for its
+body. An adapter replaces only the launch, so everything else still runs where it did, and once.
+"""
+
+from __future__ import annotations
+
+import os
+
+import pytest
+
+from pytest_distparallel.adopt import deepspeed, pytorch, spawn
+from pytest_distparallel.adopt.leftovers import Leftovers
+from pytest_distparallel.compat import of_environment
+from pytest_distparallel.devices import FORK_SAFE_VARIABLES
+
+
+def register(config: pytest.Config) -> None:
+    # Both harnesses ask for a device at import, which without this rules out forking.
+    variables = {name: os.environ.get(name, value) for name, value in FORK_SAFE_VARIABLES.items()}
+    of_environment.set_for_run(config, variables)
+    for plugin in (pytorch.PerTest(), pytorch.PerClass(), deepspeed.Adapter()):
+        config.pluginmanager.register(plugin)
+    config.pluginmanager.register(spawn.Adapter(config))
+    config.pluginmanager.register(Leftovers(config), Leftovers.NAME)

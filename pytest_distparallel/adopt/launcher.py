@@ -1,0 +1,263 @@
+"""Lends ranks to tests that stay in the pytest process and launch their own workers."""
+
+from __future__ import annotations
+
+import os
+import pickle
+import re
+import sys
+import unittest
+from collections.abc import Generator, Mapping, Set
+from dataclasses import dataclass, field, replace
+from typing import Any, NoReturn
+
+import pytest
+
+from pytest_distparallel.compat import private_pytest
+from pytest_distparallel.controller.dispatch import Dispatcher
+from pytest_distparallel.controller.marks import HAS_BORROWED
+from pytest_distparallel.controller.new_ranks import Supply
+from pytest_distparallel.controller.plan import plan_for
+from pytest_distparallel.controller.reports import as_text, longrepr_of
+from pytest_distparallel.controller.schedule import Attempt
+from pytest_distparallel.devices import Selection
+from pytest_distparallel.integrations import expecttest
+from pytest_distparallel.options import MAX_WORLD_SIZE, Demand, Settings
+from pytest_distparallel.outcomes import RunFacts
+from pytest_distparallel.protocol.stacks import is_users
+from pytest_distparallel.rank import variation
+from pytest_distparallel.rank.jobs import Job, Work
+from pytest_distparallel.verdict.explain.narrator import skip_reason
+from pytest_distparallel.verdict.judging import Verdict
+
+PLUGIN_NAME = "distparallel-lender"
+
+_LAUNCHES = pytest.StashKey[int]()
+# Native code reads these as a process starts, where we cannot watch it.
+_READ_AT_START = re.compile(r"VISIBLE_|^(ATEN_|LD_|MKL_|OMP_|PYTHON|TORCH_DISTRIBUTED_DEBUG)")
+
+
+class RanksFailed(Exception):
+    """Raised in the pytest process. The report shows the ranks' verdict in its place."""
+
+
+class RanksStuck(pytest.fail.Exception):  # type: ignore[name-defined]
+    """For a fault of which the test's own harness raises nothing. Catching it changes nothing."""
+
+
+@dataclass(frozen=True)
+class Launch:
+    """The workers that a test asks for."""
+
+    size: int
+    timeout: float
+    # Launches that give the same name share their ranks. Without one, ranks serve only once.
+    kept_for: str = ""
+    # Whether the first launch of a test has the ranks themselves for seeds.
+    seeds_by_rank: bool = False
+    variables: Mapping[str, str] = field(default_factory=lambda: dict(os.environ))
+    directory: str = field(default_factory=os.getcwd)
+
+
+class Lender:
+    """A pytest plugin, registered once the host has started."""
+
+    def __init__(
+        self,
+        sizes: Mapping[pytest.Item, int],
+        dispatcher: Dispatcher,
+        selection: Selection,
+        settings: Settings,
+        read_in_collection: Set[str],
+        supply: Supply,
+    ) -> None:
+        self._sizes, self._dispatcher, self._supply = dict(sizes), dispatcher, supply
+        # Those that were known to need ranks. Any other test may turn out to.
+        self._foreseen = frozenset(sizes)
+        self._selection, self._settings = selection, settings
+        self._read_in_collection = read_in_collection
+        self._hosts_variables = dict(os.environ)
+        self._time_limits: dict[pytest.Item, float] = {}
+        self._snapshots: list[tuple[Any, ...]] = []
+        self._raised: tuple[BaseException, Verdict] | None = None
+        # Exceptions that are the test's to catch, and a fault that is not.
+        self._offered: list[tuple[BaseException, Verdict]] = []
+        self._stuck: tuple[BaseException, Verdict] | None = None
+
+    def obstacle(self, launch: Launch, may_skip: bool = True) -> str | None:
+        """Why our ranks cannot stand in for these workers, if they cannot."""
+        if not isinstance(launch.size, int) or launch.size < 1:
+            return f"{launch.size!r} is not a world size"
+        if self._supply.environment.machines > 1:
+            return "its harness assumes one machine"
+        # Beyond the user's own cap, the test is skipped. Beyond the devices, its harness decides.
+        most = MAX_WORLD_SIZE if self._settings.world_size and may_skip else self._selection.cap
+        if launch.size > (most := most or MAX_WORLD_SIZE):
+            return f"it needs {launch.size} processes, and only {most} ranks can run here"
+        for name in sorted(self._changes(launch)):
+            if name in self._read_in_collection or _READ_AT_START.search(name):
+                return f"{name} was changed after collection, and is read when a process starts"
+        return None
+
+    def run(
+        self, item: pytest.Item, launch: Launch, work: Work, error: type[Exception] = RanksFailed
+    ) -> None:
+        """Do `work` on every rank. Raises `error` for a failure, or what pytest takes as a skip."""
+        __tracebackhide__ = True
+        attempt = self.attempt(item, launch, work)
+        if attempt.verdict.outcome != "passed":
+            self._raise(item, attempt, error)
+
+    def attempt(self, item: pytest.Item, launch: Launch, work: Work) -> Attempt:
+        """Do `work` on every rank, and leave it to the caller to act on the verdict."""
+        __tracebackhide__ = True
+        self._sizes[item] = launch.size
+        # Or a launch that forgot to load what the last one saved would draw the same weights.
+        earlier = item.stash[_LAUNCHES] = item.stash.get(_LAUNCHES, -1) + 1
+        seed = variation.random_seed(earlier, 0) if earlier or not launch.seeds_by_rank else 0
+        job = pickle.dumps(Job(work, self._changes(launch), launch.directory, sys.path, seed))
+        limits = (launch.timeout, self._settings.timeout, self._time_limits.get(item))
+        demand = Demand((launch.size,), init_process_group=False, timeout=min(filter(None, limits)))
+        plan = plan_for(demand, self._selection, self._settings)
+        plan = replace(
+            plan,
+            kind=replace(
+                plan.kind, reset_between_tests=False, is_worker=True, kept_for=launch.kept_for
+            ),
+            isolate=self._settings.isolate or not launch.kept_for,
+        )
+        # A rank's debugger needs the terminal.
+        with private_pytest.uncaptured(item.config):
+            attempt = self._dispatcher.run_job(item, plan, job)
+        for stream, text in attempt.output.items():
+            item.add_report_section("call", stream, text)
+        if attempt.records:
+            item.stash[HAS_BORROWED] = True
+        self._snapshots += expecttest.proposals(attempt.records)
+        return attempt
+
+    def raise_for_the_test(self, exception: Exception, verdict: Verdict) -> NoReturn:
+        """The test may expect it. If it does not, its report has the verdict too."""
+        __tracebackhide__ = True
+        self._offered.append((exception, verdict))
+        raise exception
+
+    def fail(self, verdict: Verdict) -> NoReturn:
+        """Fail the test, whatever it goes on to do."""
+        __tracebackhide__ = True
+        exception = RanksStuck(headline(verdict))
+        self._stuck = self._stuck or (exception, verdict)
+        raise exception
+
+    def release(self, kept_for: str) -> None:
+        self._dispatcher.release(kept_for)
+
+    def _changes(self, launch: Launch) -> dict[str, str | None]:
+        before, now = self._hosts_variables, launch.variables
+        return {
+            name: now.get(name) for name in {*before, *now} if before.get(name) != now.get(name)
+        }
+
+    def _raise(self, item: pytest.Item, attempt: Attempt, error: type[Exception]) -> NoReturn:
+        __tracebackhide__ = True
+        verdict = attempt.verdict
+        exception: BaseException
+        if verdict.outcome == "skipped":
+            # Unlike pytest's own exception, this one is a skip under unittest.expectedFailure too.
+            exception = unittest.SkipTest(skip_reason(verdict.longrepr))
+        elif verdict.outcome == "xfailed":
+            exception = pytest.xfail.Exception(verdict.xfail_reason)
+        else:
+            kind = _expected_exception(item, attempt) or error
+            exception = kind.__new__(kind)
+            exception.args = (headline(verdict),)
+        self._raised = exception, verdict
+        raise exception
+
+    @pytest.hookimpl(optionalhook=True, tryfirst=True)
+    def pytest_timeout_set_timer(self, item: pytest.Item, settings: Any) -> bool | None:
+        # Its alarm would break the controller.
+        if item not in self._foreseen:
+            return None
+        self._time_limits[item] = settings.timeout
+        return True
+
+    @pytest.hookimpl(wrapper=True, tryfirst=True)
+    def pytest_runtest_makereport(
+        self, item: pytest.Item, call: pytest.CallInfo[None]
+    ) -> Generator[None, pytest.TestReport, pytest.TestReport]:
+        report = yield
+        if item not in self._sizes:
+            return report
+        exception, verdict = self._raised or (None, Verdict("passed"))
+        if verdict.fault and verdict.when == "setup":
+            # The ranks never ran the test, so this is not the failure that anyone expected.
+            vars(report).pop("wasxfail", None)
+            report.outcome, report.longrepr = "failed", longrepr_of(item, verdict)
+        elif verdict.fault and call.excinfo and call.excinfo.value is exception:
+            report.longrepr = longrepr_of(item, verdict)
+            if item.config.getoption("usepdb", False):
+                call.excinfo = None  # The failing rank has had its prompt.
+        elif verdict.outcome == "skipped" and isinstance(report.longrepr, tuple):
+            path, line, _ = item.reportinfo()
+            report.longrepr = (str(path), (line or 0) + 1, report.longrepr[2])
+        raised = call.excinfo.value if call.excinfo else None
+        if self._stuck:
+            exception, verdict = self._stuck
+            # Only a marker that covers the fault itself excuses it.
+            if raised is not exception or not hasattr(report, "wasxfail"):
+                vars(report).pop("wasxfail", None)
+                report.outcome = "failed"
+            report.longrepr = longrepr_of(item, verdict)
+        elif not report.passed and (offered := self._offered_behind(raised)):
+            exception, verdict = offered
+            _add_verdict(item, call, report, verdict, is_uncaught=raised is exception)
+        if report.passed and self._snapshots:
+            setattr(report, expecttest.REPORT_FIELD, self._snapshots)
+        RunFacts(self._supply.environment, self._sizes[item], verdict.fault).attach_to(report)
+        self._raised, self._offered, self._stuck, self._snapshots = None, [], None, []
+        return report
+
+    def _offered_behind(self, error: BaseException | None) -> tuple[BaseException, Verdict] | None:
+        seen = []
+        while error is not None and error not in seen:
+            seen.append(error)
+            error = error.__cause__ or error.__context__
+        return next((each for each in reversed(self._offered) if each[0] in seen), None)
+
+
+def headline(verdict: Verdict) -> str:
+    longrepr = verdict.longrepr
+    return str(longrepr["reprcrash"]["message"] if isinstance(longrepr, dict) else longrepr)
+
+
+def _add_verdict(
+    item: pytest.Item,
+    call: pytest.CallInfo[None],
+    report: pytest.TestReport,
+    verdict: Verdict,
+    is_uncaught: bool,
+) -> None:
+    assert call.excinfo is not None
+    if not is_uncaught:
+        report.sections.append(("The ranks", as_text(item, verdict)))
+        return
+    # The exception's text only repeats a part of the verdict.
+    calls = call.excinfo.traceback.filter(lambda entry: is_users(str(entry.path)))
+    lines = [f"{entry.path}:{entry.lineno + 1}: in {entry.name}" for entry in calls]
+    longrepr = longrepr_of(item, verdict)
+    longrepr.addsection(f"{call.excinfo.typename} in the pytest process", "\n".join(lines))
+    report.longrepr = longrepr
+    if item.config.getoption("usepdb", False):
+        call.excinfo = None  # The failing rank has had its prompt.
+
+
+def _expected_exception(item: pytest.Item, attempt: Attempt) -> type[BaseException] | None:
+    """The class in xfail(raises=...) that the ranks raised, so that the marker applies here."""
+    raised = {name for record in attempt.records for r in record.failures for name in r.raised}
+    for marker in item.iter_markers("xfail"):
+        kinds = marker.kwargs.get("raises")
+        for kind in kinds if isinstance(kinds, tuple) else (kinds,):
+            if isinstance(kind, type) and kind.__name__ in raised:
+                return kind
+    return None

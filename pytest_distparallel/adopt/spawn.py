@@ -1,0 +1,211 @@
+"""torch.multiprocessing.spawn and start_processes, which any ordinary test may turn out to call."""
+
+from __future__ import annotations
+
+import contextlib
+import inspect
+import math
+import os
+import signal
+import tempfile
+from collections.abc import Callable, Generator, Iterator, Mapping
+from dataclasses import replace
+from pathlib import Path
+from typing import TYPE_CHECKING, Any
+
+import pytest
+
+from pytest_distparallel import rank
+from pytest_distparallel.adopt import spawn_patches
+from pytest_distparallel.adopt.collection import leave, lender_of
+from pytest_distparallel.adopt.leftovers import Leftovers
+from pytest_distparallel.adopt.spawn_endings import (
+    exit_code,
+    is_all_that_went_wrong,
+    torchs_exception,
+)
+from pytest_distparallel.adopt.spawn_patches import Unshareable
+from pytest_distparallel.adopt.spawn_worker import STREAMS, Status, Workers
+from pytest_distparallel.compat.originals import threading, time
+from pytest_distparallel.launch.rank_variables import Torchrun
+from pytest_distparallel.verdict.pairing import has_only_spare_receives, unpaired_lanes
+
+if TYPE_CHECKING:
+    from pytest_distparallel.controller.schedule import Attempt
+
+
+# torch waits for ever.
+_TIMEOUT = 7 * 24 * 3600.0
+_PARAMETERS = {"fn", "args", "nprocs", "join", "daemon", "start_method"}
+
+
+class Adapter:
+    """A pytest plugin."""
+
+    def __init__(self, config: pytest.Config) -> None:
+        self._config, self._pid, self._thread = config, os.getpid(), threading.get_ident()
+        self._is_under_torchrun = Torchrun.detect() is not None
+        self._item: pytest.Item | None = None
+        self._threads = 1
+        spawn_patches.divert_start_processes(config, self._start_processes)
+
+    @pytest.hookimpl(optionalhook=True)
+    def pytest_distparallel_planned(self) -> None:
+        import torch
+
+        # Before any test can have changed it.
+        self._threads = torch.get_num_threads()
+
+    @pytest.hookimpl(wrapper=True, tryfirst=True)
+    def pytest_runtest_setup(self, item: pytest.Item) -> Generator[None, None, None]:
+        __tracebackhide__ = True
+        self._item = item
+        return (yield)
+
+    @pytest.hookimpl(wrapper=True, tryfirst=True)
+    def pytest_runtest_protocol(self) -> Generator[None, object, object]:
+        try:
+            return (yield)
+        finally:
+            self._item = None
+
+    def _start_processes(self, original: Callable[..., Any], /, *given: Any, **named: Any) -> Any:
+        __tracebackhide__ = True
+        try:
+            call = inspect.signature(original).bind(*given, **named)
+        except TypeError:
+            call = None  # torch will word the complaint.
+        if call and (reason := self._take_over(call)):
+            if self._item:
+                leave(self._item, reason)
+            else:
+                Leftovers.of(self._config).say("a call of spawn", reason)
+        elif call:
+            return None
+        return original(*given, **named)
+
+    def _take_over(self, call: inspect.BoundArguments) -> str | None:
+        """Run the workers on ranks, or say why not."""
+        __tracebackhide__ = True
+        from pytest_distparallel.adopt.launcher import Launch, headline
+
+        if reason := self._obstacle_here() or _obstacle_in(call):
+            return reason
+        item, arguments = self._item, call.arguments
+        assert item is not None
+        lender, launch = lender_of(item), Launch(arguments["nprocs"], _TIMEOUT)
+        # A skip could be caught as the failure that a test expects.
+        if reason := lender.obstacle(launch, may_skip=False):
+            return reason
+        with tempfile.TemporaryDirectory(prefix="distparallel-spawn-") as folder:
+            try:
+                workers = self._workers(arguments, Path(folder))
+            except Unshareable as error:
+                return f"spawn's arguments hold {error}"
+            with _alarm_held() as seconds:
+                attempt = lender.attempt(
+                    item, replace(launch, timeout=seconds or _TIMEOUT), workers
+                )
+                statuses = [Status.read(workers.folder, r.rank) for r in attempt.records]
+                if not any(statuses):
+                    cause = headline(attempt.verdict)
+                    return f"the ranks did not get to the workers' function ({cause})"
+                _pass_on_output(workers.folder)
+                _conclude(item, attempt, statuses)
+        return None
+
+    def _obstacle_here(self) -> str | None:
+        manager = self._config.pluginmanager
+        if manager.has_plugin(rank.PLUGIN_NAME):
+            return "spawn was called on a rank"
+        if self._item is None:
+            return "it was made outside any test, such as during collection"
+        if os.getpid() != self._pid:
+            return "spawn was called in a child of the pytest process"
+        if threading.get_ident() != self._thread:
+            return "spawn was called on another thread than the test's"
+        if self._is_under_torchrun or lender_of(self._item) is None:
+            return "spawn was called in a run that has no ranks to lend, as under torchrun"
+        return None
+
+    def _workers(self, arguments: Mapping[str, Any], folder: Path) -> Workers:
+        return Workers(
+            _pickle((arguments["fn"], arguments["args"])),
+            [spawn_patches.new_process(arguments["daemon"]) for _ in range(arguments["nprocs"])],
+            spawn_patches.preparation(),
+            None if "OMP_NUM_THREADS" in os.environ else self._threads,
+            folder,
+            spawn_patches.descriptors_are_read(self._config),
+        )
+
+
+def _obstacle_in(call: inspect.BoundArguments) -> str | None:
+    # Some versions of torch have further parameters.
+    for name in call.arguments.keys() - _PARAMETERS:
+        return f"spawn was given {name}"
+    call.apply_defaults()
+    if not call.arguments["join"]:
+        return "spawn was given join=False, so the test handles the processes itself"
+    if (method := call.arguments["start_method"]) != "spawn":
+        return f"its processes are started with start_method={method!r}"
+    return None
+
+
+def _pickle(value: object) -> bytes:
+    import torch
+
+    def examine(each: object) -> None:
+        if issubclass(type(each), torch.Tensor | torch.UntypedStorage | torch.TypedStorage):
+            raise Unshareable("a tensor, which torch shares between the processes")
+
+    try:
+        return spawn_patches.pickle_for_child(value, examine)
+    except Unshareable:
+        raise
+    except Exception:
+        raise Unshareable("something that cannot be pickled") from None
+
+
+@contextlib.contextmanager
+def _alarm_held() -> Iterator[float]:
+    """An alarm, such as pytest-timeout's, would break the controller. Yields the time left."""
+    seconds, interval = signal.setitimer(signal.ITIMER_REAL, 0)
+    due = time.monotonic() + seconds
+    try:
+        # One that repeats is no deadline.
+        yield 0 if interval else math.ceil(10 * seconds) / 10
+    finally:
+        if seconds:
+            signal.setitimer(signal.ITIMER_REAL, max(due - time.monotonic(), 1e-6), interval)
+
+
+def _pass_on_output(folder: Path) -> None:
+    for descriptor, name in STREAMS.items():
+        with contextlib.suppress(FileNotFoundError), open(descriptor, "wb", closefd=False) as file:
+            file.write((folder / name).read_bytes())
+
+
+def _conclude(item: pytest.Item, attempt: Attempt, statuses: list[Status | None]) -> None:
+    __tracebackhide__ = True
+    from pytest_distparallel.controller.reports import as_text
+    from pytest_distparallel.verdict.explain.narrator import Narrator
+    from pytest_distparallel.verdict.judging import judge_unmatched
+
+    lender, records = lender_of(item), attempt.records
+    if attempt.verdict.outcome == "passed":
+        return
+    if exception := torchs_exception(records, statuses):
+        if not is_all_that_went_wrong(records, attempt.ending.breaches):
+            lender.fail(attempt.verdict)
+        lender.raise_for_the_test(exception, attempt.verdict)
+    if attempt.ending.breaches or any(code != 0 for code in map(exit_code, records, statuses)):
+        lender.fail(attempt.verdict)
+    # To torch, a process that ends itself with status 0 has succeeded.
+    counts = {record.rank: record.counts for record in records}
+    if "unmatched-call" in attempt.ending.allow or not unpaired_lanes(counts):
+        return
+    verdict = judge_unmatched(records, Narrator(str(item.config.invocation_params.dir)))
+    # A receive that nobody waits for ends with its process, and no data is lost.
+    if not has_only_spare_receives(counts):
+        lender.fail(verdict)
+    item.warn(pytest.PytestWarning(as_text(item, verdict)))

@@ -1,0 +1,27 @@
+"""--dist-all: lets the controller collect a suite that expects to be started by torchrun."""
+
+from __future__ import annotations
+
+import pytest
+
+from pytest_distparallel import devices
+from pytest_distparallel.compat import of_environment, of_torch_fake_world
+from pytest_distparallel.controller import detection
+from pytest_distparallel.launch import rank_variables
+from pytest_distparallel.options import Settings
+from pytest_distparallel.protocol.ports import LOOPBACK
+
+
+def pose_as_first_rank(config: pytest.Config, settings: Settings) -> None:
+    """Until the tests start, look like rank 0 of a world whose collectives do nothing."""
+    detection.import_requirements(config, settings)
+    size = settings.world_size
+    if size is None:
+        try:
+            size = detection.select_device(config, settings, None).world_size
+        except pytest.UsageError:
+            # A conftest.py may yet describe the device. If not, the error comes again later.
+            size = devices.CPU_WORLD_SIZE
+    variables = rank_variables.for_rank(0, size, 0, size, 0)
+    of_environment.set_for_run(config, variables | {"MASTER_ADDR": LOOPBACK, "MASTER_PORT": "0"})
+    of_torch_fake_world.make_default_groups_fake(config, size)

@@ -1,0 +1,270 @@
+"""Answers "where are you?" from a thread, while the test may be blocked."""
+
+from __future__ import annotations
+
+import inspect
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence, Set
+from fnmatch import fnmatchcase
+from types import CodeType
+
+import pytest
+import torch
+
+from pytest_distparallel import devices
+from pytest_distparallel.comms import reachability, threads, waits
+from pytest_distparallel.comms.callers import Callers
+from pytest_distparallel.comms.children import LoadMeter
+from pytest_distparallel.comms.device_waits import spinning_in
+from pytest_distparallel.comms.ledger import Call, Ledger
+from pytest_distparallel.comms.meshes import Meshes
+from pytest_distparallel.comms.recovery import break_off_waits
+from pytest_distparallel.comms.threads import Place
+from pytest_distparallel.compat import private_python, private_torch
+from pytest_distparallel.compat.originals import os, signal, threading
+from pytest_distparallel.protocol import lanes
+from pytest_distparallel.protocol.calls import CALLBACK
+from pytest_distparallel.protocol.messages import BreakOff, OtherThread, Position, Probe
+from pytest_distparallel.protocol.specs import RankSpec
+from pytest_distparallel.rank.errors import chain_of
+from pytest_distparallel.rank.interrupts import cut_teardown
+from pytest_distparallel.rank.link import Link
+from pytest_distparallel.rank.teardowns import Teardowns
+from pytest_distparallel.world import World
+
+FINISHED = "finished"
+# While it waits for its threads to end.
+STOPPING = "stopping"
+
+
+class Responder:
+    def __init__(
+        self, link: Link, ledger: Ledger, callers: Callers, teardowns: Teardowns, spec: RankSpec
+    ) -> None:
+        self._teardowns, self._callers, self._is_blind = teardowns, callers, spec.checks == "off"
+        self._link, self._ledger, self._asynchronous = link, ledger, spec.asynchronous
+        self._main, self._descendants = threading.get_ident(), LoadMeter()
+        self._device: tuple[pytest.Config, World] | None = None
+        self._idle_names = [name.replace("[", "[[]") for name in spec.idle_threads]
+        self._synchronizing: Mapping[CodeType, bool] = {}
+        self.meshes = Meshes()
+        self.phase = "start-up"
+        self.unseeded: Callable[[], Sequence[str]] = tuple
+        # Why this rank's deadlocks may go unseen, in words that fit a reason to replace it.
+        self.failure: str | None = None
+        private_python.start_unlisted_thread(self._serve)
+
+    def watch_device(self, config: pytest.Config, world: World) -> None:
+        """Probes are answered from before the rank has a device, since binding one can hang."""
+        self._device = config, world
+
+    def learn_device_waits(self, world: World) -> None:
+        """Once the device's hooks have set it up."""
+        if self._asynchronous:
+            self._synchronizing = _synchronizing_functions(world.device)
+
+    def _serve(self) -> None:
+        try:
+            while True:
+                probe = self._link.probes.receive()
+                if isinstance(probe, Probe):
+                    self._link.send(self._answer(probe.detailed))
+                elif isinstance(probe, BreakOff):
+                    self._ledger.refuses_calls = True
+                    if probe.cuts_teardown:
+                        cut_teardown()
+                    break_off_waits()
+        except BaseException as error:
+            # The channel also ends if a test closes it, and then has the cause.
+            cause = error.__cause__ or error
+            if isinstance(cause, EOFError | ConnectionError):
+                # The host has gone. Linux has killed us by now; other systems have not.
+                os.killpg(os.getpgrp(), signal.SIGKILL)
+            self.failure = f"the thread that answers probes died of {cause!r}"
+
+    def _answer(self, detailed: bool) -> Position:
+        try:
+            return self._position(detailed)
+        except BaseException as error:
+            self.failure = f"a probe raised {error!r}"
+            # The controller sends no further probe until each rank has answered.
+            return Position(self._ledger.clock, self.phase, blocked=False)
+        finally:
+            private_python.stay_unlisted()
+
+    def _position(self, detailed: bool) -> Position:
+        ledger, child_load = self._ledger, self._descendants.load()
+        is_at_large = detailed and self.phase != FINISHED and self._main not in ledger.waits
+        is_asleep = (threads.is_resting if is_at_large else threads.is_asleep)(self._main)
+        with ledger.lock:
+            clock, phase = ledger.clock, self.phase
+            places = threads.places(with_stacks=detailed)
+            # The main thread comes first, so that reports speak of its wait.
+            places = {self._main: places[self._main]} | places
+            on_device = self._waiting_for_device(places)
+            needs = {i: self._needs(i, place, i in on_device) for i, place in places.items()}
+            waits = [calls for calls in needs.values() if calls]
+            idle = [ident for ident, calls in needs.items() if not calls]
+            able = {i for i in idle if not self._cannot_act(i, places[i], bool(waits))}
+            if needs[self._main] or phase == FINISHED:
+                able -= self._timekeepers(able, places)
+            # A future's callbacks are as good as a thread that waits for its calls.
+            futures = list(ledger.futures.values())
+            blocked = not able and all(map(self._must_complete, futures)) and not _alarm_is_set()
+            own = needs[self._main] or self._awaited_by(self._main)
+            awaited = own[-1].operation.issued if own else 0
+            if not detailed:
+                return Position(clock, phase, blocked, awaited=awaited, child_load=child_load)
+            if blocked or (self._is_on_future(self._main) and not waits):
+                waits += filter(None, futures)
+            if not waits and self._is_on_future(self._main):
+                waits.append(own)
+            asides = [c.operation for calls in list(ledger.awaited.values()) for c in calls]
+            keys = None if ledger.keys is None or threads.has_children() else list(ledger.keys)
+            return Position(
+                clock,
+                phase,
+                blocked,
+                [[call.operation.issued for call in calls] for calls in waits],
+                detailed=True,
+                synchronizing=self._main in on_device,
+                frames=places[self._main].stack,
+                tally=ledger.tally(),
+                operations=[*ledger.operations, *(each for each in asides if not each.number)],
+                queued=[(call.operation.issued, clock) for call, clock in ledger.queued],
+                outstanding=list(ledger.unwaited),
+                has_teardown=bool(self._teardowns.of_the_test),
+                awaited=awaited,
+                journal=ledger.journal.unsent(),
+                mesh=self.meshes.behind(reversed(ledger.operations)),
+                threads=list(self._other_threads(places, needs, able)),
+                hindrance=self._hindrance(self._main in able),
+                is_asleep=is_asleep,
+                keys=keys,
+                child_load=child_load,
+                unseeded=self.unseeded(),
+                is_interrupted=self._is_interrupted(),
+            )
+
+    def _is_interrupted(self) -> bool:
+        error = private_python.exception_in_flight(self._main)
+        return error is not None and KeyboardInterrupt in map(type, chain_of(error))
+
+    def _needs(self, ident: int, place: Place, on_device: bool) -> Sequence[Call]:
+        """The calls that must complete before a thread can go on; none if it might anyway."""
+        ledger = self._ledger
+        if ident in ledger.waits:
+            calls = [] if self._is_on_future(ident) else ledger.waits.get(ident) or []
+        elif on_device:
+            calls = [call for call, _ in ledger.queued]
+            # The device's own synchronize, unlike a stream's or an event's, waits for everything.
+            if self._synchronizing.get(place.code):
+                calls += [call for call in ledger.unwaited.values() if call.streamed]
+        elif self._asynchronous:
+            calls = []
+        else:
+            # C++ code, such as DDP's, waits without our seeing it, before it returns.
+            here = (place.code, place.instruction)
+            calls = [call for call in ledger.unwaited.values() if here in call.origins]
+        # Device drivers spin while they wait; on CPU a thread that is waiting sleeps.
+        if self._must_complete(calls) and (self._asynchronous or threads.is_asleep(ident)):
+            return calls
+        return []
+
+    def _is_on_future(self, ident: int) -> bool:
+        """Such a thread is as good as parked: the calls behind the future are counted apart."""
+        return any(call.operation.lane == lanes.FUTURE for call in self._awaited_by(ident))
+
+    def _awaited_by(self, ident: int) -> Sequence[Call]:
+        return self._ledger.awaited.get(ident, ())
+
+    def _hindrance(self, main_can_act: bool) -> str:
+        ledger = self._ledger
+        if self._is_blind:
+            return "has its calls unseen, as the checks are off"
+        if main_can_act and self._awaited_by(self._main):
+            is_timed = not self._must_complete(ledger.waits.get(self._main) or [])
+            return "waits with a timeout, which may end the wait" if is_timed else ""
+        if _alarm_is_set():
+            return "has an alarm set, whose handler could act"
+        if not all(map(self._must_complete, ledger.futures.values())):
+            return "has a future that may complete by itself, and run a callback"
+        return ""
+
+    def _other_threads(
+        self, places: Mapping[int, Place], needs: Mapping[int, Sequence[Call]], able: Set[int]
+    ) -> Iterator[OtherThread]:
+        have_called = {operation.thread for operation in self._ledger.operations}
+        for ident, place in places.items():
+            name = self._callers.name_of(ident) or CALLBACK
+            if ident != self._main and (needs[ident] or ident in able or name in have_called):
+                awaited = [call.operation.issued for call in needs[ident]]
+                yield OtherThread(name, place.stack, awaited, ident in able)
+
+    def _timekeepers(self, able: Set[int], places: Mapping[int, Place]) -> set[int]:
+        """Of these threads, those that will end no wait, such as a heartbeat."""
+        named = {
+            ident
+            for ident in able - {self._main}
+            if (thread := private_python.listed_thread(ident))
+            if any(fnmatchcase(thread.name, pattern) for pattern in self._idle_names)
+        }
+        # One that ends would wake a thread that joins it.
+        if named == able or any(place.is_joining for place in places.values()):
+            return named
+        frames = private_python.innermost_frames()
+        del frames[threading.get_ident()]
+        others = (ident for ident in able - named - {self._main} if ident in frames)
+        return named | {ident for ident in others if reachability.only_keeps_time(frames[ident])}
+
+    def _must_complete(self, calls: Sequence[Call]) -> bool:
+        """Whether a wait for these calls is known to end in no other way."""
+        return bool(calls) and not any(map(self._ledger.is_timed, calls))
+
+    def _cannot_act(self, ident: int, place: Place, others_wait: bool) -> bool:
+        is_on_future = self._is_on_future(ident)
+        parked = (place.parked or place.is_idle or is_on_future) and threads.is_asleep(ident)
+        if ident != self._main or (parked and is_on_future):
+            return parked
+        # On an accelerator the backward pass runs on another thread, which may be the one waiting.
+        in_backward = self._asynchronous and private_torch.is_backward(place.code)
+        is_awaiting_others = others_wait or self.phase == STOPPING
+        return self.phase == FINISHED or (is_awaiting_others and (parked or in_backward))
+
+    def _waiting_for_device(self, places: Mapping[int, Place]) -> set[int]:
+        """The threads that wait for the device, outside any call that we track."""
+        ledger = self._ledger
+        if not (self._asynchronous and self._device and (ledger.queued or ledger.unwaited)):
+            return set()
+        found = {ident for ident, place in places.items() if place.code in self._synchronizing}
+        blocked = set(_held_by_device(*self._device, places.keys() - found - ledger.waits.keys()))
+        if blocked - places.keys():
+            # Autograd's thread has no Python frame, and its wait is that of whoever it works for.
+            found |= {
+                ident for ident, place in places.items() if private_torch.is_backward(place.code)
+            }
+        return found | blocked
+
+
+def _held_by_device(
+    config: pytest.Config, world: World, candidates: Iterable[int]
+) -> Iterable[int]:
+    told = config.hook.pytest_distparallel_blocked_threads(world=world)
+    if told is not None:
+        return told
+    libraries = devices.DRIVER_LIBRARIES.get(world.device.type)
+    return spinning_in(libraries, candidates) if libraries else ()
+
+
+def _synchronizing_functions(device: torch.device) -> dict[CodeType, bool]:
+    """The code of each, and whether it waits for the whole device."""
+    module = torch.get_device_module(device)
+    parts = [(getattr(module, name, None), False) for name in ("Stream", "Event")]
+    found = {waits.SYNCHRONIZE_CODE: True}
+    for owner, is_whole in ((torch.accelerator, True), (module, True), *parts):
+        if code := getattr(inspect.unwrap(getattr(owner, "synchronize", id)), "__code__", None):
+            found[code] = is_whole
+    return found
+
+
+def _alarm_is_set() -> bool:
+    return signal.getitimer(signal.ITIMER_REAL)[0] > 0

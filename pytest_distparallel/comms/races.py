@@ -1,0 +1,281 @@
+"""Watches the tensors of an asynchronous call, from its launch until the test knows of its end.
+
+A call is in flight until then however soon the backend is done, so luck hides no race.
+"""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Collection, Iterable, Sequence
+from dataclasses import dataclass, replace
+from itertools import takewhile
+from typing import Any
+
+from pytest_distparallel.comms import callers, order, reachability, tensor_access, waits
+from pytest_distparallel.comms.buffers import Buffers
+from pytest_distparallel.comms.ledger import Call
+from pytest_distparallel.comms.regions import Region
+from pytest_distparallel.comms.tensor_access import Access
+from pytest_distparallel.compat import private_torch
+from pytest_distparallel.compat.originals import os, threading, weakref
+from pytest_distparallel.compat.torch_originals import torch
+from pytest_distparallel.protocol.calls import Race
+from pytest_distparallel.verdict.rules.names import Rule
+
+_RULES = {"read-before-wait", "changed-in-flight", "never-waited"}
+
+
+@dataclass
+class _Claim:
+    # Weak, so that the tensors die as they would without us.
+    storage: weakref.ref[torch.UntypedStorage]
+    address: int
+    region: Region
+    is_filled: bool
+    # Of an input. It shows a change that no operator on this thread made.
+    checksum: int | None = None
+
+    @classmethod
+    def on(cls, tensor: torch.Tensor, is_filled: bool) -> _Claim:
+        storage, address = tensor.untyped_storage(), tensor_access.storage_address(tensor)
+        return cls(weakref.ref(storage), address, Region.of(tensor), is_filled)
+
+    def meets(self, other: _Claim) -> bool:
+        return self.address == other.address and self.region.overlaps(other.region)
+
+    def sum_now(self) -> int | None:
+        storage = self.storage()
+        return None if storage is None else self.region.checksum(storage)
+
+
+@dataclass(eq=False)
+class _Flight:
+    call: Call
+    claims: Sequence[_Claim]
+    has_callback: bool = False
+
+    def is_over_after(self, call: Call) -> bool:
+        is_later = call.operation.batch > self.call.operation.batch
+        return is_later and order.ends_after(call.slot, self.call.slot)
+
+    def is_over_before(self, call: Call) -> bool:
+        is_later = call.operation.batch > self.call.operation.batch
+        return is_later and order.starts_after(call.slot, self.call.slot)
+
+
+class _Thread(threading.local):
+    is_in_group_call = False
+    # In a future's callback: the flights that are over for it, if not for the test.
+    knows: Collection[_Flight] = ()
+
+
+class Flights:
+    def __init__(self, report: Callable[[Race], None], is_strict: bool) -> None:
+        self._report, self._is_strict = report, is_strict
+        self._lock = threading.RLock()
+        self._flights: dict[Call, _Flight] = {}
+        self._by_storage: dict[int, dict[_Flight, None]] = {}
+        # In each lane, the number of the last call that was waited for.
+        self._last_waited: dict[str, int] = {}
+        self._is_wanted = True
+        self._thread = _Thread()
+        self.watch = tensor_access.AccessWatch(self._touch)
+        self._later_nodes = tensor_access.LaterNodes(self._adjust_watch)
+
+    def install(self) -> None:
+        waits.intercept_group_calls(self._call_from_python)
+        tensor_access.after_each_backward_pass(self._after_backward_pass)
+        os.register_at_fork(after_in_child=self._leave_to_parent)
+
+    def allow(self, rules: Collection[str]) -> None:
+        wanted = _RULES if self._is_strict else _RULES - {"never-waited"}
+        self._is_wanted = not wanted.issubset(rules)
+
+    def __contains__(self, call: object) -> bool:
+        return call in self._flights
+
+    def _leave_to_parent(self) -> None:
+        self._lock, self._flights, self._by_storage = threading.RLock(), {}, {}
+        self.watch.switch(on=False)
+
+    def _after_backward_pass(self) -> None:
+        if not private_torch.is_in_backward_pass():
+            self._later_nodes.forget()
+        self._adjust_watch()
+
+    def _call_from_python(self, proceed: Callable[[], Any], *_: object) -> Any:
+        __tracebackhide__ = True
+        self._thread.is_in_group_call = True
+        try:
+            return proceed()
+        finally:
+            self._thread.is_in_group_call = False
+            # Only here, as the dispatcher may put a thread's keys back when an operator returns.
+            self._adjust_watch()
+
+    def check(self, call: Call, buffers: Buffers) -> None:
+        """Before a launch: its tensors may be another call's."""
+        if self._by_storage:
+            accesses = [(tensor, True, False) for tensor in buffers.outputs]
+            written = set(map(id, buffers.outputs))
+            accesses += [(t, False, False) for t in buffers.inputs if id(t) not in written]
+            self._touch(call.operation.name, accesses, call)
+
+    def begin(self, call: Call, buffers: Buffers) -> None:
+        operation = call.operation
+        if operation.blocks or operation.name == "monitored_barrier" or not self._is_wanted:
+            return
+        entry = Flights._call_from_python.__code__
+        if not (self._thread.is_in_group_call and callers.must_wait_itself(entry)):
+            return
+        with private_torch.unobserved():
+            claims = _claims_on(
+                buffers, is_alone=len(operation.members) < 2 and not self._is_strict
+            )
+        flight = _Flight(call, claims)
+        with self._lock:
+            self._flights[call] = flight
+            for claim in claims:
+                self._by_storage.setdefault(claim.address, {})[flight] = None
+
+    def end(self, calls: Sequence[Call]) -> None:
+        """The test has waited for these calls, or has learnt that they are complete."""
+        if self._flights:
+            self._last_waited |= {call.operation.lane: call.operation.number for call in calls}
+            self._end(f for f in self._behind(calls) if f not in self._thread.knows)
+
+    def end_on_device(self) -> None:
+        """The test has waited for the device."""
+        self._end(f for f in list(self._flights.values()) if f.call.slot.is_on_device)
+
+    def calling_back(
+        self, calls: Sequence[Call], callback: Callable[[Any], Any]
+    ) -> Callable[[Any], Any]:
+        """A callback may use the tensors. One that could tell the test so is taken to."""
+        if not (flights := self._behind(calls)):
+            return callback
+        for flight in flights:
+            self._compare(flight)
+            flight.has_callback = True
+        own = {claim.address for flight in flights for claim in flight.claims}
+        can_tell = reachability.can_signal(
+            callback, lambda t: tensor_access.storage_address(t) in own
+        )
+
+        def run(future: Any) -> Any:
+            __tracebackhide__ = True
+            if can_tell:
+                self._end(flights)
+            before = self._thread.knows
+            self._thread.knows = (*before, *flights)
+            try:
+                return callback(future)
+            finally:
+                self._thread.knows = before
+
+        private_torch.hide_from_compiler(run, with_callees=False)
+        return run
+
+    def finish(self, is_clean: bool) -> None:
+        """At the end of a test. One that broke off has a reason not to have waited."""
+        flights = list(self._flights.values())
+        for flight in flights:
+            if is_clean and self._is_strict and not flight.has_callback:
+                self._report(Race("never-waited", flight.call.operation))
+        self._flights, self._by_storage, self._last_waited = {}, {}, {}
+        self._later_nodes.forget()
+        self._adjust_watch()
+
+    def _behind(self, calls: Sequence[Call]) -> list[_Flight]:
+        flights = [flight for call in calls if (flight := self._flights.get(call))]
+        # On gloo most calls order nothing, and a test may have thousands in flight.
+        if ordering := [call for call in calls if call.slot.queue or call.slot.is_barrier]:
+            last = max(call.operation.batch for call in ordering)
+            with self._lock:
+                earlier = list(
+                    takewhile(lambda f: f.call.operation.batch < last, self._flights.values())
+                )
+            flights += [flight for flight in earlier if any(map(flight.is_over_after, ordering))]
+        return flights
+
+    def _end(self, flights: Iterable[_Flight]) -> None:
+        for flight in list(flights):
+            with self._lock:
+                if self._flights.pop(flight.call, None):
+                    self._release(flight)
+            self._compare(flight)
+        self._adjust_watch()
+
+    def _release(self, flight: _Flight) -> None:
+        for address in {claim.address for claim in flight.claims}:
+            self._by_storage.get(address, {}).pop(flight, None)
+            if not self._by_storage.get(address):
+                self._by_storage.pop(address, None)
+
+    def _compare(self, flight: _Flight) -> None:
+        for claim in flight.claims:
+            before, claim.checksum = claim.checksum, None
+            if before is not None and claim.sum_now() not in (None, before):
+                operation = flight.call.operation
+                self._report(Race("changed-in-flight", operation, site=callers.users_line()))
+
+    def _adjust_watch(self) -> None:
+        self.watch.switch(on=bool(self._by_storage))
+        if self._by_storage:
+            # The engine gives each node the keys that the backward pass began with.
+            self._later_nodes.follow()
+
+    def _touch(self, action: str, accesses: Sequence[Access], by: Call | None = None) -> None:
+        for tensor, is_written, picks in accesses:
+            address = tensor_access.storage_address(tensor)
+            if address not in self._by_storage:
+                continue
+            with private_torch.unobserved():
+                claims = self._claims_at(tensor, address, is_written, picks)
+            for flight, claim in claims:
+                if is_written:
+                    claim.checksum = None
+                if not (by and flight.is_over_before(by)):
+                    rule: Rule = "changed-in-flight" if is_written else "read-before-wait"
+                    made, site = flight.call.operation, callers.users_line()
+                    is_overtaken = self._last_waited.get(made.lane, 0) > made.number
+                    self._report(Race(rule, made, action, site, is_overtaken=is_overtaken))
+
+    def _claims_at(
+        self, tensor: torch.Tensor, address: int, is_written: bool, picks: bool
+    ) -> list[tuple[_Flight, _Claim]]:
+        if not _has_memory(tensor):
+            return []
+        region, storage = Region.of(tensor), tensor.untyped_storage()
+        return [
+            (flight, claim)
+            for flight in list(self._by_storage.get(address, ()))
+            if flight not in self._thread.knows
+            for claim in flight.claims
+            if claim.storage() is storage and (is_written or claim.is_filled)
+            if (claim.region.contains if picks else claim.region.overlaps)(region)
+        ]
+
+
+def _has_memory(tensor: torch.Tensor) -> bool:
+    return tensor_access.has_own_memory(tensor) and torch.numel(tensor) > 0
+
+
+def _claims_on(buffers: Buffers, is_alone: bool) -> list[_Claim]:
+    """In a group of one, what is both input and output keeps its values."""
+    inputs, outputs = (
+        [t for t in ts if _has_memory(t)] for ts in (buffers.inputs, buffers.outputs)
+    )
+    if is_alone and list(map(id, inputs)) == list(map(id, outputs)):
+        return []
+    filled = [_Claim.on(tensor, True) for tensor in outputs]
+    read = [_Claim.on(tensor, False) for tensor in inputs]
+    for own in (_Claim.on(t, False) for t in buffers.in_own_place() if _has_memory(t)):
+        filled = [
+            replace(claim, region=part)
+            for claim in filled
+            for part in (claim.region.without(own.region) if claim.meets(own) else [claim.region])
+        ]
+    for claim in read:
+        if not any(map(claim.meets, filled)):
+            claim.checksum = claim.sum_now()
+    return [*filled, *read]

@@ -1,0 +1,25 @@
+"""Wakes a rank that waits for communication which will never come."""
+
+from __future__ import annotations
+
+import contextlib
+from collections.abc import Iterable
+from datetime import timedelta
+
+from pytest_distparallel.compat import private_torch
+from pytest_distparallel.compat.torch_originals import dist, torch
+
+_UNUSED_TAG = (1 << 31) - 1
+
+
+def break_off_waits(groups: Iterable[dist.ProcessGroup] | None = None) -> None:
+    """When a wait times out, gloo closes the group's connections, and all its other waits raise.
+
+    A wait for a device cannot be ended, so a rank in one is killed.
+    """
+    for group in private_torch.live_groups() if groups is None else groups:
+        for peer in {*range(group.size())} - {group.rank()}:
+            with contextlib.suppress(Exception):
+                backend = private_torch.backend_of(group, "cpu")
+                work = backend.recv([torch.empty(1, device="cpu")], peer, _UNUSED_TAG)
+                work.wait(timedelta(milliseconds=1))

@@ -1,0 +1,140 @@
+"""Which of a rank's threads could still do something."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+from types import CodeType
+
+from pytest_distparallel.compat.of_idle_threads import is_idle
+from pytest_distparallel.compat.originals import os, sys, threading, time
+from pytest_distparallel.compat.private_python import (
+    innermost_frames,
+    is_joining,
+    is_parked,
+    is_waiting,
+    listed_threads,
+)
+from pytest_distparallel.protocol.stacks import Frame, stack_of
+
+# How the names of the threads that run backward passes on accelerators begin.
+AUTOGRAD_NAME = "pt_autograd"
+_MOMENT = 0.02
+
+
+@dataclass(frozen=True)
+class Place:
+    """Where a thread was. Its frame would keep the locals of a function that has returned alive."""
+
+    code: CodeType
+    instruction: int
+    parked: bool
+    # Whether it is one of a library's helpers, with nothing to do.
+    is_idle: bool
+    # Whether it is in one of the standard library's waits, timed or not; and for a thread's end.
+    is_waiting: bool
+    is_joining: bool
+    stack: Sequence[Frame]
+
+
+def places(with_stacks: bool = False) -> dict[int, Place]:
+    """Those of all threads but the caller, by ident."""
+    frames = innermost_frames()
+    del frames[threading.get_ident()]
+    return {
+        ident: Place(
+            frame.f_code,
+            frame.f_lasti,
+            is_parked(frame),
+            len(frames) > 1 and is_idle(frame),
+            is_waiting(frame),
+            is_joining(frame),
+            stack_of(frame) if with_stacks else (),
+        )
+        for ident, frame in frames.items()
+    }
+
+
+def active_threads() -> list[threading.Thread]:
+    """Threads besides the caller and our own that could still act unprompted."""
+    others = [thread for thread in listed_threads() if thread.ident != threading.get_ident()]
+    found = places() if others else {}
+    return [t for t in others if t.ident in found and not found[t.ident].parked]
+
+
+def is_asleep(ident: int) -> bool:
+    """False for a thread that is on a core or queued for one, as on a loaded machine."""
+    tasks = {thread.ident: thread.native_id for thread in listed_threads()}
+    # After a fork, the main thread's `native_id` can still be the parent's.
+    tasks[threading.main_thread().ident] = os.getpid()
+    return state_of(tasks.get(ident)) in ("S", None)
+
+
+def cpu_time(thread: threading.Thread) -> float:
+    """0 if it has ended, or cannot be told. To ask by its ident would then be undefined."""
+    task = os.getpid() if thread is threading.main_thread() else thread.native_id
+    try:
+        return time.clock_gettime(~task << 3 | 6) if task and sys.platform == "linux" else 0
+    except OSError:
+        return 0
+
+
+def is_resting(ident: int) -> bool:
+    """Takes a moment, since a thread that waits for the caller to give up the GIL is asleep too."""
+    if not hasattr(time, "pthread_getcpuclockid"):
+        return is_asleep(ident)
+    clock = time.pthread_getcpuclockid(ident)
+    used = time.clock_gettime(clock)
+    time.sleep(_MOMENT)
+    # On a loaded machine a busy thread can spend the whole moment queued for a core.
+    is_queued = state_of(task_of(ident)) not in ("S", None)
+    return not is_queued and time.clock_gettime(clock) - used < _MOMENT / 20
+
+
+def task_of(ident: int) -> int:
+    """Linux's id for a living thread, which is part of the id of its clock.
+
+    `native_id` is missing for a thread that Python did not start, and can be stale after a fork.
+    """
+    return ~time.pthread_getcpuclockid(ident) >> 3
+
+
+def state_of(task: int | None) -> str | None:
+    """The kernel's letter for the thread with this id, if it has one."""
+    stat = read_proc(f"task/{task}/stat")
+    return stat.rpartition(")")[2].split()[0] if stat else None
+
+
+def names() -> dict[int, str]:
+    """The kernel's name for each of this process's threads, by its id."""
+    try:
+        tasks = os.listdir("/proc/self/task")
+    except OSError:
+        return {}
+    return {int(task): name for task in tasks if (name := read_proc(f"task/{task}/comm"))}
+
+
+def has_children() -> bool:
+    """Whether any thread has started a process that is still there. True if that cannot be told."""
+    try:
+        os.waitid(os.P_ALL, 0, os.WEXITED | os.WNOHANG | os.WNOWAIT)
+    except ChildProcessError:
+        return False
+    except AttributeError:
+        return True  # macOS has it from Python 3.13.
+    return True
+
+
+def read_proc(name: str) -> str:
+    """One of the kernel's files on this process. Empty if there is none."""
+    content = b""
+    try:
+        descriptor = os.open(f"/proc/self/{name}", os.O_RDONLY)
+        try:
+            while part := os.read(descriptor, 1 << 16):
+                content += part
+        finally:
+            os.close(descriptor)
+    except OSError:
+        return ""
+    return content.decode(errors="replace")

@@ -1,0 +1,96 @@
+"""Which collected tests are distributed, and what each asks of its ranks."""
+
+from __future__ import annotations
+
+import contextlib
+import importlib.util
+import sys
+from dataclasses import replace
+
+import pytest
+
+from pytest_distparallel.compat import private_pytest
+from pytest_distparallel.launch.rank_variables import Torchrun
+from pytest_distparallel.options import Demand, MarkerError, Settings
+
+SIZE_PARAMETER = "_world_size"
+# In the stash of a test that stays in the pytest process, and launches ranks from there.
+LAUNCHES_RANKS = pytest.StashKey[bool]()
+# In the stash of a test that has been lent ranks.
+HAS_BORROWED = pytest.StashKey[bool]()
+
+
+def expand_sizes(metafunc: pytest.Metafunc) -> None:
+    """Make one test for each size of `world(2, 4)`."""
+    marker = metafunc.definition.get_closest_marker("world")
+    if marker is None or len(marker.args) < 2:
+        return
+    # A bad marker is reported when its test is due, so that the other tests still run.
+    with contextlib.suppress(MarkerError):
+        sizes = Demand.from_marker(marker).sizes
+        metafunc.fixturenames.append(SIZE_PARAMETER)
+        ids = [f"world{size}" for size in sizes]
+        metafunc.parametrize(SIZE_PARAMETER, sizes, ids=ids, indirect=True)
+
+
+def uses_world_fixture(item: pytest.Item) -> bool:
+    for definition in reversed(private_pytest.fixture_definitions(item, "world")):
+        if definition.func.__module__ == "pytest_distparallel.plugin":
+            return True
+        # A project's own `world` counts only if it builds on ours.
+        if "world" not in definition.argnames:
+            return False
+    return False
+
+
+def demand_of(item: pytest.Item) -> Demand | None:
+    """None for an ordinary test; otherwise at most one size. Raises MarkerError."""
+    callspec = getattr(item, "callspec", None)
+    on_case = [mark for mark in getattr(callspec, "marks", ()) if mark.name == "world"]
+    marker = on_case[-1] if on_case else item.get_closest_marker("world")
+    if marker is None:
+        return None
+    demand = Demand.from_marker(marker)
+    labelled = callspec.params.get(SIZE_PARAMETER) if callspec else None
+    if len(demand.sizes) > 1 and (on_case or labelled is None):
+        raise MarkerError(
+            f"the world marker gives the sizes {demand.sizes} where pytest cannot make a test for "
+            "each (a unittest.TestCase, a pytest.param, or a mark added late): give one size"
+        )
+    if labelled is None:
+        return demand
+    if labelled < demand.min_size or labelled not in (demand.sizes or [labelled]):
+        raise MarkerError(
+            f"this test is named world{labelled}, and a closer world marker asks for another "
+            "size: give sizes in only one of them"
+        )
+    return replace(demand, sizes=(labelled,))
+
+
+def is_distributed(item: pytest.Item, settings: Settings) -> bool:
+    return settings.all_tests or item.get_closest_marker("world") is not None
+
+
+def may_borrow_ranks(settings: Settings) -> bool:
+    """Whether ordinary tests get ranks when they call torch's `spawn`. Any of them might."""
+    if not settings.adopt or Torchrun.detect() is not None:
+        return False
+    return "torch" in sys.modules or importlib.util.find_spec("torch") is not None
+
+
+def may_use_ranks(item: pytest.Item, settings: Settings) -> bool:
+    return is_distributed(item, settings) or may_borrow_ranks(settings)
+
+
+def stops_after_collection(session: pytest.Session) -> bool:
+    config = session.config
+    # An xdist worker runs its tests whatever became of the other files.
+    goes_on = config.option.continue_on_collection_errors or hasattr(config, "workerinput")
+    return bool(session.testsfailed) and not goes_on
+
+
+def needs_ranks(session: pytest.Session, settings: Settings) -> bool:
+    if stops_after_collection(session):
+        # Under torchrun the other processes must hear of it, or they would wait for this one.
+        return Torchrun.detect() is not None
+    return any(may_use_ranks(item, settings) for item in session.items)

@@ -1,0 +1,93 @@
+"""Decides, from a test's marker and the run's options, which ranks it gets. Pure."""
+
+from __future__ import annotations
+
+from dataclasses import dataclass, replace
+
+from pytest_distparallel.devices import Selection
+from pytest_distparallel.options import Demand, Settings
+from pytest_distparallel.rank import variation
+from pytest_distparallel.verdict.fate import Upkeep
+from pytest_distparallel.wording import count
+
+
+@dataclass(frozen=True)
+class Kind:
+    """Tests of one kind can run on the same ranks."""
+
+    size: int
+    init_process_group: bool = True
+    reset_between_tests: bool = True
+    # Sets ranks aside for some tests, such as those of one adopted class.
+    kept_for: str = ""
+    # They stand in for another harness's workers.
+    is_worker: bool = False
+    checks: str = "default"
+    # The seed of their variation, under --dist-vary.
+    variation: int | None = None
+    may_die: frozenset[int] = frozenset()
+    # They are all forks of the pytest process, which alone could collect their tests.
+    is_bound: bool = False
+
+    @property
+    def upkeep(self) -> Upkeep:
+        return "reset" if self.reset_between_tests else "class" if self.is_worker else "suite"
+
+
+@dataclass(frozen=True)
+class Plan:
+    kind: Kind
+    isolate: bool = False
+    timeout: float | None = None
+    # A test that cannot run is skipped, or is an error, with this message.
+    skip: str | None = None
+    error: str | None = None
+    # The rules that are turned off.
+    allow: frozenset[str] = frozenset()
+
+
+def check_level(marked: str | None, selection: Selection, settings: Settings) -> str:
+    """A run that is to rule the plugin out does so whatever a marker says."""
+    if settings.checks == "off":
+        return "off"
+    return marked or settings.checks or ("all" if selection.device.simulated else "default")
+
+
+def varied(plan: Plan, settings: Settings) -> list[Plan]:
+    """The plan for each run of a test."""
+    # The ranks of a variation that shares its fork servers are cheap to start, and many to keep.
+    kept = variation.HASH_ORDERS if plan.kind.upkeep == "reset" else settings.vary
+    return [
+        replace(plan, kind=replace(plan.kind, variation=seed), isolate=plan.isolate or i >= kept)
+        for i, seed in enumerate(variation.seeds(settings.seed, settings.vary))
+    ] or [plan]
+
+
+def plan_for(demand: Demand | None, selection: Selection, settings: Settings) -> Plan:
+    """`demand` is None for a test that only --dist-all makes distributed."""
+    checks = check_level(demand.checks if demand else None, selection, settings)
+    if demand is None:
+        kind = Kind(selection.world_size, False, False, checks=checks)
+        return Plan(kind, settings.isolate, allow=settings.allow)
+    size = demand.sizes[0] if demand.sizes else max(selection.world_size, demand.min_size)
+    kind = Kind(size, demand.init_process_group, checks=checks, may_die=frozenset(demand.may_die))
+    if selection.cap is not None and size > selection.cap:
+        limit = (
+            f"--dist-world-size is {selection.cap}"
+            if settings.world_size
+            else f"only {selection.cap} can run here"
+        )
+        shortage = f"needs {size} ranks, and {limit}"
+        if settings.strict:
+            return Plan(
+                kind, error=f"{shortage}: --dist-strict forbids the skip; deselect the test"
+            )
+        return Plan(kind, skip=shortage)
+    if (last := max(kind.may_die, default=0)) >= size:
+        return Plan(
+            kind,
+            error=f"may_die names rank {last}, and the test has {count(size, 'rank')}: "
+            f"give the world marker min_size={last + 1}",
+        )
+    isolate = any((settings.isolate, demand.isolate, not demand.init_process_group, kind.may_die))
+    return Plan(kind, isolate, demand.timeout, allow=settings.allow.union(demand.allow))

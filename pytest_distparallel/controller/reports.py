@@ -1,0 +1,181 @@
+"""Turns a verdict into the reports that pytest would have made, so every reporter just works."""
+
+from __future__ import annotations
+
+import time
+from collections.abc import Mapping, Sequence
+from dataclasses import replace
+from typing import Any
+
+import pytest
+
+from pytest_distparallel.compat import private_pytest
+from pytest_distparallel.controller.notices import record_warning
+from pytest_distparallel.controller.schedule import Attempt
+from pytest_distparallel.integrations import expecttest
+from pytest_distparallel.integrations.bookkeepers import Bookkeepers
+from pytest_distparallel.outcomes import REPLACED_FIELD, RunFacts
+from pytest_distparallel.protocol.messages import PhaseResult
+from pytest_distparallel.verdict.fate import FAILED, ISOLATED
+from pytest_distparallel.verdict.judging import Verdict
+from pytest_distparallel.verdict.records import warnings_of
+from pytest_distparallel.wording import label_lines
+
+_PASSED = Verdict("passed")
+_PYTEST_OUTCOMES = {"xfailed": "skipped", "xpassed": "passed", "xpassed_strictly": "failed"}
+
+
+class Replay:
+    def __init__(
+        self,
+        item: pytest.Item,
+        attempt: Attempt,
+        facts: RunFacts,
+        reruns: int,
+        bookkeepers: Bookkeepers,
+    ) -> None:
+        self._bookkeepers = bookkeepers
+        self._item, self._attempt, self._reruns = item, attempt, reruns
+        self._facts = replace(facts, fault=attempt.verdict.fault)
+        self._hook = item.ihook
+        self._replaced: list[str] = []
+        self._keywords = dict.fromkeys(item.keywords, 1)
+        self._sections = _sections(attempt.output, "call")
+        by_title: dict[str, str] = {}
+        for record in attempt.records:
+            for title, text in record.phases[-1].sections if record.phases else ():
+                by_title[title] = by_title.get(title, "") + label_lines(record.rank, text)
+        self._sections += by_title.items()
+        self._properties = list(item.user_properties)
+        for record in attempt.records:
+            for name, value in record.finished.properties if record.finished else ():
+                if (name, value) not in self._properties:
+                    self._properties.append((name, value))
+
+    def setup_and_call(self, replaced: Sequence[str]) -> None:
+        attempt, verdict = self._attempt, self._attempt.verdict
+        self._replaced += replaced
+        self._sections += replacement_sections(replaced)
+        self._log(self._phase("setup", verdict if verdict.when == "setup" else _PASSED))
+        for model, subtest in attempt.subtests:
+            self._log(self._subtest(model, subtest))
+        if verdict.when != "setup" and not self._item.config.getoption("setuponly", False):
+            call = self._phase("call", verdict if verdict.when == "call" else _PASSED)
+            if verdict.outcome == "passed" and (proposed := expecttest.proposals(attempt.records)):
+                setattr(call, expecttest.REPORT_FIELD, proposed)
+            self._log(call)
+        for warned in dict.fromkeys((*attempt.more_warnings, *warnings_of(attempt.records))):
+            record_warning(self._hook, warned, self._item.nodeid)
+
+    def teardown(
+        self, errors: Sequence[Verdict], replaced: Sequence[str], output: Mapping[str, str]
+    ) -> None:
+        """The arguments tell of what happened outside the test's own run."""
+        own = self._attempt.verdict
+        verdict = own if own.when == "teardown" else _PASSED
+        if errors:
+            verdict = Verdict.of_teardown([verdict] * (verdict.outcome == "failed") + [*errors])
+            if own.outcome != "failed":
+                self._facts = replace(self._facts, fault=verdict.fault)
+        self._sections += _sections(output, "teardown") + replacement_sections(replaced, "teardown")
+        report = self._phase("teardown", verdict)
+        if reasons := [*self._replaced, *replaced]:
+            setattr(report, REPLACED_FIELD, reasons)
+        self._log(report)
+
+    def rerun(self) -> None:
+        report = self._phase(self._attempt.verdict.when, self._attempt.verdict)
+        self._facts.attach_to(report)
+        self._bookkeepers.tell(self._item, self._phase("setup", _PASSED))
+        self._bookkeepers.tell(self._item, report)
+        report.outcome = "rerun"  # type: ignore[assignment]
+        self._hook.pytest_runtest_logreport(report=report)
+
+    def _log(self, report: pytest.TestReport) -> None:
+        self._facts.attach_to(report)
+        if not hasattr(report, "context"):
+            self._bookkeepers.tell(self._item, report)
+        self._hook.pytest_runtest_logreport(report=report)
+
+    def _phase(self, when: str, verdict: Verdict) -> pytest.TestReport:
+        attempt = self._attempt
+        results = [r for record in attempt.records for r in record.phases if r.when == when]
+        duration = max((result.duration for result in results), default=0.0)
+        if when == "setup":
+            duration += attempt.start_up
+        elif when == "call" and len(results) < len(attempt.records):
+            duration = attempt.elapsed
+        start = min((result.start for result in results), default=time.time() - duration)
+        # Other plugins' additions come from a rank that shares the verdict, if there is one.
+        alike = [result for result in results if result.outcome == verdict.outcome] or results
+        extras = dict(alike[0].extras) if alike else {}
+        if self._item.config.pluginmanager.has_plugin("rerunfailures"):
+            extras["rerun"] = self._reruns
+        with_output = when != "setup" or verdict.outcome != "passed"
+        sections = self._sections * with_output
+        return self._build(
+            when, verdict, start=start, duration=duration, sections=sections, **extras
+        )
+
+    def _subtest(self, model: PhaseResult, verdict: Verdict) -> pytest.TestReport:
+        extras = model.extras
+        report = self._build("call", verdict, start=model.start, duration=model.duration, **extras)
+        # Deserialising quotes each keyword's value a second time.
+        report.context.kwargs.update(extras[private_pytest.SUBTEST_FIELD]["kwargs"])
+        return report
+
+    def _build(self, when: str, verdict: Verdict, /, **fields: Any) -> pytest.TestReport:
+        fields |= {"keywords": self._keywords, "user_properties": self._properties}
+        return _report(
+            self._item, when, verdict, fields | {"stop": fields["start"] + fields["duration"]}
+        )
+
+
+def _report(
+    item: pytest.Item, when: str, verdict: Verdict, fields: dict[str, Any]
+) -> pytest.TestReport:
+    fields = fields | {
+        "nodeid": item.nodeid,
+        "location": item.location,
+        "outcome": _PYTEST_OUTCOMES.get(verdict.outcome, verdict.outcome),
+        # pytest takes the serialised form apart as it reads it, and fails if parts are shared.
+        "longrepr": _unshared(verdict.longrepr),
+        "when": when,
+    }
+    if verdict.outcome in ("xfailed", "xpassed"):
+        fields["wasxfail"] = verdict.xfail_reason
+    fields.pop("$report_type", None)
+    if private_pytest.SUBTEST_FIELD not in fields:
+        if not isinstance(verdict.longrepr, dict):
+            return pytest.TestReport(**fields)
+        fields["$report_type"] = "TestReport"
+    report: pytest.TestReport = item.config.hook.pytest_report_from_serializable(
+        config=item.config, data=fields
+    )
+    return report
+
+
+def as_text(item: pytest.Item, verdict: Verdict) -> str:
+    return _report(item, verdict.when, verdict, {"keywords": {}}).longreprtext
+
+
+def longrepr_of(item: pytest.Item, verdict: Verdict) -> Any:
+    return _report(item, verdict.when, verdict, {"keywords": {}}).longrepr
+
+
+def _unshared(value: Any) -> Any:
+    if isinstance(value, dict):
+        return {name: _unshared(inner) for name, inner in value.items()}
+    return type(value)(map(_unshared, value)) if isinstance(value, list | tuple) else value
+
+
+def _sections(output: Mapping[str, str], when: str) -> list[tuple[str, str]]:
+    streams = [stream for stream in ("stdout", "stderr") if stream in output]
+    return [(f"Captured {stream} {when}", output[stream]) for stream in streams]
+
+
+def replacement_sections(reasons: Sequence[str], when: str = "") -> list[tuple[str, str]]:
+    # The rest go without saying.
+    shown = "".join(f"{reason}\n" for reason in reasons if reason not in (FAILED, ISOLATED))
+    # pytest shows a section of a teardown that passed only if its title has that word.
+    return [(f"Ranks replaced{when and f' in {when}'}", shown)] if shown else []

@@ -1,0 +1,86 @@
+"""Settles where a run's ranks come from, by trying a second collection where that can tell."""
+
+from __future__ import annotations
+
+import os
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass, field, replace
+
+import pytest
+
+from pytest_distparallel.controller.plan import Kind
+from pytest_distparallel.launch import methods
+from pytest_distparallel.launch.methods import StartMethod
+from pytest_distparallel.launch.parameter_order import checksums
+from pytest_distparallel.protocol.keys import key_of
+from pytest_distparallel.protocol.messages import Loaded
+from pytest_distparallel.rank import variation
+from pytest_distparallel.wording import count
+
+
+@dataclass(frozen=True)
+class Templates:
+    method: StartMethod
+    # From PYTHONHASHSEED.
+    users_hash_seed: int | None = None
+    # False with that, under plain `fork`, and under torchrun, whose processes differ already.
+    sets_hash_seeds: bool = True
+    # Whether there is a second template even so, as the suite's modules draw random numbers.
+    keeps_second: bool = False
+    # The tests that only the pytest process could collect, and what the header says of them.
+    bound_tests: frozenset[pytest.Item] = field(default_factory=frozenset)
+    remark: str | None = None
+
+    def source(self, kind: Kind, rank: int) -> tuple[str, int | None]:
+        """A rank's start method and hash seed."""
+        method = self.method.name
+        if kind.is_worker and not self.method.is_for_workers_too:
+            method = "fork"
+        if kind.is_bound:
+            return method, None
+        if kind.variation is not None:
+            return method, variation.hash_seed(kind.variation, rank)
+        seed = methods.hash_seed(method, rank, kind.is_worker)
+        if self.sets_hash_seeds:
+            return method, seed
+        return method, self.users_hash_seed if seed and self.keeps_second else None
+
+
+def users_hash_seed() -> int | None:
+    text = os.environ.get("PYTHONHASHSEED", "")
+    return int(text) if text.isdecimal() else None
+
+
+def settle(
+    planned: Templates,
+    items: Sequence[pytest.Item],
+    drawn: Sequence[str],
+    collect_again: Callable[[int | None], Loaded | str],
+) -> Templates:
+    """For a run whose own collection is fit to fork. `drawn` are the generators that it used.
+
+    `collect_again` takes a hash seed, and may return why it could not.
+    """
+    seed = methods.hash_seed("fork", 1, is_worker=False)
+    second = collect_again(seed if planned.sets_hash_seeds else planned.users_hash_seed)
+    if isinstance(second, str):
+        return _bind(planned, items, f"a second process cannot collect the suite: {second}")
+    method = methods.choose_start_method(None, second.hazards)
+    if method.name != "fork":
+        return replace(planned, method=method)
+    own = checksums(items)
+    if differing := [i for i in items if second.tests.get(key_of(i)) != own[key_of(i)]]:
+        why = f"the id or the parameters of {differing[0].nodeid} differ from process to process"
+        return _bind(replace(planned, keeps_second=bool(drawn)), differing, why)
+    if drawn:
+        why = f"collection drew from {drawn[0]}'s unseeded generator, and each rank needs its own"
+        return replace(planned, method=StartMethod("forkserver", why))
+    return planned
+
+
+def _bind(planned: Templates, items: Sequence[pytest.Item], why: str) -> Templates:
+    remark = (
+        f"all ranks of {count(len(items), 'test')} are forks of the pytest process, "
+        f"with one hash order, because {why}"
+    )
+    return replace(planned, bound_tests=frozenset(items), remark=remark)

@@ -1,1 +1,0 @@
-"""The process that starts, reaps and kills ranks, and relays their messages."""

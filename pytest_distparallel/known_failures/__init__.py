@@ -1,1 +1,0 @@
-"""Files of expected failures and skips: reading, applying and writing them."""

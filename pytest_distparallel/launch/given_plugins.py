@@ -1,0 +1,123 @@
+"""Carries the plugins that were given to `pytest.main` over to spawned ranks, by name."""
+
+from __future__ import annotations
+
+import ast
+import functools
+import importlib
+import sys
+from pathlib import Path
+from types import ModuleType
+from typing import Any
+
+import pytest
+
+from pytest_distparallel.compat import of_start_up
+from pytest_distparallel.protocol.specs import PluginAddress
+
+# Hooks whose work is all in the pytest process.
+_REPORTING_HOOKS = frozenset(
+    f"pytest_{name}"
+    for name in (
+        *("runtest_logstart", "runtest_logreport", "runtest_logfinish", "warning_recorded"),
+        *("collectstart", "collectreport", "collection_finish", "deselected"),
+        *("report_header", "report_collectionfinish", "report_teststatus", "terminal_summary"),
+        *("exception_interact", "internalerror", "keyboard_interrupt"),
+        *("sessionfinish", "unconfigure", "distparallel_device", "distparallel_planned"),
+        *("distparallel_rank_environment", "testnodeready", "testnodedown", "configure_node"),
+        "xdist_node_collection_finished",
+    )
+)
+# In a plugin that otherwise only listens to results, these prepare it for that.
+_PREPARING_HOOKS = frozenset(["pytest_configure", "pytest_sessionstart"])
+_CLOSING_HOOKS = frozenset(["pytest_sessionfinish", "pytest_unconfigure"])
+_SCRIPT_MODULE = "__distparallel_main__"
+
+
+def only_reports(hooks: set[str]) -> bool:
+    listens = (hooks & _REPORTING_HOOKS) - _CLOSING_HOOKS
+    return hooks <= (_REPORTING_HOOKS | _PREPARING_HOOKS if listens else _REPORTING_HOOKS)
+
+
+def addresses(config: pytest.Config) -> tuple[list[str | PluginAddress], str | None]:
+    """Of the plugins that ranks need; and why ranks cannot be spawned, if one has no address."""
+    found: list[str | PluginAddress] = []
+    for plugin in config.invocation_params.plugins or ():
+        if isinstance(plugin, str):
+            found.append(plugin)
+            continue
+        hooks = {caller.name for caller in config.pluginmanager.get_hookcallers(plugin) or ()}
+        if of_start_up.is_runners_own(plugin) or (
+            only_reports(hooks) and not of_start_up.has_fixtures(plugin)
+        ):
+            continue
+        if (address := address_of(plugin)) is None:
+            name = getattr(plugin, "__name__", type(plugin).__name__)
+            return found, (
+                f"spawned ranks cannot be given the plugin {name}, an object that was passed to "
+                "pytest.main(): put its hooks and fixtures in a module, and pass that module's name"
+            )
+        found.append(address)
+    return found, None
+
+
+def address_of(plugin: object) -> PluginAddress | None:
+    if isinstance(plugin, ModuleType):
+        module, name, is_instance = plugin.__name__, None, False
+        if sys.modules.get(module) is not plugin or not getattr(plugin, "__file__", None):
+            return None
+    else:
+        kind = plugin if isinstance(plugin, type) else type(plugin)
+        module, name, is_instance = kind.__module__, kind.__qualname__, kind is not plugin
+        if getattr(sys.modules.get(module), name, None) is not kind:
+            return None
+        # An object that holds nothing of its own is as good as a new one.
+        if is_instance and not _is_blank(plugin):
+            return None
+    if module != "__main__":
+        return PluginAddress(module, None, name, is_instance)
+    script = getattr(sys.modules[module], "__file__", None)
+    if script is None or not _can_be_imported(script, name):
+        return None
+    spec = sys.modules[module].__spec__
+    if spec and spec.name != "__main__":
+        return PluginAddress(spec.name, None, name, is_instance)
+    return PluginAddress(_SCRIPT_MODULE, script, name, is_instance)
+
+
+def _is_blank(plugin: object) -> bool:
+    kind: Any = type(plugin)
+    is_plain = kind.__new__ is object.__new__ and kind.__init__ is object.__init__
+    return is_plain and not getattr(kind, "__slots__", ()) and not getattr(plugin, "__dict__", ())
+
+
+def _can_be_imported(script: str, name: str | None) -> bool:
+    """Whether importing the running script would define the class, and not start pytest again."""
+    try:
+        statements = ast.parse(Path(script).read_bytes()).body
+    except (OSError, SyntaxError, ValueError):
+        return False
+    line = of_start_up.main_script_line() or 0
+    is_guarded = any(
+        isinstance(each, ast.If)
+        and ast.unparse(each.test) == "__name__ == '__main__'"
+        and each.lineno <= line <= (each.body[-1].end_lineno or 0)
+        for each in statements
+    )
+    classes = [each.name for each in statements if isinstance(each, ast.ClassDef)]
+    return is_guarded and (name is None or name in classes)
+
+
+def load(address: str | PluginAddress) -> object:
+    """On a rank: what to give to `pytest.main`."""
+    if isinstance(address, str):
+        return address
+    script = address.script
+    module = _import_script(script) if script else importlib.import_module(address.module)
+    found = getattr(module, address.name) if address.name else module
+    return found() if address.is_instance else found  # type: ignore[operator]
+
+
+@functools.cache
+def _import_script(script: str) -> ModuleType:
+    return of_start_up.import_script(_SCRIPT_MODULE, script)

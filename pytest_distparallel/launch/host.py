@@ -1,0 +1,313 @@
+"""The host's loop: it serves the controller until that goes, then ends every rank."""
+
+from __future__ import annotations
+
+import contextlib
+import functools
+import os
+import resource
+import selectors
+import signal
+import socket
+import time
+from collections.abc import Callable
+from dataclasses import replace
+
+from pytest_distparallel.launch import full_disk
+from pytest_distparallel.launch.output import OutputPipe
+from pytest_distparallel.launch.rank_process import RankProcess
+from pytest_distparallel.launch.starter import Starter
+from pytest_distparallel.protocol import lifetime
+from pytest_distparallel.protocol import messages as m
+from pytest_distparallel.protocol.channel import Channel
+from pytest_distparallel.protocol.codec import (
+    Message,
+    decode,
+    encode,
+    encode_from_rank,
+    split_run,
+    type_of,
+)
+from pytest_distparallel.protocol.ports import listen_on
+from pytest_distparallel.protocol.specs import RankSpec, SpawnRecipe
+
+LOST_CONTROLLER = 70
+
+_ENDING_SIGNALS = (signal.SIGTERM, signal.SIGHUP, signal.SIGINT)
+# What a rank printed before one of these must reach the controller first.
+_AFTER_OUTPUT = (m.Ready, m.StartFailed, m.Finished, m.NeedInput, m.Exited, m.Logged, m.Shown)
+_LIFE_CHECK_INTERVAL = 0.25
+_DUMP_CHECK_INTERVAL = 0.02
+# For a fork server to clear away what its collection made.
+_SERVER_EXIT_PATIENCE = 1.5
+_KILL_PATIENCE = 4.0
+
+
+class Host:
+    def __init__(
+        self, controller: Channel, controller_pid: int, owner: str, starter: Starter
+    ) -> None:
+        self._controller, self._controller_pid, self._owner = controller, controller_pid, owner
+        self._starter = starter
+        self._ranks: dict[tuple[int, int], RankProcess] = {}
+        # Unlike epoll, poll keeps no kernel state that a forked rank would share.
+        self._selector = selectors.PollSelector()
+        self._wakeup, self._wakeup_writer = socket.socketpair()
+        self._handlers_before = {
+            number: signal.getsignal(number) for number in (*_ENDING_SIGNALS, signal.SIGCHLD)
+        }
+        # Ranks whose fork server is still loading.
+        self._waiting: list[m.StartRanks] = []
+        self._serving = True
+        self._sweeping = False
+        self._exit_status = LOST_CONTROLLER
+
+    def serve(self) -> int:
+        """Returns the status that the controller's goodbye gave."""
+        lifetime.adopt_orphans()
+        _raise_descriptor_limit()
+        self._wakeup_writer.setblocking(False)
+        signal.set_wakeup_fd(self._wakeup_writer.fileno(), warn_on_full_buffer=False)
+        signal.signal(signal.SIGCHLD, lambda *_: None)
+        for number in _ENDING_SIGNALS:
+            signal.signal(number, lambda *_: setattr(self, "_serving", False))
+        self._watch(self._wakeup.fileno(), self._on_signal)
+        self._watch(self._controller.fileno(), self._on_controller)
+        try:
+            # A child of the controller may hold its socket open, so end-of-file is not enough.
+            while self._serving and lifetime.is_running(self._controller_pid):
+                next_check = time.monotonic() + _LIFE_CHECK_INTERVAL
+                while self._serving and (remaining := next_check - time.monotonic()) > 0:
+                    self._turn(remaining)
+        finally:
+            self._end_everything()
+        return self._exit_status
+
+    def _turn(self, patience: float) -> None:
+        dumping = [process for process in self._ranks.values() if process.owes_stack]
+        interval = _DUMP_CHECK_INTERVAL if dumping else patience
+        for key, _ in self._selector.select(interval):
+            # An earlier handler of this turn may have closed the descriptor.
+            if self._selector.get_map().get(key.fd) is key:
+                key.data()
+        for process in dumping:
+            if process in self._ranks.values() and (stack := process.requested_stack()):
+                self._forward(process, encode(stack))
+
+    def _watch(self, descriptor: int, handler: Callable[[], object]) -> None:
+        self._selector.register(descriptor, selectors.EVENT_READ, handler)
+
+    def _unwatch(self, descriptor: int) -> None:
+        with contextlib.suppress(KeyError):
+            self._selector.unregister(descriptor)
+
+    def _on_controller(self) -> None:
+        try:
+            orders = self._controller.read(block=False)
+        except EOFError:
+            self._serving = False
+            return
+        for order in orders:
+            self._obey(order)
+
+    def _obey(self, order: Message) -> None:
+        match order:
+            case m.Goodbye(status):
+                self._serving, self._exit_status = False, status
+            case SpawnRecipe():
+                self._starter.recipe = order
+            case m.StartRanks():
+                self._start(order)
+            case m.ToRanks(pool, message, rank):
+                for process in self._find(pool, rank):
+                    is_probe = isinstance(message, m.Probe | m.BreakOff)
+                    (process.probes if is_probe else process.commands).send(message)
+            case m.DumpStack(pool, rank):
+                for process in self._find(pool, rank):
+                    process.request_stack()
+            case m.EndRank(pool, rank, kill):
+                self._waiting = [each for each in self._waiting if each.pool != pool]
+                for process in self._find(pool, rank):
+                    if kill:
+                        process.kill()
+                    else:
+                        lifetime.send_signal(process.pid, signal.SIGINT)
+
+    def _find(self, pool: int, rank: int | None) -> list[RankProcess]:
+        return [p for p in self._ranks.values() if p.pool == pool and rank in (None, p.rank)]
+
+    def _start(self, order: m.StartRanks) -> None:
+        port = order.port
+        self._starter.expect(order.specs)
+        for spec in order.specs:
+            if port and self._starter.must_wait(spec):
+                self._waiting.append(replace(order, specs=[spec], port=port))
+                continue
+            try:
+                with contextlib.ExitStack() as stack:
+                    store = -1
+                    if spec.rank == 0 and not port:
+                        # Bound here and inherited, so that no other process can take the port.
+                        listener = stack.enter_context(listen_on(order.address))
+                        store, port = listener.fileno(), listener.getsockname()[1]
+                    self._start_rank(order, spec, store, port)
+            except OSError as error:
+                failure = m.StartFailed(
+                    f"the process could not be created: {full_disk.explain(error)}"
+                )
+                self._controller.send(m.FromRank(order.pool, spec.rank, 0, failure))
+                return
+
+    def _start_the_waiting(self) -> None:
+        orders, self._waiting = self._waiting, []
+        for order in orders if self._serving else ():
+            self._start(order)
+
+    def _start_rank(self, order: m.StartRanks, spec: RankSpec, store: int, port: int) -> None:
+        variables = {lifetime.OWNER_VARIABLE: self._owner, lifetime.WORLD_VARIABLE: str(order.pool)}
+        if not (spec.is_worker or spec.is_trial):
+            variables |= {
+                "MASTER_ADDR": order.address,
+                "MASTER_PORT": str(spec.master_port or port),
+            }
+        variables |= spec.variables
+        spec = replace(spec, variables=variables, address=order.address, store_port=port)
+        key = (order.pool, spec.rank)
+        process = self._ranks[key] = RankProcess(*key, order.stream_output)
+        try:
+            process.start(self._starter, spec, store, self._disown)
+        except OSError:
+            self._ranks.pop(key).close()
+            raise
+        self._watch(process.commands.fileno(), functools.partial(self._on_rank, process))
+        for pipe in process.pipes.values():
+            self._watch(pipe.descriptor, functools.partial(self._on_output, process, pipe))
+        self._controller.send(m.FromRank(*key, 0, m.Started(process.pid, port)))
+
+    def _disown(self) -> None:
+        signal.set_wakeup_fd(-1)
+        for number, handler in self._handlers_before.items():
+            signal.signal(number, handler or signal.SIG_DFL)
+        for resource_ in (self._controller, self._wakeup, self._wakeup_writer, self._starter):
+            resource_.close()
+        for process in self._ranks.values():
+            process.close()
+
+    def _on_rank(self, process: RankProcess) -> bool:
+        """False if there was nothing to read."""
+        read_before = process.commands.bytes_read
+        try:
+            lines = process.commands.read_lines(block=False)
+        except EOFError:
+            self._unwatch(process.commands.fileno())
+            return False
+        for line in lines:
+            run, line = split_run(line)
+            if run is None or (kind := type_of(line)) is None:
+                # Something in the rank wrote to our socket, so its results cannot be trusted.
+                process.kill()
+                continue
+            process.run = run
+            message = decode(line) if kind in (m.Importing, m.Loaded) else None
+            if isinstance(message, m.Importing):
+                self._starter.note_import(message.module)
+                continue
+            self._forward(process, line)
+            if isinstance(message, m.Loaded):
+                self._starter.has_loaded(process.pid, is_forkable=message.obstacle is None)
+                self._start_the_waiting()
+        return process.commands.bytes_read > read_before
+
+    def _on_output(self, process: RankProcess, pipe: OutputPipe) -> None:
+        if not pipe.read():
+            self._unwatch(pipe.descriptor)
+        if process.streaming:
+            self._forward_output(process)
+
+    def _forward_output(self, process: RankProcess) -> None:
+        for stream, pipe in process.pipes.items():
+            pipe.read()
+            if text := pipe.take():
+                self._controller.send(
+                    m.FromRank(process.pool, process.rank, process.run, m.Output(stream, text))
+                )
+
+    def _forward(self, process: RankProcess, line: bytes) -> None:
+        if type_of(line) in _AFTER_OUTPUT:
+            self._forward_output(process)
+        self._controller.send_line(encode_from_rank(process.pool, process.rank, process.run, line))
+
+    def _on_signal(self) -> None:
+        self._wakeup.recv(4096)
+        self._reap()
+
+    def _reap(self) -> None:
+        while True:
+            try:
+                pid, status = os.waitpid(-1, os.WNOHANG | os.WUNTRACED | os.WCONTINUED)
+            except ChildProcessError:
+                return
+            if pid == 0:
+                break
+            process = next((p for p in self._ranks.values() if p.pid == pid), None)
+            if process is None:
+                continue
+            process.stopped = os.WIFSTOPPED(status)
+            if os.WIFEXITED(status) or os.WIFSIGNALED(status):
+                self._bury(process, os.waitstatus_to_exitcode(status))
+        if self._sweeping:
+            self._sweeping = self._kill_strays()
+
+    def _kill_strays(self) -> bool:
+        """Orphans fall to us, wherever they had moved. Those of living ranks are spared."""
+        sessions = {os.getsid(0), *(process.pid for process in self._ranks.values())}
+        pools = {process.pool for process in self._ranks.values()}
+        found = False
+        # A server is known before it falls to us, so they are asked for last.
+        for pid in set(lifetime.children()) - sessions - self._starter.servers:
+            with contextlib.suppress(ProcessLookupError):
+                if os.getsid(pid) not in sessions and lifetime.world_of(pid) not in pools:
+                    lifetime.send_signal(pid)
+                    found = True
+        return found
+
+    def _bury(self, process: RankProcess, status: int) -> None:
+        lifetime.send_signal(-process.pid)
+        self._sweeping = True
+        while self._on_rank(process):
+            pass
+        self._forward(process, encode(process.last_words(status)))
+        self._unwatch(process.commands.fileno())
+        for pipe in process.pipes.values():
+            self._unwatch(pipe.descriptor)
+        self._ranks.pop((process.pool, process.rank)).close()
+        self._starter.has_loaded(process.pid)
+        self._start_the_waiting()
+
+    def _end_everything(self) -> None:
+        self._serving = False
+        self._controller.close()
+        for process in self._ranks.values():
+            process.kill()
+        self._starter.close()
+        self._wait_for_children(_SERVER_EXIT_PATIENCE)
+        for pid in self._starter.servers.intersection(lifetime.children()):
+            lifetime.send_signal(pid)
+        self._wait_for_children(_KILL_PATIENCE)
+
+    def _wait_for_children(self, seconds: float) -> None:
+        deadline = time.monotonic() + seconds
+        while time.monotonic() < deadline:
+            self._sweeping = True
+            self._reap()
+            if not self._ranks and not lifetime.children():
+                return
+            time.sleep(0.002)
+
+
+def _raise_descriptor_limit() -> None:
+    # The host holds six for each rank, and the usual soft limit is 1024.
+    soft, hard = resource.getrlimit(resource.RLIMIT_NOFILE)
+    wanted = 8192 if hard == resource.RLIM_INFINITY else min(8192, hard)
+    if 0 <= soft < wanted:
+        resource.setrlimit(resource.RLIMIT_NOFILE, (wanted, hard))

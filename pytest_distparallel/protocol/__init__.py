@@ -1,0 +1,1 @@
+"""What the processes of a run share: messages, calls, stacks and signals."""

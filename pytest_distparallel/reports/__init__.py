@@ -1,1 +1,0 @@
-"""What a run leaves behind: the JSON report, the matrix and the summary."""

@@ -1,0 +1,144 @@
+"""The `distparallel` command."""
+
+from __future__ import annotations
+
+import argparse
+import io
+import os
+import sys
+from collections.abc import Sequence
+from pathlib import Path
+
+from pytest_distparallel.results import matrix, report
+from pytest_distparallel.results.baseline import baseline, is_markable
+from pytest_distparallel.results.compare import compare
+from pytest_distparallel.results.files import FileError, write_atomically
+
+BAD_INPUT = 2
+
+
+def main(argv: Sequence[str] | None = None) -> int:
+    parser = _parser()
+    options, rest = parser.parse_known_args(argv)
+    if rest and options.command != "doctor":
+        parser.error(f"unrecognized arguments: {' '.join(rest)}")
+    if isinstance(sys.stdout, io.TextIOWrapper):
+        # The output is often redirected to a file, which must not depend on the locale.
+        sys.stdout.reconfigure(encoding="utf-8", errors="backslashreplace")
+    try:
+        status = _doctor(rest) if options.command == "doctor" else options.run(options)
+        sys.stdout.flush()
+        return status
+    except FileError as error:
+        _note(str(error))
+        return BAD_INPUT
+    except BrokenPipeError:
+        os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())
+        return 141
+    except KeyboardInterrupt:
+        return 130
+
+
+def _parser() -> argparse.ArgumentParser:
+    parser = argparse.ArgumentParser(
+        prog="distparallel", description="Check a machine, and read pytest's --dist-report files."
+    )
+    commands = parser.add_subparsers(dest="command", required=True)
+
+    def command(name: str, summary: str, epilog: str) -> argparse.ArgumentParser:
+        return commands.add_parser(name, help=summary, description=summary, epilog=epilog)
+
+    command(
+        "doctor",
+        "show what was detected and why, and try an all-reduce",
+        "Takes pytest's options, such as --dist-device, --dist-backend and --dist-import.",
+    )
+
+    sub = command(
+        "compare",
+        "list new failures, new passes and vanished tests",
+        "Exits with 1 on a regression, and with 2 if a report cannot be read.",
+    )
+    sub.add_argument("old", type=Path, metavar="OLD")
+    sub.add_argument("new", type=Path, metavar="NEW")
+    sub.add_argument(
+        "--allow-missing",
+        action="store_true",
+        help="do not count a vanished or newly skipped test as a regression",
+    )
+    sub.set_defaults(run=_compare)
+
+    sub = command(
+        "baseline",
+        "write a known-failures file for a report's failures",
+        "Give the file to pytest with --dist-known-failures.",
+    )
+    sub.add_argument("report", type=Path, metavar="REPORT")
+    sub.add_argument("-o", "--output", type=Path, metavar="FILE", help="default: standard output")
+    sub.add_argument(
+        "--keep-known",
+        action="store_true",
+        help="also list the failures that the run already expected",
+    )
+    sub.set_defaults(run=_baseline)
+
+    sub = command(
+        "matrix",
+        "show suites against devices, as Markdown and as an HTML page",
+        "Each report is one column, named after its file.",
+    )
+    sub.add_argument("reports", type=Path, nargs="+", metavar="REPORT")
+    sub.add_argument(
+        "--html", type=Path, default="matrix.html", metavar="FILE", help="default: %(default)s"
+    )
+    sub.add_argument("--markdown", type=Path, metavar="FILE", help="default: standard output")
+    sub.set_defaults(run=_matrix)
+    return parser
+
+
+def _doctor(pytest_arguments: Sequence[str]) -> int:
+    from pytest_distparallel.results.doctor import doctor
+
+    return doctor(pytest_arguments)
+
+
+def _compare(options: argparse.Namespace) -> int:
+    old, new = report.load(options.old), report.load(options.new)
+    text, regressed = compare(old, new, options.allow_missing)
+    print(text)
+    return int(regressed)
+
+
+def _baseline(options: argparse.Namespace) -> int:
+    run = report.load(options.report)
+    if not run.complete:
+        _note("the run stopped early, so the tests that it missed have no entries")
+    for test in run.tests:
+        if test.outcome.is_failure and not is_markable(test):
+            _note(f"{test.id} has no entry, because an error in collection cannot be expected")
+    _emit(baseline(run, options.keep_known), options.output, [options.report])
+    return 0
+
+
+def _matrix(options: argparse.Namespace) -> int:
+    columns = matrix.columns_of({path: report.load(path) for path in options.reports})
+    _emit(matrix.page(columns), options.html, options.reports)
+    _emit(matrix.markdown(columns), options.markdown, options.reports)
+    return 0
+
+
+def _emit(text: str, path: Path | None, inputs: Sequence[Path]) -> None:
+    if path is None:
+        sys.stdout.write(text)
+    elif path.suffix == ".json" or path.resolve() in [source.resolve() for source in inputs]:
+        # As in `matrix --html reports/*.json`, where the file's name was forgotten.
+        raise FileError(
+            f"will not write over {path}, which looks like a report. Name another file."
+        )
+    else:
+        write_atomically(path, text)
+        _note(f"wrote {path}")
+
+
+def _note(message: str) -> None:
+    print(f"distparallel: {message}", file=sys.stderr)

@@ -1,0 +1,206 @@
+"""Known-failures files: reading them, and deciding which entries apply to a test."""
+
+from __future__ import annotations
+
+import difflib
+import fnmatch
+import re
+import unicodedata
+from collections import defaultdict
+from collections.abc import Callable, Iterable, Mapping
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+from packaging.specifiers import InvalidSpecifier, SpecifierSet
+from packaging.version import Version
+
+from pytest_distparallel.outcomes import Environment
+from pytest_distparallel.results import toml_file
+from pytest_distparallel.results.files import FileError
+
+TABLE = "known_failure"
+_WILDCARD = re.compile(r"(?<!\\)[*?]")
+# Of a path, a pattern with wildcards or a range, which cost more than their length to use.
+_LONGEST = 4096
+
+
+class _TooLong(Exception):
+    """Says what is longer than `_LONGEST`."""
+
+
+@dataclass(frozen=True)
+class KnownFailure:
+    """One entry. A condition that is None always holds."""
+
+    origin: str
+    test: str
+    outcome: str
+    reason: str
+    device: frozenset[str] | None = None
+    backend: frozenset[str] | None = None
+    torch: SpecifierSet | None = None
+    world_size: frozenset[int] | SpecifierSet | None = None
+
+    def holds_in(self, environment: Environment | None) -> bool:
+        if environment is None:
+            return self.device is None and self.backend is None and self.torch is None
+        return (
+            (self.device is None or environment.device in self.device)
+            and (self.backend is None or not self.backend.isdisjoint(_backends(environment)))
+            # A nightly or vendor build counts as the release that it leads to.
+            and (self.torch is None or release_of(environment.torch_version) in self.torch)
+        )
+
+    def holds_at(self, world_size: int | None) -> bool:
+        if isinstance(self.world_size, SpecifierSet):
+            return world_size is not None and str(world_size) in self.world_size
+        return self.world_size is None or world_size in self.world_size
+
+    @property
+    def place(self) -> str:
+        """The file or folder that holds every test the pattern can match; "" for anywhere."""
+        path = self.test.partition("::")[0]
+        wildcard = _WILDCARD.search(path)
+        return path[: wildcard.start()].rpartition("/")[0] if wildcard else path
+
+
+class Patterns:
+    """Finds the entries that match a test. A baseline can hold thousands, all without wildcards."""
+
+    def __init__(self, entries: Iterable[KnownFailure]) -> None:
+        self._exact: dict[str, list[KnownFailure]] = defaultdict(list)
+        self._wild: list[tuple[re.Pattern[str], KnownFailure]] = []
+        for entry in entries:
+            pattern = _composed(entry.test)
+            if _WILDCARD.search(pattern):
+                # fnmatch's expressions never go back over a `*`, however many there are.
+                glob = re.sub(r"\\([*?])", r"[\1]", pattern.replace("[", "[[]"))
+                self._wild.append((re.compile(fnmatch.translate(glob)), entry))
+            else:
+                self._exact[re.sub(r"\\([*?])", r"\1", pattern)].append(entry)
+
+    def matching(self, test_id: str) -> list[KnownFailure]:
+        """The most specific entry first."""
+        test_id = _composed(test_id)
+        # As on pytest's command line, a folder, file, class or function stands for all it holds.
+        function = test_id.partition("[")[0]
+        parents = [function[: cut.start()] for cut in re.finditer("/|::", function)]
+        names = dict.fromkeys([test_id, function, *reversed(parents)])
+        exact = [entry for name in names for entry in self._exact.get(name, ())]
+        return exact + [entry for regex, entry in self._wild if any(map(regex.match, names))]
+
+
+def escape(test_id: str) -> str:
+    """The pattern that matches this test alone."""
+    return re.sub(r"[*?]", r"\\\g<0>", test_id)
+
+
+def release_of(torch_version: str) -> str:
+    return Version(torch_version).base_version
+
+
+def load(path: Path) -> list[KnownFailure]:
+    document = toml_file.parse(path)
+    tables = document.pop(TABLE, [])
+    if document:
+        raise FileError(
+            f"{path}: unknown key {next(iter(document))!r:.80}. Start each entry with [[{TABLE}]]."
+        )
+    if not isinstance(tables, list) or not all(isinstance(table, dict) for table in tables):
+        raise FileError(f"{path}: start each entry with [[{TABLE}]], in double brackets.")
+    return [_entry(table, f"{path}, entry {number}") for number, table in enumerate(tables, 1)]
+
+
+def _composed(text: str) -> str:
+    """macOS can spell the é of a file's name as two characters, where a keyboard types one."""
+    return unicodedata.normalize("NFC", text)
+
+
+def _backends(environment: Environment) -> set[str]:
+    """The backend as it was named and, of a "cpu:gloo,cuda:nccl", this device's part."""
+    name = environment.backend.lower()
+    return {name, *(part.removeprefix(f"{environment.device}:") for part in name.split(","))}
+
+
+def _entry(table: Mapping[str, object], origin: str) -> KnownFailure:
+    if isinstance(table.get("test"), str):
+        origin += f" ({table['test']:.500})"
+    fields = {}
+    for key, value in table.items():
+        if key not in _FIELDS:
+            close = difflib.get_close_matches(key.lower(), _FIELDS, n=1)
+            remedy = f"Did you mean {close[0]!r}?" if close else f"Use {', '.join(_FIELDS)}."
+            raise FileError(f"{origin}: unknown key {key!r:.80}. {remedy}")
+        parse, expected = _FIELDS[key]
+        try:
+            fields[key] = parse(value)
+        except (ValueError, InvalidSpecifier):
+            raise FileError(f"{origin}: {key} must be {expected}, not {value!r:.80}") from None
+        except _TooLong as what:
+            raise FileError(
+                f"{origin}: {what} is too long: the limit is {_LONGEST:,} characters"
+            ) from None
+    for key in ("test", "outcome", "reason"):
+        if key not in fields:
+            raise FileError(f"{origin}: {key} is missing. Give {_FIELDS[key][1]}.")
+    return KnownFailure(origin, **fields)
+
+
+def _text(value: object) -> str:
+    if not isinstance(value, str) or not value.strip():
+        raise ValueError
+    return value.strip()
+
+
+def _pattern(value: object) -> str:
+    pattern = _text(_text(value).removeprefix("./").rstrip("/"))
+    # A test's parameters can make its id any length, and a baseline has to name it.
+    if len(pattern) > _LONGEST and _WILDCARD.search(pattern):
+        raise _TooLong("a pattern with wildcards")
+    if len(pattern.partition("::")[0]) > _LONGEST:
+        raise _TooLong("the test's path")
+    return pattern
+
+
+def _outcome(value: object) -> str:
+    outcome = _text(value).lower()
+    if outcome not in ("fail", "skip"):
+        raise ValueError
+    return outcome
+
+
+def _one_or_more(value: object) -> list[Any]:
+    if value == []:
+        raise ValueError
+    return value if isinstance(value, list) else [value]
+
+
+def _names(value: object) -> frozenset[str]:
+    return frozenset(_text(name).lower() for name in _one_or_more(value))
+
+
+def _range(value: object) -> SpecifierSet:
+    if len(text := _text(value)) > _LONGEST:
+        raise _TooLong("a range")
+    return SpecifierSet(text)
+
+
+def _sizes(value: object) -> frozenset[int] | SpecifierSet:
+    if isinstance(value, str):
+        return _range(value)
+    sizes = _one_or_more(value)
+    if any(type(size) is not int or size < 1 for size in sizes):
+        raise ValueError
+    return frozenset(sizes)
+
+
+_FIELDS: dict[str, tuple[Callable[[object], Any], str]] = {
+    "test": (_pattern, "a test id, in which * and ? are wildcards"),
+    "outcome": (_outcome, '"fail" or "skip"'),
+    "reason": (_text, "a text that names the cause"),
+    "device": (_names, 'a name such as "cpu", or a list of names'),
+    "backend": (_names, 'a name such as "gloo", or a list of names'),
+    "torch": (_range, 'a version range such as "<2.9" or "==2.13.*"'),
+    "world_size": (_sizes, 'a positive integer, a list of them, or a range such as ">=2"'),
+}

@@ -1,0 +1,1 @@
+"""The words for what went wrong. Pure, but for reading source lines."""
