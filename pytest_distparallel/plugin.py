@@ -11,8 +11,8 @@ import pytest
 
 from pytest_distparallel import hookspecs, rank
 from pytest_distparallel.controller import marks
-from pytest_distparallel.controller.guard import Guard, OutsideRank
-from pytest_distparallel.launch import parameters, pytest_variables
+from pytest_distparallel.controller.marks import Guard, OutsideRank
+from pytest_distparallel.launch import rank_variables
 from pytest_distparallel.launch.collection_watch import COLLECTION_WATCH, CollectionWatch
 from pytest_distparallel.launch.rank_variables import Torchrun
 from pytest_distparallel.options import MARKER_SIGNATURE, Settings, add_options
@@ -35,7 +35,7 @@ def pytest_addhooks(pluginmanager: pytest.PytestPluginManager) -> None:
     pluginmanager.register(sim_plugin, "distparallel-sim")
     # The earliest moment: the plugins that load after this one may read RANK too.
     if config := pluginmanager.get_plugin("pytestconfig"):
-        pytest_variables.remember(config)
+        rank_variables.remember_pytests(config)
         spawned: Any = pluginmanager.get_plugin(rank.SPAWNED_PLUGIN_NAME)
         config.stash[COLLECTION_WATCH] = watch = spawned.watch if spawned else CollectionWatch()
         config.add_cleanup(watch.stop)
@@ -87,7 +87,7 @@ def pytest_configure(config: pytest.Config) -> None:
         return
     config.pluginmanager.register(Summary(config, simulated))
     if config.get_verbosity() > 0:
-        from pytest_distparallel.results.replacements import Replacements
+        from pytest_distparallel.results.summary import Replacements
 
         config.pluginmanager.register(Replacements(config))
     if os.environ.get("EXPECTTEST_ACCEPT"):
@@ -95,14 +95,14 @@ def pytest_configure(config: pytest.Config) -> None:
 
         config.pluginmanager.register(SnapshotWriter())
     if (torchrun := Torchrun.detect()) and torchrun.rank > 0:
-        from pytest_distparallel.launch.held_output import HeldOutput
+        from pytest_distparallel.launch.torchrun import HeldOutput
 
         config.pluginmanager.register(HeldOutput())
 
 
 def pytest_generate_tests(metafunc: pytest.Metafunc) -> None:
     marks.expand_sizes(metafunc)
-    parameters.remember(metafunc)
+    keys.remember_function(metafunc)
 
 
 def pytest_itemcollected(item: pytest.Item) -> None:

@@ -10,7 +10,7 @@ import pytest
 from report_samples import ROOT
 from shell import kept_variables
 
-from pytest_distparallel.compat.relied_on import NEWEST_TESTED
+from pytest_distparallel.compat.name_check import NEWEST_TESTED
 
 NEWEST = (ROOT / "requirements-newest.txt").read_text().split("==")[1].strip()
 JOBS = json.loads((ROOT / "ci/matrix.json").read_text())

@@ -8,11 +8,10 @@ import pytest
 import torch
 
 from pytest_distparallel import devices
-from pytest_distparallel.controller.placement import Placement, apparent_machines
+from pytest_distparallel.controller.new_ranks import Placement, apparent_machines
 from pytest_distparallel.controller.plan import Kind
-from pytest_distparallel.controller.start_method import Templates
+from pytest_distparallel.controller.start_method import StartMethod, Templates
 from pytest_distparallel.devices import Device, DeviceError, Survey, select
-from pytest_distparallel.launch.methods import StartMethod
 from pytest_distparallel.options import Settings
 
 DEFAULTS = {"cpu": "gloo", "cuda": "nccl", "xpu": "xccl", "mps": "gloo", "hpu": "fake"}

@@ -10,7 +10,7 @@ import layout_rules as rules
 import pytest
 from package_source import DEFINITIONS, PACKAGE, ROOT, package, parse
 
-from pytest_distparallel.results.toml_file import tomllib
+from pytest_distparallel.results.known_failures import tomllib
 
 
 def check(*checkers):

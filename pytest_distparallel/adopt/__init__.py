@@ -11,7 +11,7 @@ import os
 import pytest
 
 from pytest_distparallel.adopt import deepspeed, pytorch, spawn
-from pytest_distparallel.adopt.leftovers import Leftovers
+from pytest_distparallel.adopt.collection import Leftovers
 from pytest_distparallel.compat import of_environment
 from pytest_distparallel.devices import FORK_SAFE_VARIABLES
 

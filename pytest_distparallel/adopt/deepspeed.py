@@ -10,14 +10,14 @@ import functools
 import inspect
 import os
 import sys
-from collections.abc import Callable, Generator, Mapping, Sequence
+from collections.abc import Callable, Generator, Iterator, Mapping, Sequence
 from types import ModuleType
 from typing import TYPE_CHECKING, Any
 
 import pytest
 
 from pytest_distparallel.adopt.collection import adopt, find_override, is_adopted, leave, lender_of
-from pytest_distparallel.compat import of_deepspeed, private_pytest
+from pytest_distparallel.compat import private_pytest
 from pytest_distparallel.launch import rank_variables
 from pytest_distparallel.world import World
 
@@ -52,7 +52,7 @@ class Adapter:
     def pytest_itemcollected(self, item: Any) -> None:
         cls = getattr(item, "cls", None)
         if harness := _harness_of(cls, _TEST):
-            if reason := find_override(item.cls, harness, (*of_deepspeed.MACHINERY, "run")):
+            if reason := find_override(item.cls, harness, (*MACHINERY, "run")):
                 leave(item, reason)
                 return
             sizes = _sizes(item, getattr(getattr(item, "callspec", None), "params", {}))
@@ -70,10 +70,10 @@ class Adapter:
         harness = _harness_of(cls, _FIXTURE)
         if harness is None or not is_adopted(request.node):
             return (yield)
-        if reason := find_override(cls, harness, of_deepspeed.MACHINERY):
+        if reason := find_override(cls, harness, MACHINERY):
             leave(request.node, reason)
             return (yield)
-        with of_deepspeed.launched_by(_launch_fixture, cls, harness):
+        with launched_by(_launch_fixture, cls, harness):
             return (yield)
 
     @pytest.hookimpl(wrapper=True)
@@ -83,8 +83,8 @@ class Adapter:
         if harness is None or not is_adopted(item):
             return (yield)
         with (
-            of_deepspeed.launched_by(_launch_test, item.cls, harness),
-            of_deepspeed.run_by_its_class(item, private_pytest.request_of(item)),
+            launched_by(_launch_test, item.cls, harness),
+            run_by_its_class(item, private_pytest.request_of(item)),
         ):
             return (yield)
 
@@ -92,7 +92,7 @@ class Adapter:
 def _declare_fixtures(module: ModuleType) -> None:
     for name, cls in list(vars(module).items()):
         if _harness_of(cls, _FIXTURE) not in (None, cls):
-            of_deepspeed.add_fixture(module, name, _fixture_for(cls))
+            add_fixture(module, name, _fixture_for(cls))
 
 
 def _fixture_for(cls: Any) -> Callable[[pytest.FixtureRequest], None]:
@@ -227,3 +227,38 @@ def _set_up_rank(instance: Any, world: World) -> None:
     if not set_dist_env:
         for name in (*variables, "LOCAL_SIZE"):
             os.environ.pop(name, None)
+
+
+# What adoption replaces or never calls, so that a subclass's own version would be lost.
+MACHINERY = (
+    "__call__",
+    "_launch_with_file_store",
+    "_launch_procs",
+    "_launch_daemonic_procs",
+    "_launch_non_daemonic_procs",
+    "_dist_init",
+    "_dist_run",
+    "_dist_destroy",
+)
+
+
+@contextlib.contextmanager
+def launched_by(launch: Callable[..., None], cls: type, harness: type) -> Iterator[None]:
+    """Calling an instance of `cls` then calls `launch(instance, own_launch, request)`."""
+    __tracebackhide__ = True
+    with pytest.MonkeyPatch.context() as patch:
+        patch.setattr(cls, "__call__", functools.partialmethod(launch, harness.__call__))
+        yield
+
+
+@contextlib.contextmanager
+def run_by_its_class(item: Any, request: pytest.FixtureRequest) -> Iterator[None]:
+    """conftest.py's hook launches the test, and replaces this. Without the hook, this does."""
+    __tracebackhide__ = True
+    with pytest.MonkeyPatch.context() as patch:
+        patch.setitem(vars(item), "runtest", lambda: item.cls()(request))
+        yield
+
+
+def add_fixture(module: ModuleType, name: str, function: Callable[..., None]) -> None:
+    vars(module)[f"_adopted_{name}"] = pytest.fixture(name=name)(function)

@@ -8,7 +8,7 @@ import math
 import os
 import signal
 import tempfile
-from collections.abc import Callable, Generator, Iterator, Mapping
+from collections.abc import Callable, Generator, Iterator, Mapping, Sequence
 from dataclasses import replace
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
@@ -17,21 +17,19 @@ import pytest
 
 from pytest_distparallel import rank
 from pytest_distparallel.adopt import spawn_patches
-from pytest_distparallel.adopt.collection import leave, lender_of
-from pytest_distparallel.adopt.leftovers import Leftovers
-from pytest_distparallel.adopt.spawn_endings import (
-    exit_code,
-    is_all_that_went_wrong,
-    torchs_exception,
-)
+from pytest_distparallel.adopt.collection import Leftovers, leave, lender_of
 from pytest_distparallel.adopt.spawn_patches import Unshareable
 from pytest_distparallel.adopt.spawn_worker import STREAMS, Status, Workers
+from pytest_distparallel.compat import private_pytest
 from pytest_distparallel.compat.originals import threading, time
 from pytest_distparallel.launch.rank_variables import Torchrun
+from pytest_distparallel.verdict import blame
 from pytest_distparallel.verdict.pairing import has_only_spare_receives, unpaired_lanes
 
 if TYPE_CHECKING:
     from pytest_distparallel.controller.schedule import Attempt
+    from pytest_distparallel.verdict.findings import Breach
+    from pytest_distparallel.verdict.records import RankRecord
 
 
 # torch waits for ever.
@@ -135,7 +133,7 @@ class Adapter:
             spawn_patches.preparation(),
             None if "OMP_NUM_THREADS" in os.environ else self._threads,
             folder,
-            spawn_patches.descriptors_are_read(self._config),
+            private_pytest.descriptors_are_read(self._config),
         )
 
 
@@ -209,3 +207,53 @@ def _conclude(item: pytest.Item, attempt: Attempt, statuses: list[Status | None]
     if not has_only_spare_receives(counts):
         lender.fail(verdict)
     item.warn(pytest.PytestWarning(as_text(item, verdict)))
+
+
+def exit_code(record: RankRecord, status: Status | None) -> int | None:
+    """None for a worker that we stopped or lost. Its status may tell of our own interrupt."""
+    if status is None:
+        return None
+    if record.exited:
+        return record.exited.status
+    return status.exit_code if record.finished or record.failures else None
+
+
+def is_all_that_went_wrong(records: Sequence[RankRecord], breaches: Sequence[Breach]) -> bool:
+    """Of torch's exception, which a test may expect. gloo's answer to a wrong size is to abort."""
+    aborted = {r.rank for r in records if r.exited and r.exited.status == -signal.SIGABRT}
+    return all(aborted & breach.paired.keys() for breach in breaches)
+
+
+def torchs_exception(
+    records: Sequence[RankRecord], statuses: Sequence[Status | None]
+) -> Exception | None:
+    """That of the first worker to fail. torch would have ended the others there."""
+    from torch.multiprocessing import ProcessExitedException, ProcessRaisedException
+
+    failed = {
+        record.rank: (status, code)
+        for record, status in zip(records, statuses, strict=True)
+        if status and (code := exit_code(record, status))
+    }
+    if not failed:
+        return None
+    causes = dict(blame.assign(records, None, None).unexpected)
+    deaths = [rank for rank in failed if records[rank].exited]
+    if deaths:
+        # A death also raises in waits that we cannot see, such as a store's.
+        causes = {rank: c for rank, c in causes.items() if "RuntimeError" not in c.raised}
+    suspects = [rank for rank in failed if rank in causes] or deaths or list(failed)
+    rank = min(suspects, key=lambda rank: failed[rank][0].ended_at)
+    status, code = failed[rank]
+    if status.traceback is not None:
+        title = f"\n\n-- Process {rank} terminated with the following error:\n"
+        return ProcessRaisedException(title + status.traceback, rank, status.pid)
+    if code > 0:
+        text = f"process {rank} terminated with exit code {code}"
+        return ProcessExitedException(text, rank, status.pid, code)
+    try:
+        name = signal.Signals(-code).name
+    except ValueError:
+        name = f"<Unknown signal {-code}>"
+    text = f"process {rank} terminated with signal {name}"
+    return ProcessExitedException(text, rank, status.pid, code, name)

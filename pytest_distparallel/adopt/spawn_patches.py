@@ -152,9 +152,3 @@ def run_as(process: Any, target: Callable[[], None]) -> int:
     never_ready, _ = os.pipe()
     code: int = process._bootstrap(parent_sentinel=never_ready)
     return code
-
-
-def descriptors_are_read(config: pytest.Config) -> bool:
-    """Whether the running test has `capfd` or `capfdbinary`."""
-    fixture = getattr(config.pluginmanager.get_plugin("capturemanager"), "_capture_fixture", None)
-    return fixture is not None and fixture.captureclass.__name__.startswith("FD")

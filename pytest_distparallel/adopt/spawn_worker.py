@@ -17,7 +17,7 @@ from typing import TYPE_CHECKING, Any
 import pytest
 
 from pytest_distparallel.adopt import spawn_patches
-from pytest_distparallel.compat import of_exits, private_python
+from pytest_distparallel.compat import interception, private_python
 from pytest_distparallel.compat.originals import time
 
 if TYPE_CHECKING:
@@ -88,7 +88,7 @@ class _Worker:
         self._prepare()
         call = functools.partial(self._call, *pickle.loads(workers.pickled_call))
         self._status.write(workers.folder, self._rank)
-        with of_exits.before_sudden_exit(self._before_sudden_exit):
+        with interception.before_sudden_exit(self._before_sudden_exit):
             code = spawn_patches.run_as(workers.processes[self._rank], call) & 0xFF
             if os.getpid() != self._status.pid:
                 private_python.exit_at_once(code)

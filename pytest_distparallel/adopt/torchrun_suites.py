@@ -2,14 +2,17 @@
 
 from __future__ import annotations
 
+import importlib
+from typing import Any
+
 import pytest
 
 from pytest_distparallel import devices
-from pytest_distparallel.compat import of_environment, of_torch_fake_world
+from pytest_distparallel.compat import of_environment
 from pytest_distparallel.controller import detection
 from pytest_distparallel.launch import rank_variables
 from pytest_distparallel.options import Settings
-from pytest_distparallel.protocol.ports import LOOPBACK
+from pytest_distparallel.protocol.channel import LOOPBACK
 
 
 def pose_as_first_rank(config: pytest.Config, settings: Settings) -> None:
@@ -24,4 +27,20 @@ def pose_as_first_rank(config: pytest.Config, settings: Settings) -> None:
             size = devices.CPU_WORLD_SIZE
     variables = rank_variables.for_rank(0, size, 0, size, 0)
     of_environment.set_for_run(config, variables | {"MASTER_ADDR": LOOPBACK, "MASTER_PORT": "0"})
-    of_torch_fake_world.make_default_groups_fake(config, size)
+    make_default_groups_fake(config, size)
+
+
+def make_default_groups_fake(config: pytest.Config, size: int) -> None:
+    """Until pytest ends, `init_process_group` makes this rank 0 of a world that moves no data."""
+    import torch.distributed as dist
+
+    initialise = dist.init_process_group
+
+    def initialise_alone(*_arguments: Any, **_keywords: Any) -> None:
+        # Importing this registers the backend.
+        importlib.import_module("torch.testing._internal.distributed.fake_pg")
+        initialise("fake", store=dist.HashStore(), rank=0, world_size=size)
+
+    patch = pytest.MonkeyPatch()
+    config.add_cleanup(patch.undo)
+    patch.setattr(dist, "init_process_group", initialise_alone)

@@ -12,8 +12,7 @@ from pytest_distparallel.comms import ddp_fsdp
 from pytest_distparallel.compat import private_python, private_torch
 from pytest_distparallel.compat.originals import threading
 from pytest_distparallel.protocol.calls import CALLBACK, Line, Module, Sharding
-from pytest_distparallel.protocol.owners import TELLS_CALLS_APART, owner_of
-from pytest_distparallel.protocol.stacks import Frame, is_users
+from pytest_distparallel.protocol.stacks import TELLS_CALLS_APART, Frame, is_users, owner_of
 
 # Of a deeper stack, the two ends and the user's frames are kept.
 _INNER_CALLERS, _OUTER_CALLERS = 10, 6

@@ -9,7 +9,7 @@ from typing import Any
 
 from torch.distributed import _composable_state
 
-from pytest_distparallel.compat import name_check, relied_on
+from pytest_distparallel.compat import name_check
 from pytest_distparallel.compat.originals import sys, weakref
 from pytest_distparallel.compat.torch_originals import torch
 
@@ -42,7 +42,7 @@ def note_each_sharding(note: Callable[[], object]) -> None:
 
 class WrappedModules:
     def __init__(self) -> None:
-        self._knows_fsdp = not name_check.problems(relied_on.FSDP)
+        self._knows_fsdp = not name_check.problems(name_check.FSDP)
         self._units: weakref.WeakKeyDictionary[Any, Found] = weakref.WeakKeyDictionary()
         # Each DDP that has been seen, with the ids of its parameters.
         self._replicas: list[tuple[weakref.ref[Any], set[int]]] = []

@@ -6,11 +6,18 @@ nothing of that, so the C library's profiler is asked where a thread's program c
 
 from __future__ import annotations
 
+import inspect
 from collections.abc import Iterable, Sequence
+from types import CodeType
 
-from pytest_distparallel.comms import threads
+import pytest
+import torch
+
+from pytest_distparallel import devices
+from pytest_distparallel.comms import threads, waits
 from pytest_distparallel.compat.originals import ctypes, functools, os, signal, sys
 from pytest_distparallel.protocol.lifetime import signal_thread
+from pytest_distparallel.world import World
 
 _SAMPLES = 64
 _SAMPLE_MICROSECONDS = 100
@@ -91,3 +98,22 @@ def _is_seen_within(task: int, code: range) -> bool:
         _libc.sigaction(signal.SIGPROF, action, None)
         sys.setswitchinterval(interval)
     return any(buckets[:pages])
+
+
+def held_by_device(config: pytest.Config, world: World, candidates: Iterable[int]) -> Iterable[int]:
+    told = config.hook.pytest_distparallel_blocked_threads(world=world)
+    if told is not None:
+        return told
+    libraries = devices.DRIVER_LIBRARIES.get(world.device.type)
+    return spinning_in(libraries, candidates) if libraries else ()
+
+
+def synchronizing_functions(device: torch.device) -> dict[CodeType, bool]:
+    """The code of each, and whether it waits for the whole device."""
+    module = torch.get_device_module(device)
+    parts = [(getattr(module, name, None), False) for name in ("Stream", "Event")]
+    found = {waits.SYNCHRONIZE_CODE: True}
+    for owner, is_whole in ((torch.accelerator, True), (module, True), *parts):
+        if code := getattr(inspect.unwrap(getattr(owner, "synchronize", id)), "__code__", None):
+            found[code] = is_whole
+    return found

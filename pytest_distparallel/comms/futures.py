@@ -5,11 +5,14 @@ from __future__ import annotations
 from collections.abc import Callable, Sequence
 from typing import Any
 
-from pytest_distparallel.comms import waits
+import torch as real_torch
+
 from pytest_distparallel.comms.callers import Callers
 from pytest_distparallel.comms.ledger import Call, Ledger
 from pytest_distparallel.comms.races import Flights
-from pytest_distparallel.compat.originals import functools, weakref
+from pytest_distparallel.comms.waits import Observer
+from pytest_distparallel.compat.originals import functools, sys, weakref
+from pytest_distparallel.compat.private_torch import hide_from_compiler, intercept_method
 from pytest_distparallel.protocol import lanes
 
 
@@ -22,20 +25,20 @@ class Futures:
         self._behind: weakref.WeakKeyDictionary[Any, Sequence[Call]] = weakref.WeakKeyDictionary()
 
     def install(self) -> None:
-        waits.intercept_future_use(self._wait, self._then, self._collect, self._learn)
-        waits.after_each_comm_hook(self._learn)
+        intercept_future_use(self._wait, self._then, self._collect, self._learn)
+        after_each_comm_hook(self._learn)
 
     def add(self, future: Any, calls: Sequence[Call]) -> None:
         self._known.add(future)
-        if not waits.is_done(future):
-            waits.when_done(future, self._ledger.expect_future(calls))
+        if not is_done(future):
+            when_done(future, self._ledger.expect_future(calls))
         self._behind[future] = calls
 
     def _is_known(self, future: object) -> bool:
-        return future in self._known or waits.is_completed_by_python(future)
+        return future in self._known or is_completed_by_python(future)
 
     def _calls_of(self, future: object) -> Sequence[Call]:
-        return self._behind.get(future, ()) if waits.is_future(future) else ()
+        return self._behind.get(future, ()) if is_future(future) else ()
 
     def _learn(self, future: object) -> None:
         self._flights.end(self._calls_of(future))
@@ -43,7 +46,7 @@ class Futures:
     def _wait(self, proceed: Callable[[], Any], future: Any) -> Any:
         __tracebackhide__ = True
         self._learn(future)
-        is_pending = waits.is_future(future) and not waits.is_done(future)
+        is_pending = is_future(future) and not is_done(future)
         if not (is_pending and self._is_known(future)):
             return proceed()
         fields = {"name": "wait", "lane": lanes.FUTURE, "members": [self._rank]}
@@ -62,3 +65,76 @@ class Futures:
             if all(map(self._is_known, futures)):
                 self._known.add(made)
         return made
+
+
+# As they were before we patched them.
+is_done, when_done = real_torch._C.Future.done, real_torch._C.Future.add_done_callback
+
+
+def is_future(value: object) -> bool:
+    return isinstance(value, real_torch._C.Future)
+
+
+def intercept_future_use(
+    wait: Observer, then: Observer, collect: Observer, see_done: Callable[[Any], None]
+) -> None:
+    """Call `wait(proceed, future)`, `then(attach, future, callback)`, `collect(proceed, futures)`.
+
+    `see_done(future)` follows each look that finds one complete.
+    """
+    kind: Any = real_torch._C.Future
+    intercept_method(kind, "wait", wait)
+    collect_all, jit_wait = real_torch._C._collect_all, real_torch._C.wait
+
+    def attaching(method: Callable[..., Any]) -> Observer:
+        def attach(future: object, callback: object) -> Any:
+            __tracebackhide__ = True
+            return then(functools.partial(method, future), future, callback)
+
+        hide_from_compiler(attach, with_callees=False)
+        return attach
+
+    def look(proceed: Callable[[], Any], future: object) -> Any:
+        __tracebackhide__ = True
+        if (result := proceed()) is not False:
+            see_done(future)
+        return result
+
+    def collected(futures: list[Any]) -> Any:
+        return collect(functools.partial(collect_all, futures), futures)
+
+    def waited(future: Any) -> Any:
+        __tracebackhide__ = True
+        return wait(functools.partial(jit_wait, future), future)
+
+    for name in ("then", "add_done_callback"):
+        setattr(kind, name, attaching(getattr(kind, name)))
+    for name in ("done", "value"):
+        intercept_method(kind, name, look)
+    real_torch._C._collect_all, real_torch._C.wait = collected, waited  # type: ignore[assignment]
+
+
+def after_each_comm_hook(observer: Callable[[object], None]) -> None:
+    """Call `observer(future)` with each future that goes back to DDP, which waits for it in C++."""
+    distributed: Any = real_torch.distributed
+    register = distributed._register_comm_hook
+
+    def observed(
+        reducer: object, state: object, hook: Callable[..., object], *rest: object
+    ) -> None:
+        @functools.wraps(hook)
+        def run(state: object, bucket: object) -> object:
+            __tracebackhide__ = True
+            observer(future := hook(state, bucket))
+            return future
+
+        register(reducer, state, run, *rest)
+
+    distributed._register_comm_hook = observed
+
+
+def is_completed_by_python(future: Any) -> bool:
+    """Whether a test made it, so that only a thread which we can see could complete it."""
+    rpc: Any = sys.modules.get("torch.distributed.rpc.api")
+    serves_calls = rpc is not None and rpc._is_current_rpc_agent_set()
+    return isinstance(future, real_torch.futures.Future) and not serves_calls

@@ -2,17 +2,24 @@
 
 from __future__ import annotations
 
+import importlib
+import inspect
 from collections import Counter
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterable, Sequence
 from datetime import timedelta
-from typing import Any
+from typing import Any, NamedTuple
+
+from torch.distributed import distributed_c10d
 
 from pytest_distparallel.comms.callers import Callers
 from pytest_distparallel.comms.describe import describe_group, in_the_world, renumber
 from pytest_distparallel.comms.ledger import Call, Ledger
 from pytest_distparallel.compat import private_torch
+from pytest_distparallel.compat.originals import functools
+from pytest_distparallel.compat.private_torch import backend_of, intercept_method
 from pytest_distparallel.compat.torch_originals import dist
 from pytest_distparallel.protocol import lanes
+from pytest_distparallel.protocol.calls import Operation
 from pytest_distparallel.rank import master_port
 from pytest_distparallel.wording import name_ranks
 from pytest_distparallel.world import World
@@ -27,10 +34,10 @@ class GroupCreation:
         self.renumbered = False
 
     def install(self) -> None:
-        private_torch.intercept_group_creation(self._create)
-        private_torch.intercept_group_split(self._split)
+        intercept_group_creation(self._create)
+        intercept_group_split(self._split)
 
-    def _create(self, proceed: Callable[[], Any], request: private_torch.GroupRequest) -> Any:
+    def _create(self, proceed: Callable[[], Any], request: GroupRequest) -> Any:
         __tracebackhide__ = True
         name, ranks, rank, size, backend, _, timeout = request
         members = list(map(int, ranks))
@@ -49,7 +56,7 @@ class GroupCreation:
         calls, is_member = [], world.rank in members
         if not is_default and backend != "fake":
             self._note_members(name, members)
-        if private_torch.splits_default_group(request, is_member):
+        if splits_default_group(request, is_member):
             calls += self._issue_split("new_group", dist.group.WORLD, timeout)
         if is_member and backend != "fake":
             kind = "init_process_group" if is_default else "new_group"
@@ -115,3 +122,114 @@ class GroupCreation:
         for call in calls:
             self._ledger.settle(call)
         return result
+
+
+class GroupRequest(NamedTuple):
+    """Some arguments of `_new_process_group_helper`, under their names there."""
+
+    group_name: str
+    # Empty for a default group.
+    global_ranks_in_group: Sequence[int]
+    group_rank: int | None
+    group_size: int
+    backend: str
+    backend_options: object
+    timeout: timedelta | None
+
+
+def intercept_group_creation(observer: Callable[..., Any]) -> None:
+    """Call `observer(proceed, request)` for each new group."""
+    create = distributed_c10d._new_process_group_helper
+    signature = inspect.signature(create)
+    # Now, before a test can mock what it calls.
+    _splits_only_for_its_own()
+
+    @functools.wraps(create)
+    def observed(*arguments: Any, **keywords: Any) -> Any:
+        given = signature.bind(*arguments, **keywords).arguments
+        proceed = functools.partial(create, *arguments, **keywords)
+        return observer(proceed, GroupRequest(*map(given.get, GroupRequest._fields)))  # type: ignore[arg-type]
+
+    distributed_c10d._new_process_group_helper = observed
+
+
+def intercept_group_split(observer: Callable[..., Any]) -> None:
+    """Call `observer(proceed, parent, ...)` for each split, as a bound world makes for a mesh."""
+    # torch 2.8 splits in Python, with no one call to watch.
+    if hasattr(dist.ProcessGroup, "split_group"):
+        intercept_method(dist.ProcessGroup, "split_group", observer)
+
+
+class Meshes:
+    def __init__(self) -> None:
+        # By the lane of each of a mesh's groups. The mesh itself would keep those alive.
+        self._coordinates: dict[str, str] = {}
+
+    def install(self) -> None:
+        watch_meshes(self._note)
+
+    def _note(self, mesh: Any) -> None:
+        groups = private_torch.groups_of_mesh(mesh)
+        # In one dimension, a rank's number says as much.
+        if len(groups) < 2:
+            return
+        places = [group.rank() for group in groups]
+        names = mesh.mesh_dim_names or [f"dim{index}" for index in range(len(groups))]
+        text = ", ".join(f"{name}={place}" for name, place in zip(names, places, strict=False))
+        for group in filter(None, map(describe_group, groups)):
+            self._coordinates[group.lane] = text
+
+    def behind(self, latest_first: Iterable[Operation]) -> str:
+        """Those in the mesh that was last used."""
+        found = (self._coordinates.get(lanes.group_of(call.lane)) for call in latest_first)
+        return next(filter(None, found), "")
+
+
+def watch_meshes(observer: Callable[[Any], None]) -> None:
+    """Call `observer(mesh)` for each that has made its groups, or has been made from groups."""
+    mesh: Any = importlib.import_module("torch.distributed.device_mesh").DeviceMesh
+    initialise, from_group = mesh.__init__, mesh.from_group
+
+    @functools.wraps(initialise)
+    def initialised(self: object, /, *arguments: Any, **keywords: Any) -> None:
+        __tracebackhide__ = True
+        initialise(self, *arguments, **keywords)
+        if keywords.get("_init_backend", True):
+            observer(self)
+
+    @functools.wraps(from_group)
+    def made(*arguments: Any, **keywords: Any) -> object:
+        __tracebackhide__ = True
+        observer(result := from_group(*arguments, **keywords))
+        return result
+
+    mesh.__init__, mesh.from_group = initialised, staticmethod(made)
+
+
+def splits_default_group(request: GroupRequest, is_member: bool) -> bool:
+    """Whether this rank makes a new group by splitting the default one, which takes all ranks."""
+    world = dist.group.WORLD
+    if world is None or world.bound_device_id is None:
+        return False
+    # Not by asking torch's `_get_split_source`, which calls functions that a test may have mocked.
+    device_type = world.bound_device_id.type
+    parent = backend_of(world, device_type)
+    # gloo can be split by `split_group` alone.
+    can_split = hasattr(getattr(parent, "wrapped_pg", parent), "perform_nocolor_split")
+    if not (parent.supports_splitting and can_split):
+        return False
+    # Backends go by the names under which they are registered, not by those they give themselves.
+    pairs = distributed_c10d._world.pg_backend_config[world].split(",")
+    pair = next(pair for pair in pairs if pair.startswith(f"{device_type}:"))
+    spellings = {pair, pair.partition(":")[2], dist.Backend.UNDEFINED}
+    is_same = not spellings.isdisjoint(request.backend.split(","))
+    if _splits_only_for_its_own():
+        return is_same and not getattr(request.backend_options, "lazy_init", False)
+    # An older torch has those who stay out of a group split whatever its backend is.
+    return is_same or not is_member
+
+
+@functools.cache
+def _splits_only_for_its_own() -> bool:
+    """Whether torch splits a group only for a new one that asks for the same backend."""
+    return "requested_backend" in inspect.signature(distributed_c10d._get_split_source).parameters

@@ -12,23 +12,28 @@ from typing import Any
 
 from pytest_distparallel import devices
 from pytest_distparallel.comms import operators, order, recorder, waits
-from pytest_distparallel.comms.batches import Batches
-from pytest_distparallel.comms.buffers import Buffers, buffers_of, parcels, tensors_in
 from pytest_distparallel.comms.callers import Caller, Callers, origin
 from pytest_distparallel.comms.delays import Delays
-from pytest_distparallel.comms.describe import Group, describe_call, describe_group
+from pytest_distparallel.comms.describe import (
+    Buffers,
+    Group,
+    buffers_of,
+    describe_call,
+    describe_group,
+    parcels,
+    tensors_in,
+)
 from pytest_distparallel.comms.device_calls import aimed_at
 from pytest_distparallel.comms.futures import Futures
 from pytest_distparallel.comms.groups import GroupCreation
 from pytest_distparallel.comms.layouts import layouts
 from pytest_distparallel.comms.ledger import Call, Ledger
 from pytest_distparallel.comms.operators import Operator
-from pytest_distparallel.comms.race_reports import Races
-from pytest_distparallel.comms.races import Flights
-from pytest_distparallel.comms.stores import Stores
+from pytest_distparallel.comms.races import Flights, Races
 from pytest_distparallel.comms.thread_order import ThreadOrder
 from pytest_distparallel.comms.trace import ReducerWaits
-from pytest_distparallel.comms.works import Works
+from pytest_distparallel.comms.waits import Stores
+from pytest_distparallel.comms.works import Batches, Works
 from pytest_distparallel.compat import private_torch
 from pytest_distparallel.compat.originals import functools, time, weakref
 from pytest_distparallel.compat.torch_originals import dist, torch
@@ -73,9 +78,9 @@ class Tracker:
         operators.intercept_functional_batches(self._batches.run_functional)
         self._creation.install()
         self._callers.install()
-        private_torch.intercept_batches(self._batches.start, self._end_batch)
-        private_torch.intercept_wait(self._wait)
-        private_torch.intercept_futures(self._hand_out_future)
+        waits.intercept_batches(self._batches.start, self._end_batch)
+        waits.intercept_wait(self._wait)
+        waits.intercept_futures(self._hand_out_future)
         self._futures.install()
         # Another harness's workers share their stores with the test that launched them.
         if not self._spec.is_worker:

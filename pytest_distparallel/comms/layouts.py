@@ -8,7 +8,7 @@ from __future__ import annotations
 from collections.abc import Iterator, Mapping, Sequence
 from typing import Any
 
-from pytest_distparallel.comms.buffers import WITH_TWO_BUFFERS, Buffers, dtype_of
+from pytest_distparallel.comms.describe import WITH_TWO_BUFFERS, Buffers, dtype_of
 from pytest_distparallel.comms.operators import Operator
 from pytest_distparallel.compat.torch_originals import dist, torch
 from pytest_distparallel.protocol.calls import Flaw

@@ -2,21 +2,18 @@
 
 from __future__ import annotations
 
-import inspect
-from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence, Set
+from collections.abc import Callable, Iterator, Mapping, Sequence, Set
 from fnmatch import fnmatchcase
 from types import CodeType
 
 import pytest
-import torch
 
-from pytest_distparallel import devices
-from pytest_distparallel.comms import reachability, threads, waits
+from pytest_distparallel.comms import reachability, threads
 from pytest_distparallel.comms.callers import Callers
 from pytest_distparallel.comms.children import LoadMeter
-from pytest_distparallel.comms.device_waits import spinning_in
+from pytest_distparallel.comms.device_waits import held_by_device, synchronizing_functions
+from pytest_distparallel.comms.groups import Meshes
 from pytest_distparallel.comms.ledger import Call, Ledger
-from pytest_distparallel.comms.meshes import Meshes
 from pytest_distparallel.comms.recovery import break_off_waits
 from pytest_distparallel.comms.threads import Place
 from pytest_distparallel.compat import private_python, private_torch
@@ -26,9 +23,8 @@ from pytest_distparallel.protocol.calls import CALLBACK
 from pytest_distparallel.protocol.messages import BreakOff, OtherThread, Position, Probe
 from pytest_distparallel.protocol.specs import RankSpec
 from pytest_distparallel.rank.errors import chain_of
-from pytest_distparallel.rank.interrupts import cut_teardown
+from pytest_distparallel.rank.interrupts import Teardowns, cut_teardown
 from pytest_distparallel.rank.link import Link
-from pytest_distparallel.rank.teardowns import Teardowns
 from pytest_distparallel.world import World
 
 FINISHED = "finished"
@@ -60,7 +56,7 @@ class Responder:
     def learn_device_waits(self, world: World) -> None:
         """Once the device's hooks have set it up."""
         if self._asynchronous:
-            self._synchronizing = _synchronizing_functions(world.device)
+            self._synchronizing = synchronizing_functions(world.device)
 
     def _serve(self) -> None:
         try:
@@ -236,34 +232,13 @@ class Responder:
         if not (self._asynchronous and self._device and (ledger.queued or ledger.unwaited)):
             return set()
         found = {ident for ident, place in places.items() if place.code in self._synchronizing}
-        blocked = set(_held_by_device(*self._device, places.keys() - found - ledger.waits.keys()))
+        blocked = set(held_by_device(*self._device, places.keys() - found - ledger.waits.keys()))
         if blocked - places.keys():
             # Autograd's thread has no Python frame, and its wait is that of whoever it works for.
             found |= {
                 ident for ident, place in places.items() if private_torch.is_backward(place.code)
             }
         return found | blocked
-
-
-def _held_by_device(
-    config: pytest.Config, world: World, candidates: Iterable[int]
-) -> Iterable[int]:
-    told = config.hook.pytest_distparallel_blocked_threads(world=world)
-    if told is not None:
-        return told
-    libraries = devices.DRIVER_LIBRARIES.get(world.device.type)
-    return spinning_in(libraries, candidates) if libraries else ()
-
-
-def _synchronizing_functions(device: torch.device) -> dict[CodeType, bool]:
-    """The code of each, and whether it waits for the whole device."""
-    module = torch.get_device_module(device)
-    parts = [(getattr(module, name, None), False) for name in ("Stream", "Event")]
-    found = {waits.SYNCHRONIZE_CODE: True}
-    for owner, is_whole in ((torch.accelerator, True), (module, True), *parts):
-        if code := getattr(inspect.unwrap(getattr(owner, "synchronize", id)), "__code__", None):
-            found[code] = is_whole
-    return found
 
 
 def _alarm_is_set() -> bool:

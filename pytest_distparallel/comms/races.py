@@ -5,13 +5,14 @@ A call is in flight until then however soon the backend is done, so luck hides n
 
 from __future__ import annotations
 
+from collections import Counter
 from collections.abc import Callable, Collection, Iterable, Sequence
 from dataclasses import dataclass, replace
 from itertools import takewhile
 from typing import Any
 
 from pytest_distparallel.comms import callers, order, reachability, tensor_access, waits
-from pytest_distparallel.comms.buffers import Buffers
+from pytest_distparallel.comms.describe import Buffers
 from pytest_distparallel.comms.ledger import Call
 from pytest_distparallel.comms.regions import Region
 from pytest_distparallel.comms.tensor_access import Access
@@ -279,3 +280,29 @@ def _claims_on(buffers: Buffers, is_alone: bool) -> list[_Claim]:
         if not any(map(claim.meets, filled)):
             claim.checksum = claim.sum_now()
     return [*filled, *read]
+
+
+_MOST_OF_A_RULE = 4
+
+
+class Races:
+    def __init__(self, send: Callable[[Race], None]) -> None:
+        self._send = send
+        self.begin(())
+
+    def begin(self, allow: Collection[str]) -> None:
+        self._allow = allow
+        self._calls: set[int] = set()
+        self._places: set[object] = set()
+        self._told: Counter[str] = Counter()
+
+    def tell(self, race: Race) -> None:
+        """The first of each call, and of each rule at a line that launches; the rest follow."""
+        call, place = race.operation.issued, (race.rule, race.operation.site)
+        if race.rule in self._allow or call in self._calls:
+            return
+        self._calls.add(call)
+        if place not in self._places and self._told[race.rule] < _MOST_OF_A_RULE:
+            self._places.add(place)
+            self._told[race.rule] += 1
+            self._send(race)

@@ -38,7 +38,7 @@ from typing import Any
 
 from pytest_distparallel.compat import private_python
 from pytest_distparallel.compat.torch_originals import torch
-from pytest_distparallel.protocol.owners import TELLS_CALLS_APART, owner_of
+from pytest_distparallel.protocol.stacks import TELLS_CALLS_APART, owner_of
 
 _MOST_OBJECTS = 20_000
 _SCALARS = (type(None), bool, int, float, complex, str, bytes, range)

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import contextlib
+import inspect
 import warnings
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from typing import Any
@@ -10,11 +11,10 @@ from typing import Any
 import pytest
 
 from pytest_distparallel.comms import operators
-from pytest_distparallel.comms.buffers import WITH_TWO_BUFFERS, buffers_of
 from pytest_distparallel.comms.callers import users_line
-from pytest_distparallel.comms.describe import describe_group
-from pytest_distparallel.comms.operators import Operator
-from pytest_distparallel.compat import of_torch_python_groups, private_torch
+from pytest_distparallel.comms.describe import WITH_TWO_BUFFERS, buffers_of, describe_group
+from pytest_distparallel.comms.operators import OPERATORS, Operator
+from pytest_distparallel.compat import private_torch
 from pytest_distparallel.compat.originals import functools
 from pytest_distparallel.compat.torch_originals import dist, torch
 from pytest_distparallel.protocol.stacks import Frame
@@ -25,7 +25,7 @@ from pytest_distparallel.tools import record
 def watching(is_tracked: bool) -> Iterator[None]:
     """Patches what the tracker does not see: with the checks off, that is everything."""
     with contextlib.ExitStack() as patches:
-        patches.enter_context(of_torch_python_groups.intercepting(_observe_method))
+        patches.enter_context(intercepting(_observe_method))
         if not is_tracked:
             library = patches.enter_context(operators.passing_library("c10d"))
             for operator in operators.c10d_operators():
@@ -98,3 +98,40 @@ def _note(operator: Operator, process_group: Any, arguments: Mapping[str, Any]) 
             site=f"{site.file}:{site.line}" if site else "",
         )
     record.add(call)
+
+
+# Each method's name, but for its underscores, begins with one of these.
+_KINDS = sorted({name for name, _ in OPERATORS.values()}, key=len, reverse=True)
+
+
+@contextlib.contextmanager
+def intercepting(
+    observer: Callable[[str, Callable[[], Any], Any, tuple[Any, ...]], Any],
+) -> Iterator[None]:
+    """Call `observer(kind, proceed, group, arguments)` in place of each collective or transfer."""
+    with contextlib.ExitStack() as patches:
+        for owner in set(_subclasses(dist.ProcessGroup)):
+            for name, method in list(vars(owner).items()):
+                bare = name.replace("_", "")
+                kind = next((k for k in _KINDS if bare.startswith(k.replace("_", ""))), None)
+                if kind and inspect.isfunction(method) and hasattr(dist.ProcessGroup, name):
+                    setattr(owner, name, _observed(method, functools.partial(observer, kind)))
+                    patches.callback(setattr, owner, name, method)
+        yield
+
+
+def _subclasses(kind: type) -> Iterator[type]:
+    direct: list[type] = kind.__subclasses__()
+    for subclass in direct:
+        yield subclass
+        yield from _subclasses(subclass)
+
+
+def _observed(method: Callable[..., Any], observer: Callable[..., Any]) -> Callable[..., Any]:
+    @functools.wraps(method)
+    def observed(group: Any, *arguments: Any, **keywords: Any) -> Any:
+        __tracebackhide__ = True
+        proceed = functools.partial(method, group, *arguments, **keywords)
+        return observer(proceed, group, (*arguments, *keywords.values()))
+
+    return observed

@@ -17,8 +17,9 @@ from typing import Any, cast
 import torch as real_torch
 
 from pytest_distparallel.comms.operators import overload_of
+from pytest_distparallel.compat.interception import watch_imports
 from pytest_distparallel.compat.originals import functools, sys, threading
-from pytest_distparallel.compat.private_python import frame_at, watch_imports
+from pytest_distparallel.compat.private_python import frame_at
 from pytest_distparallel.compat.private_torch import (
     BACKWARD_FUNCTION,
     hide_from_compiler,

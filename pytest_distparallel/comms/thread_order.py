@@ -11,7 +11,7 @@ from threading import Thread
 
 from pytest_distparallel.comms import callers, threads
 from pytest_distparallel.comms.ledger import Ledger
-from pytest_distparallel.compat import private_python
+from pytest_distparallel.compat import originals, private_python
 from pytest_distparallel.compat.originals import threading, time, weakref
 from pytest_distparallel.protocol.calls import Operation, Race
 
@@ -33,7 +33,7 @@ class ThreadOrder:
         self.begin(is_wanted=True)
 
     def install(self) -> None:
-        private_python.before_each_thread(callers.note_origin)
+        before_each_thread(callers.note_origin)
 
     def begin(self, is_wanted: bool) -> None:
         self._patience = _PATIENCE_OF_A_TEST
@@ -102,3 +102,15 @@ class ThreadOrder:
             if not (is_held or (is_waiting and is_asleep and before is not None and not used)):
                 coming[thread] = slept and (slept if is_asleep else min(used, 10 * slept))
         return coming
+
+
+def before_each_thread(observer: Callable[[threading.Thread], None]) -> None:
+    start = threading.Thread.start
+
+    @originals.functools.wraps(start)
+    def observed(thread: threading.Thread) -> None:
+        __tracebackhide__ = True
+        observer(thread)
+        start(thread)
+
+    threading.Thread.start = observed  # type: ignore[method-assign,assignment]

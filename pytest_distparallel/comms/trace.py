@@ -2,7 +2,10 @@
 
 from __future__ import annotations
 
-from pytest_distparallel.comms import waits
+from collections.abc import Callable
+
+import torch as real_torch
+
 from pytest_distparallel.comms.ledger import Call, Ledger
 
 
@@ -14,11 +17,28 @@ class ReducerWaits:
 
     def trace(self, call: Call) -> None:
         """For each of DDP's calls. The slice goes to the last of its pass."""
-        if (backward := waits.backward_pass()) is None:
+        if (backward := backward_pass()) is None:
             return
         is_first, self._last = backward not in self._last, {backward: call}
         if is_first:
-            waits.around_end_of_backward_pass(
+            around_end_of_backward_pass(
                 lambda: self._ledger.begin_span(self._last.get(backward, call), is_wait=True),
                 self._ledger.end_span,
             )
+
+
+def backward_pass() -> int | None:
+    """The id of the one that this thread works for."""
+    task = real_torch._C._current_graph_task_id()
+    return None if task == -1 else task
+
+
+def around_end_of_backward_pass(before: Callable[[], None], after: Callable[[], None]) -> None:
+    """Call these around the final steps that others queue later in this pass, as DDP does."""
+    queue = real_torch.autograd.Variable._execution_engine.queue_callback
+
+    def first() -> None:
+        before()
+        queue(after)
+
+    queue(first)

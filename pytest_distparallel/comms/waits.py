@@ -4,23 +4,24 @@ from __future__ import annotations
 
 import re
 from collections.abc import Callable
+from datetime import timedelta
 from types import FunctionType
 from typing import Any
 
 import torch as real_torch
 
-from pytest_distparallel.compat.originals import functools, sys
+from pytest_distparallel.comms.callers import Callers
+from pytest_distparallel.comms.ledger import WINDOW, Ledger
+from pytest_distparallel.compat.originals import functools
 from pytest_distparallel.compat.private_torch import hide_from_compiler, intercept_method
 from pytest_distparallel.compat.torch_originals import dist
+from pytest_distparallel.protocol import lanes
 
 Observer = Callable[..., Any]
 
 STORE_READS = ("get", "multi_get", "wait")
 STORE_WRITES = ("set", "multi_set", "add", "append", "compare_set", "queue_push")
 _RETURNS_WORK = re.compile(r"\) -> [\w:.]*\bWork\b")
-
-# As they were before we patched them.
-is_done, when_done = real_torch._C.Future.done, real_torch._C.Future.add_done_callback
 
 
 def intercept_stores(read: Observer, write: Observer) -> None:
@@ -92,87 +93,61 @@ def _followed_by(function: Callable[..., Any], observer: Callable[[], None]) -> 
 SYNCHRONIZE_CODE = _followed_by(id, lambda: None).__code__
 
 
-def is_future(value: object) -> bool:
-    return isinstance(value, real_torch._C.Future)
+def intercept_batches(start: Callable[..., Any], end: Callable[..., Any]) -> None:
+    """Call `start(proceed, group, ...)` as a backend is to hold its calls back, and `end` after."""
+    intercept_method(dist.ProcessGroup, "_start_coalescing", start)
+    intercept_method(dist.ProcessGroup, "_end_coalescing", end)
 
 
-def intercept_future_use(
-    wait: Observer, then: Observer, collect: Observer, see_done: Callable[[Any], None]
-) -> None:
-    """Call `wait(proceed, future)`, `then(attach, future, callback)`, `collect(proceed, futures)`.
+def intercept_wait(observer: Callable[..., Any]) -> None:
+    """Call `observer(proceed, work, timeout)` for each wait. The timeout may be left out."""
+    intercept_method(dist.Work, "wait", observer)
 
-    `see_done(future)` follows each look that finds one complete.
-    """
-    kind: Any = real_torch._C.Future
-    intercept_method(kind, "wait", wait)
-    collect_all, jit_wait = real_torch._C._collect_all, real_torch._C.wait
 
-    def attaching(method: Callable[..., Any]) -> Observer:
-        def attach(future: object, callback: object) -> Any:
-            __tracebackhide__ = True
-            return then(functools.partial(method, future), future, callback)
+def intercept_futures(observer: Callable[[Callable[[], Any], dist.Work], Any]) -> None:
+    """Call `observer(proceed, work)` when a work is asked for a future."""
+    for name in ("get_future", "get_future_result"):
+        intercept_method(dist.Work, name, observer)
 
-        hide_from_compiler(attach, with_callees=False)
-        return attach
 
-    def look(proceed: Callable[[], Any], future: object) -> Any:
+class Stores:
+    def __init__(self, ledger: Ledger, callers: Callers, size: int) -> None:
+        self._ledger, self._callers, self._everyone = ledger, callers, list(range(size))
+
+    def install(self) -> None:
+        intercept_stores(self._read, self._write)
+
+    def _write(self, proceed: Callable[[], Any], _store: object, keys: Any = (), *_: object) -> Any:
         __tracebackhide__ = True
-        if (result := proceed()) is not False:
-            see_done(future)
-        return result
+        written = self._ledger.keys
+        if written is not None:
+            written.update(_listed(keys))
+            if len(written) > WINDOW:
+                self._ledger.keys = None
+        return proceed()
 
-    def collected(futures: list[Any]) -> Any:
-        return collect(functools.partial(collect_all, futures), futures)
-
-    def waited(future: Any) -> Any:
+    def _read(
+        self, name: str, proceed: Callable[[], Any], store: Any, keys: Any = (), *rest: object
+    ) -> Any:
         __tracebackhide__ = True
-        return wait(functools.partial(jit_wait, future), future)
-
-    for name in ("then", "add_done_callback"):
-        setattr(kind, name, attaching(getattr(kind, name)))
-    for name in ("done", "value"):
-        intercept_method(kind, name, look)
-    real_torch._C._collect_all, real_torch._C.wait = collected, waited  # type: ignore[assignment]
-
-
-def after_each_comm_hook(observer: Callable[[object], None]) -> None:
-    """Call `observer(future)` with each future that goes back to DDP, which waits for it in C++."""
-    distributed: Any = real_torch.distributed
-    register = distributed._register_comm_hook
-
-    def observed(
-        reducer: object, state: object, hook: Callable[..., object], *rest: object
-    ) -> None:
-        @functools.wraps(hook)
-        def run(state: object, bucket: object) -> object:
-            __tracebackhide__ = True
-            observer(future := hook(state, bucket))
-            return future
-
-        register(reducer, state, run, *rest)
-
-    distributed._register_comm_hook = observed
+        if not _listed(keys) or not is_torchs_own(store):
+            return proceed()
+        timeout = next((each for each in rest if isinstance(each, timedelta)), store.timeout)
+        seconds = timeout.total_seconds() or None
+        fields = {"name": f"store.{name}", "lane": lanes.STORE, "members": self._everyone}
+        fields |= self._callers.trace().fields()
+        calls = [
+            self._ledger.aside(fields | {"data": key}, timeout=lambda: seconds)
+            for key in _listed(keys)[:WINDOW]
+        ]
+        return self._ledger.block_on(calls, proceed, is_wait=True)
 
 
-def backward_pass() -> int | None:
-    """The id of the one that this thread works for."""
-    task = real_torch._C._current_graph_task_id()
-    return None if task == -1 else task
-
-
-def around_end_of_backward_pass(before: Callable[[], None], after: Callable[[], None]) -> None:
-    """Call these around the final steps that others queue later in this pass, as DDP does."""
-    queue = real_torch.autograd.Variable._execution_engine.queue_callback
-
-    def first() -> None:
-        before()
-        queue(after)
-
-    queue(first)
-
-
-def is_completed_by_python(future: Any) -> bool:
-    """Whether a test made it, so that only a thread which we can see could complete it."""
-    rpc: Any = sys.modules.get("torch.distributed.rpc.api")
-    serves_calls = rpc is not None and rpc._is_current_rpc_agent_set()
-    return isinstance(future, real_torch.futures.Future) and not serves_calls
+def _listed(keys: object) -> list[str]:
+    """torch refuses whatever else it is given."""
+    given = keys if isinstance(keys, list | tuple) else [keys]
+    return [
+        key.decode(errors="replace") if isinstance(key, bytes) else key
+        for key in given
+        if isinstance(key, str | bytes)
+    ]

@@ -1,6 +1,8 @@
-"""Looks for the names in relied_on.py, so that one that has moved is found before any test runs.
+"""The private names that each feature relies on, and the check that finds one which has moved.
 
-It imports nothing for that, since DTensor alone would take seconds: a name in a module that is not
+A name that is only used where it exists is not listed. tests/compat keeps the list in step.
+
+The check imports nothing, since DTensor alone would take seconds: a name in a module that is not
 loaded is looked for in that module's source.
 """
 
@@ -12,11 +14,10 @@ import inspect
 import platform
 import re
 import sys
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
-
-from pytest_distparallel.compat.relied_on import NEWEST_TESTED, Feature, Name
 
 
 def installed(library: str) -> str:
@@ -121,3 +122,229 @@ def _source_of(module: str) -> str | None:
     path = Path(spec.origin).parent.joinpath(*parts)
     files = [path.with_suffix(".py"), path / "__init__.py"] if parts else [Path(spec.origin)]
     return next((file.read_text("utf-8") for file in files if file.is_file()), "")
+
+
+PYTESTS_PACKAGE = "_pytest"
+# The newest release of each that the project's tests have passed on.
+NEWEST_TESTED = {"torch": "2.16", "pytest": "9.2", "Python": "3.15"}
+
+
+@dataclass(frozen=True)
+class Name:
+    module: str
+    # Within the module, such as "Work._source_rank/1".
+    path: str
+    # The release of its library from which it is needed.
+    since: str = "0"
+    # Only instances have it, so it is looked for in the module's source.
+    is_of_instances: bool = False
+    # For a function that we call, how many arguments we give it by position.
+    arguments: int | None = None
+    # The parameters that we know by name, and those that only some releases have.
+    parameters: Sequence[str] = ()
+    optional_parameters: Sequence[str] = ()
+
+    @property
+    def library(self) -> str:
+        root = self.module.partition(".")[0]
+        return {"torch": "torch", PYTESTS_PACKAGE: "pytest", "pluggy": "pytest"}.get(root, "Python")
+
+    def __str__(self) -> str:
+        return f"{self.module}.{self.path}"
+
+
+@dataclass(frozen=True, eq=False)
+class Feature:
+    title: str
+    # How to do without it, if that is up to the user.
+    way_round: str | None
+    names: Sequence[Name]
+    # What a run does without it, if it need not stop.
+    fallback: str | None = None
+
+
+def _in(module: str, paths: str, since: str = "0") -> list[Name]:
+    """`name/2` is a function that we call with two arguments."""
+    parts = (path.partition("/") for path in paths.split())
+    return [Name(module, path, since, arguments=int(n) if n else None) for path, _, n in parts]
+
+
+def _on_instances(module: str, attributes: str, since: str = "0") -> list[Name]:
+    return [Name(module, attribute, since, True) for attribute in attributes.split()]
+
+
+_C10D = "torch.distributed.distributed_c10d"
+_FLAT = "torch.distributed.fsdp._flat_param"
+_HARNESS = "torch.testing._internal.common_distributed"
+_SPLIT_SOURCE = Name(
+    _C10D, "_get_split_source", arguments=1, optional_parameters=["requested_backend"]
+)
+
+RANKS = Feature(
+    "running tests on ranks",
+    None,
+    [
+        *_in("torch", "_GLOBAL_DEVICE_CONTEXT _tensor_str.PRINT_OPTS library._scoped_library/2"),
+        *_in("torch", "_ops.OpOverload.redispatch"),
+        *_on_instances("torch._ops", "_schema"),
+        *_in("torch._C", "_current_graph_task_id/0 _DisableTorchDispatch DisableTorchFunction"),
+        *_in("torch._C", "_len_torch_dispatch_stack/0 _len_torch_function_stack/0"),
+        *_in("torch._C", "_dispatch_get_all_op_names/0 _dispatch_keyset_full_after/1"),
+        *_in("torch._C", "DispatchKey.BackendSelect"),
+        *_in("torch._C._dynamo.eval_frame", "_FrameAction _FrameExecStrategy"),
+        *_in("torch._C._dynamo.eval_frame", "set_code_exec_strategy/2"),
+        *_in("torch._dynamo.convert_frame", "input_codes.seen"),
+        *_in("torch.utils._python_dispatch", "TorchDispatchMode"),
+        *_in("torch.distributed._composable_state", "_module_state_mapping _get_module_state/1"),
+        *_in("torch.distributed.device_mesh", "_mesh_resources.mesh_stack"),
+        *_in(_C10D, "_world.pg_map _world.pg_names _world.pg_group_ranks _world.group_count"),
+        *_in(_C10D, "_world.pg_backend_config _world.pg_coalesce_state"),
+        *_in(_C10D, "ProcessGroup._get_backend/2 ProcessGroup.unbox/1"),
+        *_in("torch.distributed.rendezvous", "_create_c10d_store"),
+        Name("_pytest.runner", "runtestprotocol", arguments=1, parameters=["nextitem"]),
+        *_in("_pytest.config", "Config._ensure_unconfigure/1"),
+        *_in("_pytest.junitxml", "xml_key"),
+        *_in("_pytest.unittest", "TestCaseFunction.addUnexpectedSuccess"),
+        *_in("_pytest.runner", "SetupState.teardown_exact/2"),
+        *_in("_pytest.skipping", "evaluate_skip_marks/1"),
+        *_in("_pytest.skipping", "evaluate_xfail_marks/1"),
+        *_in("_pytest.warnings", "catch_warnings_for_item/4"),
+        Name("_pytest.logging", "catching_logs", arguments=1, parameters=["level"]),
+        *_in("pluggy", "HookCaller._remove_plugin/2"),
+        *_on_instances("_pytest.capture", "_global_capturing _method"),
+        *_on_instances("_pytest._io.terminalwriter", "_file"),
+        *_on_instances("_pytest.logging", "_when"),
+        *_on_instances("_pytest.python", "_calls _idlist _request"),
+        *_on_instances("_pytest.runner", "_setupstate"),
+        *_on_instances("_pytest.tmpdir", "_basetemp _given_basetemp"),
+        *_in("atexit", "_clear _run_exitfuncs/0"),
+        *_in("importlib._bootstrap", "_ModuleLockManager"),
+        *_in("importlib._bootstrap", "_HierarchicalLockManager", since="3.15"),
+        *_in("multiprocessing.util", "_exit_function"),
+        *_in("multiprocessing.resource_tracker", "_resource_tracker._fd _resource_tracker._pid"),
+        *_in("os", "environb._data"),
+        *_in("random", "_urandom"),
+        *_in("subprocess", "_args_from_interpreter_flags/0"),
+        *_in("sys", "_current_exceptions _xoptions"),
+        *_in("warnings", "_processoptions/1"),
+        *_in("weakref", "finalize._registry finalize._registered_with_atexit"),
+        *_in("threading", "_active _DummyThread _shutdown/0"),
+    ],
+)
+CHECKS = Feature(
+    "the checks",
+    "pass --dist-checks=off",
+    [
+        Name(
+            _C10D,
+            "_new_process_group_helper",
+            parameters=[
+                *("group_name", "global_ranks_in_group", "group_rank", "group_size"),
+                *("backend", "backend_options", "timeout"),
+            ],
+        ),
+        _SPLIT_SOURCE,
+        *_in(_C10D, "_get_default_timeout"),
+        *_in(_C10D, "ProcessGroup._start_coalescing ProcessGroup._end_coalescing"),
+        *_in(_C10D, "ProcessGroup.split_group", since="2.9"),
+        *_in(_C10D, "Work.unbox/1 Work._source_rank/1 Work.get_future_result"),
+        *_in("torch._C._distributed_c10d", "Backend.Options._timeout"),
+        *_in(_C10D, "Work.wait Work.get_future Store.get Store.multi_get Store.wait Store.set"),
+        *_in(_C10D, "Store.multi_set Store.add Store.append Store.compare_set Store.queue_push"),
+        *_in("torch._C", "Future.wait Future.then Future.add_done_callback"),
+        *_in("torch", "ops.c10d.allreduce_ ops._c10d_functional.wait_tensor"),
+        *_in("torch.distributed.c10d_logger", "_c10d_logger"),
+        *_in("torch", "autograd._engine_run_backward autograd.Variable._execution_engine"),
+        *_in("torch._C", "_collect_all/1 _current_autograd_node/0"),
+        *_in("torch.distributed.rpc.api", "_is_current_rpc_agent_set/0"),
+        *_in(
+            "torch._C", "_has_storage/1 _storage_address/1 _dispatch_keys/1 _parse_dispatch_key/1"
+        ),
+        *_in("torch._C", "_dispatch_tls_set_dispatch_key_included/2 _ExcludeDispatchKeyGuard"),
+        *_in("torch._C", "_get_schema/2 _dispatch_get_registrations_for_dispatch_key/1"),
+        *_in("torch._C", "DispatchKey.PythonTLSSnapshot"),
+        *_in("torch._C", "_get_dispatch_mode/1 _TorchDispatchModeKey.FAKE"),
+        *_in("torch._C", "_InferenceMode _should_allow_numbers_as_tensors/1"),
+        *_in("torch._C", "Future.done Future.value wait _accelerator_synchronizeDevice"),
+        *_in("torch._C", "_DispatchOperatorHandle.redispatch_boxed _autograd._profiler_enabled"),
+        *_in("torch", "distributed._register_comm_hook distributed.Work.is_completed"),
+        *_in("torch", "_ops._compute_keyset autograd.graph._engine_run_backward"),
+        *_on_instances("torch._ops", "_op_dk _handle"),
+        *_on_instances("torch._dynamo.eval_frame", "_TorchDynamoContext enter_exit_hooks"),
+    ],
+)
+FSDP = Feature(
+    "the check of FSDP's modules",
+    None,
+    [
+        *_in("torch", "nn.Module._call_impl"),
+        *_on_instances("torch.distributed.fsdp._fully_shard._fsdp_param_group", "_module_fqn"),
+        *_on_instances("torch.distributed.fsdp._fully_shard._fsdp_state", "_state_ctx all_states"),
+        *_on_instances("torch.distributed.fsdp._fully_shard._fsdp_state", "_modules"),
+        *_on_instances("torch.distributed.fsdp._runtime_utils", "_exec_order_data"),
+        *_on_instances("torch.distributed.fsdp._flat_param", "_fqns"),
+    ],
+    fallback="FSDP's modules are not compared",
+)
+DTENSOR = Feature(
+    "clearing DTensor's caches",
+    None,
+    [
+        *_in("torch.distributed.tensor._api", "DTensor._op_dispatcher"),
+        *_on_instances("torch.distributed.tensor._dispatch", "sharding_propagator"),
+        *_on_instances("torch.distributed.tensor._sharding_prop", "propagate_op_sharding cache"),
+        *_in("torch.distributed.tensor._redistribute", "_gen_transform_infos.cache_clear"),
+        *_in(
+            "torch.distributed.tensor._redistribute", "clear_redistribute_planner_cache/0", "2.10"
+        ),
+        *_in("torch._C", "_clear_DTensor_sharding_propagator_cache/0", since="2.10"),
+        *_in("torch.distributed.tensor._ops._mask_buffer", "MaskBuffer.materialize_mask", "2.11"),
+        *_on_instances("torch.distributed.tensor._ops._mask_buffer", "refcount", since="2.11"),
+        *_in("torch.distributed.tensor._random", "_rng_tracker"),
+    ],
+    fallback="ranks that have imported DTensor are replaced after each test",
+)
+PARITY = Feature(
+    "parity",
+    None,
+    [
+        *_in("torch._decomp", "decomposition_table"),
+        *_in("torch._higher_order_ops.flex_attention", "math_attention"),
+        *_in("torch._library.custom_ops", "CustomOpDef"),
+        *_in("torch", "Tensor._base"),
+        *_on_instances(_FLAT, "_param_infos _params _shapes _shard_param_infos _training_state"),
+        *_on_instances("torch.distributed.fsdp._init_utils", "_handle"),
+        *_in("torch.utils._python_dispatch", "_disable_current_modes/0"),
+    ],
+)
+ADOPTION = Feature(
+    "adopting other harnesses' tests",
+    "leave out --dist-adopt",
+    [
+        *_in(_HARNESS, "get_timeout/1 TEST_SKIPS MultiProcessTestCase._current_test_name"),
+        *_in(_HARNESS, "MultiProcessTestCase.destroy_pg_upon_exit"),
+        *_in(_HARNESS, "MultiProcessTestCase._start_processes/2"),
+        *_in(_HARNESS, "MultiProcessTestCase._join_processes/2"),
+        *_in(_HARNESS, "MultiProcessTestCase._run/4"),
+        *_in(_HARNESS, "MultiProcessTestCase.run_test/3"),
+        *_in(_HARNESS, "MultiProcContinuousTest._spawn_processes/1", "2.9"),
+        *_in(_HARNESS, "MultiProcContinuousTest._init_pg/3", "2.9"),
+        *_in(_HARNESS, "MultiProcContinuousTest._run_test_given_id/1", "2.9"),
+        *_on_instances(_HARNESS, "_processes_spawned", since="2.9"),
+        *_in("torch.testing._internal.common_utils", "set_rng_seed/1 SEED"),
+        *_in("multiprocessing.process", "BaseProcess._bootstrap"),
+        *_on_instances("multiprocessing.process", "_config _target"),
+    ],
+)
+SIM = Feature(
+    "the simulated device",
+    "pass --dist-device=cpu",
+    [
+        _SPLIT_SOURCE,
+        *_in("torch", "_register_device_module/2"),
+        *_in("torch._C", "_get_privateuse1_backend_name/0"),
+        *_in(_C10D, "Backend.backend_capability ProcessGroup._device_types"),
+        *_in(_C10D, "ProcessGroup._register_backend ProcessGroup._set_default_backend/2"),
+    ],
+)
+FEATURES = (RANKS, CHECKS, FSDP, DTENSOR, PARITY, ADOPTION, SIM)

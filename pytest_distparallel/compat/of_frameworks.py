@@ -9,9 +9,9 @@ from collections.abc import Callable, Iterable
 from dataclasses import astuple, dataclass, replace
 from typing import Any, Protocol
 
-from pytest_distparallel.compat import private_python
-from pytest_distparallel.compat.of_collection import namespace_of
+from pytest_distparallel.compat import interception
 from pytest_distparallel.compat.originals import functools, gc, os, sys
+from pytest_distparallel.compat.private_python import namespace_of
 
 ACCELERATE, LIGHTNING = "accelerate", "Lightning"
 USE_CPU = "ACCELERATE_USE_CPU"
@@ -321,7 +321,7 @@ def watch(observer: Observer, hide_from_compiler: Callable[[Any], None]) -> None
         _watch_lightning_reads(cls)
     hide_from_compiler(begin)
     hide_from_compiler(end)
-    private_python.watch_imports(begin, end)
+    interception.watch_imports(begin, end)
 
 
 def is_lightning_set_up() -> bool:

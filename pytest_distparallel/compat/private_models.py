@@ -2,16 +2,18 @@
 
 from __future__ import annotations
 
-import importlib
 from collections.abc import Callable, Iterator
-from contextlib import ExitStack, contextmanager
+from dataclasses import dataclass
 from typing import Any
 
 import torch
-from torch import nn
+import torch.distributed as dist
+from torch import Tensor, nn
 from torch._library.custom_ops import CustomOpDef
 from torch.utils._python_dispatch import TorchDispatchMode
 from torch.utils._python_dispatch import _disable_current_modes as unwatched
+
+from pytest_distparallel.compat.originals import sys
 
 __all__ = ["CustomOpDef", "TorchDispatchMode", "unwatched"]
 
@@ -47,22 +49,51 @@ def decomposition_of(operator: Any) -> Callable[..., Any] | None:
     return decomposition_table.get(operator)
 
 
-@contextmanager
-def plain_higher_order_operators() -> Iterator[None]:
-    """Without the compiler, flex attention runs as torch's dense formula and `cond` as an `if`."""
-    from torch._higher_order_ops.flex_attention import math_attention
+@dataclass(frozen=True)
+class FlatShard:
+    """This rank's run of one parameter's elements, which may be empty."""
 
-    flex = vars(importlib.import_module("torch.nn.attention.flex_attention"))
-    cond = vars(importlib.import_module("torch._higher_order_ops.cond"))
-    patches: list[tuple[dict[str, Any], str, object]] = [
-        (flex, "flex_attention_hop", math_attention),
-        (flex, "_validate_device", lambda *tensors: None),
-        (flex, "_FLEX_ATTENTION_DISABLE_COMPILE_DEBUG", True),
-        (cond, "cond_op", lambda test, yes, no, operands: (yes if test else no)(*operands)),
-    ]
-    with ExitStack() as undoing:
-        for module, name, replacement in patches:
-            if name in module:
-                undoing.callback(module.update, {name: module[name]})
-                module[name] = replacement
-        yield
+    module: nn.Module
+    name: str
+    shape: tuple[int, ...]
+    ranks: tuple[int, ...]
+    """Those whose runs make up the parameter, in order."""
+    value: Tensor
+    trained: Tensor
+    """What has the gradient and the optimizer's state: the parameter, or the flat one."""
+    span: slice
+    """Where the run lies in `trained`."""
+    summoned: Tensor | None
+    """The whole parameter, inside `summon_full_params`."""
+
+
+def is_fsdp1_wrapper(module: nn.Module) -> bool:
+    fsdp = sys.modules.get("torch.distributed.fsdp")
+    return fsdp is not None and isinstance(module, fsdp.FullyShardedDataParallel)
+
+
+def is_flattened(tensor: Tensor) -> bool:
+    """Whether it is a flat parameter, a part of one or a view of one."""
+    return any(getattr(each, "_fsdp_flattened", False) for each in (tensor, tensor._base))
+
+
+def flat_shards(model: nn.Module) -> Iterator[FlatShard]:
+    """Without communicating, unlike `state_dict()`, whose gather would hide a rank's mistake."""
+    wrapper: Any
+    for wrapper in filter(is_fsdp1_wrapper, model.modules()):
+        if (handle := wrapper._handle) is None:
+            continue
+        flat, ranks = handle.flat_param, [dist.get_rank()]
+        if handle.uses_sharded_strategy:
+            ranks = dist.get_process_group_ranks(handle.process_group)
+        # It is set at the first forward pass, after which `flat` may be whole for a while.
+        local = getattr(flat, "_local_shard", flat).detach()
+        is_summoned = handle._training_state.name == "SUMMON_FULL_PARAMS"
+        places = zip(flat._param_infos, flat._shapes, flat._shard_param_infos, strict=True)
+        for index, (place, shape, share) in enumerate(places):
+            start = share.offset_in_shard or 0
+            span = slice(start, start + (share.numel_in_shard or 0))
+            trained = (flat, span) if flat._params is None else (flat._params[index], slice(None))
+            owner = place.module, place.param_name
+            whole = getattr(*owner) if is_summoned else None
+            yield FlatShard(*owner, tuple(shape), tuple(ranks), local[span], *trained, whole)

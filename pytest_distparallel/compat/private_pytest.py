@@ -3,15 +3,18 @@
 from __future__ import annotations
 
 import contextlib
+import dataclasses
 import functools
+import inspect
 import os
-from collections.abc import Callable, Iterable, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from pathlib import Path
 from types import FrameType
 from typing import Any, NamedTuple, TextIO, cast
 
 import pytest
 from _pytest import runner, skipping, threadexception, unraisableexception, warnings
+from _pytest.junitxml import xml_key
 from _pytest.unittest import TestCaseFunction
 
 # In the serialised form of a subtest's report.
@@ -204,3 +207,79 @@ def is_unexpected_success(excinfo: pytest.ExceptionInfo[BaseException]) -> bool:
     """Whether pytest raised it for a case that passed under unittest's `expectedFailure`."""
     raiser = TestCaseFunction.addUnexpectedSuccess.__code__
     return excinfo.tb is not None and excinfo.tb.tb_frame.f_code is raiser
+
+
+PYTESTS_PACKAGES = ("_pytest", "pytest", "pluggy")
+
+
+def is_measuring_coverage(config: pytest.Config) -> bool:
+    return config.pluginmanager.has_plugin("_cov")
+
+
+def is_runners_own(plugin: object) -> bool:
+    """Whether pytester or PyCharm passed this plugin, to follow the session."""
+    module = inspect.getmodule(plugin if isinstance(plugin, type) else type(plugin))
+    file = os.path.basename(getattr(module, "__file__", None) or "")
+    return getattr(module, "__name__", "") == "_pytest.pytester" or file == "_jb_pytest_runner.py"
+
+
+def has_fixtures(plugin: object) -> bool:
+    members = (inspect.getattr_static(plugin, name, None) for name in dir(plugin))
+    # Before pytest 8.4, and since.
+    marks = ("_pytestfixturefunction", "_fixture_function_marker")
+    return any(
+        inspect.getattr_static(getattr(member, "__func__", member), mark, None) is not None
+        for member in members
+        for mark in marks
+    )
+
+
+def cases_of(metafunc: pytest.Metafunc) -> Sequence[Any]:
+    """What becomes each test's `callspec`."""
+    return metafunc._calls
+
+
+def exchange_ids(metafunc: pytest.Metafunc, sources: Sequence[int]) -> None:
+    """Leave each id in its place, and give it the parameters and marks of the case at `sources`."""
+    cases = metafunc._calls
+    metafunc._calls = [
+        dataclasses.replace(cases[source], _idlist=case._idlist)
+        for case, source in zip(cases, sources, strict=True)
+    ]
+
+
+def add_suite_property(config: pytest.Config, name: str, value: object) -> None:
+    if writer := config.stash.get(xml_key, None):
+        writer.add_global_property(name, value)
+
+
+def add_test_attribute(item: Any, name: str, value: str) -> None:
+    if writer := item.config.stash.get(xml_key, None):
+        # pytest 9.2 has an object for a node's id.
+        writer.node_reporter(getattr(item, "id", item.nodeid)).add_attribute(name, value)
+
+
+# The options of pytest and pytest-reportlog that name a file which stays open.
+_FILE_OPTIONS = ("debug", "log_file", "report_log")
+
+
+def files_of_reporters(config: pytest.Config) -> Iterator[int | str]:
+    """Those that pytest keeps open, and plugins that no rank runs. Descriptors or paths."""
+    capture: Any = config.pluginmanager.get_plugin("capturemanager")
+    capturing = capture and capture._global_capturing
+    for stream in (capturing.out, capturing.err) if capturing else ():
+        with contextlib.suppress(AttributeError, OSError, ValueError):
+            yield stream.tmpfile.fileno()
+    paths = [config.getoption(name, None) for name in _FILE_OPTIONS]
+    if config.pluginmanager.has_plugin("logging"):
+        paths.append(config.getini("log_file"))
+    yield from (str(config.invocation_params.dir / path) for path in paths if path)
+    # pytest-rerunfailures, where xdist is installed.
+    if connection := getattr(getattr(config, "failures_db", None), "sock", None):
+        yield connection.fileno()
+
+
+def descriptors_are_read(config: pytest.Config) -> bool:
+    """Whether the running test has `capfd` or `capfdbinary`."""
+    fixture = getattr(config.pluginmanager.get_plugin("capturemanager"), "_capture_fixture", None)
+    return fixture is not None and fixture.captureclass.__name__.startswith("FD")

@@ -1,30 +1,23 @@
-"""Private names of Python and its standard library, and what a rank patches there."""
+"""Private names of Python, of its standard library and of the C library."""
 
 from __future__ import annotations
 
 import _thread
-import importlib
-import io
+import atexit
+import ctypes
+import logging
 import os
 import sys
 import threading
 import warnings
-from collections.abc import Callable, Iterator
-from types import CodeType, FrameType
-from typing import Any
+import weakref
+from collections.abc import Callable, Iterable, Iterator, Mapping
+from types import CodeType, FrameType, ModuleType
+from typing import Any, NoReturn
 
 from pytest_distparallel.compat import originals
 from pytest_distparallel.compat.originals import gc, operator
 
-_WAITING_MODULES = (
-    "threading",
-    "selectors",
-    "multiprocessing.connection",
-    "multiprocessing.queues",
-)
-# Their threads wake by the clock, but never communicate or release a rank that waits.
-_HOUSEKEEPERS = ("tqdm._monitor", "torch.utils.data._utils.pin_memory")
-_JOIN = getattr(threading.Thread.join, "__code__", None)
 _AROUND_A_THREAD = [
     getattr(getattr(threading.Thread, name, None), "__code__", None)
     for name in ("run", "_bootstrap", "_bootstrap_inner")
@@ -69,32 +62,6 @@ def _steps_around(look: Callable[[], object]) -> Iterator[dict[int, Any]]:
     return map(call, steps)
 
 
-def is_parked(frame: FrameType) -> bool:
-    """Whether a thread with this innermost frame matters only if another thread wakes it."""
-    module, function = frame.f_globals.get("__name__"), frame.f_code.co_name
-    if (module, function) in (("concurrent.futures.thread", "_worker"), ("threading", "_shutdown")):
-        return True
-    if module not in _WAITING_MODULES:
-        return False
-    caller: FrameType | None = frame
-    while caller is not None and caller.f_globals.get("__name__") in _WAITING_MODULES:
-        caller = caller.f_back
-    if caller is not None and caller.f_globals.get("__name__") in _HOUSEKEEPERS:
-        return True
-    waits = ("wait", "join", "_wait_for_tstate_lock") if module == "threading" else ()
-    return function in waits and frame.f_locals.get("timeout", 0) in (None, -1)
-
-
-def is_waiting(frame: FrameType) -> bool:
-    """The same, but the wait may have a timeout."""
-    return frame.f_globals.get("__name__") in _WAITING_MODULES or is_parked(frame)
-
-
-def is_joining(innermost: FrameType) -> bool:
-    """Whether the thread waits for another to end."""
-    return _JOIN in (innermost.f_code, innermost.f_back and innermost.f_back.f_code)
-
-
 def starts_a_thread(code: CodeType) -> bool:
     """Whether it is of the frames around a thread's own function, after which it only ends."""
     return code in _AROUND_A_THREAD
@@ -102,18 +69,6 @@ def starts_a_thread(code: CodeType) -> bool:
 
 def count_threads() -> int:
     return len(_listed)
-
-
-def before_each_thread(observer: Callable[[threading.Thread], None]) -> None:
-    start = threading.Thread.start
-
-    @originals.functools.wraps(start)
-    def observed(thread: threading.Thread) -> None:
-        __tracebackhide__ = True
-        observer(thread)
-        start(thread)
-
-    threading.Thread.start = observed  # type: ignore[method-assign,assignment]
 
 
 def start_unlisted_thread(function: Callable[[], None]) -> None:
@@ -149,44 +104,6 @@ def set_variable(name: bytes, value: bytes | None) -> None:
         _variables[name] = value
 
 
-def watch_imports(begin: Callable[[str], None], end: Callable[[], None] = lambda: None) -> None:
-    """Call `begin(name)` before each attempt to load a module, and `end()` after it.
-
-    The lock around an import is the one place that adds no frame to the module's stack, where it
-    would misdirect the module's warnings, and no finder to `sys.meta_path`.
-    """
-    machinery: Any = importlib.import_module("importlib._bootstrap")
-    # From Python 3.15, the second is for modules within a package.
-    for manager in ("_ModuleLockManager", "_HierarchicalLockManager"):
-        if hasattr(machinery, manager):
-            setattr(machinery, manager, _watched(getattr(machinery, manager), begin, end))
-
-
-def _watched(lock_for: Any, begin: Callable[[str], None], end: Callable[[], None]) -> type:
-    modules = sys.modules
-
-    class WatchedLock:
-        def __init__(self, name: str) -> None:
-            self._name, self._lock = name, lock_for(name)
-
-        def __enter__(self) -> None:
-            self._is_new = self._name not in modules
-            if self._is_new:
-                begin(self._name)
-            self._lock.__enter__()
-
-        def __exit__(self, *error: object) -> None:
-            self._lock.__exit__(*error)
-            if self._is_new:
-                end()
-
-    return WatchedLock
-
-
-def replace_streams(stdin: io.TextIOBase, stdout: io.TextIOBase, stderr: io.TextIOBase) -> None:
-    sys.stdin, sys.stdout, sys.stderr = stdin, stdout, stderr
-
-
 def status_for(error: BaseException | None) -> int:
     """The one that Python ends with for this uncaught exception."""
     status = error.code if isinstance(error, SystemExit) else error
@@ -200,3 +117,102 @@ def restart_warning_filters() -> None:
         warnings.simplefilter("ignore", kind)
     warnings.filterwarnings("default", category=DeprecationWarning, module=r"__main__\Z")
     warnings._processoptions(sys.warnoptions)  # type: ignore[attr-defined]
+
+
+def interpreter_flags() -> list[str]:
+    """The options that start an interpreter like this one."""
+    from subprocess import _args_from_interpreter_flags  # type: ignore[attr-defined]
+
+    # That function leaves out -u, and most of -X.
+    flags: list[str] = _args_from_interpreter_flags()
+    flags += ["-u"] * getattr(sys.__stdout__, "write_through", False)
+    for name, value in sys._xoptions.items():
+        flags += ["-X", name if value is True else f"{name}={value}"]
+    return flags
+
+
+_libc = ctypes.CDLL(None)
+_finalize: Any = weakref.finalize
+_call_finalizer = ctypes.PYFUNCTYPE(None, ctypes.py_object)(
+    ("PyObject_CallFinalizer", ctypes.pythonapi)
+)
+
+
+def restart_exit_handlers() -> None:
+    """Leave only the standard library's, each of which it registers once in a process."""
+    atexit._clear()
+    atexit.register(logging.shutdown)
+    if util := sys.modules.get("multiprocessing.util"):
+        atexit.register(util._exit_function)
+    _finalize._registered_with_atexit = False
+
+
+def finalizers() -> list[Any]:
+    """Every `weakref.finalize` that has yet to be called."""
+    return list(_finalize._registry)
+
+
+def join_threads() -> None:
+    """Executors stop their idle workers here."""
+    threading._shutdown()  # type: ignore[attr-defined]
+
+
+def run_exit_handlers() -> None:
+    atexit._run_exitfuncs()
+
+
+def finalise(objects: Iterable[object]) -> None:
+    """Call each one's `__del__`, which is then never called again."""
+    for each in objects:
+        _call_finalizer(ctypes.py_object(each))
+
+
+def finalise_everything(status: int) -> NoReturn:
+    """Python's own way out, from wherever the stack is."""
+    ctypes.pythonapi.Py_Exit(status)
+    raise AssertionError("Py_Exit has returned")
+
+
+def flush_native_files() -> None:
+    _libc.fflush(None)
+
+
+def namespace_of(module: object) -> Mapping[str, Any]:
+    """Not by getattr or isinstance, which would load a lazy module."""
+    is_module = issubclass(type(module), ModuleType)
+    return vars(ModuleType)["__dict__"].__get__(module) if is_module else {}
+
+
+def finalizer_of(kind: type) -> object:
+    """A class's `__del__`, or None. Its metaclass is not asked."""
+    namespaces = map(vars(type)["__dict__"].__get__, vars(type)["__mro__"].__get__(kind))
+    return next((each["__del__"] for each in namespaces if "__del__" in each), None)
+
+
+def is_needless_on_ranks(thread: threading.Thread) -> bool:
+    """Progress bars work without their monitor, and no rank runs pytest-rerunfailures."""
+    target = vars(thread).get("_target")
+    modules = type(thread).__module__, getattr(target, "__module__", None)
+    return "tqdm._monitor" in modules or "pytest_rerunfailures" in modules
+
+
+def progress_lock_address() -> int | None:
+    """Where the semaphore is mapped with which tqdm keeps the bars of several processes apart."""
+    try:
+        return int(sys.modules["tqdm.std"].TqdmDefaultWriteLock.mp_lock._semlock.handle)
+    except (AttributeError, KeyError):
+        return None
+
+
+def resource_tracker() -> tuple[int | None, int | None]:
+    """The id of multiprocessing's tracker, and the pipe to it, which forks are meant to share.
+
+    From Python 3.14 any lock of multiprocessing's starts it, such as a progress bar's.
+    """
+    module: Any = sys.modules.get("multiprocessing.resource_tracker")
+    return (module._resource_tracker._pid, module._resource_tracker._fd) if module else (None, None)
+
+
+def entropy_of(bit_generator: Any) -> Any:
+    """numpy's `seed_seq`, which is public only from 1.25."""
+    return getattr(bit_generator, "seed_seq", None) or getattr(bit_generator, "_seed_seq", None)

@@ -2,13 +2,9 @@
 
 from __future__ import annotations
 
-import importlib
-import inspect
-from collections.abc import Callable, Collection, Sequence
-from contextlib import AbstractContextManager
-from datetime import timedelta
+from collections.abc import Callable, Collection, Iterator
 from types import CodeType, FrameType
-from typing import Any, NamedTuple
+from typing import Any
 
 import torch as real_torch
 from torch._C._dynamo import eval_frame
@@ -59,104 +55,6 @@ def hide_from_compiler(function: Callable[..., Any], with_callees: bool = True) 
     function._torchdynamo_disable = True  # type: ignore[attr-defined]
 
 
-class GroupRequest(NamedTuple):
-    """Some arguments of `_new_process_group_helper`, under their names there."""
-
-    group_name: str
-    # Empty for a default group.
-    global_ranks_in_group: Sequence[int]
-    group_rank: int | None
-    group_size: int
-    backend: str
-    backend_options: object
-    timeout: timedelta | None
-
-
-def intercept_group_creation(observer: Callable[..., Any]) -> None:
-    """Call `observer(proceed, request)` for each new group."""
-    create = distributed_c10d._new_process_group_helper
-    signature = inspect.signature(create)
-    # Now, before a test can mock what it calls.
-    _splits_only_for_its_own()
-
-    @functools.wraps(create)
-    def observed(*arguments: Any, **keywords: Any) -> Any:
-        given = signature.bind(*arguments, **keywords).arguments
-        proceed = functools.partial(create, *arguments, **keywords)
-        return observer(proceed, GroupRequest(*map(given.get, GroupRequest._fields)))  # type: ignore[arg-type]
-
-    distributed_c10d._new_process_group_helper = observed
-
-
-def intercept_backend_start(name: str, context: Callable[[], AbstractContextManager[None]]) -> None:
-    """Make every backend of the class with this name, and so its threads, inside `context()`."""
-    backend = getattr(distributed_c10d, name, None)
-    if backend is None:
-        return
-    construct = backend.__init__
-
-    @functools.wraps(construct)
-    def observed(*arguments: Any, **keywords: Any) -> None:
-        __tracebackhide__ = True
-        with context():
-            construct(*arguments, **keywords)
-
-    backend.__init__ = observed
-
-
-def intercept_group_split(observer: Callable[..., Any]) -> None:
-    """Call `observer(proceed, parent, ...)` for each split, as a bound world makes for a mesh."""
-    # torch 2.8 splits in Python, with no one call to watch.
-    if hasattr(dist.ProcessGroup, "split_group"):
-        intercept_method(dist.ProcessGroup, "split_group", observer)
-
-
-def splits_default_group(request: GroupRequest, is_member: bool) -> bool:
-    """Whether this rank makes a new group by splitting the default one, which takes all ranks."""
-    world = dist.group.WORLD
-    if world is None or world.bound_device_id is None:
-        return False
-    # Not by asking torch's `_get_split_source`, which calls functions that a test may have mocked.
-    device_type = world.bound_device_id.type
-    parent = backend_of(world, device_type)
-    # gloo can be split by `split_group` alone.
-    can_split = hasattr(getattr(parent, "wrapped_pg", parent), "perform_nocolor_split")
-    if not (parent.supports_splitting and can_split):
-        return False
-    # Backends go by the names under which they are registered, not by those they give themselves.
-    pairs = distributed_c10d._world.pg_backend_config[world].split(",")
-    pair = next(pair for pair in pairs if pair.startswith(f"{device_type}:"))
-    spellings = {pair, pair.partition(":")[2], dist.Backend.UNDEFINED}
-    is_same = not spellings.isdisjoint(request.backend.split(","))
-    if _splits_only_for_its_own():
-        return is_same and not getattr(request.backend_options, "lazy_init", False)
-    # An older torch has those who stay out of a group split whatever its backend is.
-    return is_same or not is_member
-
-
-@functools.cache
-def _splits_only_for_its_own() -> bool:
-    """Whether torch splits a group only for a new one that asks for the same backend."""
-    return "requested_backend" in inspect.signature(distributed_c10d._get_split_source).parameters
-
-
-def intercept_batches(start: Callable[..., Any], end: Callable[..., Any]) -> None:
-    """Call `start(proceed, group, ...)` as a backend is to hold its calls back, and `end` after."""
-    intercept_method(dist.ProcessGroup, "_start_coalescing", start)
-    intercept_method(dist.ProcessGroup, "_end_coalescing", end)
-
-
-def intercept_wait(observer: Callable[..., Any]) -> None:
-    """Call `observer(proceed, work, timeout)` for each wait. The timeout may be left out."""
-    intercept_method(dist.Work, "wait", observer)
-
-
-def intercept_futures(observer: Callable[[Callable[[], Any], dist.Work], Any]) -> None:
-    """Call `observer(proceed, work)` when a work is asked for a future."""
-    for name in ("get_future", "get_future_result"):
-        intercept_method(dist.Work, name, observer)
-
-
 def intercept_method(owner: type, name: str, observer: Callable[..., Any]) -> None:
     """Call `observer(proceed, self, ...)` in place of a method that is written in C++."""
     method = getattr(owner, name)
@@ -190,33 +88,6 @@ def address_of(work: dist.Work) -> int:
 def groups_in_a_batch() -> Collection[dist.ProcessGroup]:
     """An exception inside a batch leaves its group here, and its later collectives unlaunched."""
     return distributed_c10d._world.pg_coalesce_state.keys()
-
-
-def set_default_group_timeout(timeout: timedelta) -> None:
-    """New groups do not inherit the default group's timeout, and NCCL's own is 10 minutes."""
-    distributed_c10d._get_default_timeout = lambda *_, **__: timeout
-
-
-def intercept_rendezvous(store_at: Callable[[int, int], dist.Store | None]) -> None:
-    """Let `store_at(port, world_size)` supply the store for an env:// or tcp:// initialisation."""
-    module: Any = importlib.import_module("torch.distributed.rendezvous")
-    create = module._create_c10d_store
-    names = list(inspect.signature(create).parameters)
-    if "port" not in names:
-        # Somebody's wrapper, which passes them on.
-        names = ["hostname", "port", "rank", "world_size"]
-
-    def create_or_reuse(*arguments: Any, **keywords: Any) -> Any:
-        given = dict(zip(names, arguments, strict=False), **keywords)
-        store = store_at(given.get("port", 0), given.get("world_size", 0))
-        return create(*arguments, **keywords) if store is None else store
-
-    module._create_c10d_store = create_or_reuse
-
-
-def mute_call_log() -> None:
-    """torch logs each failed call for nobody; pytest would capture it as noise on every peer."""
-    importlib.import_module("torch.distributed.c10d_logger")._c10d_logger.disabled = True
 
 
 def live_groups() -> set[dist.ProcessGroup]:
@@ -293,29 +164,34 @@ def has_compiled() -> bool:
     return module is not None and bool(module.input_codes.seen)
 
 
-def watch_meshes(observer: Callable[[Any], None]) -> None:
-    """Call `observer(mesh)` for each that has made its groups, or has been made from groups."""
-    mesh: Any = importlib.import_module("torch.distributed.device_mesh").DeviceMesh
-    initialise, from_group = mesh.__init__, mesh.from_group
-
-    @functools.wraps(initialise)
-    def initialised(self: object, /, *arguments: Any, **keywords: Any) -> None:
-        __tracebackhide__ = True
-        initialise(self, *arguments, **keywords)
-        if keywords.get("_init_backend", True):
-            observer(self)
-
-    @functools.wraps(from_group)
-    def made(*arguments: Any, **keywords: Any) -> object:
-        __tracebackhide__ = True
-        observer(result := from_group(*arguments, **keywords))
-        return result
-
-    mesh.__init__, mesh.from_group = initialised, staticmethod(made)
-
-
 def groups_of_mesh(mesh: Any) -> list[dist.ProcessGroup]:
     """Not by its own methods, which a test may have mocked."""
     names = getattr(mesh, "_dim_group_names", ())
     by_name = {name: group for group, name in distributed_c10d._world.pg_names.items()}
     return [by_name[name] for name in names if name in by_name]
+
+
+def is_dtensor_loaded() -> bool:
+    return "torch.distributed.tensor" in sys.modules
+
+
+def sharding_caches() -> Iterator[Callable[[], None]]:
+    """A function that clears each of DTensor's caches that is keyed by a mesh."""
+    if not is_dtensor_loaded():
+        return
+    from torch.distributed.tensor import DTensor, _redistribute
+
+    propagator = DTensor._op_dispatcher.sharding_propagator
+    yield propagator.propagate_op_sharding.cache.cache_clear
+    yield _redistribute._gen_transform_infos.cache_clear
+    # These two came after torch 2.8.
+    if hasattr(torch._C, "_clear_DTensor_sharding_propagator_cache"):
+        yield torch._C._clear_DTensor_sharding_propagator_cache
+    if hasattr(_redistribute, "clear_redistribute_planner_cache"):
+        yield _redistribute.clear_redistribute_planner_cache
+
+
+def forget_sharded_rng() -> None:
+    module: Any = sys.modules.get("torch.distributed.tensor._random")
+    if module is not None:
+        module._rng_tracker = None

@@ -17,13 +17,12 @@ import pytest
 
 from pytest_distparallel import devices
 from pytest_distparallel.comms import threads
-from pytest_distparallel.compat import name_check, relied_on
+from pytest_distparallel.compat import name_check
 from pytest_distparallel.devices import Device, Selection, Survey
 from pytest_distparallel.launch import fork_safety
 from pytest_distparallel.launch.collection_watch import RANK_VARIABLES, CollectionWatch
-from pytest_distparallel.launch.processes import fork
+from pytest_distparallel.launch.processes import fork, python_command
 from pytest_distparallel.launch.rank_variables import Torchrun
-from pytest_distparallel.launch.spawn import python_command
 from pytest_distparallel.options import Settings
 from pytest_distparallel.protocol import lifetime
 from pytest_distparallel.protocol.specs import Hazards
@@ -44,7 +43,7 @@ def import_requirements(config: pytest.Config, settings: Settings) -> None:
             f"torch {torch.__version__} will not do: "
             "install torch 2.8 or later, built with torch.distributed"
         )
-    name_check.require(relied_on.RANKS, pytest.UsageError)
+    name_check.require(name_check.RANKS, pytest.UsageError)
     if settings.imports and str(config.invocation_params.dir) not in sys.path:
         sys.path.append(str(config.invocation_params.dir))
     for module in settings.imports:
@@ -61,10 +60,10 @@ def import_requirements(config: pytest.Config, settings: Settings) -> None:
 def check_names(settings: Settings, levels: Set[str]) -> list[str]:
     """For a run with these levels of checks. Gives the problems with which it can go on."""
     is_used = {
-        relied_on.CHECKS: bool(levels - {"off"}),
-        relied_on.FSDP: bool(levels - {"off"}),
-        relied_on.DTENSOR: True,
-        relied_on.ADOPTION: settings.adopt,
+        name_check.CHECKS: bool(levels - {"off"}),
+        name_check.FSDP: bool(levels - {"off"}),
+        name_check.DTENSOR: True,
+        name_check.ADOPTION: settings.adopt,
     }
     used = [feature for feature in is_used if is_used[feature]]
     for feature in used:

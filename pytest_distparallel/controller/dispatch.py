@@ -15,15 +15,13 @@ import pytest
 from pytest_distparallel.compat import private_pytest
 from pytest_distparallel.compat.originals import os
 from pytest_distparallel.controller.console import Console
-from pytest_distparallel.controller.late_marks import LateMarks, skipped
 from pytest_distparallel.controller.lookahead import Lookahead
 from pytest_distparallel.controller.new_ranks import Supply
-from pytest_distparallel.controller.other_plugins import OtherPlugins
+from pytest_distparallel.controller.other_plugins import LateMarks, OtherPlugins, skipped
 from pytest_distparallel.controller.plan import Plan, varied
 from pytest_distparallel.controller.pool import new_run_id
-from pytest_distparallel.controller.reports import Replay, as_text
+from pytest_distparallel.controller.reports import Replay, amend_teardown, as_text, settle
 from pytest_distparallel.controller.schedule import Attempt, Pools, Work, shared_depth
-from pytest_distparallel.controller.settling import amend_teardown, settle
 from pytest_distparallel.controller.trace import TraceFolder
 from pytest_distparallel.integrations.reruns import should_rerun
 from pytest_distparallel.options import Settings

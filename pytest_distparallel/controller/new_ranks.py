@@ -4,17 +4,25 @@ from __future__ import annotations
 
 import math
 import os
+import secrets
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field, replace
+from pathlib import Path
 
+import pytest
+
+from pytest_distparallel import devices
+from pytest_distparallel.compat import of_frameworks, private_logs
 from pytest_distparallel.controller.hosts import Hosts
-from pytest_distparallel.controller.placement import Placement
 from pytest_distparallel.controller.plan import Kind
-from pytest_distparallel.devices import Device
-from pytest_distparallel.launch.methods import StartMethod
+from pytest_distparallel.controller.start_method import StartMethod, Templates
+from pytest_distparallel.devices import Device, Selection
+from pytest_distparallel.integrations import coverage
+from pytest_distparallel.launch import rank_variables
+from pytest_distparallel.options import Settings
 from pytest_distparallel.outcomes import Environment
-from pytest_distparallel.protocol.ports import Reservation
 from pytest_distparallel.protocol.specs import RankSpec
+from pytest_distparallel.rank.master_port import Reservation
 
 # On top of the deadline. A driver and its communicators can take long to come up.
 _START_ALLOWANCE = 5.0
@@ -89,3 +97,118 @@ class Supply:
         self.environment = replace(self.environment, start_method="spawn")
         self.placement.templates = replace(self.placement.templates, method=StartMethod("spawn"))
         return "the ranks' host died; ranks are spawned from here on"
+
+
+def apparent_machines(machines: Sequence[int], device_count: int | None) -> Sequence[int]:
+    """Split each machine with more ranks than devices, so that `LOCAL_RANK` names a device."""
+    if device_count is None or max(map(machines.count, machines)) <= device_count:
+        return machines
+    parts = [
+        (machine, _local_place(rank, machines)[0] // device_count)
+        for rank, machine in enumerate(machines)
+    ]
+    numbers = {part: number for number, part in enumerate(dict.fromkeys(parts))}
+    return [numbers[part] for part in parts]
+
+
+def _local_place(rank: int, machines: Sequence[int]) -> tuple[int, int]:
+    """A rank's number on its machine, and how many ranks that machine has."""
+    return machines[:rank].count(machines[rank]), machines.count(machines[rank])
+
+
+class Placement:
+    def __init__(
+        self,
+        config: pytest.Config,
+        settings: Settings,
+        selection: Selection,
+        basetemp: Path,
+        templates: Templates,
+    ) -> None:
+        self.templates = templates
+        self._config, self._selection, self._basetemp = config, selection, basetemp
+        self._imports = (*selection.rank_imports, *settings.imports)
+        self._coverage = coverage.current_settings()
+        self._is_traced = settings.trace is not None
+        self._bookkeepers, self._idle_threads = settings.bookkeepers, settings.idle_threads
+        self._seed = secrets.randbits(32)
+
+    def specs(
+        self, pool: int, kind: Kind, machines: Sequence[int], leased: Sequence[int] | None
+    ) -> list[RankSpec]:
+        """`machines` has each rank's machine; `leased` the devices to keep to, if not all."""
+        selection = self._selection
+        per_machine = selection.device.count if selection.poses_as_machines else None
+        apparent = apparent_machines(machines, per_machine)
+        return [self._spec(pool, kind, r, machines, apparent, leased) for r in range(kind.size)]
+
+    def _spec(
+        self,
+        pool: int,
+        kind: Kind,
+        rank: int,
+        machines: Sequence[int],
+        apparent: Sequence[int],
+        leased: Sequence[int] | None,
+    ) -> RankSpec:
+        selection, device = self._selection, self._selection.device
+        local_rank, local_size = _local_place(rank, apparent)
+        variables = rank_variables.for_rank(rank, kind.size, local_rank, local_size, apparent[rank])
+        if kind.is_worker:
+            variables = {}
+        if apparent != machines and selection.host_id_variable:
+            variables[selection.host_id_variable] = f"distparallel-rank{rank}"
+        index = local_rank % device.count if device.count else 0
+        if leased and device.visibility_variable:
+            # One mask for the whole world: backends fail or slow down on a mask for each rank.
+            variable = device.visibility_variable
+            variables[variable] = devices.visibility_mask(variable, leased, os.environ)
+        elif leased:
+            index = leased[local_rank]
+        for added in reversed(
+            self._config.hook.pytest_distparallel_rank_environment(
+                rank=rank, size=kind.size, local_rank=local_rank, device=device
+            )
+        ):
+            variables |= {name: str(value) for name, value in added.items()}
+        is_one_machine = len(set(machines)) == 1
+        defaults = devices.default_variables(
+            selection, *_local_place(rank, machines), one_machine=is_one_machine
+        )
+        if device.tensor_type == "cpu" and not kind.is_worker:
+            # Without it accelerate takes each CPU rank for a process of its own.
+            defaults[of_frameworks.USE_CPU] = "1"
+        method, hash_seed = self.templates.source(kind, rank)
+        return RankSpec(
+            rank=rank,
+            size=kind.size,
+            local_rank=local_rank,
+            variables=variables,
+            default_variables=defaults,
+            device_type=device.tensor_type,
+            device_index=None if device.tensor_type == "cpu" else index,
+            backend=selection.backend,
+            capabilities=sorted(selection.capabilities),
+            asynchronous=device.asynchronous,
+            runs_in_order=selection.runs_in_order,
+            backends_with_tags=selection.backends_with_tags,
+            # A bound group makes each new one by a split, in which the dead would have to join.
+            bind_group_to_device=selection.binds_group_to_device and not kind.may_die,
+            init_process_group=kind.init_process_group,
+            reset_between_tests=kind.reset_between_tests,
+            imports=self._imports,
+            basetemp=str(self._basetemp / f"world{pool}-rank{rank}"),
+            coverage=self._coverage,
+            seed=self._seed,
+            method=method,
+            hash_seed=hash_seed,
+            is_worker=kind.is_worker,
+            checks=kind.checks,
+            follows_rewrite=selection.follows_rewrite(os.environ),
+            variation=kind.variation,
+            is_traced=self._is_traced,
+            may_die=sorted(kind.may_die),
+            logs=private_logs.logs_in_use(self._config),
+            bookkeepers=self._bookkeepers,
+            idle_threads=self._idle_threads,
+        )

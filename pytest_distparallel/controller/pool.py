@@ -5,20 +5,22 @@ from __future__ import annotations
 import itertools
 from collections.abc import Callable, Collection, Iterable, Sequence
 from dataclasses import replace
-from typing import Any
+from typing import Any, TypeAlias
 
 from pytest_distparallel.controller.console import Console
 from pytest_distparallel.controller.hosts import Hosts, wait_until
-from pytest_distparallel.controller.session_state import SessionNews
-from pytest_distparallel.controller.timeline import Timeline
+from pytest_distparallel.controller.trace import Timeline
 from pytest_distparallel.protocol import messages as m
+from pytest_distparallel.protocol.channel import listen_on
 from pytest_distparallel.protocol.codec import Message
-from pytest_distparallel.protocol.ports import listen_on
 from pytest_distparallel.protocol.specs import RankSpec
 from pytest_distparallel.verdict import waiting
 from pytest_distparallel.verdict.records import Ending, RankRecord
 from pytest_distparallel.verdict.waiting import Clock, Limits, Run
 from pytest_distparallel.wording import describe_exit
+
+SessionNews: TypeAlias = m.JUnitRecord | m.StopRequest
+
 
 # For the other ranks to fail to start in the same way.
 _PEER_PATIENCE = 0.4

@@ -2,7 +2,10 @@
 
 from __future__ import annotations
 
+import builtins
+import sys
 import time
+import warnings
 from collections.abc import Mapping, Sequence
 from dataclasses import replace
 from typing import Any
@@ -10,12 +13,14 @@ from typing import Any
 import pytest
 
 from pytest_distparallel.compat import private_pytest
-from pytest_distparallel.controller.notices import record_warning
+from pytest_distparallel.controller.pool import SessionNews
 from pytest_distparallel.controller.schedule import Attempt
 from pytest_distparallel.integrations import expecttest
 from pytest_distparallel.integrations.bookkeepers import Bookkeepers
 from pytest_distparallel.outcomes import REPLACED_FIELD, RunFacts
-from pytest_distparallel.protocol.messages import PhaseResult
+from pytest_distparallel.protocol import messages as m
+from pytest_distparallel.protocol.messages import PhaseResult, Warned
+from pytest_distparallel.verdict.aftermath import Aftermath
 from pytest_distparallel.verdict.fate import FAILED, ISOLATED
 from pytest_distparallel.verdict.judging import Verdict
 from pytest_distparallel.verdict.records import warnings_of
@@ -179,3 +184,73 @@ def replacement_sections(reasons: Sequence[str], when: str = "") -> list[tuple[s
     shown = "".join(f"{reason}\n" for reason in reasons if reason not in (FAILED, ISOLATED))
     # pytest shows a section of a teardown that passed only if its title has that word.
     return [(f"Ranks replaced{when and f' in {when}'}", shown)] if shown else []
+
+
+def settle(config: pytest.Config, nodeid: str, heard: Aftermath) -> list[Verdict]:
+    """Record the warnings, and return the errors."""
+    for text in heard.notices:
+        notify(config, text, nodeid)
+    for warned in heard.warnings:
+        record_warning(config.hook, warned, nodeid)
+    return list(heard.errors)
+
+
+def report_at_the_end(
+    session: pytest.Session, heard: Aftermath, ended_by: BaseException | None
+) -> None:
+    """For a run that was cut off, and has no report left to carry errors."""
+    for error in settle(session.config, "", heard):
+        session.testsfailed += 1
+        if isinstance(ended_by, pytest.exit.Exception) and ended_by.returncode == 0:
+            ended_by.returncode = pytest.ExitCode.TESTS_FAILED
+        session.shouldfail = "the ranks did not end cleanly; see the warnings"
+        notify(session.config, as_text(session.items[0], error))
+
+
+def amend_teardown(
+    item: pytest.Item, report: pytest.TestReport, errors: Sequence[Verdict], replaced: Sequence[str]
+) -> None:
+    """For a test that ran in this process."""
+    if replaced:
+        report.sections += replacement_sections(replaced, "teardown")
+        setattr(report, REPLACED_FIELD, list(replaced))
+    if errors:
+        own = [Verdict.failure(report.longreprtext)] if report.failed else []
+        verdict = Verdict.of_teardown([*errors, *own])
+        report.outcome, report.longrepr = "failed", longrepr_of(item, verdict)
+        vars(report).pop("wasxfail", None)
+
+
+def notify(config: pytest.Config, text: str, nodeid: str = "") -> None:
+    """A warning that no filter makes an error."""
+    record_warning(config.hook, Warned("pytest", "PytestWarning", text, "distparallel", 0), nodeid)
+
+
+def record_warning(hook: Any, warned: Warned, nodeid: str) -> None:
+    # Importing the category's module here could initialise a driver, so make a look-alike.
+    category = getattr(sys.modules.get(warned.module, builtins), warned.category, None)
+    if not (isinstance(category, type) and issubclass(category, Warning)):
+        category = type(warned.category, (Warning,), {"__module__": warned.module})
+    message = warnings.WarningMessage(warned.text, category, warned.file, warned.line)
+    hook.pytest_warning_recorded.call_historic(
+        kwargs={"warning_message": message, "when": "runtest", "nodeid": nodeid, "location": None}
+    )
+
+
+class SessionState:
+    def __init__(self, session: pytest.Session) -> None:
+        self._session = session
+        self._recorded: set[m.JUnitRecord] = set()
+
+    def hear(self, news: SessionNews) -> None:
+        session = self._session
+        if isinstance(news, m.StopRequest):
+            session.shouldfail = session.shouldfail or news.should_fail or False
+            session.shouldstop = session.shouldstop or news.should_stop or False
+        elif news not in self._recorded:
+            # Ranks that record the same count as one.
+            self._recorded.add(news)
+            if news.test is None:
+                private_pytest.add_suite_property(session.config, news.name, news.value)
+            elif item := next((i for i in session.items if i.nodeid == news.test), None):
+                private_pytest.add_test_attribute(item, news.name, news.value)

@@ -11,11 +11,9 @@ from pytest_distparallel.controller.console import Console
 from pytest_distparallel.controller.leases import Lease
 from pytest_distparallel.controller.new_ranks import Supply
 from pytest_distparallel.controller.plan import Kind, Plan
-from pytest_distparallel.controller.pool import Pool, new_run_id
+from pytest_distparallel.controller.pool import Pool, SessionNews, new_run_id
 from pytest_distparallel.controller.retire import Retirement
-from pytest_distparallel.controller.session_state import SessionNews
-from pytest_distparallel.controller.timeline import Timeline
-from pytest_distparallel.controller.trace import write_trace
+from pytest_distparallel.controller.trace import Timeline, write_trace
 from pytest_distparallel.protocol import messages as m
 from pytest_distparallel.verdict import aftermath, may_die
 from pytest_distparallel.verdict.aftermath import Aftermath

@@ -18,30 +18,20 @@ import pytest
 
 from pytest_distparallel.adopt import launcher
 from pytest_distparallel.compat import of_frameworks, private_pytest
-from pytest_distparallel.controller import detection, machines, marks, start_method
+from pytest_distparallel.controller import detection, hosts, marks, start_method
 from pytest_distparallel.controller.console import Console
 from pytest_distparallel.controller.dispatch import Dispatcher
 from pytest_distparallel.controller.hosts import Hosts
 from pytest_distparallel.controller.leases import Lease
-from pytest_distparallel.controller.new_ranks import Supply
-from pytest_distparallel.controller.notices import notify
+from pytest_distparallel.controller.new_ranks import Placement, Supply
 from pytest_distparallel.controller.overwritten_files import RanksFiles
-from pytest_distparallel.controller.placement import Placement
 from pytest_distparallel.controller.plan import Kind, Plan, check_level, plan_for
 from pytest_distparallel.controller.pool import Pool
+from pytest_distparallel.controller.reports import SessionState, notify, report_at_the_end
 from pytest_distparallel.controller.schedule import Pools
-from pytest_distparallel.controller.session_state import SessionState
-from pytest_distparallel.controller.settling import report_at_the_end
 from pytest_distparallel.devices import Selection
-from pytest_distparallel.integrations import plugins, session_end
-from pytest_distparallel.launch import (
-    fork_safety,
-    full_disk,
-    launching,
-    methods,
-    parameters,
-    recipe,
-)
+from pytest_distparallel.integrations import benchmark, session_end
+from pytest_distparallel.launch import fork_safety, host, parameter_order, processes, recipe
 from pytest_distparallel.launch.collection_watch import EVERY_VARIABLE, CollectionWatch
 from pytest_distparallel.launch.processes import HostProcess
 from pytest_distparallel.launch.rank_variables import Torchrun
@@ -91,7 +81,7 @@ class _Controller:
         self._torchrun = Torchrun.detect()
         self._items = [item for item in session.items if marks.is_distributed(item, settings)]
         self._hosts = Hosts()
-        self._method, self._hazards = methods.StartMethod("spawn"), Hazards()
+        self._method, self._hazards = start_method.StartMethod("spawn"), Hazards()
         self._on_cpu = True
         self._template: Template | None = None
         self._only_workers = all(marks.LAUNCHES_RANKS in item.stash for item in self._items)
@@ -141,9 +131,9 @@ class _Controller:
             self._watch.stop()
         selection = detection.select_device(config, settings, self._torchrun)
         self._hazards = detection.find_hazards(config, settings, self._watch, selection)
-        if self._only_workers and self._hazards.owned != methods.NO_FORKS_HERE:
+        if self._only_workers and self._hazards.owned != fork_safety.NO_FORKS_HERE:
             self._hazards = Hazards()
-        self._method = methods.choose_start_method(settings.start_method, self._hazards)
+        self._method = start_method.choose_start_method(settings.start_method, self._hazards)
         self._on_cpu = selection.device.tensor_type == "cpu"
         self._plans = {item: self._plan(item, selection) for item in self._items}
         levels = {plan.kind.checks for plan in self._plans.values()}
@@ -165,7 +155,7 @@ class _Controller:
         if self._method.name != "fork" and self._recipe.refusal and not self._only_workers:
             raise pytest.UsageError(self._recipe.refusal)
         if self._method.name == "spawn":
-            return launching.spawn_host(self._recipe, channel)
+            return host.spawn_host(self._recipe, channel)
         if self._is_fit_for_some_ranks():
             from pytest_distparallel.launch.template import Template
             from pytest_distparallel.rank.seeds import Origin
@@ -177,7 +167,7 @@ class _Controller:
         if not gc.get_freeze_count():
             gc.freeze()
             self._config.add_cleanup(gc.unfreeze)
-        return launching.fork_host(self._recipe, self._template, channel, ours)
+        return host.fork_host(self._recipe, self._template, channel, ours)
 
     def _is_fit_for_some_ranks(self) -> bool:
         if self._method.name == "fork":
@@ -190,14 +180,14 @@ class _Controller:
         return not of_frameworks.is_lightning_set_up()
 
     def _spawn_host(self) -> None:
-        self._hosts.start_local_host(lambda channel, _: launching.spawn_host(self._recipe, channel))
+        self._hosts.start_local_host(lambda channel, _: host.spawn_host(self._recipe, channel))
 
     def _share_parameters(self) -> None:
         """Only now, as this runs their own `__repr__`. Under torchrun each host has an order."""
         if not (self._torchrun or self._only_workers):
             files = set(self._recipe.files)
             items = (item for item in self._session.items if str(item.path) in files)
-            families = parameters.families(self._config, items)
+            families = parameter_order.families(self._config, items)
             self._recipe = replace(self._recipe, parameters=families)
             self._hosts.send(0, self._recipe)
 
@@ -238,8 +228,8 @@ class _Controller:
         # torchrun's way of saying that a process was lost. The results so far are still wanted.
         previous = signal.signal(signal.SIGTERM, signal.default_int_handler)
         self._stack.callback(signal.signal, signal.SIGTERM, previous)
-        hellos = machines.gather_hosts(self._hosts, torchrun, self._patience())
-        if agree and (problem := machines.disagreement(self._keys(), hellos)):
+        hellos = hosts.gather_hosts(self._hosts, torchrun, self._patience())
+        if agree and (problem := hosts.disagreement(self._keys(), hellos)):
             raise pytest.UsageError(problem)
 
     def _take_over(self, selection: Selection) -> None:
@@ -321,7 +311,7 @@ class _Controller:
         )
 
     def _plan(self, item: pytest.Item, selection: Selection) -> Plan:
-        if marks.LAUNCHES_RANKS not in item.stash and (refusal := plugins.refusal_of_test(item)):
+        if marks.LAUNCHES_RANKS not in item.stash and (refusal := benchmark.refusal_of_test(item)):
             return Plan(Kind(selection.world_size), error=refusal)
         try:
             return plan_for(marks.demand_of(item), selection, self._settings)
@@ -334,7 +324,7 @@ class _Controller:
                 return factory.getbasetemp()
             return Path(self._stack.enter_context(tempfile.TemporaryDirectory()))
         except OSError as error:
-            cause = full_disk.explain(error)
+            cause = processes.explain_full_disk(error)
             raise pytest.UsageError(f"the ranks have no temporary folder: {cause}") from None
 
 

@@ -9,11 +9,11 @@ from dataclasses import dataclass, field, replace
 import pytest
 
 from pytest_distparallel.controller.plan import Kind
-from pytest_distparallel.launch import methods
-from pytest_distparallel.launch.methods import StartMethod
+from pytest_distparallel.launch.fork_safety import NO_FORKS_HERE
 from pytest_distparallel.launch.parameter_order import checksums
 from pytest_distparallel.protocol.keys import key_of
 from pytest_distparallel.protocol.messages import Loaded
+from pytest_distparallel.protocol.specs import Hazards
 from pytest_distparallel.rank import variation
 from pytest_distparallel.wording import count
 
@@ -40,7 +40,7 @@ class Templates:
             return method, None
         if kind.variation is not None:
             return method, variation.hash_seed(kind.variation, rank)
-        seed = methods.hash_seed(method, rank, kind.is_worker)
+        seed = hash_seed(method, rank, kind.is_worker)
         if self.sets_hash_seeds:
             return method, seed
         return method, self.users_hash_seed if seed and self.keeps_second else None
@@ -61,11 +61,11 @@ def settle(
 
     `collect_again` takes a hash seed, and may return why it could not.
     """
-    seed = methods.hash_seed("fork", 1, is_worker=False)
+    seed = hash_seed("fork", 1, is_worker=False)
     second = collect_again(seed if planned.sets_hash_seeds else planned.users_hash_seed)
     if isinstance(second, str):
         return _bind(planned, items, f"a second process cannot collect the suite: {second}")
-    method = methods.choose_start_method(None, second.hazards)
+    method = choose_start_method(None, second.hazards)
     if method.name != "fork":
         return replace(planned, method=method)
     own = checksums(items)
@@ -84,3 +84,42 @@ def _bind(planned: Templates, items: Sequence[pytest.Item], why: str) -> Templat
         f"with one hash order, because {why}"
     )
     return replace(planned, bound_tests=frozenset(items), remark=remark)
+
+
+@dataclass(frozen=True)
+class StartMethod:
+    """Under `fork` all places share two templates, under `forkserver` each has one, else none."""
+
+    name: str
+    # Why `auto` did not choose fork.
+    reason: str | None = None
+    warning: str | None = None
+
+    @property
+    def is_for_workers_too(self) -> bool:
+        """They load none of the suite, so what its collection did is no matter."""
+        return self.reason in (None, NO_FORKS_HERE)
+
+
+def choose_start_method(wanted: str | None, hazards: Hazards) -> StartMethod:
+    for_each_place = hazards.needs_new_process or hazards.by_rank
+    if wanted is None:
+        if obstacle := hazards.of_any_fork():
+            return StartMethod("spawn", obstacle)
+        return StartMethod("forkserver" if for_each_place else "fork", for_each_place)
+    if wanted == "spawn":
+        return StartMethod(wanted)
+    is_plain = wanted == "fork"
+    if not is_plain and hazards.owned == NO_FORKS_HERE:
+        raise pytest.UsageError("--dist-start-method=forkserver needs Linux; use spawn or auto")
+    if fatal := hazards.unworkable or (is_plain and hazards.needs_new_process):
+        raise pytest.UsageError(f"--dist-start-method={wanted}: {fatal}; use spawn or auto")
+    hazard = (is_plain and hazards.by_rank) or hazards.owned
+    return StartMethod(wanted, warning=hazard and f"ranks are forked as asked, although {hazard}")
+
+
+def hash_seed(method: str, rank: int, is_worker: bool) -> int | None:
+    """None for the pytest process's own. By their bits, neighbours in any dimension differ."""
+    if method != "fork":
+        return 1 + rank
+    return 2 if rank.bit_count() % 2 else 1 if is_worker else None

@@ -2,12 +2,11 @@
 
 from __future__ import annotations
 
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 from typing import Any
 
 import pytest
 
-from pytest_distparallel.compat import of_plugins
 from pytest_distparallel.integrations.bookkeepers import ALLURE
 from pytest_distparallel.integrations.couriers import Courier
 
@@ -26,11 +25,11 @@ class AllureSteps(Courier):
         self._result: Any = None
 
     def pack_for_ranks(self, item: pytest.Item) -> Any:
-        return of_plugins.allure_id(self._listener, item)
+        return allure_id(self._listener, item)
 
     def unpack_on_rank(self, item: pytest.Item, parcel: Any) -> None:
         if self._running is None:
-            of_plugins.filter_allure_files(self._is_to_be_written)
+            filter_allure_files(self._is_to_be_written)
         self._running, self._result = (item, parcel), None
 
     def _is_to_be_written(self, record: Any) -> bool:
@@ -42,7 +41,7 @@ class AllureSteps(Courier):
         if isinstance(record, TestResult):
             self._ids[record.uuid], self._result = common_id, _plain(record)
             return False
-        self._ids[of_plugins.allure_id(self._listener, item)] = common_id
+        self._ids[allure_id(self._listener, item)] = common_id
         if hasattr(record, "children"):
             record.children = [self._ids.get(child, child) for child in record.children]
         return True
@@ -66,3 +65,21 @@ def _plain(record: Any) -> dict[str, Any]:
     import attr
 
     return attr.asdict(record, filter=lambda _, value: bool(value) or value is False)
+
+
+def allure_id(listener: Any, item: pytest.Item) -> str | None:
+    """That of a test's result, while the test is running."""
+    return listener._cache.get(item.nodeid)
+
+
+def filter_allure_files(keep: Callable[[Any], bool]) -> None:
+    """Write only the results and containers for which `keep` is true."""
+    from allure_commons.logger import AllureFileLogger
+
+    write = AllureFileLogger._report_item
+
+    def filtered(self: Any, item: Any) -> None:
+        if keep(item):
+            write(self, item)
+
+    AllureFileLogger._report_item = filtered  # type: ignore[method-assign]

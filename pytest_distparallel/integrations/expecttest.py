@@ -16,7 +16,6 @@ from typing import Any
 
 import pytest
 
-from pytest_distparallel.compat import of_expecttest
 from pytest_distparallel.protocol.messages import Snapshot
 from pytest_distparallel.verdict.records import RankRecord
 
@@ -49,7 +48,7 @@ def record_instead_of_writing() -> Callable[[], list[Snapshot]]:
         )
         recorded[Snapshot(at.filename, at.lineno, actual, actual != expect)] = None
 
-    of_expecttest.replace_inline_assertion(record)
+    replace_inline_assertion(record)
     return take
 
 
@@ -94,3 +93,14 @@ def _write(file: str, line: int, text: str) -> None:
 
     with contextlib.redirect_stdout(io.StringIO()):
         expecttest.assert_expected_inline(text, text + "?", pos=expecttest.PositionInfo(file, line))
+
+
+def replace_inline_assertion(replacement: Callable[..., None]) -> None:
+    import expecttest
+
+    original = expecttest.assert_expected_inline
+    # Test modules have imported the function by name.
+    for module in list(sys.modules.values()):
+        for name, value in list(getattr(module, "__dict__", {}).items()):
+            if value is original:
+                vars(module)[name] = replacement

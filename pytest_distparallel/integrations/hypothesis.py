@@ -2,13 +2,13 @@
 
 from __future__ import annotations
 
+import contextlib
 import functools
-from collections.abc import Callable, Generator
+import sys
+from collections.abc import Callable, Generator, Iterator
 from typing import Any
 
 import pytest
-
-from pytest_distparallel.compat import of_hypothesis
 
 
 class _Falsified(BaseException):
@@ -24,12 +24,12 @@ class SameExamples:
     @pytest.hookimpl(wrapper=True, trylast=True)
     def pytest_runtest_call(self, item: pytest.Item) -> Generator[None, None, None]:
         __tracebackhide__ = True
-        if not of_hypothesis.is_loaded():
+        if not is_loaded():
             return (yield)
         # A forced seed also keeps Hypothesis from replaying the examples that it has stored.
-        with of_hypothesis.forced_seed(self._seed) as seed:
+        with forced_seed(self._seed) as seed:
             stop_early = functools.partial(_stop_at_first_failure, seed=seed)
-            with of_hypothesis.changed_test(getattr(item, "obj", None), _untimed, stop_early):
+            with changed_test(getattr(item, "obj", None), _untimed, stop_early):
                 try:
                     return (yield)
                 except _Falsified as carrier:
@@ -62,3 +62,36 @@ def _stop_at_first_failure(inner: Callable[..., Any], seed: object) -> Callable[
             raise _Falsified from error
 
     return run_example
+
+
+_CORE = "hypothesis.core"
+
+
+def is_loaded() -> bool:
+    return sys.modules.get(_CORE) is not None
+
+
+@contextlib.contextmanager
+def forced_seed(default: int) -> Iterator[object]:
+    """Gives the seed in force, which is that of --hypothesis-seed if there is one."""
+    __tracebackhide__ = True
+    core: Any = sys.modules[_CORE]
+    with pytest.MonkeyPatch.context() as patch:
+        if core.global_force_seed is None:
+            patch.setattr(core, "global_force_seed", default)
+        yield core.global_force_seed
+
+
+@contextlib.contextmanager
+def changed_test(
+    test: Any, change_settings: Callable[[Any], Any], wrap_body: Callable[[Any], Any]
+) -> Iterator[None]:
+    """Does nothing to a test that has no `@given`."""
+    __tracebackhide__ = True
+    test = getattr(test, "__func__", test)
+    with pytest.MonkeyPatch.context() as patch:
+        if hasattr(getattr(test, "hypothesis", None), "inner_test"):
+            settings = change_settings(test._hypothesis_internal_use_settings)
+            patch.setattr(test, "_hypothesis_internal_use_settings", settings)
+            patch.setattr(test.hypothesis, "inner_test", wrap_body(test.hypothesis.inner_test))
+        yield

@@ -8,7 +8,7 @@ from typing import TYPE_CHECKING, Any
 import pluggy
 import pytest
 
-from pytest_distparallel.compat import of_start_up, private_pytest
+from pytest_distparallel.compat import private_pytest
 from pytest_distparallel.integrations import bookkeepers
 from pytest_distparallel.options import Settings
 from pytest_distparallel.protocol.stacks import is_users
@@ -18,7 +18,7 @@ if TYPE_CHECKING:
 
 # Their reports are the run's own, or a courier takes what they gather to the pytest process.
 _STAYING = (
-    *of_start_up.PYTESTS_PACKAGES,
+    *private_pytest.PYTESTS_PACKAGES,
     *("pytest_distparallel", "xdist", "__channelexec__", "syrupy", "allure_pytest"),
     *("pytest_benchmark", "pytest_cov", "pytest_rerunfailures"),
 )
@@ -84,7 +84,7 @@ def suite_hears_reports(config: pytest.Config) -> bool:
 def _may_gather(config: pytest.Config, plugin: object) -> bool:
     """All but those that learn only from reports, of which a rank gets none."""
     hooks = {caller.name for caller in config.pluginmanager.get_hookcallers(plugin) or ()}
-    return not hooks & _LISTENING or bool(hooks & _GATHERING) or of_start_up.has_fixtures(plugin)
+    return not hooks & _LISTENING or bool(hooks & _GATHERING) or private_pytest.has_fixtures(plugin)
 
 
 def _package_of(implementation: pluggy.HookImpl) -> str:

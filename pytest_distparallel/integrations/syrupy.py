@@ -7,12 +7,11 @@ from __future__ import annotations
 
 import functools
 import pkgutil
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 from typing import Any, NamedTuple
 
 import pytest
 
-from pytest_distparallel.compat import of_plugins
 from pytest_distparallel.integrations.couriers import Courier
 from pytest_distparallel.wording import fold, name_ranks
 
@@ -30,7 +29,7 @@ class _Assertion(NamedTuple):
 class SyrupyAssertions(Courier):
     def __init__(self, config: pytest.Config) -> None:
         super().__init__(config)
-        self._session = of_plugins.syrupy_session(config)
+        self._session = syrupy_session(config)
         self._noted: list[_Assertion] | None = None
 
     def pack_for_ranks(self, item: pytest.Item) -> None:
@@ -39,7 +38,7 @@ class SyrupyAssertions(Courier):
 
     def unpack_on_rank(self, item: pytest.Item, parcel: Any) -> None:
         if self._noted is None:
-            of_plugins.watch_snapshot_assertions(self._note)
+            watch_snapshot_assertions(self._note)
         self._noted = []
 
     def _note(self, extension: type, result: Any) -> None:
@@ -126,3 +125,23 @@ def _verbatim(name: str) -> Any:
     # Under xdist, the main process looks each worker's extensions up by name.
     Verbatim.__module__, Verbatim.__qualname__ = base.__module__, base.__qualname__
     return Verbatim
+
+
+def syrupy_session(config: pytest.Config) -> Any:
+    return getattr(config, "_syrupy", None)
+
+
+def watch_snapshot_assertions(note: Callable[[type, Any], None]) -> None:
+    """Call `note(extension's class, result)` after each, and leave its file unwritten."""
+    from syrupy.assertion import SnapshotAssertion
+
+    compare = SnapshotAssertion._assert
+
+    def noted(self: Any, data: Any) -> bool:
+        extension = self.extension
+        extension.write_immediately = False
+        outcome = compare(self, data)
+        note(type(extension), self.executions[self.num_executions - 1])
+        return outcome
+
+    SnapshotAssertion._assert = noted  # type: ignore[method-assign]

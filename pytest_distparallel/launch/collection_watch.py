@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import atexit
 import contextlib
 import os
 import random
@@ -9,12 +10,14 @@ import sys
 import threading
 import weakref
 from collections.abc import Callable, Iterator
+from contextlib import AbstractContextManager
 from dataclasses import dataclass
 from types import FrameType
+from typing import Any
 
 import pytest
 
-from pytest_distparallel.compat import of_collection
+from pytest_distparallel.compat import interception, private_python
 from pytest_distparallel.launch import rank_variables, resources
 from pytest_distparallel.protocol.stacks import Frame, is_runner, is_users
 from pytest_distparallel.rank.user_code import is_librarys
@@ -77,18 +80,16 @@ class CollectionWatch:
         # It runs after all of the suite's exit handlers.
         self.after_exit_handlers = contextlib.ExitStack()
         self._patches = contextlib.ExitStack()
-        self._patches.enter_context(of_collection.watching_variables(self._look, self._list))
+        self._patches.enter_context(watching_variables(self._look, self._list))
         self._patches.enter_context(
-            of_collection.watching_exit_handlers(
-                self._register, self._unregister, self.after_exit_handlers.close
-            )
+            watching_exit_handlers(self._register, self._unregister, self.after_exit_handlers.close)
         )
-        self._patches.enter_context(of_collection.watching_chance(self._take_a_chance))
+        self._patches.enter_context(watching_chance(self._take_a_chance))
         for names, found in (
-            (of_collection.NATIVE_READS, lambda frame: self._look(EVERY_VARIABLE, frame)),
-            (of_collection.NATIVE_REGISTRATIONS, lambda frame: self._register(frame, int, (), {})),
+            (NATIVE_READS, lambda frame: self._look(EVERY_VARIABLE, frame)),
+            (interception.NATIVE_REGISTRATIONS, lambda frame: self._register(frame, int, (), {})),
         ):
-            self._patches.callback(of_collection.watch_symbols(names, found))
+            self._patches.callback(interception.watch_symbols(names, found))
         self._note_torch_seed()
 
     def stop(self) -> None:
@@ -144,7 +145,7 @@ class CollectionWatch:
         keywords: dict[str, object],
     ) -> None:
         thread = getattr(function, "__self__", None)
-        if isinstance(thread, threading.Thread) and of_collection.is_needless_on_ranks(thread):
+        if isinstance(thread, threading.Thread) and private_python.is_needless_on_ranks(thread):
             return
         cause = _cause_of(frame)
         # torch's only take back the operators that a module has defined.
@@ -162,7 +163,7 @@ class CollectionWatch:
     def _note_torch_seed(self) -> None:
         # torch reads variables until its import ends, so this comes before anything can seed it.
         if self.first_torch_seed is None and "torch" in sys.modules:
-            generator = of_collection.namespace_of(sys.modules["torch"]).get("default_generator")
+            generator = private_python.namespace_of(sys.modules["torch"]).get("default_generator")
             self.first_torch_seed = generator and generator.initial_seed()
 
 
@@ -197,3 +198,107 @@ def _package_of(frame: FrameType) -> str:
 
 def _site(frame: FrameType) -> Frame:
     return Frame(os.path.abspath(frame.f_code.co_filename), frame.f_lineno, frame.f_code.co_name)
+
+
+# The C library's functions that read a variable, and those that register an exit handler.
+NATIVE_READS = ("getenv", "secure_getenv")
+
+
+@contextlib.contextmanager
+def watching_variables(
+    look: Callable[[str, FrameType], None], listing: Callable[[str, FrameType], str]
+) -> Iterator[None]:
+    """`listing` gets the first name whenever all are listed, and returns what to give for it."""
+    environ: Any = type(os.environ)
+    # `items()` and `dict()` look up the very names that were listed, which is no further look.
+    listed: list[Any] = []
+
+    class Watched(environ):
+        def __getitem__(self, name: Any) -> Any:
+            if isinstance(name, str | bytes):
+                is_listed = hasattr(name, "listing") or any(name is each for each in listed)
+                name = name[:]  # No longer of the class that `listing` gave it.
+                if not is_listed:
+                    look(os.fsdecode(name), sys._getframe(1))
+            return environ.__getitem__(self, name)
+
+        def __iter__(self) -> Iterator[Any]:
+            names = list(environ.__iter__(self))
+            listed[:] = names[1:]
+            if names and isinstance(names[0], str):
+                names[0] = listing(names[0], sys._getframe(1))
+            else:
+                look("*", sys._getframe(1))
+            return iter(names)
+
+    Watched.__name__ = environ.__name__
+    watched = [each for each in (os.environ, os.environb) if type(each) is environ is not dict]
+    for each in watched:
+        each.__class__ = Watched
+    try:
+        yield
+    finally:
+        for each in watched:
+            each.__class__ = environ
+
+
+def watching_exit_handlers(
+    registered: Callable[[FrameType, Any, tuple[Any, ...], dict[str, Any]], None],
+    unregistered: Callable[[object], None],
+    run_last: Callable[[], None],
+) -> AbstractContextManager[None]:
+    """`atexit` keeps no list that can be read. A `weakref.finalize` is its own function."""
+    register, unregister = atexit.register, atexit.unregister
+    finalize = weakref.finalize.__init__
+
+    def watched_register(function: Any, /, *arguments: Any, **keywords: Any) -> Any:
+        registered(sys._getframe(1), function, arguments, keywords)
+        return register(function, *arguments, **keywords)
+
+    def watched_unregister(function: Any, /) -> None:
+        unregistered(function)
+        unregister(function)
+
+    def watched_finalize(finalizer: Any, /, *arguments: Any, **keywords: Any) -> None:
+        finalize(finalizer, *arguments, **keywords)
+        registered(sys._getframe(1), finalizer, (), {})
+
+    register(run_last)
+    return _patched(
+        (atexit, "register", register, watched_register),
+        (atexit, "unregister", unregister, watched_unregister),
+        (weakref.finalize, "__init__", finalize, watched_finalize),
+    )
+
+
+def watching_chance(drawn: Callable[[FrameType], None]) -> AbstractContextManager[None]:
+    """`uuid4`, `secrets` and new generators with no seed all end in one of these."""
+    urandom, seed = os.urandom, random.Random.seed
+
+    def watched_urandom(size: int, /) -> bytes:
+        drawn(sys._getframe(1))
+        return urandom(size)
+
+    def watched_seed(generator: Any, a: Any = None, version: int = 2) -> None:
+        if a is None:
+            drawn(sys._getframe(1))
+        seed(generator, a, version)
+
+    return _patched(
+        (os, "urandom", urandom, watched_urandom),
+        (random, "_urandom", urandom, watched_urandom),
+        (random.Random, "seed", seed, watched_seed),
+    )
+
+
+@contextlib.contextmanager
+def _patched(*patches: tuple[object, str, object, object]) -> Iterator[None]:
+    for owner, name, _, patch in patches:
+        setattr(owner, name, patch)
+    try:
+        yield
+    finally:
+        for owner, name, original, patch in patches:
+            # Another library may have wrapped it since.
+            if getattr(owner, name) is patch:
+                setattr(owner, name, original)

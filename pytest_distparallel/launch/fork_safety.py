@@ -15,7 +15,7 @@ import pytest
 
 from pytest_distparallel import devices
 from pytest_distparallel.comms import threads
-from pytest_distparallel.compat import of_collection, of_start_up
+from pytest_distparallel.compat import private_pytest, private_python
 from pytest_distparallel.integrations import session_end
 from pytest_distparallel.launch import resources
 from pytest_distparallel.launch.collection_watch import (
@@ -23,7 +23,6 @@ from pytest_distparallel.launch.collection_watch import (
     RANK_VARIABLES,
     CollectionWatch,
 )
-from pytest_distparallel.launch.methods import NO_FORKS_HERE
 from pytest_distparallel.launch.processes import fork
 from pytest_distparallel.protocol.specs import Hazards
 from pytest_distparallel.protocol.stacks import Frame, is_users
@@ -59,7 +58,7 @@ def find_hazards(
 
 def _owned(config: pytest.Config, watch: CollectionWatch) -> Iterator[str]:
     new = resources.snapshot() - watch.held_before
-    for file in of_collection.files_of_reporters(config):
+    for file in private_pytest.files_of_reporters(config):
         with contextlib.suppress(OSError):
             new.discard(resources.of_file(file))
     for deed in sorted(holding.deed for holding in new):
@@ -72,7 +71,7 @@ def _owned(config: pytest.Config, watch: CollectionWatch) -> Iterator[str]:
     for hook, file in session_end.suite_hooks(config):
         yield f"{os.path.relpath(file, config.invocation_params.dir)} has {hook}, {must_run}"
     for kind in set(map(type, gc.get_objects())):
-        code = getattr(of_collection.finalizer_of(kind), "__code__", None)
+        code = getattr(private_python.finalizer_of(kind), "__code__", None)
         if code and is_users(code.co_filename):
             yield f"collection made a {kind.__name__}, whose __del__ must run in each process"
 
@@ -106,7 +105,7 @@ def may_have_looked_earlier(watch: CollectionWatch) -> bool:
     # torch names them all, and reads none unless it is asked to.
     skipped = {
         *sys.stdlib_module_names,
-        *of_start_up.PYTESTS_PACKAGES,
+        *private_pytest.PYTESTS_PACKAGES,
         "torch",
         "pytest_distparallel",
     }
@@ -144,3 +143,6 @@ def _has_native_threads() -> bool:
     # Threads that a library has named, such as an allocator's, look after their own forks.
     suspects = [n for n in names.values() if n == ours or n.startswith(threads.AUTOGRAD_NAME)]
     return len(suspects) > len(threads.innermost_frames())
+
+
+NO_FORKS_HERE = "forking is unsafe on macOS"

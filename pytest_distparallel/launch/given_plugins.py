@@ -5,14 +5,16 @@ from __future__ import annotations
 import ast
 import functools
 import importlib
+import importlib.machinery
+import importlib.util
 import sys
 from pathlib import Path
-from types import ModuleType
+from types import FrameType, ModuleType
 from typing import Any
 
 import pytest
 
-from pytest_distparallel.compat import of_start_up
+from pytest_distparallel.compat import private_pytest
 from pytest_distparallel.protocol.specs import PluginAddress
 
 # Hooks whose work is all in the pytest process.
@@ -47,8 +49,8 @@ def addresses(config: pytest.Config) -> tuple[list[str | PluginAddress], str | N
             found.append(plugin)
             continue
         hooks = {caller.name for caller in config.pluginmanager.get_hookcallers(plugin) or ()}
-        if of_start_up.is_runners_own(plugin) or (
-            only_reports(hooks) and not of_start_up.has_fixtures(plugin)
+        if private_pytest.is_runners_own(plugin) or (
+            only_reports(hooks) and not private_pytest.has_fixtures(plugin)
         ):
             continue
         if (address := address_of(plugin)) is None:
@@ -97,7 +99,7 @@ def _can_be_imported(script: str, name: str | None) -> bool:
         statements = ast.parse(Path(script).read_bytes()).body
     except (OSError, SyntaxError, ValueError):
         return False
-    line = of_start_up.main_script_line() or 0
+    line = main_script_line() or 0
     is_guarded = any(
         isinstance(each, ast.If)
         and ast.unparse(each.test) == "__name__ == '__main__'"
@@ -120,4 +122,25 @@ def load(address: str | PluginAddress) -> object:
 
 @functools.cache
 def _import_script(script: str) -> ModuleType:
-    return of_start_up.import_script(_SCRIPT_MODULE, script)
+    return import_script(_SCRIPT_MODULE, script)
+
+
+def import_script(name: str, script: str) -> ModuleType:
+    """Under another name than `__main__`, so that its guarded part does not run."""
+    loader = importlib.machinery.SourceFileLoader(name, script)
+    spec = importlib.util.spec_from_file_location(name, script, loader=loader)
+    assert spec is not None
+    module = sys.modules[name] = importlib.util.module_from_spec(spec)
+    loader.exec_module(module)
+    return module
+
+
+def main_script_line() -> int | None:
+    """The line that the top level of `__main__` is running, if it is on this thread's stack."""
+    script = vars(sys.modules["__main__"])
+    frame: FrameType | None = sys._getframe()
+    while frame is not None and not (
+        frame.f_globals is script and frame.f_code.co_name == "<module>"
+    ):
+        frame = frame.f_back
+    return frame.f_lineno if frame else None

@@ -6,20 +6,26 @@ import contextlib
 import functools
 import os
 import resource
+import secrets
 import selectors
 import signal
 import socket
+import subprocess
+import sys
 import time
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from dataclasses import replace
+from functools import partial
+from typing import TYPE_CHECKING
 
-from pytest_distparallel.launch import full_disk
-from pytest_distparallel.launch.output import OutputPipe
-from pytest_distparallel.launch.rank_process import RankProcess
+from pytest_distparallel.integrations import coverage
+from pytest_distparallel.launch import processes
+from pytest_distparallel.launch.processes import HostProcess, detach, fork, pid_of, python_command
+from pytest_distparallel.launch.rank_process import OutputPipe, RankProcess
 from pytest_distparallel.launch.starter import Starter
 from pytest_distparallel.protocol import lifetime
 from pytest_distparallel.protocol import messages as m
-from pytest_distparallel.protocol.channel import Channel
+from pytest_distparallel.protocol.channel import Channel, listen_on
 from pytest_distparallel.protocol.codec import (
     Message,
     decode,
@@ -28,8 +34,11 @@ from pytest_distparallel.protocol.codec import (
     split_run,
     type_of,
 )
-from pytest_distparallel.protocol.ports import listen_on
 from pytest_distparallel.protocol.specs import RankSpec, SpawnRecipe
+
+if TYPE_CHECKING:
+    from pytest_distparallel.launch.template import Template
+
 
 LOST_CONTROLLER = 70
 
@@ -153,7 +162,7 @@ class Host:
                     self._start_rank(order, spec, store, port)
             except OSError as error:
                 failure = m.StartFailed(
-                    f"the process could not be created: {full_disk.explain(error)}"
+                    f"the process could not be created: {processes.explain_full_disk(error)}"
                 )
                 self._controller.send(m.FromRank(order.pool, spec.rank, 0, failure))
                 return
@@ -311,3 +320,50 @@ def _raise_descriptor_limit() -> None:
     wanted = 8192 if hard == resource.RLIM_INFINITY else min(8192, hard)
     if 0 <= soft < wanted:
         resource.setrlimit(resource.RLIMIT_NOFILE, (wanted, hard))
+
+
+def fork_host(
+    recipe: SpawnRecipe, template: Template | None, channel: Channel, others: Sequence[Channel]
+) -> HostProcess:
+    """The host takes over `channel`, which is closed here, and closes its copies of `others`."""
+    controller, owner = os.getpid(), secrets.token_hex(8)
+
+    def serve() -> int:
+        for other in others:
+            other.close()
+        coverage.stop_inherited()
+        if template:
+            template.take_over()
+        return Host(channel, controller, owner, Starter(recipe, template)).serve()
+
+    with channel.socket:
+        return HostProcess(owner, lambda pipe: fork(partial(detach, pipe, serve)))
+
+
+def spawn_host(recipe: SpawnRecipe, channel: Channel) -> HostProcess:
+    owner = secrets.token_hex(8)
+
+    def launch(pipe: int) -> int:
+        host = subprocess.Popen(
+            python_command(
+                __name__, recipe.import_path, channel.fileno(), os.getpid(), owner, pipe
+            ),
+            env=recipe.environment,
+            stdin=subprocess.PIPE,
+            pass_fds=[channel.fileno(), pipe],
+            start_new_session=True,
+        )
+        assert host.stdin is not None
+        with host.stdin:
+            host.stdin.write(encode(recipe))
+        return pid_of(host)
+
+    with channel.socket:
+        return HostProcess(owner, launch)
+
+
+def main(descriptor: int, controller: int, owner: str, pipe: int) -> None:
+    recipe = decode(sys.stdin.buffer.read())
+    assert isinstance(recipe, SpawnRecipe)
+    channel = Channel.from_descriptor(descriptor)
+    detach(pipe, lambda: Host(channel, controller, owner, Starter(recipe)).serve())

@@ -10,23 +10,24 @@ import io
 import os
 import random
 import socket
+import sys
 import warnings
-from collections.abc import Generator
+from collections.abc import Generator, Sequence
 from pathlib import Path
 from typing import NoReturn
 
 import pytest
 
-from pytest_distparallel.compat import of_start_up, private_pytest
+from pytest_distparallel.compat import private_pytest
 from pytest_distparallel.integrations import coverage
-from pytest_distparallel.launch import given_plugins, pytest_variables, resources, warning_filters
+from pytest_distparallel.launch import given_plugins, rank_variables, recipe, resources
 from pytest_distparallel.launch.collection_watch import CollectionWatch
 from pytest_distparallel.launch.forkserver import leave_server
 from pytest_distparallel.launch.parameter_order import ControllersOrder, OrderAnnouncer, checksums
 from pytest_distparallel.protocol.codec import decode
 from pytest_distparallel.protocol.messages import Loaded, StartFailed
 from pytest_distparallel.protocol.specs import RankSpec, SpawnRecipe
-from pytest_distparallel.rank import SPAWNED_PLUGIN_NAME, late_imports, variation
+from pytest_distparallel.rank import SPAWNED_PLUGIN_NAME, variation
 from pytest_distparallel.rank.errors import start_failure
 from pytest_distparallel.rank.link import Descriptors, Link
 from pytest_distparallel.rank.shutdown import Shutdown
@@ -44,7 +45,7 @@ def main(numbers: tuple[int, ...], host: int, server: int) -> None:
         # The rank's own children choose theirs by chance, as under torchrun.
         os.environ.pop("PYTHONHASHSEED", None)
         os.environ.update({k: v for k, v in recipe.environment.items() if k == "PYTHONHASHSEED"})
-    of_start_up.set_arguments(recipe.argv)
+    set_arguments(recipe.argv)
     try:
         status = _Collector(recipe, spec, link, host, server).run_pytest()
         link.send(StartFailed(f"pytest ended with status {int(status)} before running a test"))
@@ -94,7 +95,7 @@ class _Collector:
     def run_pytest(self) -> int:
         """Returns only if something has gone wrong."""
         if self._spec.is_worker:
-            self._put_variables_back = pytest_variables.shut_out_plugins()
+            self._put_variables_back = rank_variables.shut_out_plugins()
         plugins = [self, *map(given_plugins.load, self._orders.plugins)]
         return pytest.main(list(self._orders.arguments), plugins=plugins)
 
@@ -143,7 +144,7 @@ class _Collector:
 
     def _serve(self, session: pytest.Session) -> NoReturn:
         from pytest_distparallel.launch.fork_safety import find_hazards
-        from pytest_distparallel.launch.template import Template
+        from pytest_distparallel.launch.template import Template, announce_slow_imports
         from pytest_distparallel.rank.serve import index_tests, serve
 
         config, spec, link, shutdown = session.config, self._spec, self._link, self._shutdown
@@ -155,7 +156,7 @@ class _Collector:
         if self._recipe.worker is not None:
             # Only now: other plugins would take this process for a worker while it starts.
             vars(config)["workerinput"] = self._recipe.worker
-        warning_filters.adopt(self._recipe.warning_filters)
+        recipe.take_warning_filters(self._recipe.warning_filters)
         is_for_one_place, state = spec.method != "fork", random.getstate()
         template = Template(session, self._items, self.watch, self._origin, is_for_one_place)
         shutdown.files_from_import = resources.files_written_since(self.watch.held_before)
@@ -171,7 +172,7 @@ class _Collector:
                     # What collection set up must last as long as the server.
                     template.inheritance.hand_down()
                     shutdown.inherit(template.inheritance)
-                    late_imports.announce_to(link.send)
+                    announce_slow_imports(link.send)
             link.send(Loaded(obstacle, hazards, checksums(self._items) if spec.is_trial else {}))
         if spec.is_trial:
             shutdown.run()
@@ -184,3 +185,7 @@ class _Collector:
 
 def _with_parents(files: list[str]) -> set[Path]:
     return {path for file in map(Path, files) for path in (file, *file.parents)}
+
+
+def set_arguments(argv: Sequence[str]) -> None:
+    sys.argv[:] = argv

@@ -3,15 +3,25 @@
 from __future__ import annotations
 
 import contextlib
+import errno
 import os
 import selectors
+import shutil
+import subprocess
 import sys
+import tempfile
 import traceback
 import warnings
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
+from dataclasses import astuple
 from typing import NoReturn
 
+from pytest_distparallel.compat import private_python
+from pytest_distparallel.devices import FORK_SAFE_VARIABLES
 from pytest_distparallel.protocol import lifetime
+from pytest_distparallel.protocol.codec import encode
+from pytest_distparallel.protocol.specs import RankSpec, SpawnRecipe
+from pytest_distparallel.rank.link import Descriptors
 
 _KILL_PATIENCE = 10.0
 
@@ -95,3 +105,60 @@ def detach(descriptor: int, serve: Callable[[], int]) -> NoReturn:
 
     fork(orphan)
     os._exit(0)
+
+
+def pid_of(process: subprocess.Popen[bytes]) -> int:
+    # We reap by id, so Popen must neither reap the process nor warn that it is still running.
+    process.returncode = 0
+    return process.pid
+
+
+def python_command(module: str, import_path: Sequence[str], *arguments: object) -> list[str]:
+    """The command that calls `module.main(*arguments)` with our flags and this import path."""
+    code = (
+        f"import sys; sys.path[:] = {list(map(str, import_path))!r}; "
+        f"from {module} import main; main(*{arguments!r})"
+    )
+    return [sys.executable, *private_python.interpreter_flags(), "-c", code]
+
+
+def spawn_rank(recipe: SpawnRecipe, spec: RankSpec, theirs: Descriptors, server: int = -1) -> int:
+    """With the socket `server`, the rank leaves a fork server behind."""
+    descriptors = astuple(theirs)
+    # The orders wait in the file that will later take the rank's stack dumps.
+    with open(theirs.dump, "ab", closefd=False) as orders:
+        orders.write(encode(recipe) + encode(spec))
+    variables = {**spec.default_variables, **recipe.environment}
+    if spec.hash_seed is not None:
+        variables["PYTHONHASHSEED"] = str(spec.hash_seed)
+    if spec.method == "forkserver":
+        variables = FORK_SAFE_VARIABLES | variables
+    module = "pytest_distparallel.launch.new_interpreter"
+    rank = subprocess.Popen(
+        python_command(module, recipe.import_path, descriptors, os.getpid(), server),
+        cwd=recipe.directory,
+        env=variables,
+        stdin=subprocess.DEVNULL,
+        stdout=theirs.stdout,
+        stderr=theirs.stderr,
+        pass_fds=[descriptor for descriptor in (*descriptors, server) if descriptor >= 0],
+        start_new_session=True,
+    )
+    return pid_of(rank)
+
+
+def explain_full_disk(error: OSError) -> str:
+    """The text of an error in making a temporary file or folder."""
+    # `gettempdir` fails on a full disk, with an error that does not say why.
+    folder = str(tempfile.tempdir or os.environ.get("TMPDIR") or "/tmp")
+    if error.errno not in (errno.ENOSPC, errno.EDQUOT) and _has_room(folder):
+        return str(error)
+    full = os.path.dirname(error.filename or "") or folder
+    return f"the disk that holds {full} is full ({error}); free some space, or set TMPDIR"
+
+
+def _has_room(folder: str) -> bool:
+    try:
+        return shutil.disk_usage(folder).free > 0
+    except OSError:
+        return True

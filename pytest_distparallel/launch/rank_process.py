@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import codecs
 import contextlib
 import fcntl
 import os
@@ -13,11 +14,10 @@ from collections.abc import Callable
 from typing import Literal
 
 from pytest_distparallel.comms.journal import read_journal
-from pytest_distparallel.launch.output import OutputPipe
 from pytest_distparallel.launch.starter import Starter
 from pytest_distparallel.protocol import lifetime
 from pytest_distparallel.protocol.channel import Channel
-from pytest_distparallel.protocol.messages import Exited, Stack
+from pytest_distparallel.protocol.messages import OUTPUT_LIMIT, Exited, Stack
 from pytest_distparallel.protocol.specs import RankSpec
 from pytest_distparallel.protocol.stacks import Frame, parse_dump, reaches_runner
 from pytest_distparallel.rank.link import Descriptors
@@ -109,3 +109,44 @@ class RankProcess:
 
     def _dumped_frames(self) -> list[Frame]:
         return parse_dump(os.pread(self._dump, 1 << 20, 0).decode(errors="replace"))
+
+
+_HALF = OUTPUT_LIMIT // 2
+_READ_SIZE = 1 << 16
+
+
+class OutputPipe:
+    """Keeps the start and the end of what arrives between two calls of `take`."""
+
+    def __init__(self, descriptor: int) -> None:
+        os.set_blocking(descriptor, False)
+        self.descriptor = descriptor
+        self._kept = bytearray()
+        self._cut = 0
+        self._decode = codecs.getincrementaldecoder("utf-8")("replace").decode
+
+    def read(self) -> bool:
+        """Take in what the pipe holds. False once every writer has closed it."""
+        # Bounded, so that an endless writer cannot keep the host from its other work.
+        for _ in range(4):
+            try:
+                data = os.read(self.descriptor, _READ_SIZE)
+            except BlockingIOError:
+                break
+            if not data:
+                return False
+            self._kept += data
+            if (excess := len(self._kept) - OUTPUT_LIMIT) > 0:
+                del self._kept[_HALF : _HALF + excess]
+                self._cut += excess
+            if len(data) < _READ_SIZE:
+                break
+        return True
+
+    def take(self) -> str:
+        if self._cut:
+            self._kept[_HALF:_HALF] = f"\n... {self._cut:,} bytes of output cut ...\n".encode()
+        text = self._decode(bytes(self._kept))
+        self._kept.clear()
+        self._cut = 0
+        return text

@@ -2,15 +2,20 @@
 
 from __future__ import annotations
 
+import contextlib
 import itertools
 import os
+import pkgutil
+import re
 import sys
+import warnings
 from collections.abc import Sequence
+from typing import Any
 
 import pytest
 
-from pytest_distparallel.compat import of_start_up
-from pytest_distparallel.launch import given_plugins, pytest_variables, warning_filters
+from pytest_distparallel.compat import private_pytest
+from pytest_distparallel.launch import given_plugins, rank_variables
 from pytest_distparallel.launch.collection_watch import CollectionWatch
 from pytest_distparallel.protocol import keys
 from pytest_distparallel.protocol.specs import PluginAddress, SpawnRecipe, WorkerRecipe
@@ -54,7 +59,7 @@ def write_recipe(
     # These act before options can be changed in any other way.
     extra = ["--capture=no"] * manager.has_plugin("capturemanager")
     extra += [f"--debug={os.devnull}"] * bool(config.getoption("debug", None))
-    extra += ["--no-cov"] * of_start_up.is_measuring_coverage(config)
+    extra += ["--no-cov"] * private_pytest.is_measuring_coverage(config)
     arguments = [str(argument) for argument in config.invocation_params.args]
     end = arguments.index("--") if "--" in arguments else len(arguments)
     options = {name: value for name, value in _NEUTRAL_OPTIONS.items() if name in config.option}
@@ -68,8 +73,8 @@ def write_recipe(
         arguments=[*arguments[:end], *extra, *arguments[end:]],
         plugins=plugins,
         argv=list(sys.argv),
-        environment=pytest_variables.environment_for_ranks(config),
-        warning_filters=warning_filters.current(),
+        environment=rank_variables.environment_for_ranks(config),
+        warning_filters=warning_filters(),
         directory=str(config.invocation_params.dir),
         import_path=[os.path.abspath(entry) for entry in sys.path],
         files=sorted({str(item.path) for item in (*distributed, *followers)}),
@@ -107,3 +112,34 @@ def _for_workers(config: pytest.Config, watch: CollectionWatch, device: str | No
     ]
     options = {name: config.getoption(name) for name in _WORKERS_OPTIONS if name in config.option}
     return WorkerRecipe(arguments, foreign, options, libraries)
+
+
+def warning_filters() -> list[tuple[Any, ...]]:
+    return list(_categories_by_filter())
+
+
+def take_warning_filters(theirs: Sequence[Sequence[Any]]) -> None:
+    """Take another process's filters. Those that only this one has keep their precedence."""
+    own, others = _categories_by_filter(), [tuple(each) for each in theirs]
+    warnings.resetwarnings()
+    for entry in [*(each for each in own if each not in others), *others]:
+        action, message, name, module, line = entry
+        # Nothing here can raise a warning whose class cannot be imported.
+        with contextlib.suppress(Exception):
+            category = own.get(entry) or pkgutil.resolve_name(name)
+            warnings.filterwarnings(action, message, category, module, line, append=True)
+
+
+def _categories_by_filter() -> dict[tuple[Any, ...], type[Warning]]:
+    found = {}
+    for action, message, categories, module, line in warnings.filters:
+        for category in categories if isinstance(categories, tuple) else [categories]:
+            name = f"{category.__module__}:{category.__qualname__}"
+            found[action, _pattern(message), name, _pattern(module), line] = category
+    return found
+
+
+def _pattern(matcher: re.Pattern[str] | str | None) -> str:
+    if isinstance(matcher, str):
+        return rf"{re.escape(matcher)}\Z"
+    return matcher.pattern if matcher else ""

@@ -10,7 +10,7 @@ import threading
 from collections.abc import Iterator
 from dataclasses import dataclass, field
 
-from pytest_distparallel.compat import of_collection
+from pytest_distparallel.compat import private_python
 from pytest_distparallel.protocol import lifetime
 
 _DESCRIPTORS = "/proc/self/fd"
@@ -52,18 +52,18 @@ def of_file(file: int | str) -> Holding:
 
 def _threads() -> Iterator[Holding]:
     for thread in threading.enumerate():
-        if not of_collection.is_needless_on_ranks(thread):
+        if not private_python.is_needless_on_ranks(thread):
             yield Holding(thread, f"started a thread ({thread.name})")
 
 
 def _children() -> Iterator[Holding]:
-    for pid in {*lifetime.children()} - {of_collection.resource_tracker()[0]}:
+    for pid in {*lifetime.children()} - {private_python.resource_tracker()[0]}:
         yield Holding(pid, "started a process")
 
 
 def _descriptors() -> set[int]:
     names = os.listdir(_DESCRIPTORS) if os.path.isdir(_DESCRIPTORS) else ()
-    return {*map(int, names)} - {of_collection.resource_tracker()[1]}
+    return {*map(int, names)} - {private_python.resource_tracker()[1]}
 
 
 def _open_files() -> Iterator[tuple[int, Holding]]:
@@ -82,6 +82,6 @@ def _open_files() -> Iterator[tuple[int, Holding]]:
 
 def _shared_memory() -> Iterator[Holding]:
     for address, permissions, name in lifetime.memory_maps():
-        is_shared = permissions[1::2] == "ws" and address != of_collection.progress_lock_address()
+        is_shared = permissions[1::2] == "ws" and address != private_python.progress_lock_address()
         if is_shared and not (os.path.exists(name) and stat.S_ISCHR(os.stat(name).st_mode)):
             yield Holding(("map", address), f"mapped shared memory from {name}")

@@ -8,8 +8,7 @@ from typing import TYPE_CHECKING
 
 from pytest_distparallel.launch import rank_variables
 from pytest_distparallel.launch.forkserver import ForkServer
-from pytest_distparallel.launch.processes import fork
-from pytest_distparallel.launch.spawn import spawn_rank
+from pytest_distparallel.launch.processes import fork, spawn_rank
 from pytest_distparallel.protocol import lifetime
 from pytest_distparallel.protocol.specs import RankSpec, SpawnRecipe
 from pytest_distparallel.rank.link import Descriptors

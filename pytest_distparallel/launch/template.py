@@ -7,18 +7,18 @@ import gc
 import importlib
 import random
 import threading
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from typing import NoReturn
 
 import pytest
 
 from pytest_distparallel.comms import operators
-from pytest_distparallel.compat import private_pytest
+from pytest_distparallel.compat import interception, private_pytest, private_torch
 from pytest_distparallel.integrations import coverage, randomly
 from pytest_distparallel.launch.collection_watch import CollectionWatch
 from pytest_distparallel.launch.parameter_order import OrderAnnouncer
+from pytest_distparallel.protocol.messages import Importing
 from pytest_distparallel.protocol.specs import RankSpec
-from pytest_distparallel.rank import late_imports
 from pytest_distparallel.rank.link import Descriptors, Link
 from pytest_distparallel.rank.seeds import Origin
 from pytest_distparallel.rank.serve import index_tests, serve
@@ -84,9 +84,32 @@ class Template:
         if self._is_for_one_place:
             self._announcer.announce_to(config, link)
         random.setstate(self._random_state)
-        late_imports.announce_to(link.send)
+        announce_slow_imports(link.send)
         shutdown = Shutdown(link)
         shutdown.inherit(self.inheritance)
         serve(
             self._session, self._tests, spec, shutdown, self.seeded, coverage.start(spec.coverage)
         )
+
+
+# Only modules that are known to start no thread and to change no switch when imported.
+_WORTH_PRELOADING = frozenset(
+    {
+        "sympy",
+        private_torch.COMPILER_MODULE,
+        "torch.distributed.checkpoint",
+        "torch.distributed.fsdp",
+        "torch.distributed.pipelining",
+        "torch.distributed.tensor",
+        "torch.distributed.tensor.parallel",
+        "torch.fx.experimental.symbolic_shapes",
+    }
+)
+
+
+def announce_slow_imports(send: Callable[[Importing], None]) -> None:
+    def announce(module: str) -> None:
+        if module in _WORTH_PRELOADING:
+            send(Importing(module))
+
+    interception.watch_imports(announce)

@@ -3,21 +3,24 @@
 from __future__ import annotations
 
 import contextlib
+import io
 import ipaddress
 import os
 import socket
 import sys
-from collections.abc import Callable
+from collections.abc import Callable, Generator
 from datetime import timedelta
-from typing import Any, NoReturn
+from typing import Any, NoReturn, TextIO
 
+import pytest
+
+from pytest_distparallel.compat import private_pytest
 from pytest_distparallel.launch.host import LOST_CONTROLLER
 from pytest_distparallel.launch.processes import HostProcess
 from pytest_distparallel.launch.rank_variables import Torchrun
 from pytest_distparallel.protocol import lifetime
-from pytest_distparallel.protocol.channel import Channel
+from pytest_distparallel.protocol.channel import LOOPBACK, Channel
 from pytest_distparallel.protocol.messages import Hello
-from pytest_distparallel.protocol.ports import LOOPBACK
 
 # A machine that has not acknowledged anything for this long is lost.
 SILENCE_LIMIT = 10
@@ -89,3 +92,27 @@ def serve_as_host(
     if status == LOST_CONTROLLER:
         leave(1, "lost contact with torchrun's first process")
     leave(status, f"the run ended with status {status}; the first machine has the report")
+
+
+class HeldOutput:
+    """A pytest plugin. A host never returns to pytest, so what is held is never shown."""
+
+    def __init__(self) -> None:
+        self._held = io.StringIO()
+        self._terminal: TextIO | None = None
+
+    @pytest.hookimpl(tryfirst=True)
+    def pytest_sessionstart(self, session: pytest.Session) -> None:
+        self._config = session.config
+        self._terminal = private_pytest.redirect_terminal(session.config, self._held)
+
+    @pytest.hookimpl(wrapper=True, tryfirst=True)
+    def pytest_runtest_protocol(self) -> Generator[None, object, object]:
+        self.pytest_sessionfinish()
+        return (yield)
+
+    def pytest_sessionfinish(self) -> None:
+        if self._terminal is not None:
+            self._terminal.write(self._held.getvalue())
+            private_pytest.redirect_terminal(self._config, self._terminal)
+            self._terminal = None

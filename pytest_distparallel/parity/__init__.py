@@ -1,9 +1,9 @@
 """Say whether a sharded model computes what the unsharded one does. Needs torch, not pytest."""
 
-from pytest_distparallel.compat import name_check, relied_on
+from pytest_distparallel.compat import name_check
 
 # Before the modules that import those names.
-name_check.require(relied_on.PARITY, ImportError)
+name_check.require(name_check.PARITY, ImportError)
 # ruff: noqa: E402
 
 from pytest_distparallel.parity.conclusion import CannotCompare, NearTieWarning, WeakCheckWarning

@@ -11,7 +11,7 @@ from torch import Tensor, nn
 from torch.distributed.fsdp import FSDPModule
 from torch.nn.parallel import DistributedDataParallel
 
-from pytest_distparallel.compat import of_fsdp1
+from pytest_distparallel.compat import private_models
 from pytest_distparallel.compat.private_models import WRAPPED_UNDER, children_of, is_replicated
 from pytest_distparallel.parity.conclusion import CannotCompare
 
@@ -74,7 +74,7 @@ def is_data_parallel(model: nn.Module) -> bool:
     return any(
         isinstance(module, (DistributedDataParallel, FSDPModule))
         or is_replicated(module)
-        or of_fsdp1.is_wrapper(module)
+        or private_models.is_fsdp1_wrapper(module)
         for module in model.modules()
     )
 

@@ -80,3 +80,16 @@ class Channel:
                     del self._unread[index]
                     return message
             self._unread.extend(self.read())
+
+
+LOOPBACK = "127.0.0.1"
+
+
+def listen_on(address: str, port: int = 0) -> socket.socket:
+    """A socket that can be reached at `address`, by default on a free port."""
+    if address == LOOPBACK:
+        return socket.create_server((address, port), backlog=1024)
+    # A machine's name often resolves, on the machine itself, to an address that others cannot use.
+    both = socket.has_dualstack_ipv6()
+    family = socket.AF_INET6 if both else socket.AF_INET
+    return socket.create_server(("", port), family=family, backlog=1024, dualstack_ipv6=both)

@@ -31,3 +31,16 @@ def key_of(item: pytest.Item) -> str:
 def collected_files(config: pytest.Config) -> list[str]:
     """Those of deselected tests too."""
     return sorted(config.stash.get(_FILES, ()))
+
+
+FUNCTIONS = pytest.StashKey[dict[str, pytest.Metafunc]]()
+
+
+def remember_function(metafunc: pytest.Metafunc) -> None:
+    metafunc.config.stash.setdefault(FUNCTIONS, {})[function_key(metafunc.definition)] = metafunc
+
+
+def function_key(node: pytest.Item) -> str:
+    """Of the function that a test is a case of."""
+    parent = node.parent.nodeid if node.parent else ""
+    return f"{node.path}|{parent}|{getattr(node, 'originalname', node.name)}"

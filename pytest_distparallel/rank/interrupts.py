@@ -3,13 +3,19 @@
 from __future__ import annotations
 
 import contextlib
+import inspect
 import traceback
 import unittest
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Generator, Iterator
 from typing import Any
 
+import pytest
+
+from pytest_distparallel.compat import private_pytest
 from pytest_distparallel.compat.originals import os, signal
 from pytest_distparallel.protocol import lifetime
+from pytest_distparallel.protocol.messages import Holding
+from pytest_distparallel.rank.link import Link
 
 
 class CutShort(Exception):
@@ -79,3 +85,35 @@ def _cut_short(*_: object) -> None:
 
 def _do_nothing(*_: object) -> None:
     pass
+
+
+class Teardowns:
+    """A pytest plugin. The controller is told of wider fixtures, and asks about a test's own."""
+
+    def __init__(self, link: Link) -> None:
+        self._link = link
+        self._wider: set[object] = set()
+        self.of_the_test: set[object] = set()
+
+    @pytest.hookimpl(wrapper=True)
+    def pytest_fixture_setup(
+        self, fixturedef: pytest.FixtureDef[Any], request: pytest.FixtureRequest
+    ) -> Generator[None, object, object]:
+        __tracebackhide__ = True
+        if _may_tear_down(fixturedef):
+            if request.scope != "function" and not self._wider:
+                self._link.send(Holding(True))
+            (self.of_the_test if request.scope == "function" else self._wider).add(fixturedef)
+        return (yield)
+
+    def pytest_fixture_post_finalizer(self, fixturedef: pytest.FixtureDef[Any]) -> None:
+        if self._wider == {fixturedef}:
+            self._link.send(Holding(False))
+        self._wider.discard(fixturedef)
+        self.of_the_test.discard(fixturedef)
+
+
+def _may_tear_down(fixture: pytest.FixtureDef[Any]) -> bool:
+    """By going on after its `yield`, or through `request.addfinalizer`."""
+    can = inspect.isgeneratorfunction(fixture.func) or "request" in fixture.argnames
+    return can and not private_pytest.is_pytests_own(fixture)

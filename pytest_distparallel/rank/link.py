@@ -3,17 +3,23 @@
 from __future__ import annotations
 
 import io
+import sys as real_sys
 from collections.abc import Iterable
 from contextlib import suppress
 from dataclasses import astuple, dataclass
 
-from pytest_distparallel.compat import of_exits, private_python
+from pytest_distparallel.compat import interception, private_python
 from pytest_distparallel.compat.originals import ctypes, faulthandler, os, signal, sys
 from pytest_distparallel.protocol import lifetime
 from pytest_distparallel.protocol.channel import Channel
 from pytest_distparallel.protocol.codec import Message, encode_in_run
 from pytest_distparallel.protocol.messages import Input, NeedInput, Unwind
 from pytest_distparallel.protocol.specs import RankSpec
+
+
+def replace_streams(stdin: io.TextIOBase, stdout: io.TextIOBase, stderr: io.TextIOBase) -> None:
+    real_sys.stdin, real_sys.stdout, real_sys.stderr = stdin, stdout, stderr
+
 
 _libc = ctypes.CDLL(None)
 
@@ -84,7 +90,7 @@ class Link:
             for descriptor in (1, 2)
         )
         self.stdin = _DebuggerInput(self)
-        private_python.replace_streams(self.stdin, stdout, stderr)
+        replace_streams(self.stdin, stdout, stderr)
 
     def catch_crashes(self) -> None:
         """Have every way of dying that allows it leave a Python stack behind."""
@@ -99,7 +105,7 @@ class Link:
             if not self.is_in_child:
                 faulthandler.dump_traceback(dump, all_threads=False)
 
-        of_exits.intercept_exit(dump_stack)
+        interception.intercept_exit(dump_stack)
 
     def abandon(self, users_variables: Iterable[str]) -> None:
         """In a fork that outlives the rank: let go of all that ties it to the rank's host."""

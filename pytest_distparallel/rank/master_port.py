@@ -11,18 +11,40 @@ already running, and that outlives it.
 
 from __future__ import annotations
 
+import functools
+import importlib
+import inspect
 import itertools
 import os
 import socket
+import weakref
 from collections import defaultdict
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from datetime import timedelta
+from typing import Any
 
-import torch.distributed as dist
-
-from pytest_distparallel.compat import of_start_up, private_torch
-from pytest_distparallel.protocol import ports
+from pytest_distparallel.compat.torch_originals import dist
+from pytest_distparallel.protocol import channel
+from pytest_distparallel.protocol.channel import LOOPBACK, listen_on
 from pytest_distparallel.protocol.specs import RankSpec
+
+
+def intercept_rendezvous(store_at: Callable[[int, int], dist.Store | None]) -> None:
+    """Let `store_at(port, world_size)` supply the store for an env:// or tcp:// initialisation."""
+    module: Any = importlib.import_module("torch.distributed.rendezvous")
+    create = module._create_c10d_store
+    names = list(inspect.signature(create).parameters)
+    if "port" not in names:
+        # Somebody's wrapper, which passes them on.
+        names = ["hostname", "port", "rank", "world_size"]
+
+    def create_or_reuse(*arguments: Any, **keywords: Any) -> Any:
+        given = dict(zip(names, arguments, strict=False), **keywords)
+        store = store_at(given.get("port", 0), given.get("world_size", 0))
+        return create(*arguments, **keywords) if store is None else store
+
+    module._create_c10d_store = create_or_reuse
+
 
 # The controller owns every deadline, and a rank at a debugger's prompt keeps its peers waiting.
 PATIENCE = timedelta(days=1)
@@ -83,7 +105,7 @@ class _Master:
 
     def _serve(self) -> None:
         try:
-            listener = ports.listen_on(self.spec.address, self.port)
+            listener = channel.listen_on(self.spec.address, self.port)
         except OSError:
             # It is served already, by a rank or by a script.
             return
@@ -97,8 +119,8 @@ _masters: list[_Master] = []
 def provide(spec: RankSpec, listener: int) -> None:
     """From now on, bare initialisations use the world's store."""
     if not _masters and spec.checks != "off":
-        private_torch.intercept_rendezvous(lambda port, size: _masters[-1].store_at(port, size))
-        of_start_up.watch_tcp_stores(lambda port: _masters[-1].before_store(port))
+        intercept_rendezvous(lambda port, size: _masters[-1].store_at(port, size))
+        watch_tcp_stores(lambda port: _masters[-1].before_store(port))
     if not _masters or _masters[-1].spec is not spec:
         _masters.append(_Master(spec, listener))
 
@@ -115,3 +137,31 @@ def variables() -> dict[str, str]:
 def is_served() -> bool:
     """If so, the port is no longer free for a script, and the store holds a test's keys."""
     return any(master.server is not None for master in _masters)
+
+
+def watch_tcp_stores(observer: Callable[[object], None]) -> None:
+    """Call `observer(port)` before each `TCPStore` is made."""
+    from torch.distributed import TCPStore
+
+    construct = TCPStore.__init__
+
+    @functools.wraps(construct)
+    def observed(store: Any, *arguments: Any, **keywords: Any) -> None:
+        __tracebackhide__ = True
+        observer(arguments[1] if len(arguments) > 1 else keywords.get("port"))
+        construct(store, *arguments, **keywords)
+
+    TCPStore.__init__ = observed  # type: ignore[method-assign, assignment]
+
+
+class Reservation:
+    """A port that the kernel gives only to a server that asks for it by number.
+
+    It is held by a connection whose listener has closed, as when a server restarts.
+    """
+
+    def __init__(self, address: str) -> None:
+        with listen_on(address) as listener:
+            self.port: int = listener.getsockname()[1]
+            for end in socket.create_connection((LOOPBACK, self.port)), listener.accept()[0]:
+                weakref.finalize(self, end.close)

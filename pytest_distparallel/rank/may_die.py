@@ -12,7 +12,7 @@ import pytest
 from pytest_distparallel.comms.describe import describe_group
 from pytest_distparallel.comms.ledger import Ledger
 from pytest_distparallel.comms.recovery import break_off_waits
-from pytest_distparallel.compat import of_exits, private_pytest, private_python, private_torch
+from pytest_distparallel.compat import interception, private_pytest, private_python, private_torch
 from pytest_distparallel.protocol import lanes
 from pytest_distparallel.rank.errors import chain_of, leaves
 from pytest_distparallel.rank.report import Reporter
@@ -47,7 +47,7 @@ class ExitForReal:
         def last_words(status: int) -> None:
             self._report_failure(item, sys.exc_info()[1], traceback.walk_stack(None))
 
-        with of_exits.before_sudden_exit(last_words):
+        with interception.before_sudden_exit(last_words):
             return (yield)
 
     @pytest.hookimpl(wrapper=True, tryfirst=True)

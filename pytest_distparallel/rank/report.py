@@ -5,16 +5,23 @@ from __future__ import annotations
 import contextlib
 import sys
 import warnings
-from collections.abc import Generator
+from collections.abc import Callable, Generator
+from functools import partial
 from pathlib import Path
+from types import SimpleNamespace
 from typing import Any
 
 import pytest
+from _pytest import junitxml
+from _pytest.junitxml import xml_key
 
 from pytest_distparallel.comms.ledger import Ledger
 from pytest_distparallel.compat import private_pytest
+from pytest_distparallel.compat.private_pytest import remove_hooks
 from pytest_distparallel.outcomes import UNSUPPORTED_PREFIX
+from pytest_distparallel.protocol import messages as m
 from pytest_distparallel.protocol.calls import Operation
+from pytest_distparallel.protocol.codec import exact_or_text, text_of, with_text_for_the_rest
 from pytest_distparallel.protocol.messages import (
     OUTPUT_LIMIT,
     Expectation,
@@ -23,7 +30,6 @@ from pytest_distparallel.protocol.messages import (
     Raised,
     Warned,
 )
-from pytest_distparallel.protocol.values import exact_or_text, text_of, with_text_for_the_rest
 from pytest_distparallel.rank.errors import assertion_behind, leaves
 from pytest_distparallel.rank.interrupts import CutShort
 from pytest_distparallel.rank.link import Link
@@ -214,3 +220,42 @@ def _cut(text: str) -> str:
         return text
     half, excess = OUTPUT_LIMIT // 2, len(text) - OUTPUT_LIMIT
     return f"{text[:half]}\n... {excess:,} characters cut ...\n{text[-half:]}"
+
+
+class SessionState:
+    def __init__(self, session: pytest.Session, link: Link) -> None:
+        self._session, self._link = session, link
+        self._told = m.StopRequest(None, None)
+        divert_records(session.config, self._record)
+
+    def _record(self, test: str | None, name: object, value: object) -> None:
+        self._link.send(m.JUnitRecord(test, text_of(name), text_of(value)))
+
+    def tell_changes(self) -> None:
+        session = self._session
+        reasons = (
+            text_of(why) if why else None for why in (session.shouldfail, session.shouldstop)
+        )
+        if (request := m.StopRequest(*reasons)) != self._told:
+            self._told = request
+            self._link.send(request)
+
+
+def divert_records(config: pytest.Config, to: Callable[[str | None, object, object], None]) -> None:
+    """`record_testsuite_property` and `record_xml_attribute` then call `to(test, name, value)`."""
+
+    def add_global_property(name: object, value: object) -> None:
+        __tracebackhide__ = True
+        if not isinstance(name, str):
+            raise TypeError(f"name parameter needs to be a string, but {type(name).__name__} given")
+        to(None, name, value)
+
+    stand_in: Any = SimpleNamespace(
+        # The fixtures warn of any other, and this process may not know whether there is a file.
+        family=getattr(config.stash.get(xml_key, None), "family", "legacy"),
+        add_global_property=add_global_property,
+        node_reporter=lambda test: SimpleNamespace(add_attribute=partial(to, str(test))),
+    )
+    config.stash[xml_key] = stand_in
+    # It would take the stand-in for its own.
+    remove_hooks(config, lambda hook, plugin: hook == "pytest_unconfigure" and plugin is junitxml)

@@ -2,23 +2,26 @@
 
 from __future__ import annotations
 
-from collections.abc import Generator
+from collections.abc import Callable, Generator, Sequence
+from dataclasses import dataclass, field
 from typing import Any
 
 import pytest
+from torch.compiler import is_compiling
+from torch.distributed.device_mesh import DeviceMesh
 
 from pytest_distparallel.comms.threads import active_threads
-from pytest_distparallel.compat import (
-    name_check,
-    of_dtensor,
-    private_python,
-    private_torch,
-    relied_on,
-)
+from pytest_distparallel.compat import interception, name_check, private_python, private_torch
+from pytest_distparallel.compat.originals import functools, sys, threading
 from pytest_distparallel.compat.torch_originals import dist, torch
-from pytest_distparallel.rank.baseline import Baseline, changes_between, read_state
-from pytest_distparallel.rank.import_effects import ImportEffects
-from pytest_distparallel.rank.switches import all_switches
+from pytest_distparallel.rank.switches import (
+    Baseline,
+    State,
+    Switch,
+    all_switches,
+    changes_between,
+    read_state,
+)
 
 # Groups are never destroyed, as meshes cache them. Each costs descriptors and threads.
 _MAX_LEAKED_GROUPS = 32
@@ -37,11 +40,11 @@ class Reset:
         self._group_seeds = private_torch.group_name_seeds()
         self._leaked_groups = 0
         self._made_mesh = False
-        self._knows_dtensor = not name_check.problems(relied_on.DTENSOR)
+        self._knows_dtensor = not name_check.problems(name_check.DTENSOR)
         may_patch &= self._knows_dtensor
-        self._masks = of_dtensor.EmbeddingMasks() if may_patch else None
+        self._masks = EmbeddingMasks() if may_patch else None
         if may_patch:
-            of_dtensor.watch_new_meshes(self._before_new_mesh)
+            watch_new_meshes(self._before_new_mesh)
 
     @pytest.hookimpl(wrapper=True)
     def pytest_fixture_setup(
@@ -72,14 +75,14 @@ class Reset:
             return "a batch of calls was left open"
         if set(active_threads()) - self._known_threads - self._imports.threads:
             return "a thread is still running"
-        if not self._knows_dtensor and of_dtensor.is_loaded():
+        if not self._knows_dtensor and private_torch.is_dtensor_loaded():
             return "DTensor's caches cannot be cleared on this torch"
         made_group = self._group_seeds != private_torch.group_name_seeds()
         has_masks = self._masks is not None and self._masks.any_left_over()
         if has_masks or self._made_mesh or made_group:
             self._made_mesh, self._group_seeds = False, private_torch.group_name_seeds()
             self._clear_sharding_caches()
-        of_dtensor.forget_sharded_rng()
+        private_torch.forget_sharded_rng()
         if private_torch.has_compiled():
             torch.compiler.reset()
         self._imports.drop_those_of_removed_modules()
@@ -100,7 +103,7 @@ class Reset:
             self._clear_sharding_caches()
 
     def _clear_sharding_caches(self) -> None:
-        caches = list(of_dtensor.sharding_caches())
+        caches = list(private_torch.sharding_caches())
 
         def clear_all() -> None:
             for clear in caches:
@@ -110,3 +113,110 @@ class Reset:
         # Each thread has caches of its own.
         if caches and self._device.type != "cpu":
             private_torch.run_on_backward_thread(self._device, clear_all)
+
+
+def watch_new_meshes(observer: Callable[[], None]) -> None:
+    """Call a function before each mesh is made, unless that is a slice of another."""
+    initialise = DeviceMesh.__init__
+
+    @functools.wraps(initialise)
+    def watched(mesh: DeviceMesh, /, *arguments: Any, **keywords: Any) -> None:
+        __tracebackhide__ = True
+        if keywords.get("_init_backend", True):
+            observer()
+        initialise(mesh, *arguments, **keywords)
+
+    DeviceMesh.__init__ = watched  # type: ignore[method-assign,assignment]
+
+
+class EmbeddingMasks:
+    """DTensor's cached shardings hold a sharded embedding's mask until its output is reduced."""
+
+    def __init__(self) -> None:
+        self._used: dict[int, Any] | None = None
+        # There, shardings with different masks are equal, so a cache gives one for the other.
+        self._are_mixed_up = torch.__version__ < "2.11"
+        self.any_left_over()
+
+    def any_left_over(self) -> bool:
+        """Whether the caches may hold a mask that was made since the last call."""
+        if self._are_mixed_up:
+            return True
+        module: Any = sys.modules.get("torch.distributed.tensor._ops._mask_buffer")
+        if module is None or self._used is None:
+            if module is not None:
+                self._watch(module.MaskBuffer)
+            # Not watched so far.
+            return True
+        left_over = any(buffer.refcount for buffer in self._used.values())
+        self._used.clear()
+        return left_over
+
+    def _watch(self, buffer_class: Any) -> None:
+        self._used = used = {}
+        materialize = buffer_class.materialize_mask
+
+        def materialize_mask(buffer: Any, *arguments: Any, **keywords: Any) -> Any:
+            if not is_compiling():
+                used[id(buffer)] = buffer
+            return materialize(buffer, *arguments, **keywords)
+
+        buffer_class.materialize_mask = materialize_mask
+
+
+@dataclass(eq=False)
+class _Import:
+    """One import, with all those that it leads to."""
+
+    switches: Sequence[Switch]
+    state_before: State
+    threads_before: set[threading.Thread]
+    modules: list[str] = field(default_factory=list)
+    depth: int = 0
+
+
+class ImportEffects:
+    def __init__(self, baseline: Baseline, switches: Sequence[Switch]) -> None:
+        self._baseline, self._switches = baseline, switches
+        self._main = threading.get_ident()
+        self._under_way: dict[int, _Import] = {}
+        self._kept: list[_Import] = []
+        # Those that imports have started.
+        self.threads: set[threading.Thread] = set()
+        private_torch.hide_from_compiler(ImportEffects._begin)
+        private_torch.hide_from_compiler(ImportEffects._end)
+        interception.watch_imports(self._begin, self._end)
+
+    def drop_those_of_removed_modules(self) -> None:
+        """Also of imports that failed. The next import of such a module runs it again."""
+        for kept in list(self._kept):
+            if not any(module in sys.modules for module in kept.modules):
+                self._kept.remove(kept)
+                self._baseline.drop(kept)
+
+    def _begin(self, module: str) -> None:
+        thread = threading.get_ident()
+        if thread not in self._under_way:
+            # On another thread, many switches are that thread's own, and some would start a device.
+            switches = self._switches if thread == self._main else []
+            before = read_state(switches), private_python.listed_threads()
+            self._under_way[thread] = _Import(switches, *before)
+        self._under_way[thread].modules.append(module)
+        self._under_way[thread].depth += 1
+
+    def _end(self) -> None:
+        thread = threading.get_ident()
+        done = self._under_way[thread]
+        done.depth -= 1
+        if done.depth:
+            return
+        del self._under_way[thread]
+        self.threads |= private_python.listed_threads() - done.threads_before
+        before = done.state_before
+        changes = changes_between(before, read_state(done.switches))
+        # What the test had changed already is still the test's, or its value would leak.
+        usual = self._baseline.state
+        changes = {name: changes[name] for name in changes if before.get(name) == usual.get(name)}
+        if changes:
+            self._kept.append(done)
+            self._baseline.keep(done, changes)

@@ -11,8 +11,8 @@ from typing import Any, Literal
 import numpy.random
 
 from pytest_distparallel.comms.device_calls import aimed_at
-from pytest_distparallel.compat.of_collection import entropy_of
 from pytest_distparallel.compat.originals import copy_of
+from pytest_distparallel.compat.private_python import entropy_of
 from pytest_distparallel.compat.torch_originals import torch
 
 PYTHON, NUMPY, TORCH, DEVICE = "random", "numpy", "torch", "the device"

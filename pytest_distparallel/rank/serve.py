@@ -18,25 +18,23 @@ from pytest_distparallel.comms.intercept import Tracker
 from pytest_distparallel.comms.journal import Journal
 from pytest_distparallel.comms.ledger import Ledger
 from pytest_distparallel.comms.probe import FINISHED, STOPPING, Responder
-from pytest_distparallel.comms.roll_call import roll_call
+from pytest_distparallel.comms.recovery import roll_call
 from pytest_distparallel.compat import private_pytest, private_torch
 from pytest_distparallel.compat.originals import functools, gc, time
-from pytest_distparallel.integrations import expecttest, hypothesis, plugins, session_end
+from pytest_distparallel.integrations import benchmark, expecttest, hypothesis, plugins, session_end
 from pytest_distparallel.integrations.bookkeepers import leave_books_to_controller
 from pytest_distparallel.protocol import messages as m
 from pytest_distparallel.protocol.keys import key_of
 from pytest_distparallel.protocol.specs import RankSpec
-from pytest_distparallel.rank import PLUGIN_NAME, frameworks, join, live_output
+from pytest_distparallel.rank import PLUGIN_NAME, frameworks, join, terminal
 from pytest_distparallel.rank.errors import assertion_behind, format_error, start_failure
-from pytest_distparallel.rank.interrupts import Interruptible, skipped_by, tearing_down
+from pytest_distparallel.rank.interrupts import Interruptible, Teardowns, skipped_by, tearing_down
 from pytest_distparallel.rank.jobs import Worker, take_job
 from pytest_distparallel.rank.may_die import ExitForReal, leave_bereaved_groups
-from pytest_distparallel.rank.report import Reporter, leave_reporting_to_controller
+from pytest_distparallel.rank.report import Reporter, SessionState, leave_reporting_to_controller
 from pytest_distparallel.rank.reset import Reset
 from pytest_distparallel.rank.seeding import Seeding
-from pytest_distparallel.rank.session_state import SessionState
 from pytest_distparallel.rank.shutdown import Shutdown
-from pytest_distparallel.rank.teardowns import Teardowns
 from pytest_distparallel.rank.terminal import welcome_debuggers
 from pytest_distparallel.rank.tmp_paths import SharedFolders
 from pytest_distparallel.tools import record
@@ -92,7 +90,7 @@ class Rank:
         self._session_state = SessionState(session, link)
         leave_reporting_to_controller(config, Path(spec.basetemp))
         leave_books_to_controller(config, spec.bookkeepers)
-        self._logs = live_output.forward(config, link, spec.logs, lambda: self._responder.phase)
+        self._logs = terminal.forward(config, link, spec.logs, lambda: self._responder.phase)
         welcome_debuggers(link)
         self._frameworks = frameworks.bring_into_world(spec)
         self.world = join.bind_device(spec)
@@ -122,7 +120,7 @@ class Rank:
         self._may_die = spec.may_die
         examples = hypothesis.SameExamples(spec.seed)
         exits = ExitForReal(shutdown, self._reporter) if spec.rank in spec.may_die else None
-        refusals = plugins.LateRefusals()
+        refusals = benchmark.LateRefusals()
         resets = self._reset, seeding.streams
         for plugin in (*resets, self._reporter, teardowns, examples, exits, refusals):
             if plugin is not None:

@@ -10,13 +10,16 @@ import contextlib
 import io
 import multiprocessing
 import shutil
+import sys as real_sys
+import tempfile
+import threading as real_threading
 import traceback
 import weakref
 from collections.abc import Callable, Iterator, Sequence
 from types import FunctionType, GeneratorType, ModuleType
 from typing import Any, NoReturn
 
-from pytest_distparallel.compat import of_collection, of_shutdown, private_python
+from pytest_distparallel.compat import interception, private_python
 from pytest_distparallel.compat.originals import gc, os, sys, threading
 from pytest_distparallel.protocol import messages as m
 from pytest_distparallel.protocol.stacks import is_users
@@ -34,7 +37,7 @@ class Inheritance:
 
     def __init__(self, handlers: Sequence[Handler]) -> None:
         """`handlers` are those that libraries have registered for themselves."""
-        handlers = [each for each in handlers if not of_shutdown.is_standard_handler(each[0])]
+        handlers = [each for each in handlers if not is_standard_handler(each[0])]
         self._removers = [each for each in handlers if _removes_files(each[0])]
         self._shared = [each for each in handlers if not _removes_files(each[0])]
         # Held, so that no rank drops the last reference to one.
@@ -48,13 +51,13 @@ class Inheritance:
 
     def hand_down(self) -> None:
         """Leave the exit handlers that each rank is to run."""
-        of_shutdown.restart_exit_handlers()
+        private_python.restart_exit_handlers()
         for function, arguments, keywords in self._shared:
             atexit.register(function, *arguments, **keywords)
 
     def clear_up(self) -> None:
         """As a fork server ends."""
-        due: list[Handler] = [(each, (), {}) for each in of_shutdown.finalizers() if each.atexit]
+        due: list[Handler] = [(each, (), {}) for each in private_python.finalizers() if each.atexit]
         for function, arguments, keywords in reversed([*self._removers, *due]):
             with contextlib.suppress(Exception):
                 function(*arguments, **keywords)
@@ -72,11 +75,11 @@ class Shutdown:
         self._is_sudden = False
         self.files_from_import: Sequence[str] = ()
         self._has_native_handler = False
-        of_collection.watch_symbols(of_collection.NATIVE_REGISTRATIONS, self._note_native_handler)
+        interception.watch_symbols(interception.NATIVE_REGISTRATIONS, self._note_native_handler)
         gc.freeze()
 
     def inherit(self, inheritance: Inheritance) -> None:
-        self._inheritance, self._inherited_finalizers = inheritance, of_shutdown.finalizers()
+        self._inheritance, self._inherited_finalizers = inheritance, private_python.finalizers()
         self.unconfigure = None
         gc.freeze()
 
@@ -108,20 +111,20 @@ class Shutdown:
         names = sorted(f'"{thread.name}"' for thread in others if not thread.daemon)
         if names and not self._is_sudden:
             self.link.send(m.Closing(f"the thread{'s' * (len(names) > 1)} {', '.join(names)}"))
-            of_shutdown.join_threads()
+            private_python.join_threads()
 
     def run_exit_handlers(self) -> None:
         if self._is_sudden:
             return
         self.join_threads()
         private_python.restart_warning_filters()
-        of_shutdown.report_late_errors_to(self._warn)
+        report_late_errors_to(self._warn)
         for finalizer in self._inherited_finalizers:
             finalizer.detach()
         children = [f'"{c.name}"' for c in multiprocessing.active_children() if not c.daemon]
         what = f"the child process {', '.join(sorted(children))}" if children else "exit handlers"
         self.link.send(m.Closing(what))
-        of_shutdown.run_exit_handlers()
+        private_python.run_exit_handlers()
 
     def run(self, status: int = 0, let_go: Callable[[bool], bool] = lambda _: False) -> NoReturn:
         """`let_go` is told whether native destructors are due, and says whether they may run."""
@@ -140,8 +143,8 @@ class Shutdown:
             status = 1
         self.link.flush_output()
         if is_thorough:
-            of_shutdown.finalise_everything(status)
-        of_shutdown.flush_native_files()
+            private_python.finalise_everything(status)
+        private_python.flush_native_files()
         private_python.exit_at_once(status)
 
     def _note_native_handler(self, _caller: object) -> None:
@@ -163,12 +166,12 @@ class Shutdown:
         # Finalizers may still print.
         due.sort(key=_writes_to_a_standard_stream)
         del objects
-        of_shutdown.finalise(due)
+        private_python.finalise(due)
         del due
         if self._inheritance:
             self._inheritance.flush()
         for module in reversed(user_code.suite_modules()):
-            of_shutdown.empty(module)
+            empty(module)
         gc.collect()
 
     def _warn(self, unraisable: Any) -> None:
@@ -179,12 +182,12 @@ class Shutdown:
 
 
 def _removes_files(function: object) -> bool:
-    return function in _REMOVERS or of_shutdown.removes_a_temporary_folder(function)
+    return function in _REMOVERS or removes_a_temporary_folder(function)
 
 
 def _with_finalizers(objects: Sequence[Any]) -> list[Any]:
     kinds = {id(kind): kind for kind in map(type, objects)}
-    wanted = {key for key, kind in kinds.items() if of_collection.finalizer_of(kind)}
+    wanted = {key for key, kind in kinds.items() if private_python.finalizer_of(kind)}
     return [each for each in objects if id(type(each)) in wanted and not _is_pytests(each)]
 
 
@@ -218,3 +221,24 @@ def _outermost_first(due: Sequence[object], among: Sequence[object]) -> list[obj
         elif id(done := stack.pop()[0]) in wanted:
             finished.append(done)
     return finished[::-1]
+
+
+def is_standard_handler(function: object) -> bool:
+    modules = ("logging", "multiprocessing.util", "weakref")
+    return isinstance(function, weakref.finalize) or getattr(function, "__module__", "") in modules
+
+
+def removes_a_temporary_folder(function: object) -> bool:
+    return isinstance(getattr(function, "__self__", None), tempfile.TemporaryDirectory)
+
+
+def empty(module: ModuleType) -> None:
+    """As Python does last of all, so that native objects among its globals are destroyed."""
+    names: Any = private_python.namespace_of(module)
+    for name in reversed([name for name in names if name != "__builtins__"]):
+        names[name] = None
+
+
+def report_late_errors_to(hook: Callable[[Any], None]) -> None:
+    """Those of exit handlers and finalizers. Python would have stopped the daemon threads."""
+    real_sys.unraisablehook, real_threading.excepthook = hook, lambda _: None

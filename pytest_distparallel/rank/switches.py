@@ -2,23 +2,17 @@
 
 from __future__ import annotations
 
-import random
 import sys
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from dataclasses import dataclass
 from typing import Any
 
-import numpy.random
-
 from pytest_distparallel import devices
 from pytest_distparallel.comms.device_calls import aimed_at
-from pytest_distparallel.compat import of_accelerate, private_torch
-from pytest_distparallel.compat.originals import copy_of, ctypes, functools, os
+from pytest_distparallel.compat import of_accelerate, private_python, private_torch
+from pytest_distparallel.compat.originals import functools, os
 from pytest_distparallel.compat.torch_originals import dist, torch
-from pytest_distparallel.rank import master_port, seeds
-
-# 624 words and a position.
-_MERSENNE_STATE_BYTES = 625 * 4
+from pytest_distparallel.rank import master_port
 
 
 @dataclass(frozen=True)
@@ -95,39 +89,76 @@ def _backend_switches() -> Iterator[Switch]:
         yield Switch(f"{kernel} attention", read, write)
 
 
-def random_switches(device: torch.device) -> dict[str, Switch]:
-    numpy_random = copy_of(numpy.random, "mtrand")
+_UNREADABLE = object()
 
-    def generator(name: str, read: Callable[[], Any], write: Callable[[Any], None]) -> Switch:
-        return Switch(
-            name,
-            lambda: read().numpy().tobytes(),
-            lambda state: write(torch.frombuffer(bytearray(state), dtype=torch.uint8)),
-        )
+# Switches by their name, and environment variables by theirs in bytes. None stands for unset.
+State = dict[Any, Any]
 
-    @functools.lru_cache(maxsize=1)
-    def numpy_state_for(_memory: bytes) -> tuple[Any, ...]:
-        state: Any = numpy_random.get_state()
-        return state[0], state[1].tobytes(), *state[2:]
 
-    def read_numpy() -> tuple[Any, ...]:
-        # get_state() takes longer than all the other switches together, so look for a change first.
-        source: Any = numpy_random.mtrand.get_bit_generator()
-        is_default = isinstance(source, numpy_random.MT19937)
-        size = _MERSENNE_STATE_BYTES if is_default else 0
-        return numpy_state_for(ctypes.string_at(source.ctypes.state_address, size))
+def read_state(switches: Iterable[Switch]) -> State:
+    state: State = private_python.variables()
+    state.pop(b"PYTEST_CURRENT_TEST", None)
+    for switch in switches:
+        state[switch.name] = value_of(switch.read)
+    return state
 
-    def write_numpy(state: tuple[Any, ...]) -> None:
-        kind, keys, position, has_gauss, gauss = state
-        words = numpy.ndarray(len(keys) // 4, numpy.uint32, keys)
-        numpy_random.set_state((kind, words, position, has_gauss, gauss))
 
-    switches = {
-        seeds.PYTHON: Switch("Python's random state", random.getstate, random.setstate),
-        seeds.NUMPY: Switch("numpy's random state", read_numpy, write_numpy),
-        seeds.TORCH: generator("torch's random state", torch.get_rng_state, torch.set_rng_state),
-    }
-    if hasattr(module := torch.get_device_module(device), "set_rng_state"):
-        read = aimed_at(device, "get_rng_state")
-        switches[seeds.DEVICE] = generator("the device's random state", read, module.set_rng_state)
-    return switches
+def changes_between(before: State, after: State) -> State:
+    if before == after:
+        return {}
+    names = before.keys() | after.keys()
+    return {name: after.get(name) for name in names if before.get(name) != after.get(name)}
+
+
+class Baseline:
+    """The state that the rank began with, as changed by what outlasts a test."""
+
+    def __init__(self, switches: Sequence[Switch]) -> None:
+        self._switches = switches
+        self._initial = self.state = read_state(switches)
+        self._kept: dict[object, State] = {}
+
+    def keep(self, owner: object, changes: State) -> None:
+        """Let these changes stay until their owner is dropped."""
+        if changes:
+            self._kept[owner] = changes
+            self._update()
+
+    def drop(self, owner: object) -> None:
+        if self._kept.pop(owner, None):
+            self._update()
+
+    def _update(self) -> None:
+        state = dict(self._initial)
+        for changes in list(self._kept.values()):
+            state.update(changes)
+        self.state = state
+
+    def restore(self) -> str | None:
+        """Go back to it, or say what cannot be put back."""
+        wanted = self.state
+        differences = changes_between(read_state(self._switches), wanted)
+        if not differences:
+            return None
+        for name, value in differences.items():
+            if isinstance(name, bytes):
+                private_python.set_variable(name, value)
+        return write_switches([(switch, wanted[switch.name]) for switch in self._switches])
+
+
+def write_switches(wanted: Sequence[tuple[Switch, object]]) -> str | None:
+    """Give each its value, or say which cannot have it."""
+    # Each is read again, since writing one can change another.
+    for switch, value in wanted:
+        if switch.write and value_of(switch.read) != value:
+            value_of(switch.write, value)
+    stuck = (switch.name for switch, value in wanted if value_of(switch.read) != value)
+    return next((f"{name} cannot be put back" for name in stuck), None)
+
+
+def value_of(function: Callable[..., object], *arguments: object) -> object:
+    try:
+        return function(*arguments)
+    except Exception:
+        # torch refuses some precision flags once the old and the new kind are mixed.
+        return _UNREADABLE

@@ -2,11 +2,19 @@
 
 from __future__ import annotations
 
+import cmd
 import contextlib
-from collections.abc import Iterator
+import io
+import sys
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import AbstractContextManager
+from typing import Any
 
-from pytest_distparallel.compat import of_debuggers
-from pytest_distparallel.protocol.messages import Paused
+import pytest
+
+from pytest_distparallel.compat import interception, private_logs, private_pytest
+from pytest_distparallel.compat.originals import functools
+from pytest_distparallel.protocol.messages import Logged, Paused, Shown
 from pytest_distparallel.rank.link import Link
 
 # The IDE may be holding another thread just as that one sends.
@@ -26,5 +34,85 @@ def welcome_debuggers(link: Link) -> None:
         finally:
             tell(-1)
 
-    of_debuggers.answer_reopened_prompts(link.stdin)
-    of_debuggers.around_ide_pauses(paused)
+    answer_reopened_prompts(link.stdin)
+    around_ide_pauses(paused)
+
+
+def answer_reopened_prompts(stdin: io.TextIOBase) -> None:
+    """torch's debugger, like many for child processes, reads /dev/stdin, which is empty here."""
+    loop = cmd.Cmd.cmdloop
+
+    @functools.wraps(loop)
+    def cmdloop(self: cmd.Cmd, *arguments: Any, **keywords: Any) -> None:
+        before = sys.stdin
+        if getattr(before, "name", None) in ("/dev/stdin", 0):
+            sys.stdin = stdin
+        try:
+            loop(self, *arguments, **keywords)
+        finally:
+            sys.stdin = before
+
+    cmd.Cmd.cmdloop = cmdloop  # type: ignore[method-assign]
+
+
+def around_ide_pauses(context: Callable[[], AbstractContextManager[None]]) -> None:
+    """Enter `context()` while pydevd, which is behind debugpy and PyCharm, holds a thread."""
+    patched: list[object] = []
+
+    def patch() -> None:
+        debugger = getattr(sys.modules.get("pydevd"), "PyDB", None)
+        if debugger is None or debugger in patched:
+            return
+        patched.append(debugger)
+        for name in ("do_wait_suspend", "block_until_configuration_done"):
+            if hasattr(debugger, name):
+                setattr(debugger, name, _within(context, getattr(debugger, name)))
+
+    patch()
+    if not patched:
+        # A test may call `debugpy.listen()` itself.
+        interception.watch_imports(lambda _: None, patch)
+
+
+def _within(
+    context: Callable[[], AbstractContextManager[None]], function: Callable[..., Any]
+) -> Callable[..., Any]:
+    @functools.wraps(function)
+    def wrapped(*arguments: Any, **keywords: Any) -> Any:
+        with context():
+            return function(*arguments, **keywords)
+
+    return wrapped
+
+
+def forward(
+    config: pytest.Config, link: Link, logs: Sequence[str], phase: Callable[[], str]
+) -> contextlib.ExitStack:
+    """Until the result is closed."""
+
+    def send(log: str, text: str) -> bool:
+        # A child that the test has forked must keep off the rank's channel.
+        if not link.is_in_child:
+            link.send(Logged(log, phase(), text))
+        return not link.is_in_child
+
+    stack = contextlib.ExitStack()
+    for log in logs:
+        stack.enter_context(private_logs.divert_log(config, log, functools.partial(send, log)))
+    if config.getoption("setupshow", False):
+        private_pytest.redirect_terminal(config, _Terminal(link))
+    return stack
+
+
+class _Terminal(io.StringIO):
+    """pytest begins each line of --setup-show with a newline, and ends it with a flush."""
+
+    def __init__(self, link: Link) -> None:
+        super().__init__()
+        self._link = link
+
+    def flush(self) -> None:
+        if text := self.getvalue().strip("\n"):
+            self._link.send(Shown(text))
+        self.seek(0)
+        self.truncate()

@@ -8,7 +8,7 @@ import sys
 from fnmatch import fnmatch
 from types import ModuleType
 
-from pytest_distparallel.compat.of_collection import namespace_of
+from pytest_distparallel.compat.private_python import namespace_of
 from pytest_distparallel.devices import VENDORS_PACKAGES
 from pytest_distparallel.protocol import lifetime
 from pytest_distparallel.protocol.stacks import is_users

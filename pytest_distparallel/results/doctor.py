@@ -12,7 +12,7 @@ from collections.abc import Generator, Iterator, Sequence
 import pytest
 
 from pytest_distparallel import devices
-from pytest_distparallel.compat import name_check, relied_on
+from pytest_distparallel.compat import name_check
 from pytest_distparallel.devices import Device, Survey
 from pytest_distparallel.options import Settings
 from pytest_distparallel.outcomes import Environment, RunFacts
@@ -126,7 +126,7 @@ def _show_private_names() -> None:
     if "torch" not in sys.modules:
         return
     print("\nPrivate names that the plugin relies on")
-    for feature in relied_on.FEATURES:
+    for feature in name_check.FEATURES:
         names, problems = name_check.needed_names(feature), name_check.problems(feature)
         found = f"{len(names) - len(problems)} of {len(names)} found"
         listed = " ".join(name.path for name in names)

@@ -5,6 +5,7 @@ from __future__ import annotations
 import difflib
 import fnmatch
 import re
+import sys
 import unicodedata
 from collections import defaultdict
 from collections.abc import Callable, Iterable, Mapping
@@ -16,8 +17,9 @@ from packaging.specifiers import InvalidSpecifier, SpecifierSet
 from packaging.version import Version
 
 from pytest_distparallel.outcomes import Environment
-from pytest_distparallel.results import toml_file
-from pytest_distparallel.results.files import FileError
+from pytest_distparallel.results import files
+from pytest_distparallel.results.files import FileError, read_text
+from pytest_distparallel.results.report import Outcome, Report, Result
 
 TABLE = "known_failure"
 _WILDCARD = re.compile(r"(?<!\\)[*?]")
@@ -101,7 +103,7 @@ def release_of(torch_version: str) -> str:
 
 
 def load(path: Path) -> list[KnownFailure]:
-    document = toml_file.parse(path)
+    document = parse(path)
     tables = document.pop(TABLE, [])
     if document:
         raise FileError(
@@ -204,3 +206,103 @@ _FIELDS: dict[str, tuple[Callable[[object], Any], str]] = {
     "torch": (_range, 'a version range such as "<2.9" or "==2.13.*"'),
     "world_size": (_sizes, 'a positive integer, a list of them, or a range such as ">=2"'),
 }
+
+
+if sys.version_info >= (3, 11):
+    import tomllib
+else:
+    import tomli as tomllib
+
+# Each form matches even if it is never closed, so that no text is searched twice.
+_STRING_OR_COMMENT = re.compile(
+    "|".join(
+        [
+            r'""".*?(?:"{3,5}|\Z)',
+            r"'''.*?(?:'{3,5}|\Z)",
+            r'"[^"\n]*"?',
+            r"'[^'\n]*'?",
+            r"#[^\n]*",
+        ]
+    ),
+    re.DOTALL,
+)
+# The parser's time and memory grow with the square of a dotted key's length.
+_DEEP_KEY = re.compile(rf"\.(?:[\w \t-]+\.){{{files.DEPTH - 1}}}")
+_LONG_WORD = re.compile(rf"\b\w{{{files.DIGITS + 1}}}")
+
+
+def parse(path: Path) -> dict[str, Any]:
+    # Text copied from a web page has no-break spaces, which TOML does not take for spaces.
+    text = read_text(path, files.KNOWN_FAILURES_BYTES).replace("\N{NO-BREAK SPACE}", " ")
+    syntax = _without_strings_and_comments(text)
+    if _DEEP_KEY.search(syntax):
+        raise FileError(f"{path} {files.TOO_DEEP}")
+    if _LONG_WORD.search(syntax):
+        raise FileError(
+            f"{path} has a number or key that is too long: the limit is {files.DIGITS} characters"
+        )
+    try:
+        document = tomllib.loads(text)
+    except tomllib.TOMLDecodeError as error:
+        raise FileError(f"{path} is not valid TOML: {error!s:.300}") from None
+    except RecursionError:
+        raise FileError(f"{path} {files.TOO_DEEP}") from None
+    if files.is_too_deep(document):
+        raise FileError(f"{path} {files.TOO_DEEP}")
+    return document
+
+
+def _without_strings_and_comments(text: str) -> str:
+    """Each becomes a dash, which can be part of a key as a string can."""
+    unescaped = text.replace("\\\\", "-").replace('\\"', "-")
+    return _STRING_OR_COMMENT.sub("-", unescaped)
+
+
+_HEADER = "# Written by `distparallel baseline`. Replace each reason with the cause you find.\n"
+
+
+def baseline(report: Report, keep_known: bool = False) -> str:
+    """With `keep_known`, the failures that were already expected get entries too."""
+    entries = [
+        _entry_text(test, report)
+        for test in report.tests
+        if is_markable(test)
+        and (test.outcome.is_failure or (keep_known and test.outcome is Outcome.KNOWN_FAILURE))
+    ]
+    text = "\n".join([_HEADER, *entries])
+    if len(text.encode()) > files.KNOWN_FAILURES_BYTES:
+        too_large = files.too_large(files.KNOWN_FAILURES_BYTES)
+        raise FileError(
+            f"a baseline of {len(entries):,} tests {too_large}. "
+            "Write entries for whole files or folders instead."
+        )
+    return text
+
+
+def is_markable(test: Result) -> bool:
+    """False for a file that could not be collected, whose error no marker can excuse."""
+    return "::" in test.id
+
+
+def _entry_text(test: Result, report: Report) -> str:
+    was_skipped = test.outcome is Outcome.KNOWN_FAILURE and not test.details and not test.fault
+    # An expected hang that cannot be proved would cost the whole timeout in every run.
+    skip = was_skipped or (test.has_hung and not test.is_deadlock)
+    how = "" if test.outcome is Outcome.KNOWN_FAILURE else test.outcome.label
+    fields = {
+        "test": _quoted(escape(test.id)),
+        "outcome": _quoted("skip" if skip else "fail"),
+        "reason": _quoted(": ".join(filter(None, [how, test.message])) or test.outcome.label),
+    }
+    if report.environment is not None and test.world_size is not None:
+        fields["device"] = _quoted(report.environment.device)
+        fields["backend"] = _quoted(report.environment.backend)
+        fields["world_size"] = str(test.world_size)
+    return "".join([f"[[{TABLE}]]\n", *(f"{key} = {value}\n" for key, value in fields.items())])
+
+
+def _quoted(text: str) -> str:
+    text = text.encode("utf-8", "replace").decode()  # TOML cannot hold a lone surrogate.
+    text = re.sub(r'["\\]', r"\\\g<0>", text)
+    # A no-break space would be read back as a space.
+    return '"' + re.sub(r"[\x00-\x1f\x7f\xa0]", lambda c: f"\\u{ord(c[0]):04x}", text) + '"'

@@ -13,7 +13,7 @@ from pathlib import Path
 from typing import Any
 
 from pytest_distparallel.outcomes import Environment, Fault
-from pytest_distparallel.results import limits
+from pytest_distparallel.results import files
 from pytest_distparallel.results.files import (
     FileError,
     is_device,
@@ -123,12 +123,12 @@ def save(report: Report, path: Path) -> None:
                 fields.pop(key, None)
     document["tests"] = document.pop("tests")  # The long list goes last.
     for text in _ever_shorter(document):
-        if len(text) <= limits.REPORT_BYTES:  # It is ASCII.
+        if len(text) <= files.REPORT_BYTES:  # It is ASCII.
             write_atomically(path, text)
             return
     raise FileError(
         f"cannot write {path}: even without details, the report "
-        f"{limits.too_large(limits.REPORT_BYTES)}. Split the run."
+        f"{files.too_large(files.REPORT_BYTES)}. Split the run."
     )
 
 
@@ -161,20 +161,20 @@ def load(path: Path) -> Report:
 
 def _parse(path: Path) -> object:
     def integer(text: str) -> int:
-        if len(text) > limits.DIGITS:
+        if len(text) > files.DIGITS:
             raise FileError(
-                f"{path} has a number that is too long: the limit is {limits.DIGITS} characters"
+                f"{path} has a number that is too long: the limit is {files.DIGITS} characters"
             )
         return int(text)
 
-    wanted = f"A report is a file or pipe of up to {limits.REPORT_BYTES // limits.MIB:,} MiB."
+    wanted = f"A report is a file or pipe of up to {files.REPORT_BYTES // files.MIB:,} MiB."
     # Reading /dev/zero up to the limit would take seconds, and gigabytes of memory.
     if is_device(path):
         raise FileError(f"{path} is a device. {wanted}")
     try:
-        document = json.loads(read_bytes(path, limits.REPORT_BYTES), parse_int=integer)
+        document = json.loads(read_bytes(path, files.REPORT_BYTES), parse_int=integer)
     except RecursionError:
-        raise FileError(f"{path} {limits.TOO_DEEP}") from None
+        raise FileError(f"{path} {files.TOO_DEEP}") from None
     except MemoryError:
         raise FileError(f"{path} is too large for the memory at hand. {wanted}") from None
     except UnicodeDecodeError as error:
@@ -187,8 +187,8 @@ def _parse(path: Path) -> object:
         raise FileError(
             f"{path} is not JSON, so not a report written by pytest --dist-report"
         ) from None
-    if limits.is_too_deep(document):
-        raise FileError(f"{path} {limits.TOO_DEEP}")
+    if files.is_too_deep(document):
+        raise FileError(f"{path} {files.TOO_DEEP}")
     return document
 
 

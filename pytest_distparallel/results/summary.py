@@ -6,7 +6,8 @@ from typing import TYPE_CHECKING, Any
 
 import pytest
 
-from pytest_distparallel.compat import of_junitxml
+from pytest_distparallel.compat import private_pytest
+from pytest_distparallel.outcomes import REPLACED_FIELD
 from pytest_distparallel.wording import count, simulation_notice
 
 if TYPE_CHECKING:
@@ -25,10 +26,10 @@ def announce(terminal: Any, environment: Environment) -> None:
         f"start method {environment.start_method}, torch {environment.torch_version}"
     )
     # Here, as every pytest run imports this module.
-    from pytest_distparallel.compat import name_check, relied_on
+    from pytest_distparallel.compat import name_check
 
     if name_check.is_newer_than_tested("torch", environment.torch_version):
-        newest = relied_on.NEWEST_TESTED["torch"]
+        newest = name_check.NEWEST_TESTED["torch"]
         terminal.write_line(
             f"distparallel: this torch is newer than any tested, of which {newest} is the newest",
             yellow=True,
@@ -80,7 +81,7 @@ class Summary:
             self._add_to_junit("simulated", "true")
 
     def _add_to_junit(self, name: str, value: object) -> None:
-        of_junitxml.add_suite_property(self._config, f"dist_{name}", value)
+        private_pytest.add_suite_property(self._config, f"dist_{name}", value)
 
     def pytest_terminal_summary(self, terminalreporter: Any) -> None:
         if self._environment and self._config.pluginmanager.has_plugin("dsession"):
@@ -98,3 +99,28 @@ class Summary:
 
 # How an xdist worker hands a usage error to the main process.
 USAGE_ERROR_KEY = "distparallel_usage_error"
+
+
+_TESTS_NAMED = 5
+
+
+class Replacements:
+    """A pytest plugin for the main process."""
+
+    def __init__(self, config: pytest.Config) -> None:
+        self._shown = None if config.get_verbosity() > 1 else _TESTS_NAMED
+        self._tests: dict[str, list[str]] = {}
+
+    def pytest_runtest_logreport(self, report: pytest.TestReport) -> None:
+        for reason in getattr(report, REPLACED_FIELD, ()):
+            self._tests.setdefault(reason, []).append(report.nodeid)
+
+    def pytest_terminal_summary(self, terminalreporter: Any) -> None:
+        if self._tests:
+            terminalreporter.section("ranks replaced")
+        for reason, tests in self._tests.items():
+            terminalreporter.line(reason)
+            for test in (shown := tests[: self._shown]):
+                terminalreporter.line(f"  {test}")
+            if rest := len(tests) - len(shown):
+                terminalreporter.line(f"  and {count(rest, 'more test')}, which -vv lists")

@@ -17,7 +17,7 @@ import torch.distributed as dist
 from torch import Tensor, nn
 from torch.distributed.tensor import DTensor
 
-from pytest_distparallel.compat import of_fsdp1
+from pytest_distparallel.compat import private_models
 from pytest_distparallel.tools.nests import (
     Node,
     attributes_of,
@@ -160,13 +160,13 @@ def _state_of_module(model: nn.Module) -> dict[str, object]:
     """Its parameters, its buffers, and the tensors that it keeps without registering them."""
     paths = {module: f"{path}." if path else "" for path, module in model.named_modules()}
     state: dict[str, object] = {}
-    for flat in of_fsdp1.flat_shards(model):
+    for flat in private_models.flat_shards(model):
         shard, role = (flat.ranks.index(dist.get_rank()),), Role.PARAMETER
         text = f"{_describe(flat.value.dtype, flat.shape)}, flattened by FSDP"
         own = Leaf(text, role, flat.value, shard)
         state[paths[flat.module] + flat.name] = own if flat.summoned is None else flat.summoned
     if state:
-        state |= {n: p for n, p in model.named_parameters() if not of_fsdp1.is_flattened(p)}
+        state |= {n: p for n, p in model.named_parameters() if not private_models.is_flattened(p)}
     else:
         state |= model.state_dict(keep_vars=True)
     state |= model.named_buffers()
@@ -176,7 +176,7 @@ def _state_of_module(model: nn.Module) -> dict[str, object]:
             for path, tensor, *_ in walk(attribute, prefix + name, _open_builtin):
                 # FSDP1 leaves views of its flat parameters about, mostly of freed memory.
                 if isinstance(tensor, Tensor) and not (
-                    id(tensor) in registered or of_fsdp1.is_flattened(tensor)
+                    id(tensor) in registered or private_models.is_flattened(tensor)
                 ):
                     state.setdefault(path, tensor)
     return state

@@ -13,7 +13,7 @@ import pytest
 import torch.distributed as dist
 
 from pytest_distparallel import World, WrongResult, unsupported
-from pytest_distparallel.comms.roll_call import roll_call
+from pytest_distparallel.comms.recovery import roll_call
 from pytest_distparallel.suites.collectives.trial import Case, Form, Trial
 
 # Backends refuse with the exception types that they fail with, so the words must decide.

@@ -5,7 +5,7 @@ import torch
 from inner_run import Project
 from needs import needs_sim
 
-from pytest_distparallel.comms.buffers import buffers_of
+from pytest_distparallel.comms.describe import buffers_of
 from pytest_distparallel.comms.operators import Operator, describe
 from pytest_distparallel.wording import DEADLOCK
 

@@ -11,8 +11,8 @@ import torch.distributed.tensor
 
 from pytest_distparallel import devices
 from pytest_distparallel.comms import operators, waits
-from pytest_distparallel.compat import of_dtensor, private_pytest, private_torch
-from pytest_distparallel.rank import switches
+from pytest_distparallel.compat import private_pytest, private_torch
+from pytest_distparallel.rank import reset, switches
 
 
 def test_every_c10d_operator_is_tracked():
@@ -33,9 +33,9 @@ def test_the_methods_that_return_a_work_are_found():
 
 
 def test_every_dtensor_cache_is_found():
-    assert len(list(of_dtensor.sharding_caches())) == (2 if torch.__version__ < "2.10" else 4)
+    assert len(list(private_torch.sharding_caches())) == (2 if torch.__version__ < "2.10" else 4)
     # An older torch mixes masks up, so there its caches are always cleared.
-    assert of_dtensor.EmbeddingMasks().any_left_over() == (torch.__version__ < "2.11")
+    assert reset.EmbeddingMasks().any_left_over() == (torch.__version__ < "2.11")
 
 
 def test_every_backend_flag_is_found():

@@ -12,8 +12,9 @@ import torch
 from package_source import package
 from shell import kept_variables
 
-from pytest_distparallel.compat import name_check, private_torch, relied_on
-from pytest_distparallel.compat.relied_on import Name
+from pytest_distparallel.comms import groups
+from pytest_distparallel.compat import name_check
+from pytest_distparallel.compat.name_check import Name
 
 CPU = "--dist-device=cpu", "--dist-world-size=2"
 C10D = "import torch.distributed.distributed_c10d as c10d\n"
@@ -55,7 +56,7 @@ NO_RISK |= {"_torchdynamo_disable", "_semlock"}
 def test_every_private_name_in_use_is_listed():
     listed = {
         part
-        for feature in relied_on.FEATURES
+        for feature in name_check.FEATURES
         for name in feature.names
         for part in str(name).split(".")
     }
@@ -71,8 +72,8 @@ def test_every_private_name_in_use_is_listed():
 
 
 def test_what_is_read_of_a_new_group_is_checked():
-    (name,) = [n for n in relied_on.CHECKS.names if n.path == "_new_process_group_helper"]
-    assert tuple(name.parameters) == private_torch.GroupRequest._fields
+    (name,) = [n for n in name_check.CHECKS.names if n.path == "_new_process_group_helper"]
+    assert tuple(name.parameters) == groups.GroupRequest._fields
 
 
 @pytest.mark.parametrize(
@@ -118,11 +119,11 @@ def test_a_module_that_is_not_loaded_is_read_and_stays_so(tmp_path, monkeypatch)
 )
 def test_which_torch_is_newer(version, is_newer):
     assert name_check.is_newer_than_tested("torch", version) == is_newer
-    assert not name_check.is_newer_than_tested("torch", relied_on.NEWEST_TESTED["torch"] + ".9")
+    assert not name_check.is_newer_than_tested("torch", name_check.NEWEST_TESTED["torch"] + ".9")
 
 
 def test_a_newer_torch_is_tried_and_the_header_says_so(project):
-    fallen_behind = f"import {relied_on.__name__} as r; r.NEWEST_TESTED['torch'] = '2.0'"
+    fallen_behind = f"import {name_check.__name__} as r; r.NEWEST_TESTED['torch'] = '2.0'"
     project.write(conftest=fallen_behind, test_it=NEW_GROUP)
     run = project.run(*CPU, "--dist-strict", "-q")
     assert run.outcomes == {"test_it": "passed"}

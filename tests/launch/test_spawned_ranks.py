@@ -6,7 +6,7 @@ import pytest
 from inner_run import Run
 
 from pytest_distparallel.launch import given_plugins
-from pytest_distparallel.launch.parameters import show, sources
+from pytest_distparallel.launch.parameter_order import show, sources
 from pytest_distparallel.protocol.specs import PluginAddress
 
 ONE = ("-p", "distparallel", "--dist-device=cpu", "--dist-world-size=1")

@@ -7,14 +7,16 @@ from types import SimpleNamespace
 
 import pytest
 
-from pytest_distparallel.launch import full_disk
+from pytest_distparallel.launch import processes
 
 
 @pytest.mark.parametrize(("free", "is_named"), [(0, True), (4096, False)])
 def test_an_error_that_does_not_say_why(monkeypatch, free, is_named):
     monkeypatch.setattr(shutil, "disk_usage", lambda _: SimpleNamespace(free=free))
     monkeypatch.setattr(tempfile, "tempdir", "/scratch")
-    text = full_disk.explain(FileNotFoundError(errno.ENOENT, "No usable temporary directory"))
+    text = processes.explain_full_disk(
+        FileNotFoundError(errno.ENOENT, "No usable temporary directory")
+    )
     assert ("the disk that holds /scratch is full" in text) == is_named
 
 

@@ -4,8 +4,8 @@ import pytest
 from inner_run import TWO_TEMPLATES
 
 from pytest_distparallel.controller.plan import Kind
-from pytest_distparallel.controller.start_method import Templates
-from pytest_distparallel.launch.methods import NO_FORKS_HERE, StartMethod, choose_start_method
+from pytest_distparallel.controller.start_method import StartMethod, Templates, choose_start_method
+from pytest_distparallel.launch.fork_safety import NO_FORKS_HERE
 from pytest_distparallel.protocol.specs import Hazards
 
 CPU = "--dist-device=cpu"

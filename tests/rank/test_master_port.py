@@ -4,7 +4,8 @@ import socket
 
 import pytest
 
-from pytest_distparallel.protocol.ports import LOOPBACK, Reservation, listen_on
+from pytest_distparallel.protocol.channel import LOOPBACK, listen_on
+from pytest_distparallel.rank.master_port import Reservation
 
 TESTS = """
     import os, subprocess, sys, pytest, torch.distributed as dist

@@ -2,7 +2,7 @@
 
 import os
 
-from pytest_distparallel.rank import scheduling
+from pytest_distparallel.rank import join
 
 TESTS = """
     import os, pathlib, subprocess, sys, pytest, torch.distributed as dist
@@ -36,6 +36,6 @@ def test_on_ranks(project):
 
 def test_a_system_that_refuses_goes_on(monkeypatch):
     # No kernel has this policy, so the real call fails.
-    monkeypatch.setattr(scheduling.os, "SCHED_BATCH", 99)
-    with scheduling.making_patient_threads():
+    monkeypatch.setattr(join.os, "SCHED_BATCH", 99)
+    with join.making_patient_threads():
         assert os.sched_getscheduler(0) == os.SCHED_OTHER

@@ -8,9 +8,8 @@ import subprocess
 import pytest
 from inner_run import wait_for
 
-from pytest_distparallel.protocol.codec import decode, encode
+from pytest_distparallel.protocol.codec import decode, encode, exact_or_text
 from pytest_distparallel.protocol.messages import Finished
-from pytest_distparallel.protocol.values import exact_or_text
 
 TWO = ("--dist-device=cpu", "--dist-world-size=2")
 

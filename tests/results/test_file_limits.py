@@ -12,10 +12,10 @@ from inner_run import PATIENCE
 from report_samples import DATA, result, write_report
 from shell import kept_variables
 
-from pytest_distparallel.results import known_failures, limits, report, report_writer
-from pytest_distparallel.results.baseline import baseline
+from pytest_distparallel.results import files, known_failures, report, report_writer
 from pytest_distparallel.results.command import main
 from pytest_distparallel.results.files import FileError
+from pytest_distparallel.results.known_failures import baseline
 
 V1 = DATA / "report_v1.json"
 ENTRY = '[[known_failure]]\ntest = "t.py"\noutcome = "fail"\nreason = "why"\n'
@@ -49,7 +49,7 @@ def report_with(value):
     ],
 )
 def test_every_command_refuses_a_report_past_a_limit(tmp_path, capsys, command, name, message):
-    sparse(tmp_path / "large.json", limits.REPORT_BYTES + 1)
+    sparse(tmp_path / "large.json", files.REPORT_BYTES + 1)
     (tmp_path / "deep.json").write_text(report_with("[" * 32 + "]" * 32), "utf-8")
     (tmp_path / "number.json").write_text(report_with("9" * 101), "utf-8")
     assert main([*command, name]) == 2
@@ -60,12 +60,12 @@ def test_every_command_refuses_a_report_past_a_limit(tmp_path, capsys, command, 
 def test_a_report_at_every_limit_opens(tmp_path, monkeypatch, value):
     path = tmp_path / "r.json"
     path.write_text(report_with(value), "utf-8")
-    monkeypatch.setattr(limits, "REPORT_BYTES", path.stat().st_size)
+    monkeypatch.setattr(files, "REPORT_BYTES", path.stat().st_size)
     assert report.load(path) == report.load(V1)
 
 
 def test_a_pipe_is_read_up_to_the_limit(monkeypatch, capsys):
-    monkeypatch.setattr(limits, "REPORT_BYTES", 3 * limits.MIB)
+    monkeypatch.setattr(files, "REPORT_BYTES", 3 * files.MIB)
     for command, status in [(["cat", V1], 0), (["yes", " "], 2)]:
         with subprocess.Popen(command, stdout=subprocess.PIPE) as source:
             assert main(["baseline", f"/dev/fd/{source.stdout.fileno()}"]) == status
@@ -74,7 +74,7 @@ def test_a_pipe_is_read_up_to_the_limit(monkeypatch, capsys):
 
 @pytest.mark.skipif(sys.platform != "linux", reason="only Linux enforces RLIMIT_AS")
 def test_a_report_that_does_not_fit_in_memory_gets_an_error(tmp_path):
-    sparse(tmp_path / "r.json", limits.REPORT_BYTES)
+    sparse(tmp_path / "r.json", files.REPORT_BYTES)
     code = (
         "import resource, sys; resource.setrlimit(resource.RLIMIT_AS, (2**28, 2**28))\n"
         "from pytest_distparallel.results.command import main; sys.exit(main())"
@@ -121,7 +121,7 @@ def test_strings_and_comments_count_towards_no_limit(tmp_path, quotes):
 
 
 def test_doctor_refuses_known_failures_past_a_limit(tmp_path):
-    sparse(tmp_path / "k.toml", limits.KNOWN_FAILURES_BYTES + 1)
+    sparse(tmp_path / "k.toml", files.KNOWN_FAILURES_BYTES + 1)
     command = [Path(sys.executable).with_name("distparallel"), "doctor"]
     # pytest-depends crashes as it unconfigures, after a usage error in any plugin before it.
     command += ["--dist-known-failures=k.toml", "-p", "no:depends"]
@@ -149,14 +149,14 @@ def failures(count):
 
 def test_the_limits_have_room_for_100_000_of_the_longest_failures(tmp_path):
     write_report(tmp_path / "r.json", failures(100))
-    assert 1000 * (tmp_path / "r.json").stat().st_size < limits.REPORT_BYTES
+    assert 1000 * (tmp_path / "r.json").stat().st_size < files.REPORT_BYTES
     text = baseline(report.load(tmp_path / "r.json"))
-    assert 1000 * len(text.encode()) < limits.KNOWN_FAILURES_BYTES
+    assert 1000 * len(text.encode()) < files.KNOWN_FAILURES_BYTES
 
 
 @pytest.mark.parametrize(("limit", "kept"), [(55_000, 1000), (40_000, 0)])
 def test_details_are_cut_until_a_report_can_be_read_back(tmp_path, monkeypatch, limit, kept):
-    monkeypatch.setattr(limits, "REPORT_BYTES", limit)
+    monkeypatch.setattr(files, "REPORT_BYTES", limit)
     written = failures(10)
     write_report(tmp_path / "r.json", written)
     assert report.load(tmp_path / "r.json").tests == tuple(
@@ -165,10 +165,10 @@ def test_details_are_cut_until_a_report_can_be_read_back(tmp_path, monkeypatch, 
 
 
 def test_what_could_not_be_read_back_is_not_written(tmp_path, monkeypatch, capsys):
-    monkeypatch.setattr(limits, "KNOWN_FAILURES_BYTES", 100)
+    monkeypatch.setattr(files, "KNOWN_FAILURES_BYTES", 100)
     assert main(["baseline", str(V1), "-o", "k.toml"]) == 2
     assert "a baseline of 4 tests is too large" in capsys.readouterr().err
-    monkeypatch.setattr(limits, "REPORT_BYTES", 1000)
+    monkeypatch.setattr(files, "REPORT_BYTES", 1000)
     with pytest.raises(FileError, match="even without details, the report is too large"):
         write_report(tmp_path / "r.json", failures(10))
     assert not list(tmp_path.iterdir())

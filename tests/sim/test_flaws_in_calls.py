@@ -5,7 +5,7 @@ import itertools
 import pytest
 import torch
 
-from pytest_distparallel.comms.buffers import buffers_of
+from pytest_distparallel.comms.describe import buffers_of
 from pytest_distparallel.comms.layouts import is_packed, layouts
 from pytest_distparallel.comms.operators import c10d_operators
 

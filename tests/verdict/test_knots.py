@@ -5,7 +5,7 @@ from dataclasses import replace
 import pytest
 from sample_records import barrier
 
-from pytest_distparallel.verdict.explain.knots import knots, oddity_of
+from pytest_distparallel.verdict.explain.deadlock import knots, oddity_of
 
 
 @pytest.mark.parametrize(

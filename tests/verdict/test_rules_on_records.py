@@ -7,7 +7,7 @@ from dataclasses import replace
 
 import pytest
 
-from pytest_distparallel.controller import timeline
+from pytest_distparallel.controller import trace
 from pytest_distparallel.protocol import lanes
 from pytest_distparallel.protocol.calls import Module, Operation, Sharding, Tally
 from pytest_distparallel.protocol.codec import encode
@@ -215,7 +215,7 @@ def test_where_callers_part(routes, place):
 
 
 def test_a_trace_keeps_both_ends_of_a_long_test():
-    line, calls = timeline.Timeline(1, 0), 3 * timeline.LAST
+    line, calls = trace.Timeline(1, 0), 3 * trace.LAST
     for number in range(1, calls + 1):
         call = collective(issued=number, number=number)
         for start, is_wait in ((number, False), (number + 0.25, True)):
@@ -223,6 +223,6 @@ def test_a_trace_keeps_both_ends_of_a_long_test():
             line.hear(0, SpanEnded(1, start + 0.25))
     events = line.trace("test", calls + 1, Narrator("/"))["traceEvents"]
     numbers = [event["args"]["number"] for event in events if event["ph"] == "X"]
-    assert numbers == [*range(1, timeline.FIRST + 1), *range(calls - timeline.LAST + 1, calls + 1)]
+    assert numbers == [*range(1, trace.FIRST + 1), *range(calls - trace.LAST + 1, calls + 1)]
     assert events[-1]["name"].startswith(str(calls - len(numbers)))
     assert events[0]["args"]["name"] == f"rank 0 (waited {calls * 500} ms)"

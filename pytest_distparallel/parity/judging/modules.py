@@ -25,13 +25,12 @@ from pytest_distparallel.parity.conclusion import (
 from pytest_distparallel.parity.judging.patterns import is_systematic, pattern_of
 from pytest_distparallel.parity.judging.samples import Sighting
 from pytest_distparallel.parity.judging.slices import Match, nearest
-from pytest_distparallel.parity.judging.weakness import weaknesses_of
 from pytest_distparallel.parity.names import INPUT, OUTPUT, encloses
 from pytest_distparallel.parity.protocol import Terms
 from pytest_distparallel.parity.sharded.layout import Piece, Replica, ShapesDiffer, assemble
 from pytest_distparallel.parity.tolerance import Target
 from pytest_distparallel.parity.unsharded.baseline import Baseline
-from pytest_distparallel.parity.weakness import Weakness, Why, inconclusive
+from pytest_distparallel.parity.weakness import Weakness, Why, inconclusive, weaknesses_of
 
 GROSS = 0.4
 """Partial sums and other layouts are at least this far from the reference."""

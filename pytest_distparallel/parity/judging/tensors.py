@@ -14,14 +14,13 @@ from torch import Tensor
 from pytest_distparallel.parity.conclusion import CannotCompare, Conclusion, Row, some, spans
 from pytest_distparallel.parity.judging.patterns import is_systematic, pattern_of
 from pytest_distparallel.parity.judging.samples import Sighting
-from pytest_distparallel.parity.judging.weakness import weaknesses_of
 from pytest_distparallel.parity.measures import difference, distance, epsilon, exact
 from pytest_distparallel.parity.names import LOSS
 from pytest_distparallel.parity.protocol import Terms
 from pytest_distparallel.parity.sharded.layout import Piece, Replica, ShapesDiffer, assemble
 from pytest_distparallel.parity.tolerance import Part, Target
 from pytest_distparallel.parity.unsharded.baseline import Baseline
-from pytest_distparallel.parity.weakness import Weakness, Why, inconclusive
+from pytest_distparallel.parity.weakness import Weakness, Why, inconclusive, weaknesses_of
 from pytest_distparallel.wording import excerpts
 
 MOST_KEPT = 1 << 24

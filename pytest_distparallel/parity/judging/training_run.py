@@ -19,7 +19,6 @@ from pytest_distparallel.parity.conclusion import CannotCompare, Conclusion, Row
 from pytest_distparallel.parity.judging import checks
 from pytest_distparallel.parity.judging.samples import Sighting
 from pytest_distparallel.parity.judging.tensors import TensorJudge
-from pytest_distparallel.parity.judging.weakness import shows
 from pytest_distparallel.parity.names import (
     GRADIENT,
     GRADIENT_NORM,
@@ -33,7 +32,7 @@ from pytest_distparallel.parity.unsharded import doubling
 from pytest_distparallel.parity.unsharded.baseline import Baseline
 from pytest_distparallel.parity.unsharded.programs import Results, Run
 from pytest_distparallel.parity.unsharded.training import Training
-from pytest_distparallel.parity.weakness import Weakness, Why, inconclusive
+from pytest_distparallel.parity.weakness import Weakness, Why, inconclusive, shows
 
 
 class TrainingJudge:

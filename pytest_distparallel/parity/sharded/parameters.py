@@ -11,7 +11,7 @@ from weakref import WeakSet
 from torch import Tensor, nn
 from torch.optim import Optimizer
 
-from pytest_distparallel.compat import of_fsdp1
+from pytest_distparallel.compat import private_models
 from pytest_distparallel.parity.conclusion import CannotCompare
 from pytest_distparallel.parity.names import join, parameters_of, walk
 from pytest_distparallel.parity.sharded.layout import Axis, Flattened
@@ -24,7 +24,7 @@ class Held:
     value: Tensor
     trained: Tensor
     """What has the gradient and the optimizer's state. Only under FSDP1 is it not `value`."""
-    flat: of_fsdp1.FlatShard | None = None
+    flat: private_models.FlatShard | None = None
 
     @property
     def axes(self) -> tuple[Axis, ...]:
@@ -49,14 +49,14 @@ def held_in(model: nn.Module) -> Iterator[tuple[str, Held]]:
     """By name, as if there were no wrappers."""
     paths = {module: path for path, module in walk(model)}
     flattened = set()
-    for flat in of_fsdp1.flat_shards(model):
+    for flat in private_models.flat_shards(model):
         flattened.add(name := join(paths[flat.module], flat.name))
         if flat.summoned is None:
             yield name, Held(flat.value, flat.trained, flat)
         else:
             yield name, Held(flat.summoned, flat.summoned, flat)
     for name, parameter in parameters_of(model):
-        if not (name in flattened or of_fsdp1.is_flattened(parameter)):
+        if not (name in flattened or private_models.is_flattened(parameter)):
             yield name, Held(parameter, parameter)
 
 

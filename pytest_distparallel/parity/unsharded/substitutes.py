@@ -2,7 +2,9 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable
+import importlib
+from collections.abc import Callable, Iterator
+from contextlib import ExitStack, contextmanager
 from itertools import pairwise
 from typing import Any
 
@@ -15,6 +17,27 @@ from pytest_distparallel.compat.private_models import (
     UPDATE_SCALE,
     decomposition_of,
 )
+
+
+@contextmanager
+def plain_higher_order_operators() -> Iterator[None]:
+    """Without the compiler, flex attention runs as torch's dense formula and `cond` as an `if`."""
+    from torch._higher_order_ops.flex_attention import math_attention
+
+    flex = vars(importlib.import_module("torch.nn.attention.flex_attention"))
+    cond = vars(importlib.import_module("torch._higher_order_ops.cond"))
+    patches: list[tuple[dict[str, Any], str, object]] = [
+        (flex, "flex_attention_hop", math_attention),
+        (flex, "_validate_device", lambda *tensors: None),
+        (flex, "_FLEX_ATTENTION_DISABLE_COMPILE_DEBUG", True),
+        (cond, "cond_op", lambda test, yes, no, operands: (yes if test else no)(*operands)),
+    ]
+    with ExitStack() as undoing:
+        for module, name, replacement in patches:
+            if name in module:
+                undoing.callback(module.update, {name: module[name]})
+                module[name] = replacement
+        yield
 
 
 def substitute_for(operator: Any) -> Callable[..., Any] | None:

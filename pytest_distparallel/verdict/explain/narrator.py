@@ -12,8 +12,12 @@ from dataclasses import dataclass
 from pytest_distparallel.protocol import lanes
 from pytest_distparallel.protocol.calls import CALLBACK, Module, Operation
 from pytest_distparallel.protocol.messages import Position
-from pytest_distparallel.protocol.owners import TELLS_CALLS_APART
-from pytest_distparallel.protocol.stacks import Frame, users_line, without_harness
+from pytest_distparallel.protocol.stacks import (
+    TELLS_CALLS_APART,
+    Frame,
+    users_line,
+    without_harness,
+)
 from pytest_distparallel.verdict.findings import Activity
 from pytest_distparallel.verdict.records import RankRecord
 from pytest_distparallel.wording import count, fold, name_ranks

@@ -8,13 +8,14 @@ from dataclasses import replace
 from pytest_distparallel.verdict.findings import Breach
 from pytest_distparallel.verdict.pairing import unpaired_lanes
 from pytest_distparallel.verdict.records import RankRecord
-from pytest_distparallel.verdict.rules import agreement, order, portability, races
+from pytest_distparallel.verdict.rules import agreement, order, portability
 from pytest_distparallel.verdict.rules.evidence import Evidence
+from pytest_distparallel.verdict.rules.races import races
 
 # Causes come before what they can lead to. A rule of the level "all" finds nothing in calls that
 # were recorded at a lower one.
 CHECKS: Sequence[Callable[[Evidence], Iterator[Breach]]] = (
-    races.races,
+    races,
     agreement.group_members,
     agreement.fsdp_modules,
     portability.tags,
