@@ -12,14 +12,19 @@ import pytest
 
 from pytest_distparallel.adopt import deepspeed, pytorch, spawn
 from pytest_distparallel.adopt.collection import Leftovers
-from pytest_distparallel.compat import of_environment
+from pytest_distparallel.compat.patches import Patch, Where
 from pytest_distparallel.devices import FORK_SAFE_VARIABLES
+
+_VARIABLES = Patch(
+    Where.ADOPTION,
+    "`PYTORCH_NVML_BASED_CUDA_CHECK`, if it is unset",
+    "The harnesses ask for a device at import, which would rule out a fork",
+)
 
 
 def register(config: pytest.Config) -> None:
-    # Both harnesses ask for a device at import, which without this rules out forking.
-    variables = {name: os.environ.get(name, value) for name, value in FORK_SAFE_VARIABLES.items()}
-    of_environment.set_for_run(config, variables)
+    for name, value in FORK_SAFE_VARIABLES.items():
+        config.add_cleanup(_VARIABLES.set_item(os.environ, name, os.environ.get(name, value)))
     for plugin in (pytorch.PerTest(), pytorch.PerClass(), deepspeed.Adapter()):
         config.pluginmanager.register(plugin)
     config.pluginmanager.register(spawn.Adapter(config))

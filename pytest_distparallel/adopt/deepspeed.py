@@ -10,7 +10,7 @@ import functools
 import inspect
 import os
 import sys
-from collections.abc import Callable, Generator, Iterator, Mapping, Sequence
+from collections.abc import Callable, Generator, Mapping, Sequence
 from types import ModuleType
 from typing import TYPE_CHECKING, Any
 
@@ -18,11 +18,19 @@ import pytest
 
 from pytest_distparallel.adopt.collection import adopt, find_override, is_adopted, leave, lender_of
 from pytest_distparallel.compat import private_pytest
+from pytest_distparallel.compat.patches import Patch, Undo, Where
 from pytest_distparallel.launch import rank_variables
 from pytest_distparallel.world import World
 
 if TYPE_CHECKING:
     from pytest_distparallel.rank.jobs import Worker
+
+_LAUNCH = Patch(
+    Where.ADOPTION,
+    "`__call__` of a DeepSpeed test or fixture class, and a pytest fixture for each "
+    "`DistributedFixture`",
+    "To run the body on ranks",
+)
 
 
 _TEST, _FIXTURE = "is_dist_test", "is_dist_fixture"
@@ -242,23 +250,15 @@ MACHINERY = (
 )
 
 
-@contextlib.contextmanager
-def launched_by(launch: Callable[..., None], cls: type, harness: type) -> Iterator[None]:
+def launched_by(launch: Callable[..., None], cls: type, harness: type) -> Undo:
     """Calling an instance of `cls` then calls `launch(instance, own_launch, request)`."""
-    __tracebackhide__ = True
-    with pytest.MonkeyPatch.context() as patch:
-        patch.setattr(cls, "__call__", functools.partialmethod(launch, harness.__call__))
-        yield
+    return _LAUNCH.set(cls, "__call__", functools.partialmethod(launch, harness.__call__))
 
 
-@contextlib.contextmanager
-def run_by_its_class(item: Any, request: pytest.FixtureRequest) -> Iterator[None]:
+def run_by_its_class(item: Any, request: pytest.FixtureRequest) -> Undo:
     """conftest.py's hook launches the test, and replaces this. Without the hook, this does."""
-    __tracebackhide__ = True
-    with pytest.MonkeyPatch.context() as patch:
-        patch.setitem(vars(item), "runtest", lambda: item.cls()(request))
-        yield
+    return _LAUNCH.set_item(vars(item), "runtest", lambda: item.cls()(request))
 
 
 def add_fixture(module: ModuleType, name: str, function: Callable[..., None]) -> None:
-    vars(module)[f"_adopted_{name}"] = pytest.fixture(name=name)(function)
+    _LAUNCH.set(module, f"_adopted_{name}", pytest.fixture(name=name)(function))

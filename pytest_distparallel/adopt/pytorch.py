@@ -9,7 +9,7 @@ import multiprocessing
 import os
 import threading
 import unittest
-from collections.abc import Callable, Container, Generator
+from collections.abc import Callable, Container, Generator, Mapping
 from dataclasses import replace
 from typing import TYPE_CHECKING, Any
 
@@ -17,7 +17,8 @@ import pytest
 
 from pytest_distparallel.adopt import pytorch_harness as harness
 from pytest_distparallel.adopt.collection import adopt, find_override, is_adopted, leave, lender_of
-from pytest_distparallel.compat import interception, of_environment
+from pytest_distparallel.compat import interception
+from pytest_distparallel.compat.patches import Undo
 
 if TYPE_CHECKING:
     from pytest_distparallel.adopt.launcher import Launch
@@ -101,7 +102,7 @@ class _Workers:
             raise unittest.SkipTest(_NEVER_RAN)
         elif reason := self._obstacle(launch, method):
             leave(item, reason)
-            with of_environment.replaced_by(launch.variables):
+            with _with_variables(launch.variables):
                 harness.run_own_workers(case, self._process_class)
             harness.join_own_workers(case, method)
         else:
@@ -113,6 +114,18 @@ class _Workers:
         if self._process_class is not multiprocessing.get_context("spawn").Process:
             return "its processes are forked, and so inherit what setUp did"
         return lender_of(self._item).obstacle(launch)
+
+
+def _with_variables(variables: Mapping[str, str]) -> Undo:
+    """Workers that start late get the environment that `setUp` had."""
+    before = dict(os.environ)
+
+    def give(wanted: Mapping[str, str]) -> None:
+        os.environ.clear()
+        os.environ.update(wanted)
+
+    give(variables)
+    return harness.PATCH.undone_by(lambda: give(before))
 
 
 def _run_as_worker(cls: type, arguments: tuple[str, str, bool], worker: Worker) -> None:

@@ -1,6 +1,6 @@
 """Every private name of PyTorch's test harnesses that the adapters rely on.
 
-tests/internals/test_harness_names.py fails when one moves. Nothing here imports the harness: a
+tests/adopt/test_harness_names.py fails when one moves. Nothing here imports the harness: a
 test that is built on it already has.
 """
 
@@ -17,6 +17,14 @@ from pathlib import Path
 from typing import Any
 
 import pytest
+
+from pytest_distparallel.compat.patches import Patch, Where
+
+PATCH = Patch(
+    Where.ADOPTION,
+    "How PyTorch's test classes start, join and run their workers",
+    "To run the body on ranks, where exceptions stay exceptions and deadlocks can be seen",
+)
 
 MODULE = "torch.testing._internal.common_distributed"
 UTILITIES = "torch.testing._internal.common_utils"
@@ -73,9 +81,7 @@ def replaced_workers(
 ) -> Iterator[None]:
     """setUp then calls `start(process_class)`, and the test's method calls `join(method)`."""
     __tracebackhide__ = True
-    with pytest.MonkeyPatch.context() as patch:
-        patch.setitem(vars(case), "_start_processes", start)
-        patch.setitem(vars(case), "_join_processes", join)
+    with PATCH.set(case, "_start_processes", start), PATCH.set(case, "_join_processes", join):
         yield
 
 
@@ -109,7 +115,7 @@ def wrap_test_method(cls: Any, name: str, call: Callable[[Callable[[], object]],
         bound = found.__get__(self, cls) if hasattr(found, "__get__") else found
         return call(functools.partial(bound, *arguments, **keywords))
 
-    setattr(cls, name, method)
+    PATCH.set(cls, name, method)
 
 
 def be_worker(cls: Any, rank: int, name: str, file_name: str, fake_pg: bool) -> None:
@@ -117,7 +123,7 @@ def be_worker(cls: Any, rank: int, name: str, file_name: str, fake_pg: bool) -> 
     __tracebackhide__ = True
     base: Any = base_of(cls, PER_TEST)
     # Its own turns exceptions into exit codes, and its thread would hide every deadlock.
-    base.run_test = _run_test
+    PATCH.set(base, "run_test", _run_test)
     ours, theirs = multiprocessing.Pipe()
     with ours, theirs:
         _as_worker(functools.partial(cls._run, rank, name, file_name, theirs, fake_pg=fake_pg))
@@ -160,8 +166,7 @@ def replaced_class_workers(cls: Any, start: Callable[[int], bool]) -> Iterator[N
         else:
             spawn(world_size)
 
-    with pytest.MonkeyPatch.context() as patch:
-        patch.setattr(cls, "_spawn_processes", staticmethod(start_or_spawn))
+    with PATCH.set(cls, "_spawn_processes", staticmethod(start_or_spawn)):
         yield
 
 
@@ -179,9 +184,8 @@ def join_class_group(cls: Any, rank: int, size: int, file: Path) -> None:
     __tracebackhide__ = True
     cls.rank, cls.world_size = rank, size
     base: Any = base_of(cls, PER_CLASS)
-    with pytest.MonkeyPatch.context() as patch:
-        # A wait that times out before the deadline is no deadlock. A class's own timeout stands.
-        patch.setattr(base, "timeout", timedelta(days=1))
+    # A wait that times out before the deadline is no deadlock. A class's own timeout stands.
+    with PATCH.set(base, "timeout", timedelta(days=1)):
         cls._init_pg(rank, size, str(file))
 
 

@@ -10,7 +10,6 @@ import multiprocessing
 import os
 import sys
 from collections.abc import Callable, Mapping
-from importlib.machinery import PathFinder, SourceFileLoader
 from multiprocessing import context, resource_tracker, spawn
 from multiprocessing.reduction import ForkingPickler
 from types import FunctionType, ModuleType
@@ -18,37 +17,17 @@ from typing import Any
 
 import pytest
 
+from pytest_distparallel.compat.interception import once_imported
+from pytest_distparallel.compat.patches import Patch, Where
+
+_SPAWN = Patch(
+    Where.ADOPTION,
+    "The code of `torch.multiprocessing.start_processes`; on a worker, multiprocessing's "
+    "resource tracker",
+    "To reach every reference to `spawn`, and to be the child that it would start",
+)
+
 MODULE = "torch.multiprocessing.spawn"
-
-
-def _once_imported(name: str, then: Callable[[ModuleType], None]) -> Callable[[], None]:
-    """Call `then(module)` now, or as soon as someone imports it. Returns what calls that off."""
-
-    class Finder:
-        def find_spec(self, wanted: str, path: Any = None, target: object = None) -> Any:
-            spec: Any = PathFinder.find_spec(name, path) if wanted == name else None
-            if spec is None or type(spec.loader) is not SourceFileLoader:
-                return None
-
-            def exec_module(module: ModuleType) -> None:
-                del spec.loader.exec_module
-                spec.loader.exec_module(module)
-                stop()
-                then(module)
-
-            vars(spec.loader)["exec_module"] = exec_module
-            return spec
-
-    def stop() -> None:
-        if finder in sys.meta_path:
-            sys.meta_path.remove(finder)
-
-    finder = Finder()
-    if module := sys.modules.get(name):
-        then(module)
-    else:
-        sys.meta_path.insert(0, finder)
-    return stop
 
 
 def _relay(*arguments: Any, _distparallel: Any, **keywords: Any) -> Any:
@@ -71,18 +50,16 @@ def divert_start_processes(config: pytest.Config, to: Callable[..., Any]) -> Non
         function = inspect.unwrap(module.start_processes, stop=_is_torchs)
         if not _is_torchs(function):
             return
-        own = vars(function).copy()
         original = FunctionType(function.__code__, vars(module), None, function.__defaults__)
         original.__kwdefaults__ = function.__kwdefaults__
-        function.__code__, function.__wrapped__ = _relay.__code__, original
-        function.__kwdefaults__ = {"_distparallel": functools.partial(to, original)}
+        for name, value in (
+            ("__code__", _relay.__code__),
+            ("__kwdefaults__", {"_distparallel": functools.partial(to, original)}),
+            ("__wrapped__", original),
+        ):
+            config.add_cleanup(_SPAWN.set(function, name, value))
 
-        @config.add_cleanup
-        def restore() -> None:
-            function.__code__, function.__kwdefaults__ = original.__code__, original.__kwdefaults__
-            function.__dict__ = own
-
-    config.add_cleanup(_once_imported(MODULE, divert))
+    config.add_cleanup(once_imported(MODULE, divert))
 
 
 class Unshareable(Exception):
@@ -134,7 +111,8 @@ def become_child(data: Mapping[str, Any]) -> None:
     # A tracker of the rank's own would remove the parent's shared memory as the rank ends.
     with contextlib.suppress(OSError):
         tracker: Any = resource_tracker._resource_tracker
-        tracker._fd, tracker._pid = os.open(data["tracker"], os.O_WRONLY), None
+        _SPAWN.set(tracker, "_fd", os.open(data["tracker"], os.O_WRONLY))
+        _SPAWN.set(tracker, "_pid", None)
     spawn.prepare(data)
 
 

@@ -3,16 +3,23 @@
 from __future__ import annotations
 
 import importlib
+import os
 from typing import Any
 
 import pytest
 
 from pytest_distparallel import devices
-from pytest_distparallel.compat import of_environment
+from pytest_distparallel.compat.patches import Patch, Where
 from pytest_distparallel.controller import detection
 from pytest_distparallel.launch import rank_variables
 from pytest_distparallel.options import Settings
 from pytest_distparallel.protocol.channel import LOOPBACK
+
+_FAKE_WORLD = Patch(
+    Where.ADOPTION,
+    "With `--dist-all`: `init_process_group` and torchrun's variables, in the pytest process",
+    "To collect as rank 0 of a world that moves no data",
+)
 
 
 def pose_as_first_rank(config: pytest.Config, settings: Settings) -> None:
@@ -26,7 +33,8 @@ def pose_as_first_rank(config: pytest.Config, settings: Settings) -> None:
             # A conftest.py may yet describe the device. If not, the error comes again later.
             size = devices.CPU_WORLD_SIZE
     variables = rank_variables.for_rank(0, size, 0, size, 0)
-    of_environment.set_for_run(config, variables | {"MASTER_ADDR": LOOPBACK, "MASTER_PORT": "0"})
+    for name, value in (variables | {"MASTER_ADDR": LOOPBACK, "MASTER_PORT": "0"}).items():
+        config.add_cleanup(_FAKE_WORLD.set_item(os.environ, name, value))
     make_default_groups_fake(config, size)
 
 
@@ -41,6 +49,4 @@ def make_default_groups_fake(config: pytest.Config, size: int) -> None:
         importlib.import_module("torch.testing._internal.distributed.fake_pg")
         initialise("fake", store=dist.HashStore(), rank=0, world_size=size)
 
-    patch = pytest.MonkeyPatch()
-    config.add_cleanup(patch.undo)
-    patch.setattr(dist, "init_process_group", initialise_alone)
+    config.add_cleanup(_FAKE_WORLD.set(dist, "init_process_group", initialise_alone))

@@ -11,7 +11,14 @@ from torch.distributed import _composable_state
 
 from pytest_distparallel.compat import name_check
 from pytest_distparallel.compat.originals import sys, weakref
+from pytest_distparallel.compat.patches import Patch, Where
 from pytest_distparallel.compat.torch_originals import torch
+
+_SHARDINGS = Patch(
+    Where.CHECKS,
+    "The registry of modules that `fully_shard` fills",
+    "To tell apart models whose modules have the same names",
+)
 
 FSDP2 = "torch.distributed.fsdp._fully_shard._fsdp_param_group"
 FSDP1 = "torch.distributed.fsdp._runtime_utils"
@@ -37,7 +44,7 @@ def note_each_sharding(note: Callable[[], object]) -> None:
             if module not in stock:
                 _notes[module] = note()
 
-    _composable_state._module_state_mapping = Registry(stock)
+    _SHARDINGS.set(_composable_state, "_module_state_mapping", Registry(stock))
 
 
 class WrappedModules:

@@ -16,8 +16,15 @@ import torch
 from pytest_distparallel import devices
 from pytest_distparallel.comms import threads, waits
 from pytest_distparallel.compat.originals import ctypes, functools, os, signal, sys
+from pytest_distparallel.compat.patches import Patch, Where
 from pytest_distparallel.protocol.lifetime import signal_thread
 from pytest_distparallel.world import World
+
+_SAMPLING = Patch(
+    Where.CHECKS,
+    "The `SIGPROF` handler and Python's switch interval, while a stalled rank on a GPU is sampled",
+    "To see whether a thread waits inside the driver",
+)
 
 _SAMPLES = 64
 _SAMPLE_MICROSECONDS = 100
@@ -69,6 +76,12 @@ def _buckets() -> ctypes.Array[ctypes.c_ushort]:
     return (ctypes.c_ushort * _MOST_PAGES)()
 
 
+def _ignore_late_samples() -> None:
+    before = _libc.signal(signal.SIGPROF, ctypes.c_void_p(signal.SIG_IGN))
+    if before != signal.SIG_IGN:
+        _SAMPLING.undone_by(lambda: _libc.signal(signal.SIGPROF, ctypes.c_void_p(signal.SIG_DFL)))
+
+
 def _is_seen_within(task: int, code: range) -> bool:
     """A thread can be held up inside the signal's handler, and count its sample at any later time.
 
@@ -79,13 +92,18 @@ def _is_seen_within(task: int, code: range) -> bool:
     ctypes.memset(buckets, 0, size.value)
     if signal.getsignal(signal.SIGPROF) == signal.SIG_DFL:
         # By default a late signal ends the process.
-        _libc.signal(signal.SIGPROF, ctypes.c_void_p(signal.SIG_IGN))
+        _ignore_late_samples()
     action = ctypes.create_string_buffer(_SIGACTION_BYTES)
     _libc.sigaction(signal.SIGPROF, None, action)
     # While we keep the GIL, a loop that only polls the driver from Python stands still outside it.
     interval = sys.getswitchinterval()
+
+    def put_back() -> None:
+        _libc.sigaction(signal.SIGPROF, action, None)
+        sys.setswitchinterval(interval)
+
     sys.setswitchinterval(1)
-    try:
+    with _SAMPLING.undone_by(put_back):
         _libc.usleep(round(2e6 * min(interval, 0.01)))
         if _libc.profil(buckets, size, ctypes.c_size_t(code.start), _SCALE) != 0:
             return False
@@ -94,9 +112,6 @@ def _is_seen_within(task: int, code: range) -> bool:
         for _ in range(_SAMPLES):
             signal_thread(os.getpid(), task, signal.SIGPROF)
             _libc.usleep(_SAMPLE_MICROSECONDS)
-    finally:
-        _libc.sigaction(signal.SIGPROF, action, None)
-        sys.setswitchinterval(interval)
     return any(buckets[:pages])
 
 

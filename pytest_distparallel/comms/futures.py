@@ -12,8 +12,15 @@ from pytest_distparallel.comms.ledger import Call, Ledger
 from pytest_distparallel.comms.races import Flights
 from pytest_distparallel.comms.waits import Observer
 from pytest_distparallel.compat.originals import functools, sys, weakref
+from pytest_distparallel.compat.patches import Patch, Where
 from pytest_distparallel.compat.private_torch import hide_from_compiler, intercept_method
 from pytest_distparallel.protocol import lanes
+
+_FUTURES = Patch(
+    Where.CHECKS,
+    "The methods of futures, and DDP's `_register_comm_hook`",
+    "To follow a call through its futures",
+)
 
 
 class Futures:
@@ -83,7 +90,7 @@ def intercept_future_use(
     `see_done(future)` follows each look that finds one complete.
     """
     kind: Any = real_torch._C.Future
-    intercept_method(kind, "wait", wait)
+    intercept_method(_FUTURES, kind, "wait", wait)
     collect_all, jit_wait = real_torch._C._collect_all, real_torch._C.wait
 
     def attaching(method: Callable[..., Any]) -> Observer:
@@ -108,10 +115,11 @@ def intercept_future_use(
         return wait(functools.partial(jit_wait, future), future)
 
     for name in ("then", "add_done_callback"):
-        setattr(kind, name, attaching(getattr(kind, name)))
+        _FUTURES.set(kind, name, attaching(getattr(kind, name)))
     for name in ("done", "value"):
-        intercept_method(kind, name, look)
-    real_torch._C._collect_all, real_torch._C.wait = collected, waited  # type: ignore[assignment]
+        intercept_method(_FUTURES, kind, name, look)
+    _FUTURES.set(real_torch._C, "_collect_all", collected)
+    _FUTURES.set(real_torch._C, "wait", waited)
 
 
 def after_each_comm_hook(observer: Callable[[object], None]) -> None:
@@ -130,7 +138,7 @@ def after_each_comm_hook(observer: Callable[[object], None]) -> None:
 
         register(reducer, state, run, *rest)
 
-    distributed._register_comm_hook = observed
+    _FUTURES.set(distributed, "_register_comm_hook", observed)
 
 
 def is_completed_by_python(future: Any) -> bool:

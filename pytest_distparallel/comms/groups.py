@@ -16,6 +16,7 @@ from pytest_distparallel.comms.describe import describe_group, in_the_world, ren
 from pytest_distparallel.comms.ledger import Call, Ledger
 from pytest_distparallel.compat import private_torch
 from pytest_distparallel.compat.originals import functools
+from pytest_distparallel.compat.patches import Patch, Where
 from pytest_distparallel.compat.private_torch import backend_of, intercept_method
 from pytest_distparallel.compat.torch_originals import dist
 from pytest_distparallel.protocol import lanes
@@ -23,6 +24,17 @@ from pytest_distparallel.protocol.calls import Operation
 from pytest_distparallel.rank import master_port
 from pytest_distparallel.wording import name_ranks
 from pytest_distparallel.world import World
+
+_GROUPS = Patch(
+    Where.CHECKS,
+    "`_new_process_group_helper` and `ProcessGroup.split_group`",
+    "Ranks also wait for each other as they make a group",
+)
+_MESHES = Patch(
+    Where.CHECKS,
+    "`DeviceMesh.__init__` and `from_group`",
+    "A deadlock's report gives each rank's coordinates",
+)
 
 
 class GroupCreation:
@@ -150,14 +162,14 @@ def intercept_group_creation(observer: Callable[..., Any]) -> None:
         proceed = functools.partial(create, *arguments, **keywords)
         return observer(proceed, GroupRequest(*map(given.get, GroupRequest._fields)))  # type: ignore[arg-type]
 
-    distributed_c10d._new_process_group_helper = observed
+    _GROUPS.set(distributed_c10d, "_new_process_group_helper", observed)
 
 
 def intercept_group_split(observer: Callable[..., Any]) -> None:
     """Call `observer(proceed, parent, ...)` for each split, as a bound world makes for a mesh."""
     # torch 2.8 splits in Python, with no one call to watch.
     if hasattr(dist.ProcessGroup, "split_group"):
-        intercept_method(dist.ProcessGroup, "split_group", observer)
+        intercept_method(_GROUPS, dist.ProcessGroup, "split_group", observer)
 
 
 class Meshes:
@@ -203,7 +215,8 @@ def watch_meshes(observer: Callable[[Any], None]) -> None:
         observer(result := from_group(*arguments, **keywords))
         return result
 
-    mesh.__init__, mesh.from_group = initialised, staticmethod(made)
+    _MESHES.set(mesh, "__init__", initialised)
+    _MESHES.set(mesh, "from_group", staticmethod(made))
 
 
 def splits_default_group(request: GroupRequest, is_member: bool) -> bool:

@@ -2,15 +2,23 @@
 
 from __future__ import annotations
 
+import contextlib
 import re
 from collections.abc import Callable, Iterator, Sequence
-from contextlib import AbstractContextManager
 from dataclasses import dataclass
 from typing import Any
 
 from pytest_distparallel.compat.originals import functools
+from pytest_distparallel.compat.patches import Patch, Where
 from pytest_distparallel.compat.private_torch import hide_from_compiler
 from pytest_distparallel.compat.torch_originals import torch
+
+_KERNELS = Patch(
+    Where.CHECKS,
+    "A kernel for each `c10d` operator and functional wait; inside `world.record()`, also with "
+    "the checks off",
+    "To see every collective, send and receive",
+)
 
 Observer = Callable[[Callable[[], Any], dict[str, Any]], Any]
 
@@ -177,9 +185,19 @@ def intercept_functional_batches(observer: Observer) -> None:
 @functools.cache
 def library_for(namespace: str) -> torch.library.Library:
     """Our kernels stay registered for as long as this lives."""
-    return torch.library.Library(namespace, "IMPL")
+    library = torch.library.Library(namespace, "IMPL")
+
+    def destroy() -> None:
+        library_for.cache_clear()
+        library._destroy()
+
+    _KERNELS.undone_by(destroy)
+    return library
 
 
-def passing_library(namespace: str) -> AbstractContextManager[torch.library.Library]:
+@contextlib.contextmanager
+def passing_library(namespace: str) -> Iterator[torch.library.Library]:
     """One whose kernels are gone when the context ends."""
-    return torch.library._scoped_library(namespace, "IMPL")
+    library = torch.library.Library(namespace, "IMPL")
+    with _KERNELS.undone_by(library._destroy):
+        yield library

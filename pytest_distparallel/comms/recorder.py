@@ -16,9 +16,16 @@ from pytest_distparallel.comms.describe import WITH_TWO_BUFFERS, buffers_of, des
 from pytest_distparallel.comms.operators import OPERATORS, Operator
 from pytest_distparallel.compat import private_torch
 from pytest_distparallel.compat.originals import functools
+from pytest_distparallel.compat.patches import Patch, Where
 from pytest_distparallel.compat.torch_originals import dist, torch
 from pytest_distparallel.protocol.stacks import Frame
 from pytest_distparallel.tools import record
+
+_PYTHON_GROUPS = Patch(
+    Where.RANK,
+    "Inside `world.record()`, the methods of process groups written in Python",
+    "Their calls pass no operator",
+)
 
 
 @contextlib.contextmanager
@@ -115,8 +122,8 @@ def intercepting(
                 bare = name.replace("_", "")
                 kind = next((k for k in _KINDS if bare.startswith(k.replace("_", ""))), None)
                 if kind and inspect.isfunction(method) and hasattr(dist.ProcessGroup, name):
-                    setattr(owner, name, _observed(method, functools.partial(observer, kind)))
-                    patches.callback(setattr, owner, name, method)
+                    observed = _observed(method, functools.partial(observer, kind))
+                    patches.enter_context(_PYTHON_GROUPS.set(owner, name, observed))
         yield
 
 

@@ -17,8 +17,9 @@ from typing import Any, cast
 import torch as real_torch
 
 from pytest_distparallel.comms.operators import overload_of
-from pytest_distparallel.compat.interception import watch_imports
-from pytest_distparallel.compat.originals import functools, sys, threading
+from pytest_distparallel.compat.interception import once_imported
+from pytest_distparallel.compat.originals import functools, threading
+from pytest_distparallel.compat.patches import Patch, Where
 from pytest_distparallel.compat.private_python import frame_at
 from pytest_distparallel.compat.private_torch import (
     BACKWARD_FUNCTION,
@@ -27,6 +28,14 @@ from pytest_distparallel.compat.private_torch import (
     unobserved,
 )
 from pytest_distparallel.compat.torch_originals import torch
+
+_ACCESS = Patch(
+    Where.CHECKS,
+    "From the first asynchronous call: aten's kernels for the key `DeferredInit`, "
+    "`Tensor.tolist` and other readers, and the ends of backward passes, inference mode and "
+    "compiled code",
+    "To see who touches a call's tensors before its wait",
+)
 
 # Whether a tensor is written, and whether perhaps only some of its elements are touched.
 Access = tuple[real_torch.Tensor, bool, bool]
@@ -80,7 +89,7 @@ def after_each_backward_pass(observer: Callable[[], None]) -> None:
             observer()
 
     hide_from_compiler(observed, with_callees=False)
-    setattr(real_torch.autograd, BACKWARD_FUNCTION, observed)
+    _ACCESS.set(real_torch.autograd, BACKWARD_FUNCTION, observed)
 
 
 class LaterNodes:
@@ -149,21 +158,27 @@ class AccessWatch:
         # Higher-order operators are dispatched in Python, which knows no fallback.
         ops: Any = real_torch._ops
         compute = ops._compute_keyset
-        ops._compute_keyset = lambda *arguments: compute(*arguments) - self._keys
-        intercept_method(real_torch._C._InferenceMode, "__exit__", self._leave_inference_mode)
-        self._follow_compiler()
-        watch_imports(lambda _: None, self._follow_compiler)
+        _ACCESS.set(ops, "_compute_keyset", lambda *arguments: compute(*arguments) - self._keys)
+        intercept_method(
+            _ACCESS, real_torch._C._InferenceMode, "__exit__", self._leave_inference_mode
+        )
+        once_imported("torch._dynamo.eval_frame", self._follow_compiler)
+        _ACCESS.undone_by(self._unregister)
+
+    def _unregister(self) -> None:
+        self.switch(on=False)
+        while self._libraries:
+            self._libraries.pop()._destroy()
 
     def _leave_inference_mode(self, proceed: Callable[[], None], *_: object) -> None:
         """That puts back the keys which the thread had before."""
         proceed()
         self._set_key()
 
-    def _follow_compiler(self) -> None:
+    def _follow_compiler(self, module: object) -> None:
         """Compiled code goes unwatched, as its guards see a thread's keys and would recompile."""
-        module = sys.modules.get("torch._dynamo.eval_frame")
         context = getattr(module, "_TorchDynamoContext", None)
-        if context is None or "enter_exit_hooks" in vars(context):
+        if context is None:
             return
 
         def count(step: int) -> Callable[[], object]:
@@ -180,12 +195,13 @@ class AccessWatch:
 
         for function in (count, hooks_of):
             hide_from_compiler(function)
-        context.enter_exit_hooks = property(
-            hooks_of, lambda instance, hooks: vars(instance).update(enter_exit_hooks=hooks)
+        hooks = property(
+            hooks_of, lambda instance, own: vars(instance).update(enter_exit_hooks=own)
         )
+        _ACCESS.set(context, "enter_exit_hooks", hooks)
 
     def _patch_readers(self, on: bool) -> None:
-        """A test may patch the same names, and undo that, at any time."""
+        """A test may patch the same names, and undo that, at any time. `_unregister` undoes it."""
         for name in _READERS:
             found: Any = vars(torch.Tensor).get(name)
             stock = found.stock if getattr(found, "watch", None) is self else found

@@ -13,7 +13,12 @@ from pytest_distparallel.comms import callers, threads
 from pytest_distparallel.comms.ledger import Ledger
 from pytest_distparallel.compat import originals, private_python
 from pytest_distparallel.compat.originals import threading, time, weakref
+from pytest_distparallel.compat.patches import Patch, Where
 from pytest_distparallel.protocol.calls import Operation, Race
+
+_THREADS = Patch(
+    Where.CHECKS, "`Thread.start`, at `--dist-checks=all`", "To name the line that started a thread"
+)
 
 # Seconds in which the other thread sleeps or has a core, so that a machine's load changes nothing.
 _PATIENCE_OF_A_THREAD, _PATIENCE_OF_A_TEST = 0.5, 2.0
@@ -113,4 +118,4 @@ def before_each_thread(observer: Callable[[threading.Thread], None]) -> None:
         observer(thread)
         start(thread)
 
-    threading.Thread.start = observed  # type: ignore[method-assign,assignment]
+    _THREADS.set(threading.Thread, "start", observed)

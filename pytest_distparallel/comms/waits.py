@@ -13,9 +13,16 @@ import torch as real_torch
 from pytest_distparallel.comms.callers import Callers
 from pytest_distparallel.comms.ledger import WINDOW, Ledger
 from pytest_distparallel.compat.originals import functools
+from pytest_distparallel.compat.patches import Patch, Where
 from pytest_distparallel.compat.private_torch import hide_from_compiler, intercept_method
 from pytest_distparallel.compat.torch_originals import dist
 from pytest_distparallel.protocol import lanes
+
+_WAITS = Patch(
+    Where.CHECKS,
+    "The waits of works, stores and devices; `ProcessGroup`'s calls and batches",
+    "To see what a rank waits for, and which calls run together",
+)
 
 Observer = Callable[..., Any]
 
@@ -27,9 +34,9 @@ _RETURNS_WORK = re.compile(r"\) -> [\w:.]*\bWork\b")
 def intercept_stores(read: Observer, write: Observer) -> None:
     """Call `read(name, proceed, store, keys, ...)` and `write(proceed, store, keys, ...)`."""
     for name in STORE_READS:
-        intercept_method(dist.Store, name, functools.partial(read, name))
+        intercept_method(_WAITS, dist.Store, name, functools.partial(read, name))
     for name in STORE_WRITES:
-        intercept_method(dist.Store, name, write)
+        intercept_method(_WAITS, dist.Store, name, write)
 
 
 def is_torchs_own(store: Any) -> bool:
@@ -42,7 +49,7 @@ def is_torchs_own(store: Any) -> bool:
 def intercept_group_calls(observer: Observer) -> None:
     """Call `observer(proceed, group, ...)` for each call whose work goes to Python."""
     for name in group_calls():
-        intercept_method(dist.ProcessGroup, name, observer)
+        intercept_method(_WAITS, dist.ProcessGroup, name, observer)
 
 
 def group_calls() -> list[str]:
@@ -59,10 +66,10 @@ def group_calls() -> list[str]:
 
 def intercept_completion(poll: Observer, order: Observer) -> None:
     """Call `poll(proceed, work)` and `order(proceed, work)`: waits by other names."""
-    intercept_method(dist.Work, "is_completed", poll)
+    intercept_method(_WAITS, dist.Work, "is_completed", poll)
     for name in ("synchronize", "block_current_stream"):
         if hasattr(dist.Work, name):
-            intercept_method(dist.Work, name, order)
+            intercept_method(_WAITS, dist.Work, name, order)
 
 
 def after_each_synchronize(device_type: str, observer: Callable[[], None]) -> None:
@@ -74,7 +81,7 @@ def after_each_synchronize(device_type: str, observer: Callable[[], None]) -> No
     elif module.synchronize is not real_torch.accelerator.synchronize:
         places.append((module, "synchronize"))
     for owner, name in places:
-        setattr(owner, name, _followed_by(getattr(owner, name), observer))
+        _WAITS.set(owner, name, _followed_by(getattr(owner, name), observer))
 
 
 def _followed_by(function: Callable[..., Any], observer: Callable[[], None]) -> Observer:
@@ -95,19 +102,19 @@ SYNCHRONIZE_CODE = _followed_by(id, lambda: None).__code__
 
 def intercept_batches(start: Callable[..., Any], end: Callable[..., Any]) -> None:
     """Call `start(proceed, group, ...)` as a backend is to hold its calls back, and `end` after."""
-    intercept_method(dist.ProcessGroup, "_start_coalescing", start)
-    intercept_method(dist.ProcessGroup, "_end_coalescing", end)
+    intercept_method(_WAITS, dist.ProcessGroup, "_start_coalescing", start)
+    intercept_method(_WAITS, dist.ProcessGroup, "_end_coalescing", end)
 
 
 def intercept_wait(observer: Callable[..., Any]) -> None:
     """Call `observer(proceed, work, timeout)` for each wait. The timeout may be left out."""
-    intercept_method(dist.Work, "wait", observer)
+    intercept_method(_WAITS, dist.Work, "wait", observer)
 
 
 def intercept_futures(observer: Callable[[Callable[[], Any], dist.Work], Any]) -> None:
     """Call `observer(proceed, work)` when a work is asked for a future."""
     for name in ("get_future", "get_future_result"):
-        intercept_method(dist.Work, name, observer)
+        intercept_method(_WAITS, dist.Work, name, observer)
 
 
 class Stores:

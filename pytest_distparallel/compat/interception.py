@@ -2,35 +2,59 @@
 
 from __future__ import annotations
 
-import contextlib
 import ctypes
 import importlib
 import os
 import sys
 import traceback
-from collections.abc import Callable, Container, Iterator
-from types import FrameType
+from collections.abc import Callable, Container
+from types import FrameType, ModuleType
 from typing import Any, NoReturn
 
-import pytest
-
+from pytest_distparallel.compat.patches import Patch, Undo, Where
 from pytest_distparallel.compat.private_python import exit_at_once
 
+_IMPORTS = Patch(
+    Where.RANK,
+    "importlib's lock around an import; with `--dist-adopt`, in the pytest process too",
+    "To keep what a module sets as it loads, and to patch a library as soon as it has loaded",
+)
+_SYMBOLS = Patch(
+    Where.PYTEST,
+    "ctypes' look-up of `getenv` and `atexit`, during collection and on ranks",
+    "To notice what native code reads and registers",
+)
+_EXIT = Patch(Where.RANK, "`os._exit`", "A rank first leaves its stack, or reports a failure")
 
-def watch_imports(begin: Callable[[str], None], end: Callable[[], None] = lambda: None) -> None:
-    """Call `begin(name)` before each attempt to load a module, and `end()` after it.
+NATIVE_REGISTRATIONS = ("atexit", "on_exit", "__cxa_atexit")
+
+Listener = Callable[[str], None]
+_import_listeners: list[tuple[Listener | None, Listener | None]] = []
+_locks: list[Undo] = []
+
+
+def watch_imports(begin: Listener | None = None, end: Listener | None = None) -> Undo:
+    """Call `begin(name)` before each attempt to load a module, and `end(name)` after it.
 
     The lock around an import is the one place that adds no frame to the module's stack, where it
     would misdirect the module's warnings, and no finder to `sys.meta_path`.
     """
-    machinery: Any = importlib.import_module("importlib._bootstrap")
-    # From Python 3.15, the second is for modules within a package.
-    for manager in ("_ModuleLockManager", "_HierarchicalLockManager"):
-        if hasattr(machinery, manager):
-            setattr(machinery, manager, _watched(getattr(machinery, manager), begin, end))
+    if not _import_listeners:
+        machinery = importlib.import_module("importlib._bootstrap")
+        # From Python 3.15, the second is for modules within a package.
+        for name in vars(machinery).keys() & {"_ModuleLockManager", "_HierarchicalLockManager"}:
+            _locks.append(_IMPORTS.set(machinery, name, _watched(getattr(machinery, name))))
+    _import_listeners.append((begin, end))
+
+    def stop() -> None:
+        _import_listeners.remove((begin, end))
+        while _locks and not _import_listeners:
+            _locks.pop()()
+
+    return _IMPORTS.undone_by(stop)
 
 
-def _watched(lock_for: Any, begin: Callable[[str], None], end: Callable[[], None]) -> type:
+def _watched(lock_for: Any) -> type:
     modules = sys.modules
 
     class WatchedLock:
@@ -38,24 +62,37 @@ def _watched(lock_for: Any, begin: Callable[[str], None], end: Callable[[], None
             self._name, self._lock = name, lock_for(name)
 
         def __enter__(self) -> None:
-            self._is_new = self._name not in modules
-            if self._is_new:
-                begin(self._name)
+            self._listeners = [] if self._name in modules else list(_import_listeners)
+            for begin, _ in reversed(self._listeners):
+                if begin:
+                    begin(self._name)
             self._lock.__enter__()
 
         def __exit__(self, *error: object) -> None:
             self._lock.__exit__(*error)
-            if self._is_new:
-                end()
+            for _, end in self._listeners:
+                if end:
+                    end(self._name)
 
     return WatchedLock
 
 
-NATIVE_REGISTRATIONS = ("atexit", "on_exit", "__cxa_atexit")
+def once_imported(name: str, then: Callable[[ModuleType], None]) -> Undo:
+    """Call `then(module)` now if it has loaded, and whenever it loads anew."""
+    modules, seen = sys.modules, [None]
+
+    def end(loaded: str) -> None:
+        module: Any = modules.get(name) if loaded == name else None
+        if module is not None and module is not seen[0]:
+            seen[0] = module
+            then(module)
+
+    end(name)
+    return watch_imports(end=end)
 
 
-def watch_symbols(names: Container[str], found: Callable[[FrameType], None]) -> Callable[[], None]:
-    """Call `found(caller)` when ctypes is asked for such a function. Returns what stops that."""
+def watch_symbols(names: Container[str], found: Callable[[FrameType], None]) -> Undo:
+    """Call `found(caller)` when ctypes is asked for such a function."""
     original, is_on = ctypes.CDLL.__getitem__, [True]
 
     def find(library: ctypes.CDLL, name: Any) -> Any:
@@ -65,13 +102,23 @@ def watch_symbols(names: Container[str], found: Callable[[FrameType], None]) -> 
             found(next(frame for frame in stack if frame.f_code is not find.__code__))
         return original(library, name)
 
+    put_back = _SYMBOLS.set(ctypes.CDLL, "__getitem__", find)
+
     def stop() -> None:
         is_on.clear()
-        if ctypes.CDLL.__getitem__ is find:
-            ctypes.CDLL.__getitem__ = original  # type: ignore[method-assign]
+        put_back()
 
-    ctypes.CDLL.__getitem__ = find  # type: ignore[method-assign]
-    return stop
+    return _SYMBOLS.undone_by(stop)
+
+
+def intercept_exit(last_words: Callable[[int], None]) -> None:
+    """`os._exit(status)` then calls `last_words(status)`, and no earlier ones."""
+    _EXIT.set(os, "_exit", _exit_after(last_words, exit_at_once))
+
+
+def before_sudden_exit(intervene: Callable[[int], None]) -> Undo:
+    """`os._exit(status)` first calls `intervene(status)`, which may raise."""
+    return _EXIT.set(os, "_exit", _exit_after(intervene, os._exit))
 
 
 def _exit_after(
@@ -83,16 +130,3 @@ def _exit_after(
         leave(status)
 
     return _exit
-
-
-def intercept_exit(last_words: Callable[[int], None]) -> None:
-    """From now on, `os._exit(status)` first calls `last_words(status)`."""
-    os._exit = _exit_after(last_words, exit_at_once)  # type: ignore[assignment]
-
-
-@contextlib.contextmanager
-def before_sudden_exit(intervene: Callable[[int], None]) -> Iterator[None]:
-    """`os._exit(status)` first calls `intervene(status)`, which may raise."""
-    with pytest.MonkeyPatch.context() as patch:
-        patch.setattr(os, "_exit", _exit_after(intervene, os._exit))
-        yield

@@ -184,7 +184,7 @@ RANKS = Feature(
     "running tests on ranks",
     None,
     [
-        *_in("torch", "_GLOBAL_DEVICE_CONTEXT _tensor_str.PRINT_OPTS library._scoped_library/2"),
+        *_in("torch", "_GLOBAL_DEVICE_CONTEXT _tensor_str.PRINT_OPTS library.Library._destroy"),
         *_in("torch", "_ops.OpOverload.redispatch"),
         *_on_instances("torch._ops", "_schema"),
         *_in("torch._C", "_current_graph_task_id/0 _DisableTorchDispatch DisableTorchFunction"),
@@ -210,7 +210,7 @@ RANKS = Feature(
         *_in("_pytest.skipping", "evaluate_xfail_marks/1"),
         *_in("_pytest.warnings", "catch_warnings_for_item/4"),
         Name("_pytest.logging", "catching_logs", arguments=1, parameters=["level"]),
-        *_in("pluggy", "HookCaller._remove_plugin/2"),
+        *_in("pluggy", "HookCaller._remove_plugin/2 HookCaller._add_hookimpl/2"),
         *_on_instances("_pytest.capture", "_global_capturing _method"),
         *_on_instances("_pytest._io.terminalwriter", "_file"),
         *_on_instances("_pytest.logging", "_when"),

@@ -11,6 +11,15 @@ from typing import Any
 import pytest
 from _pytest.logging import catching_logs
 
+from pytest_distparallel.compat.patches import Patch, Where
+from pytest_distparallel.compat.private_pytest import REPORTING
+
+_FORMATTER = Patch(
+    Where.PYTEST,
+    "A log handler's formatter, for one record from a rank",
+    "The rank has formatted it",
+)
+
 TERMINAL, FILE = "cli", "file"
 _PHASES = ("setup", "call", "teardown")
 
@@ -43,7 +52,7 @@ def divert_log(
             if not take(handler.format(record)):
                 emit(record)
 
-    handler.emit = divert
+    REPORTING.set(handler, "emit", divert)
     return catching_logs(handler, level=getattr(_plugin(config), f"log_{log}_level"))
 
 
@@ -57,9 +66,5 @@ def write_log(config: pytest.Config, log: str, phase: str, text: str) -> None:
         and handler._when not in _PHASES[_PHASES.index(phase) :]
     ):
         handler.set_when(phase)
-    with handler.lock:
-        formatter, handler.formatter = handler.formatter, None
-        try:
-            handler.emit(logging.makeLogRecord({"msg": text}))
-        finally:
-            handler.formatter = formatter
+    with handler.lock, _FORMATTER.set(handler, "formatter", None):
+        handler.emit(logging.makeLogRecord({"msg": text}))

@@ -17,6 +17,20 @@ from _pytest import runner, skipping, threadexception, unraisableexception, warn
 from _pytest.junitxml import xml_key
 from _pytest.unittest import TestCaseFunction
 
+from pytest_distparallel.compat.patches import Patch, Undo, Where
+
+REPORTING = Patch(
+    Where.RANK,
+    "pytest's capture, terminal, logs, JUnit writer and base temporary folder; the hooks of "
+    "plugins that report",
+    "The pytest process reports, and ranks must not share `tmp_path`",
+)
+_PARAMETERS = Patch(
+    Where.RANK,
+    "The order of a test's parameters, on a rank that collects for itself",
+    "Each id gets the values that it has in the pytest process",
+)
+
 # In the serialised form of a subtest's report.
 SUBTEST_FIELD = "_subtest.context"
 # Fields of a report that are pytest's own business.
@@ -38,7 +52,7 @@ def late_report(item: pytest.Item, call: pytest.CallInfo[None]) -> pytest.TestRe
     """For a test whose protocol has broken off. Some plugins' hooks fail then, and are left out."""
     # pytest has dropped the test's arguments, and plugins expect a mapping.
     if getattr(item, "funcargs", {}) is None:
-        vars(item)["funcargs"] = {}
+        REPORTING.set(item, "funcargs", {})
     try:
         report: pytest.TestReport = item.ihook.pytest_runtest_makereport(item=item, call=call)
     except Exception:
@@ -156,8 +170,8 @@ def temp_path_factory(config: pytest.Config) -> pytest.TempPathFactory | None:
 
 
 def move_basetemp(factory: pytest.TempPathFactory, folder: Path) -> None:
-    factory._given_basetemp = folder
-    factory._basetemp = None
+    REPORTING.set(factory, "_given_basetemp", folder)
+    REPORTING.set(factory, "_basetemp", None)
 
 
 def remove_hooks(config: pytest.Config, unwanted: Callable[[str, object], bool]) -> None:
@@ -166,6 +180,7 @@ def remove_hooks(config: pytest.Config, unwanted: Callable[[str, object], bool])
         for implementation in caller.get_hookimpls():
             if unwanted(name, implementation.plugin):
                 caller._remove_plugin(implementation.plugin)
+                REPORTING.undone_by(functools.partial(caller._add_hookimpl, implementation))
 
 
 def unconfigure(config: pytest.Config) -> None:
@@ -178,13 +193,16 @@ def uncaptured(config: pytest.Config) -> contextlib.AbstractContextManager[None]
     return capture.global_and_fixture_disabled() if capture else contextlib.nullcontext()
 
 
-def redirect_terminal(config: pytest.Config, stream: TextIO) -> TextIO | None:
-    """Point the terminal reporter at another stream, and return the one it had."""
+def redirect_terminal(config: pytest.Config, stream: TextIO, patch: Patch = REPORTING) -> Undo:
+    """Point the terminal reporter at another stream."""
     if not config.pluginmanager.has_plugin("terminalreporter"):
-        return None
-    writer = config.get_terminal_writer()
-    previous, writer._file = writer._file, stream
-    return previous
+        return patch.undone_by(lambda: None)
+    return patch.set(config.get_terminal_writer(), "_file", stream)
+
+
+def terminal_stream(config: pytest.Config) -> TextIO | None:
+    has_terminal = config.pluginmanager.has_plugin("terminalreporter")
+    return config.get_terminal_writer()._file if has_terminal else None
 
 
 def abandon_capture(config: pytest.Config) -> None:
@@ -197,10 +215,11 @@ def abandon_capture(config: pytest.Config) -> None:
         # Logging handlers made during collection still write to the capture file.
         with contextlib.suppress(AttributeError, OSError):
             os.dup2(descriptor, capture.tmpfile.fileno(), inheritable=False)
-    # Dropping them would close their files, with a warning that -W error makes a failure.
-    config.stash[pytest.StashKey[object]()] = capturing.in_, capturing.out, capturing.err
-    capturing.in_ = capturing.out = capturing.err = None
-    config.option.capture = manager._method = "no"
+    # The registry keeps them. Closing their files would warn, which -W error makes a failure.
+    for name in ("in_", "out", "err"):
+        REPORTING.set(capturing, name, None)
+    REPORTING.set(config.option, "capture", "no")
+    REPORTING.set(manager, "_method", "no")
 
 
 def is_unexpected_success(excinfo: pytest.ExceptionInfo[BaseException]) -> bool:
@@ -242,10 +261,11 @@ def cases_of(metafunc: pytest.Metafunc) -> Sequence[Any]:
 def exchange_ids(metafunc: pytest.Metafunc, sources: Sequence[int]) -> None:
     """Leave each id in its place, and give it the parameters and marks of the case at `sources`."""
     cases = metafunc._calls
-    metafunc._calls = [
+    exchanged = [
         dataclasses.replace(cases[source], _idlist=case._idlist)
         for case, source in zip(cases, sources, strict=True)
     ]
+    _PARAMETERS.set(metafunc, "_calls", exchanged)
 
 
 def add_suite_property(config: pytest.Config, name: str, value: object) -> None:

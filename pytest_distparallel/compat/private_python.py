@@ -5,6 +5,7 @@ from __future__ import annotations
 import _thread
 import atexit
 import ctypes
+import gc as real_gc
 import logging
 import os
 import sys
@@ -17,6 +18,13 @@ from typing import Any, NoReturn
 
 from pytest_distparallel.compat import originals
 from pytest_distparallel.compat.originals import gc, operator
+from pytest_distparallel.compat.patches import Patch, Undo, Where
+
+_FREEZE = Patch(
+    Where.PYTEST,
+    "`gc.freeze()`, before a fork and on ranks",
+    "Collecting garbage would copy the memory that forks share",
+)
 
 _AROUND_A_THREAD = [
     getattr(getattr(threading.Thread, name, None), "__code__", None)
@@ -216,3 +224,9 @@ def resource_tracker() -> tuple[int | None, int | None]:
 def entropy_of(bit_generator: Any) -> Any:
     """numpy's `seed_seq`, which is public only from 1.25."""
     return getattr(bit_generator, "seed_seq", None) or getattr(bit_generator, "_seed_seq", None)
+
+
+def freeze_garbage() -> Undo:
+    """Keep all objects so far from the garbage collector."""
+    real_gc.freeze()
+    return _FREEZE.undone_by(real_gc.unfreeze)

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import importlib
 from collections.abc import Callable, Collection, Iterator
 from types import CodeType, FrameType
 from typing import Any
@@ -11,6 +12,7 @@ from torch._C._dynamo import eval_frame
 from torch.distributed import distributed_c10d
 
 from pytest_distparallel.compat.originals import ctypes, functools, sys
+from pytest_distparallel.compat.patches import Patch
 from pytest_distparallel.compat.torch_originals import dist, torch
 
 # The function in which a thread sits while the autograd engine works for it.
@@ -55,7 +57,7 @@ def hide_from_compiler(function: Callable[..., Any], with_callees: bool = True) 
     function._torchdynamo_disable = True  # type: ignore[attr-defined]
 
 
-def intercept_method(owner: type, name: str, observer: Callable[..., Any]) -> None:
+def intercept_method(patch: Patch, owner: type, name: str, observer: Callable[..., Any]) -> None:
     """Call `observer(proceed, self, ...)` in place of a method that is written in C++."""
     method = getattr(owner, name)
 
@@ -73,7 +75,7 @@ def intercept_method(owner: type, name: str, observer: Callable[..., Any]) -> No
         return observer(call, self, *arguments, *keywords.values())
 
     hide_from_compiler(observed)
-    setattr(owner, name, observed)
+    patch.set(owner, name, observed)
 
 
 def address_of(work: dist.Work) -> int:
@@ -195,3 +197,7 @@ def forget_sharded_rng() -> None:
     module: Any = sys.modules.get("torch.distributed.tensor._random")
     if module is not None:
         module._rng_tracker = None
+
+
+def log_of_failed_calls() -> object:
+    return importlib.import_module("torch.distributed.c10d_logger")._c10d_logger

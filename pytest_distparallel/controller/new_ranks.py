@@ -12,12 +12,13 @@ from pathlib import Path
 import pytest
 
 from pytest_distparallel import devices
-from pytest_distparallel.compat import of_frameworks, private_logs
+from pytest_distparallel.compat import private_logs
 from pytest_distparallel.controller.hosts import Hosts
 from pytest_distparallel.controller.plan import Kind
 from pytest_distparallel.controller.start_method import StartMethod, Templates
 from pytest_distparallel.devices import Device, Selection
 from pytest_distparallel.integrations import coverage
+from pytest_distparallel.integrations.frameworks.mismatch import USE_CPU
 from pytest_distparallel.launch import rank_variables
 from pytest_distparallel.options import Settings
 from pytest_distparallel.outcomes import Environment
@@ -177,7 +178,7 @@ class Placement:
         )
         if device.tensor_type == "cpu" and not kind.is_worker:
             # Without it accelerate takes each CPU rank for a process of its own.
-            defaults[of_frameworks.USE_CPU] = "1"
+            defaults[USE_CPU] = "1"
         method, hash_seed = self.templates.source(kind, rank)
         return RankSpec(
             rank=rank,

@@ -5,7 +5,6 @@ from __future__ import annotations
 import contextlib
 import gc
 import math
-import signal
 import sys
 import tempfile
 import time
@@ -17,7 +16,8 @@ from typing import TYPE_CHECKING
 import pytest
 
 from pytest_distparallel.adopt import launcher
-from pytest_distparallel.compat import of_frameworks, private_pytest
+from pytest_distparallel.compat import private_pytest
+from pytest_distparallel.compat.private_python import freeze_garbage
 from pytest_distparallel.controller import detection, hosts, marks, start_method
 from pytest_distparallel.controller.console import Console
 from pytest_distparallel.controller.dispatch import Dispatcher
@@ -35,7 +35,7 @@ from pytest_distparallel.launch import fork_safety, host, parameter_order, proce
 from pytest_distparallel.launch.collection_watch import EVERY_VARIABLE, CollectionWatch
 from pytest_distparallel.launch.processes import HostProcess
 from pytest_distparallel.launch.rank_variables import Torchrun
-from pytest_distparallel.launch.torchrun import serve_as_host
+from pytest_distparallel.launch.torchrun import end_as_on_ctrl_c, serve_as_host
 from pytest_distparallel.options import DEFAULT_TIMEOUT, MarkerError, Settings
 from pytest_distparallel.outcomes import Environment
 from pytest_distparallel.protocol.channel import Channel
@@ -165,8 +165,7 @@ class _Controller:
             self._template = Template(session, session.items, watch, origin, bool(self._torchrun))
         # Collecting what has been imported over and over would copy the pages that the host shares.
         if not gc.get_freeze_count():
-            gc.freeze()
-            self._config.add_cleanup(gc.unfreeze)
+            self._config.add_cleanup(freeze_garbage())
         return host.fork_host(self._recipe, self._template, channel, ours)
 
     def _is_fit_for_some_ranks(self) -> bool:
@@ -176,8 +175,10 @@ class _Controller:
         has_its_port = {"MASTER_ADDR", "MASTER_PORT", EVERY_VARIABLE} & self._watch.looks().keys()
         if not self._torchrun or self._hazards.needs_new_process or has_its_port:
             return False
+        from pytest_distparallel.integrations.frameworks import lightning
+
         # It was not told to join the world. accelerate makes a group, which rules out any fork.
-        return not of_frameworks.is_lightning_set_up()
+        return not lightning.is_lightning_set_up()
 
     def _spawn_host(self) -> None:
         self._hosts.start_local_host(lambda channel, _: host.spawn_host(self._recipe, channel))
@@ -225,9 +226,7 @@ class _Controller:
             self._hosts.dismiss_remote_hosts(int(self._session.exitstatus))
 
         self._config.add_cleanup(dismiss)
-        # torchrun's way of saying that a process was lost. The results so far are still wanted.
-        previous = signal.signal(signal.SIGTERM, signal.default_int_handler)
-        self._stack.callback(signal.signal, signal.SIGTERM, previous)
+        self._stack.enter_context(end_as_on_ctrl_c())
         hellos = hosts.gather_hosts(self._hosts, torchrun, self._patience())
         if agree and (problem := hosts.disagreement(self._keys(), hellos)):
             raise pytest.UsageError(problem)

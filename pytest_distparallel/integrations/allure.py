@@ -7,8 +7,15 @@ from typing import Any
 
 import pytest
 
+from pytest_distparallel.compat.patches import Patch, Where
 from pytest_distparallel.integrations.bookkeepers import ALLURE
 from pytest_distparallel.integrations.couriers import Courier
+
+_FILES = Patch(
+    Where.LIBRARIES,
+    "allure-pytest's writing of results",
+    "The pytest process writes the one result",
+)
 
 # What `allure.dynamic` can set, and add to.
 _TEXTS = ("name", "description", "descriptionHtml")
@@ -82,4 +89,4 @@ def filter_allure_files(keep: Callable[[Any], bool]) -> None:
         if keep(item):
             write(self, item)
 
-    AllureFileLogger._report_item = filtered  # type: ignore[method-assign]
+    _FILES.set(AllureFileLogger, "_report_item", filtered)

@@ -16,8 +16,15 @@ from typing import Any
 
 import pytest
 
+from pytest_distparallel.compat.patches import Patch, Where
 from pytest_distparallel.protocol.messages import Snapshot
 from pytest_distparallel.verdict.records import RankRecord
+
+_ASSERTION = Patch(
+    Where.LIBRARIES,
+    "`expecttest.assert_expected_inline`, with `EXPECTTEST_ACCEPT`",
+    "The pytest process writes the snapshots",
+)
 
 REPORT_FIELD = "distparallel_snapshots"
 
@@ -103,4 +110,4 @@ def replace_inline_assertion(replacement: Callable[..., None]) -> None:
     for module in list(sys.modules.values()):
         for name, value in list(getattr(module, "__dict__", {}).items()):
             if value is original:
-                vars(module)[name] = replacement
+                _ASSERTION.set_item(vars(module), name, replacement)

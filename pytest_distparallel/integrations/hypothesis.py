@@ -10,6 +10,14 @@ from typing import Any
 
 import pytest
 
+from pytest_distparallel.compat.patches import Patch, Where
+
+_EXAMPLES = Patch(
+    Where.LIBRARIES,
+    "Hypothesis's seed, and a test's settings and body",
+    "All ranks draw the same examples, and none shrinks alone",
+)
+
 
 class _Falsified(BaseException):
     """Carries a failure past Hypothesis, which would shrink and replay it on this rank alone."""
@@ -76,9 +84,9 @@ def forced_seed(default: int) -> Iterator[object]:
     """Gives the seed in force, which is that of --hypothesis-seed if there is one."""
     __tracebackhide__ = True
     core: Any = sys.modules[_CORE]
-    with pytest.MonkeyPatch.context() as patch:
+    with contextlib.ExitStack() as patches:
         if core.global_force_seed is None:
-            patch.setattr(core, "global_force_seed", default)
+            patches.enter_context(_EXAMPLES.set(core, "global_force_seed", default))
         yield core.global_force_seed
 
 
@@ -89,9 +97,13 @@ def changed_test(
     """Does nothing to a test that has no `@given`."""
     __tracebackhide__ = True
     test = getattr(test, "__func__", test)
-    with pytest.MonkeyPatch.context() as patch:
+    with contextlib.ExitStack() as patches:
         if hasattr(getattr(test, "hypothesis", None), "inner_test"):
             settings = change_settings(test._hypothesis_internal_use_settings)
-            patch.setattr(test, "_hypothesis_internal_use_settings", settings)
-            patch.setattr(test.hypothesis, "inner_test", wrap_body(test.hypothesis.inner_test))
+            patches.enter_context(
+                _EXAMPLES.set(test, "_hypothesis_internal_use_settings", settings)
+            )
+            patches.enter_context(
+                _EXAMPLES.set(test.hypothesis, "inner_test", wrap_body(test.hypothesis.inner_test))
+            )
         yield

@@ -12,8 +12,13 @@ from typing import Any, NamedTuple
 
 import pytest
 
+from pytest_distparallel.compat.patches import Patch, Where
 from pytest_distparallel.integrations.couriers import Courier
 from pytest_distparallel.wording import fold, name_ranks
+
+_COMPARISON = Patch(
+    Where.LIBRARIES, "syrupy's comparison", "The pytest process writes the snapshots"
+)
 
 
 class _Assertion(NamedTuple):
@@ -144,4 +149,4 @@ def watch_snapshot_assertions(note: Callable[[type, Any], None]) -> None:
         note(type(extension), self.executions[self.num_executions - 1])
         return outcome
 
-    SnapshotAssertion._assert = noted  # type: ignore[method-assign]
+    _COMPARISON.set(SnapshotAssertion, "_assert", noted)

@@ -10,17 +10,34 @@ import sys
 import threading
 import weakref
 from collections.abc import Callable, Iterator
-from contextlib import AbstractContextManager
 from dataclasses import dataclass
 from types import FrameType
 from typing import Any
 
 import pytest
 
-from pytest_distparallel.compat import interception, private_python
+from pytest_distparallel.compat import private_python
+from pytest_distparallel.compat.interception import NATIVE_REGISTRATIONS, watch_symbols
+from pytest_distparallel.compat.patches import Patch, Undo, Where
 from pytest_distparallel.launch import rank_variables, resources
 from pytest_distparallel.protocol.stacks import Frame, is_runner, is_users
 from pytest_distparallel.rank.user_code import is_librarys
+
+_VARIABLES = Patch(
+    Where.PYTEST,
+    "The class of `os.environ`, during collection",
+    "A look at `RANK` rules out a fork",
+)
+_HANDLERS = Patch(
+    Where.PYTEST,
+    "`atexit` and `weakref.finalize`, during collection",
+    "To learn which exit handlers are the suite's",
+)
+_CHANCE = Patch(
+    Where.PYTEST,
+    "`os.urandom` and `random.Random.seed`, during collection",
+    "Forks would share a value that was drawn by chance",
+)
 
 RANK_VARIABLES = rank_variables.PLACE | {"MASTER_ADDR", "MASTER_PORT"}
 # Stands for the name of a variable in a look at all of them.
@@ -79,21 +96,20 @@ class CollectionWatch:
         self.exit_handlers: list[ExitHandler] = []
         # It runs after all of the suite's exit handlers.
         self.after_exit_handlers = contextlib.ExitStack()
-        self._patches = contextlib.ExitStack()
-        self._patches.enter_context(watching_variables(self._look, self._list))
-        self._patches.enter_context(
-            watching_exit_handlers(self._register, self._unregister, self.after_exit_handlers.close)
-        )
-        self._patches.enter_context(watching_chance(self._take_a_chance))
-        for names, found in (
-            (NATIVE_READS, lambda frame: self._look(EVERY_VARIABLE, frame)),
-            (interception.NATIVE_REGISTRATIONS, lambda frame: self._register(frame, int, (), {})),
-        ):
-            self._patches.callback(interception.watch_symbols(names, found))
+        self._patches = [
+            *watching_variables(self._look, self._list),
+            *watching_exit_handlers(
+                self._register, self._unregister, self.after_exit_handlers.close
+            ),
+            *watching_chance(self._take_a_chance),
+            watch_symbols(NATIVE_READS, lambda frame: self._look(EVERY_VARIABLE, frame)),
+            watch_symbols(NATIVE_REGISTRATIONS, lambda frame: self._register(frame, int, (), {})),
+        ]
         self._note_torch_seed()
 
     def stop(self) -> None:
-        self._patches.close()
+        for undo in reversed(self._patches):
+            undo()
 
     @contextlib.contextmanager
     def ignoring(self) -> Iterator[None]:
@@ -204,10 +220,9 @@ def _site(frame: FrameType) -> Frame:
 NATIVE_READS = ("getenv", "secure_getenv")
 
 
-@contextlib.contextmanager
 def watching_variables(
     look: Callable[[str, FrameType], None], listing: Callable[[str, FrameType], str]
-) -> Iterator[None]:
+) -> list[Undo]:
     """`listing` gets the first name whenever all are listed, and returns what to give for it."""
     environ: Any = type(os.environ)
     # `items()` and `dict()` look up the very names that were listed, which is no further look.
@@ -233,20 +248,14 @@ def watching_variables(
 
     Watched.__name__ = environ.__name__
     watched = [each for each in (os.environ, os.environb) if type(each) is environ is not dict]
-    for each in watched:
-        each.__class__ = Watched
-    try:
-        yield
-    finally:
-        for each in watched:
-            each.__class__ = environ
+    return [_VARIABLES.set(each, "__class__", Watched) for each in watched]
 
 
 def watching_exit_handlers(
     registered: Callable[[FrameType, Any, tuple[Any, ...], dict[str, Any]], None],
     unregistered: Callable[[object], None],
     run_last: Callable[[], None],
-) -> AbstractContextManager[None]:
+) -> list[Undo]:
     """`atexit` keeps no list that can be read. A `weakref.finalize` is its own function."""
     register, unregister = atexit.register, atexit.unregister
     finalize = weakref.finalize.__init__
@@ -264,14 +273,14 @@ def watching_exit_handlers(
         registered(sys._getframe(1), finalizer, (), {})
 
     register(run_last)
-    return _patched(
-        (atexit, "register", register, watched_register),
-        (atexit, "unregister", unregister, watched_unregister),
-        (weakref.finalize, "__init__", finalize, watched_finalize),
-    )
+    return [
+        _HANDLERS.set(atexit, "register", watched_register),
+        _HANDLERS.set(atexit, "unregister", watched_unregister),
+        _HANDLERS.set(weakref.finalize, "__init__", watched_finalize),
+    ]
 
 
-def watching_chance(drawn: Callable[[FrameType], None]) -> AbstractContextManager[None]:
+def watching_chance(drawn: Callable[[FrameType], None]) -> list[Undo]:
     """`uuid4`, `secrets` and new generators with no seed all end in one of these."""
     urandom, seed = os.urandom, random.Random.seed
 
@@ -284,21 +293,8 @@ def watching_chance(drawn: Callable[[FrameType], None]) -> AbstractContextManage
             drawn(sys._getframe(1))
         seed(generator, a, version)
 
-    return _patched(
-        (os, "urandom", urandom, watched_urandom),
-        (random, "_urandom", urandom, watched_urandom),
-        (random.Random, "seed", seed, watched_seed),
-    )
-
-
-@contextlib.contextmanager
-def _patched(*patches: tuple[object, str, object, object]) -> Iterator[None]:
-    for owner, name, _, patch in patches:
-        setattr(owner, name, patch)
-    try:
-        yield
-    finally:
-        for owner, name, original, patch in patches:
-            # Another library may have wrapped it since.
-            if getattr(owner, name) is patch:
-                setattr(owner, name, original)
+    return [
+        _CHANCE.set(os, "urandom", watched_urandom),
+        _CHANCE.set(random, "_urandom", watched_urandom),
+        _CHANCE.set(random.Random, "seed", watched_seed),
+    ]

@@ -15,7 +15,14 @@ from typing import Any
 import pytest
 
 from pytest_distparallel.compat import private_pytest
+from pytest_distparallel.compat.patches import Patch, Where
 from pytest_distparallel.protocol.specs import PluginAddress
+
+LIKE_PYTEST = Patch(
+    Where.RANK,
+    "On a spawned rank, `sys.argv`, and the script that called `pytest.main` as a module",
+    "The rank is to be like the pytest process",
+)
 
 # Hooks whose work is all in the pytest process.
 _REPORTING_HOOKS = frozenset(
@@ -130,7 +137,8 @@ def import_script(name: str, script: str) -> ModuleType:
     loader = importlib.machinery.SourceFileLoader(name, script)
     spec = importlib.util.spec_from_file_location(name, script, loader=loader)
     assert spec is not None
-    module = sys.modules[name] = importlib.util.module_from_spec(spec)
+    module = importlib.util.module_from_spec(spec)
+    LIKE_PYTEST.set_item(sys.modules, name, module)
     loader.exec_module(module)
     return module
 

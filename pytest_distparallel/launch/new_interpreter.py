@@ -12,7 +12,7 @@ import random
 import socket
 import sys
 import warnings
-from collections.abc import Generator, Sequence
+from collections.abc import Generator
 from pathlib import Path
 from typing import NoReturn
 
@@ -45,7 +45,7 @@ def main(numbers: tuple[int, ...], host: int, server: int) -> None:
         # The rank's own children choose theirs by chance, as under torchrun.
         os.environ.pop("PYTHONHASHSEED", None)
         os.environ.update({k: v for k, v in recipe.environment.items() if k == "PYTHONHASHSEED"})
-    set_arguments(recipe.argv)
+    given_plugins.LIKE_PYTEST.set(sys, "argv", list(recipe.argv))
     try:
         status = _Collector(recipe, spec, link, host, server).run_pytest()
         link.send(StartFailed(f"pytest ended with status {int(status)} before running a test"))
@@ -72,14 +72,15 @@ class _Collector:
             warnings.simplefilter("ignore")
             # Searching torch's modules for garbage as they load takes an eighth of the time.
             gc.disable()
-            from pytest_distparallel.rank import frameworks, master_port, seeds
+            from pytest_distparallel.integrations.frameworks.join import bring_into_world
+            from pytest_distparallel.rank import master_port, seeds
 
             gc.enable()
         self._shutdown = Shutdown(link)
         if spec.method != "fork":
             # A conftest.py may make the default group as it loads.
             master_port.provide(spec, link.descriptors.store)
-            frameworks.bring_into_world(spec)
+            bring_into_world(spec)
         # Under --dist-vary, parameters that are drawn at random are the same on every rank.
         seed = variation.import_seed(spec.rank if spec.variation is None else 0)
         seeds.seed(seed, seeds.ON_THE_CPU)
@@ -185,7 +186,3 @@ class _Collector:
 
 def _with_parents(files: list[str]) -> set[Path]:
     return {path for file in map(Path, files) for path in (file, *file.parents)}
-
-
-def set_arguments(argv: Sequence[str]) -> None:
-    sys.argv[:] = argv

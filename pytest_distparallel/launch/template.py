@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import contextlib
-import gc
 import importlib
 import random
 import threading
@@ -14,6 +13,7 @@ import pytest
 
 from pytest_distparallel.comms import operators
 from pytest_distparallel.compat import interception, private_pytest, private_torch
+from pytest_distparallel.compat.private_python import freeze_garbage
 from pytest_distparallel.integrations import coverage, randomly
 from pytest_distparallel.launch.collection_watch import CollectionWatch
 from pytest_distparallel.launch.parameter_order import OrderAnnouncer
@@ -75,7 +75,7 @@ class Template:
         for thread in self._imports.values():
             thread.join()
         # Keeps the ranks' garbage collectors from touching, and so copying, inherited pages.
-        gc.freeze()
+        freeze_garbage()
 
     def become_rank(self, spec: RankSpec, descriptors: Descriptors, host: int) -> NoReturn:
         config = self._session.config

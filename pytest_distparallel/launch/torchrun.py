@@ -6,21 +6,29 @@ import contextlib
 import io
 import ipaddress
 import os
+import signal
 import socket
 import sys
 from collections.abc import Callable, Generator
 from datetime import timedelta
-from typing import Any, NoReturn, TextIO
+from typing import Any, NoReturn
 
 import pytest
 
 from pytest_distparallel.compat import private_pytest
+from pytest_distparallel.compat.patches import Patch, Undo, Where
 from pytest_distparallel.launch.host import LOST_CONTROLLER
 from pytest_distparallel.launch.processes import HostProcess
 from pytest_distparallel.launch.rank_variables import Torchrun
 from pytest_distparallel.protocol import lifetime
 from pytest_distparallel.protocol.channel import LOOPBACK, Channel
 from pytest_distparallel.protocol.messages import Hello
+
+PATCH = Patch(
+    Where.PYTEST,
+    "Under torchrun: the first process's `SIGTERM` handler, and the others' terminal",
+    "One report is printed, even if a process is lost",
+)
 
 # A machine that has not acknowledged anything for this long is lost.
 SILENCE_LIMIT = 10
@@ -99,12 +107,12 @@ class HeldOutput:
 
     def __init__(self) -> None:
         self._held = io.StringIO()
-        self._terminal: TextIO | None = None
+        self._release: Undo | None = None
 
     @pytest.hookimpl(tryfirst=True)
     def pytest_sessionstart(self, session: pytest.Session) -> None:
         self._config = session.config
-        self._terminal = private_pytest.redirect_terminal(session.config, self._held)
+        self._release = private_pytest.redirect_terminal(session.config, self._held, PATCH)
 
     @pytest.hookimpl(wrapper=True, tryfirst=True)
     def pytest_runtest_protocol(self) -> Generator[None, object, object]:
@@ -112,7 +120,14 @@ class HeldOutput:
         return (yield)
 
     def pytest_sessionfinish(self) -> None:
-        if self._terminal is not None:
-            self._terminal.write(self._held.getvalue())
-            private_pytest.redirect_terminal(self._config, self._terminal)
-            self._terminal = None
+        if self._release:
+            self._release()
+            self._release = None
+            if terminal := private_pytest.terminal_stream(self._config):
+                terminal.write(self._held.getvalue())
+
+
+def end_as_on_ctrl_c() -> Undo:
+    """SIGTERM is torchrun's way of saying that a process was lost. The results are still wanted."""
+    previous = signal.signal(signal.SIGTERM, signal.default_int_handler)
+    return PATCH.undone_by(lambda: signal.signal(signal.SIGTERM, previous))

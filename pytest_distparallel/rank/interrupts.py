@@ -13,9 +13,16 @@ import pytest
 
 from pytest_distparallel.compat import private_pytest
 from pytest_distparallel.compat.originals import os, signal
+from pytest_distparallel.compat.patches import Patch, Where
 from pytest_distparallel.protocol import lifetime
 from pytest_distparallel.protocol.messages import Holding
 from pytest_distparallel.rank.link import Link
+
+_SIGINT = Patch(
+    Where.RANK,
+    "The `SIGINT` handler, between tests and in teardowns",
+    "An interrupt reaches only the test that it is meant for",
+)
 
 
 class CutShort(Exception):
@@ -30,7 +37,8 @@ class Interruptible:
 
     def __init__(self) -> None:
         self._handler: Any = signal.default_int_handler
-        self.shut()
+        previous = self.shut()
+        _SIGINT.undone_by(lambda: signal.signal(signal.SIGINT, previous))
 
     def __enter__(self) -> None:
         signal.signal(signal.SIGINT, self._handler)

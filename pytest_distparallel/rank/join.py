@@ -17,10 +17,22 @@ from torch.distributed import distributed_c10d
 from pytest_distparallel.comms.recovery import break_off_waits
 from pytest_distparallel.compat import private_torch, torch_originals
 from pytest_distparallel.compat.originals import functools, os
+from pytest_distparallel.compat.patches import Patch, Where
 from pytest_distparallel.devices import CPU_BACKEND_CLASS
 from pytest_distparallel.protocol.specs import RankSpec
 from pytest_distparallel.rank import master_port
 from pytest_distparallel.world import World
+
+_THREADS = Patch(
+    Where.CHECKS,
+    "`ProcessGroupGloo.__init__`",
+    "gloo's threads start under `SCHED_BATCH`, which makes small collectives faster",
+)
+_C10D = Patch(
+    Where.CHECKS,
+    "c10d's default timeout, and its log of failed calls",
+    "The plugin owns every deadline, and reports the cause once",
+)
 
 
 def intercept_backend_start(name: str, context: Callable[[], AbstractContextManager[None]]) -> None:
@@ -36,17 +48,17 @@ def intercept_backend_start(name: str, context: Callable[[], AbstractContextMana
         with context():
             construct(*arguments, **keywords)
 
-    backend.__init__ = observed
+    _THREADS.set(backend, "__init__", observed)
 
 
 def set_default_group_timeout(timeout: timedelta) -> None:
     """New groups do not inherit the default group's timeout, and NCCL's own is 10 minutes."""
-    distributed_c10d._get_default_timeout = lambda *_, **__: timeout
+    _C10D.set(distributed_c10d, "_get_default_timeout", lambda *_, **__: timeout)
 
 
 def mute_call_log() -> None:
     """torch logs each failed call for nobody; pytest would capture it as noise on every peer."""
-    importlib.import_module("torch.distributed.c10d_logger")._c10d_logger.disabled = True
+    _C10D.set(private_torch.log_of_failed_calls(), "disabled", True)
 
 
 def bind_device(spec: RankSpec) -> World:

@@ -10,15 +10,23 @@ from dataclasses import astuple, dataclass
 
 from pytest_distparallel.compat import interception, private_python
 from pytest_distparallel.compat.originals import ctypes, faulthandler, os, signal, sys
+from pytest_distparallel.compat.patches import Patch, Where
 from pytest_distparallel.protocol import lifetime
 from pytest_distparallel.protocol.channel import Channel
 from pytest_distparallel.protocol.codec import Message, encode_in_run
 from pytest_distparallel.protocol.messages import Input, NeedInput, Unwind
 from pytest_distparallel.protocol.specs import RankSpec
 
-
-def replace_streams(stdin: io.TextIOBase, stdout: io.TextIOBase, stderr: io.TextIOBase) -> None:
-    real_sys.stdin, real_sys.stdout, real_sys.stderr = stdin, stdout, stderr
+_STREAMS = Patch(
+    Where.RANK,
+    "`sys.stdin`, `sys.stdout` and `sys.stderr`",
+    "Output survives a crash, and a debugger reaches the terminal",
+)
+_CRASHES = Patch(
+    Where.RANK,
+    "`faulthandler`, for crashes, `SIGTERM` and one real-time signal",
+    "A rank that dies or hangs leaves a stack",
+)
 
 
 _libc = ctypes.CDLL(None)
@@ -90,7 +98,8 @@ class Link:
             for descriptor in (1, 2)
         )
         self.stdin = _DebuggerInput(self)
-        replace_streams(self.stdin, stdout, stderr)
+        for name, stream in (("stdin", self.stdin), ("stdout", stdout), ("stderr", stderr)):
+            _STREAMS.set(real_sys, name, stream)
 
     def catch_crashes(self) -> None:
         """Have every way of dying that allows it leave a Python stack behind."""
@@ -99,6 +108,7 @@ class Link:
         faulthandler.register(lifetime.DUMP_SIGNAL, dump)
         if signal.getsignal(signal.SIGTERM) == signal.SIG_DFL:
             faulthandler.register(signal.SIGTERM, dump, chain=True)
+        _CRASHES.undone_by(_stop_catching_crashes)
         signal.signal(signal.SIGINT, signal.default_int_handler)
 
         def dump_stack(status: int) -> None:
@@ -122,6 +132,12 @@ class Link:
         os.dup2(null, 1)
         os.dup2(null, 2)
         os.close(null)
+
+
+def _stop_catching_crashes() -> None:
+    faulthandler.unregister(signal.SIGTERM)
+    faulthandler.unregister(lifetime.DUMP_SIGNAL)
+    faulthandler.disable()
 
 
 def _leave_dump_file_alone() -> None:

@@ -23,10 +23,17 @@ from collections.abc import Callable, Iterator
 from datetime import timedelta
 from typing import Any
 
+from pytest_distparallel.compat.patches import Patch, Where
 from pytest_distparallel.compat.torch_originals import dist
 from pytest_distparallel.protocol import channel
 from pytest_distparallel.protocol.channel import LOOPBACK, listen_on
 from pytest_distparallel.protocol.specs import RankSpec
+
+_STORES = Patch(
+    Where.CHECKS,
+    "`_create_c10d_store` and `TCPStore.__init__`",
+    "A store on `MASTER_PORT` finds a server, as under torchrun",
+)
 
 
 def intercept_rendezvous(store_at: Callable[[int, int], dist.Store | None]) -> None:
@@ -43,7 +50,7 @@ def intercept_rendezvous(store_at: Callable[[int, int], dist.Store | None]) -> N
         store = store_at(given.get("port", 0), given.get("world_size", 0))
         return create(*arguments, **keywords) if store is None else store
 
-    module._create_c10d_store = create_or_reuse
+    _STORES.set(module, "_create_c10d_store", create_or_reuse)
 
 
 # The controller owns every deadline, and a rank at a debugger's prompt keeps its peers waiting.
@@ -151,7 +158,7 @@ def watch_tcp_stores(observer: Callable[[object], None]) -> None:
         observer(arguments[1] if len(arguments) > 1 else keywords.get("port"))
         construct(store, *arguments, **keywords)
 
-    TCPStore.__init__ = observed  # type: ignore[method-assign, assignment]
+    _STORES.set(TCPStore, "__init__", observed)
 
 
 class Reservation:

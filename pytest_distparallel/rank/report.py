@@ -256,6 +256,7 @@ def divert_records(config: pytest.Config, to: Callable[[str | None, object, obje
         add_global_property=add_global_property,
         node_reporter=lambda test: SimpleNamespace(add_attribute=partial(to, str(test))),
     )
-    config.stash[xml_key] = stand_in
+    stash: Any = config.stash
+    private_pytest.REPORTING.set_item(stash, xml_key, stand_in)
     # It would take the stand-in for its own.
     remove_hooks(config, lambda hook, plugin: hook == "pytest_unconfigure" and plugin is junitxml)

@@ -13,6 +13,7 @@ from torch.distributed.device_mesh import DeviceMesh
 from pytest_distparallel.comms.threads import active_threads
 from pytest_distparallel.compat import interception, name_check, private_python, private_torch
 from pytest_distparallel.compat.originals import functools, sys, threading
+from pytest_distparallel.compat.patches import Patch, Where
 from pytest_distparallel.compat.torch_originals import dist, torch
 from pytest_distparallel.rank.switches import (
     Baseline,
@@ -21,6 +22,12 @@ from pytest_distparallel.rank.switches import (
     all_switches,
     changes_between,
     read_state,
+)
+
+_DTENSOR = Patch(
+    Where.CHECKS,
+    "`DeviceMesh.__init__` and `MaskBuffer.materialize_mask`",
+    "To know when DTensor's caches must be cleared",
 )
 
 # Groups are never destroyed, as meshes cache them. Each costs descriptors and threads.
@@ -126,7 +133,7 @@ def watch_new_meshes(observer: Callable[[], None]) -> None:
             observer()
         initialise(mesh, *arguments, **keywords)
 
-    DeviceMesh.__init__ = watched  # type: ignore[method-assign,assignment]
+    _DTENSOR.set(DeviceMesh, "__init__", watched)
 
 
 class EmbeddingMasks:
@@ -161,7 +168,7 @@ class EmbeddingMasks:
                 used[id(buffer)] = buffer
             return materialize(buffer, *arguments, **keywords)
 
-        buffer_class.materialize_mask = materialize_mask
+        _DTENSOR.set(buffer_class, "materialize_mask", materialize_mask)
 
 
 @dataclass(eq=False)
@@ -176,6 +183,12 @@ class _Import:
 
 
 class ImportEffects:
+    """A module that a test imports stays imported, so what it set up as it loaded must stay too.
+
+    `sys.modules` after the test cannot tell the module's changes from the test's. Replacing the
+    ranks on that doubt would hit any test that makes an optimizer, whose imports set a variable.
+    """
+
     def __init__(self, baseline: Baseline, switches: Sequence[Switch]) -> None:
         self._baseline, self._switches = baseline, switches
         self._main = threading.get_ident()
@@ -204,7 +217,7 @@ class ImportEffects:
         self._under_way[thread].modules.append(module)
         self._under_way[thread].depth += 1
 
-    def _end(self) -> None:
+    def _end(self, _module: str) -> None:
         thread = threading.get_ident()
         done = self._under_way[thread]
         done.depth -= 1

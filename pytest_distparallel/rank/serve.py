@@ -23,10 +23,11 @@ from pytest_distparallel.compat import private_pytest, private_torch
 from pytest_distparallel.compat.originals import functools, gc, time
 from pytest_distparallel.integrations import benchmark, expecttest, hypothesis, plugins, session_end
 from pytest_distparallel.integrations.bookkeepers import leave_books_to_controller
+from pytest_distparallel.integrations.frameworks.join import bring_into_world
 from pytest_distparallel.protocol import messages as m
 from pytest_distparallel.protocol.keys import key_of
 from pytest_distparallel.protocol.specs import RankSpec
-from pytest_distparallel.rank import PLUGIN_NAME, frameworks, join, terminal
+from pytest_distparallel.rank import PLUGIN_NAME, join, terminal
 from pytest_distparallel.rank.errors import assertion_behind, format_error, start_failure
 from pytest_distparallel.rank.interrupts import Interruptible, Teardowns, skipped_by, tearing_down
 from pytest_distparallel.rank.jobs import Worker, take_job
@@ -92,7 +93,7 @@ class Rank:
         leave_books_to_controller(config, spec.bookkeepers)
         self._logs = terminal.forward(config, link, spec.logs, lambda: self._responder.phase)
         welcome_debuggers(link)
-        self._frameworks = frameworks.bring_into_world(spec)
+        self._frameworks = bring_into_world(spec)
         self.world = join.bind_device(spec)
         self.folders = SharedFolders()
         self._has_done_job = self._has_failed = False

@@ -21,10 +21,18 @@ from typing import Any, NoReturn
 
 from pytest_distparallel.compat import interception, private_python
 from pytest_distparallel.compat.originals import gc, os, sys, threading
+from pytest_distparallel.compat.patches import Patch, Where
+from pytest_distparallel.compat.private_python import freeze_garbage
 from pytest_distparallel.protocol import messages as m
 from pytest_distparallel.protocol.stacks import is_users
 from pytest_distparallel.rank import user_code
 from pytest_distparallel.rank.link import Link
+
+_ENDING = Patch(
+    Where.RANK,
+    "As it exits: `sys.unraisablehook`, `threading.excepthook` and an audit hook",
+    "To report late errors, and to learn which files a later process may write over",
+)
 
 Handler = tuple[Callable[..., object], tuple[object, ...], dict[str, object]]
 
@@ -76,12 +84,12 @@ class Shutdown:
         self.files_from_import: Sequence[str] = ()
         self._has_native_handler = False
         interception.watch_symbols(interception.NATIVE_REGISTRATIONS, self._note_native_handler)
-        gc.freeze()
+        freeze_garbage()
 
     def inherit(self, inheritance: Inheritance) -> None:
         self._inheritance, self._inherited_finalizers = inheritance, private_python.finalizers()
         self.unconfigure = None
-        gc.freeze()
+        freeze_garbage()
 
     def make_sudden(self) -> None:
         """For a worker that has called `os._exit`, and has gone on only so as to report."""
@@ -90,6 +98,9 @@ class Shutdown:
     def tell_of_overwrites(self) -> None:
         """From now on the rank runs what its successor and the pytest process will run too."""
         told: set[str] = set()
+        # Python cannot remove an audit hook, so undoing this leaves it no event to act on.
+        events = {"open", "os.rename"}
+        _ENDING.undone_by(events.clear)
 
         def tell(file: Any) -> None:
             path = os.path.abspath(os.fsdecode(file))
@@ -98,7 +109,7 @@ class Shutdown:
                 self.link.send(m.Overwrites(path))
 
         def audit(event: str, arguments: tuple[Any, ...]) -> None:
-            if event == "os.rename" or (event == "open" and arguments[2] & os.O_TRUNC):
+            if event in events and (event != "open" or arguments[2] & os.O_TRUNC):
                 with contextlib.suppress(Exception):
                     tell(arguments[event == "os.rename"])
 
@@ -241,4 +252,5 @@ def empty(module: ModuleType) -> None:
 
 def report_late_errors_to(hook: Callable[[Any], None]) -> None:
     """Those of exit handlers and finalizers. Python would have stopped the daemon threads."""
-    real_sys.unraisablehook, real_threading.excepthook = hook, lambda _: None
+    _ENDING.set(real_sys, "unraisablehook", hook)
+    _ENDING.set(real_threading, "excepthook", lambda _: None)

@@ -9,9 +9,10 @@ from typing import Any
 
 from pytest_distparallel import devices
 from pytest_distparallel.comms.device_calls import aimed_at
-from pytest_distparallel.compat import of_accelerate, private_python, private_torch
+from pytest_distparallel.compat import private_python, private_torch
 from pytest_distparallel.compat.originals import functools, os
 from pytest_distparallel.compat.torch_originals import dist, torch
+from pytest_distparallel.integrations.frameworks import accelerate
 from pytest_distparallel.rank import master_port
 
 
@@ -45,7 +46,7 @@ def all_switches(device: torch.device) -> Iterator[Switch]:
         yield Switch(f"autocast on {kind}", functools.partial(torch.is_autocast_enabled, kind))
     yield from _accelerator_switches(device)
     yield from _backend_switches()
-    yield Switch("accelerate's state", of_accelerate.state, of_accelerate.set_state)
+    yield Switch("accelerate's state", accelerate.state, accelerate.set_state)
     yield Switch("the working directory", os.getcwd, os.chdir)
     yield Switch("a store on MASTER_PORT", master_port.is_served)
     # Every init_process_group wraps it once more.

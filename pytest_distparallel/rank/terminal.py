@@ -1,4 +1,4 @@
-"""A debugger's prompt is answered at the controller's terminal, and an IDE's pause is told."""
+"""A rank's way to the controller's terminal: for debuggers, live logs and --setup-show."""
 
 from __future__ import annotations
 
@@ -14,8 +14,15 @@ import pytest
 
 from pytest_distparallel.compat import interception, private_logs, private_pytest
 from pytest_distparallel.compat.originals import functools
+from pytest_distparallel.compat.patches import Patch, Where
 from pytest_distparallel.protocol.messages import Logged, Paused, Shown
 from pytest_distparallel.rank.link import Link
+
+_DEBUGGERS = Patch(
+    Where.RANK,
+    "`cmd.Cmd.cmdloop`, and pydevd's waits for the IDE",
+    "A debugger reaches the terminal, and the deadline stands still meanwhile",
+)
 
 # The IDE may be holding another thread just as that one sends.
 _SEND_PATIENCE = 1.0
@@ -52,26 +59,20 @@ def answer_reopened_prompts(stdin: io.TextIOBase) -> None:
         finally:
             sys.stdin = before
 
-    cmd.Cmd.cmdloop = cmdloop  # type: ignore[method-assign]
+    _DEBUGGERS.set(cmd.Cmd, "cmdloop", cmdloop)
 
 
 def around_ide_pauses(context: Callable[[], AbstractContextManager[None]]) -> None:
     """Enter `context()` while pydevd, which is behind debugpy and PyCharm, holds a thread."""
-    patched: list[object] = []
 
-    def patch() -> None:
-        debugger = getattr(sys.modules.get("pydevd"), "PyDB", None)
-        if debugger is None or debugger in patched:
-            return
-        patched.append(debugger)
+    def patch(module: object) -> None:
+        debugger = getattr(module, "PyDB", None)
         for name in ("do_wait_suspend", "block_until_configuration_done"):
             if hasattr(debugger, name):
-                setattr(debugger, name, _within(context, getattr(debugger, name)))
+                _DEBUGGERS.set(debugger, name, _within(context, getattr(debugger, name)))
 
-    patch()
-    if not patched:
-        # A test may call `debugpy.listen()` itself.
-        interception.watch_imports(lambda _: None, patch)
+    # A test may call `debugpy.listen()` itself.
+    interception.once_imported("pydevd", patch)
 
 
 def _within(

@@ -12,8 +12,15 @@ from types import ModuleType
 from typing import Any
 
 from pytest_distparallel.compat import name_check
+from pytest_distparallel.compat.patches import Patch, Where
 from pytest_distparallel.sim import building
 from pytest_distparallel.sim.extension import extension, import_from, is_imported, outside_device
+
+_GROUPS = Patch(
+    Where.SIM,
+    "gloo's list of devices; `ProcessGroup._register_backend` and `split_group`",
+    "`simccl` becomes a group's default backend as NCCL does, and gloo works beside it",
+)
 
 
 def load(announce: Callable[[str], None]) -> None:
@@ -106,7 +113,8 @@ def register_device_module(
 def list_device_for_backend(device_type: str, backend: str) -> None:
     import torch.distributed as dist
 
-    dist.Backend.backend_capability[backend].append(device_type)
+    capabilities = dist.Backend.backend_capability
+    _GROUPS.set_item(capabilities, backend, [*capabilities[backend], device_type])
 
 
 def backend_to_split(request: Any) -> Any:
@@ -132,7 +140,7 @@ def prefer_backend_of(device_type: str) -> None:
         if device.type == device_type and kind == dist.ProcessGroup.BackendType.CUSTOM:
             group._set_default_backend(kind)
 
-    dist.ProcessGroup._register_backend = _register_backend  # type: ignore[method-assign,assignment]
+    _GROUPS.set(dist.ProcessGroup, "_register_backend", _register_backend)
 
 
 def before_each_split(prepare: Callable[[Any, Any], None]) -> None:
@@ -147,4 +155,4 @@ def before_each_split(prepare: Callable[[Any, Any], None]) -> None:
             prepare(group, backend)
         return split(group, *arguments, **keywords)
 
-    dist.ProcessGroup.split_group = split_group  # type: ignore[method-assign,assignment]
+    _GROUPS.set(dist.ProcessGroup, "split_group", split_group)

@@ -4,8 +4,13 @@ from dataclasses import replace
 
 import pytest
 
-from pytest_distparallel.compat.of_frameworks import ACCELERATE, LIGHTNING, Setup
-from pytest_distparallel.integrations.frameworks import Place, mismatch
+from pytest_distparallel.integrations.frameworks.mismatch import (
+    ACCELERATE,
+    LIGHTNING,
+    Place,
+    Setup,
+    mismatch,
+)
 
 CPU, GPU = Place(4, 4, "cpu", None), Place(4, 2, "cuda", 1)
 JOINED = Setup(LIGHTNING, 4, "cuda", 1)

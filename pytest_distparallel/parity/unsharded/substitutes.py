@@ -11,11 +11,18 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from pytest_distparallel.compat.patches import Patch, Where
 from pytest_distparallel.compat.private_models import (
     GROUPED_PRODUCT,
     UNSCALE,
     UPDATE_SCALE,
     decomposition_of,
+)
+
+_OPERATORS = Patch(
+    Where.PARITY,
+    "The operators of flex attention and `torch.cond`",
+    "They must run in float64 on CPU, with no compiler",
 )
 
 
@@ -35,8 +42,7 @@ def plain_higher_order_operators() -> Iterator[None]:
     with ExitStack() as undoing:
         for module, name, replacement in patches:
             if name in module:
-                undoing.callback(module.update, {name: module[name]})
-                module[name] = replacement
+                undoing.enter_context(_OPERATORS.set_item(module, name, replacement))
         yield
 
 

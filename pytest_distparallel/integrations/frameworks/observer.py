@@ -4,17 +4,26 @@ from __future__ import annotations
 
 import contextlib
 import warnings
-from collections.abc import Callable, Collection, Iterator
+from collections.abc import Callable, Collection, Iterable, Iterator
+from dataclasses import astuple
+from typing import Any
 
 import pytest
 
-from pytest_distparallel.compat import of_frameworks, private_python, private_torch
+from pytest_distparallel.compat import private_python
 from pytest_distparallel.compat.originals import functools, os
+from pytest_distparallel.compat.patches import Patch, Where
 from pytest_distparallel.compat.torch_originals import dist, torch
-from pytest_distparallel.integrations.frameworks import Place, mismatch
+from pytest_distparallel.integrations.frameworks.mismatch import Place, Setup, mismatch
 from pytest_distparallel.protocol.specs import RankSpec
 from pytest_distparallel.protocol.stacks import stack_of, users_line
 from pytest_distparallel.verdict.rules.names import Rule
+
+PATCH = Patch(
+    Where.LIBRARIES,
+    "accelerate's state classes, and Lightning's `Trainer` and `Fabric`",
+    "They join the world, or the test fails",
+)
 
 _RULE: Rule = "framework-mismatch"
 
@@ -23,6 +32,7 @@ class Frameworks:
     """Checks only during tests. What was set up as a module loaded is checked as it is used."""
 
     def __init__(self) -> None:
+        # How many ranks this machine has, if they are on CPU.
         self.cpu_ranks: int | None = None
         self._spec: RankSpec | None = None
         self.is_checking = False
@@ -37,7 +47,8 @@ class Frameworks:
         is_on = self._spec is not None and self._spec.checks != "off"
         self.is_checking, self._failure = is_on and _RULE not in allow, None
 
-    def check(self, read: Callable[[], of_frameworks.Setup]) -> None:
+    def check(self, read: Callable[[], Setup]) -> None:
+        """A framework has been set up, or is being used."""
         __tracebackhide__ = True
         if torch.compiler.is_compiling() or not (self.is_checking and self._spec):
             return
@@ -74,19 +85,49 @@ class Frameworks:
             raise self._failure from None
 
 
-# One, and watching once, though a fork server's ranks inherit it.
-_SHARED = Frameworks()
+# A global, since torch.compile traces the patches and cannot take such an object from a closure.
+OBSERVER = Frameworks()
+
+# The `Setup` as it was made, since a test may mock it later. Kept in the framework's own state, to
+# be copied and put back with it, and as a plain tuple for pickles. Empty while there is none.
+# For a version that cannot be read, it is the error's text.
+SETUP = "_distparallel_setup"
 
 
-@functools.cache
-def _watch() -> None:
-    of_frameworks.watch(_SHARED, private_torch.hide_from_compiler)
+def record(state: dict[str, Any], read: Callable[[], Setup]) -> None:
+    state[SETUP] = ()
+    try:
+        state[SETUP] = astuple(read())
+    except Exception as error:
+        state[SETUP] = repr(error)
 
 
-def bring_into_world(spec: RankSpec) -> Frameworks:
-    """Not for another harness's worker, nor for a template that has no place."""
-    if spec.is_worker or spec.is_trial:
-        return Frameworks()
-    _SHARED.take_place(spec)
-    _watch()
-    return _SHARED
+def restored(recorded: tuple[Any, ...] | str) -> Setup:
+    if isinstance(recorded, str):
+        raise LookupError(recorded)
+    return Setup(*recorded)
+
+
+def check_record(state: dict[str, Any]) -> None:
+    __tracebackhide__ = True
+    if recorded := state.get(SETUP):
+        OBSERVER.check(lambda: restored(recorded))
+
+
+def before_use(cls: Any, names: Iterable[str], check: Callable[[Any], None]) -> None:
+    """Of those methods and properties that the class has."""
+
+    def checked(function: Any) -> Callable[..., Any]:
+        @functools.wraps(function)
+        def call(owner: Any, /, *arguments: Any, **keywords: Any) -> Any:
+            __tracebackhide__ = True
+            check(owner)
+            return function(owner, *arguments, **keywords)
+
+        return call
+
+    for name in vars(cls).keys() & names:
+        member = getattr(cls, name)
+        is_property = isinstance(member, property)
+        watched = member.getter(checked(member.fget)) if is_property else checked(member)
+        PATCH.set(cls, name, watched)

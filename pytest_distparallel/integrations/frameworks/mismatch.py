@@ -4,8 +4,6 @@ from __future__ import annotations
 
 from dataclasses import dataclass
 
-from pytest_distparallel.compat.of_frameworks import ACCELERATE, USE_CPU, Setup
-
 
 @dataclass(frozen=True)
 class Place:
@@ -72,3 +70,26 @@ def _advice(setup: Setup, place: Place, is_elsewhere: bool) -> str:
     if setup.processes == place.size:
         return "Set ACCELERATE_TORCH_DEVICE to world.device."
     return f"It has no backend for {place.device_type}, or no LOCAL_RANK: pass --dist-device=cpu."
+
+
+ACCELERATE, LIGHTNING = "accelerate", "Lightning"
+USE_CPU = "ACCELERATE_USE_CPU"
+
+
+@dataclass(frozen=True)
+class Setup:
+    """How a framework has set itself up in this process."""
+
+    framework: str
+    processes: int
+    device_type: str
+    device_index: int | None
+    # Whether the user asked for a process that works alone, and for this device.
+    chose_one_process: bool = False
+    chose_device: bool = False
+    # Whether it was made in the process of which this rank is a fork.
+    is_inherited: bool = False
+    # One that accelerate was given and does not apply.
+    dropped_plugin: str | None = None
+    # How it would start processes of its own, in place of using the ranks.
+    start_method: str | None = None
