@@ -121,8 +121,7 @@ def test_the_example_of_an_own_step():
 
 
 def test_the_table_has_a_row_for_each_bug():
-    page = PAGE.with_name("contributing.md").read_text()
-    section = page.partition("## Planted bugs")[2].partition("\n## ")[0]
+    section = Path(__file__).with_name("README.md").read_text()
     assert f"All {len(BUGS)} are caught" in section
     assert f"The next {len(EXPERT_BUGS | CONTEXT_BUGS)} come" in section
     assert section.count("\n| ") - 4 == len(BUGS | EXPERT_BUGS | CONTEXT_BUGS)
