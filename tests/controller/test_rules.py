@@ -267,9 +267,11 @@ def test_the_docs_show_real_output(at_all):
     def without_numbers(text):
         return re.sub(r" +", " ", re.sub(r"\.py:\d+|group \d+", "", text))
 
-    page = (Path(__file__).parents[2] / "docs/checks.md").read_text()
-    shown = re.findall(r"^```text\n(.*?)^```", page, re.M | re.S)
-    assert len(shown) >= 15
+    page = (Path(__file__).parents[2] / "docs/failures.md").read_text()
+    section = page.partition("\n## Checks\n")[2].partition("\n## ")[0]
+    assert set(RULES) <= set(re.findall(r"^\| `([a-z-]+)` \|", section, re.M))
+    shown = re.findall(r"^```text\n(.*?)^```", section, re.M | re.S)
+    assert len(shown) >= 3
     for text in shown:
         assert without_numbers(text) in without_numbers(at_all.output)
 
