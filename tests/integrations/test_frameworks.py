@@ -9,7 +9,7 @@ from inner_run import Project
 from needs import needs_sim
 
 ROOT = Path(__file__).parents[2]
-PAGE = (ROOT / "docs/frameworks.md").read_text()
+PAGE = (ROOT / "docs/existing-suites.md").read_text().partition("\n## accelerate, ")[2]
 # Lightning would have each rank import everything for itself.
 FORKED = "--dist-start-method=fork"
 FAILING_ON_CPU = {
