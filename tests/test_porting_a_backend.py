@@ -102,7 +102,7 @@ def doctor(folder, *options):
 
 def test_doctor_explains_a_described_device_and_tries_an_all_reduce(project):
     shutil.copy(EXAMPLE, project.folder)
-    guide = (ROOT / "docs" / "porting.md").read_text("utf-8")
+    guide = (ROOT / "docs" / "devices.md").read_text("utf-8")
     project.write(conftest=guide.partition("```python\n")[2].partition("```")[0])
     (project.folder / "pytest.ini").write_text("[pytest]\ndist_report = r.json\naddopts = -k none")
     result = doctor(project.folder, "--dist-import=relay_backend", "--dist-device=acme")
