@@ -1,13 +1,23 @@
 """The examples in the README and the manual run as printed, and their links lead somewhere."""
 
 import re
+import shlex
+import subprocess
+import sys
 from pathlib import Path
 
 import pytest
-from needs import TORCH_RELEASE
+from inner_run import PATIENCE
+from needs import TORCH_RELEASE, needs_sim
+from shell import kept_variables
 
 ROOT = Path(__file__).parent.parent
-PAGES = [ROOT / "README.md", *sorted((ROOT / "docs").glob("*.md"))]
+WITH_README = ".", "suites", "tests/parity", "pytest_distparallel/sim", "benchmarks/scaling"
+PAGES = [
+    *(ROOT / folder / "README.md" for folder in WITH_README),
+    ROOT / "CHANGELOG.md",
+    *sorted((ROOT / "docs").glob("*.md")),
+]
 
 
 def blocks(page, language):
@@ -30,7 +40,24 @@ def test_examples_pass(project, more):
     assert len(run.outcomes) >= "".join(examples).count("def test_")
 
 
-@pytest.mark.parametrize("page", PAGES, ids=lambda page: page.name)
+@needs_sim
+def test_the_workflows_commands_run(project):
+    (workflow,) = blocks("docs/ci.md", "yaml")
+    project.write(test_sum=blocks("README.md", "python")[0])
+    for arguments in re.findall(r"- run: pytest (.*)", workflow):
+        assert project.run(*shlex.split(arguments)).outcomes == {"test_all_reduce": "passed"}
+
+    (command,) = re.findall(r"- run: (distparallel .*)", workflow)
+    env = kept_variables() | {"PATH": str(Path(sys.executable).parent)}
+    env["GITHUB_STEP_SUMMARY"] = "summary.md"
+    subprocess.run(command, shell=True, cwd=project.folder, env=env, check=True, timeout=PATIENCE)
+    summary = (project.folder / "summary.md").read_text()
+    assert "cpu" in summary and "simulated" in summary
+    for uploaded in workflow.partition("path: |")[2].split():
+        assert (project.folder / uploaded).is_file()
+
+
+@pytest.mark.parametrize("page", PAGES, ids=lambda page: str(page.relative_to(ROOT)))
 def test_links(page):
     for file, anchor in re.findall(r"\]\((?!http)([^)#]*)#?([^)]*)\)", page.read_text()):
         target = page.parent / file if file else page
