@@ -17,11 +17,11 @@ LIST = re.compile(r"(?<=<!-- patches -->\n).*(?=<!-- /patches -->)", re.DOTALL)
 
 
 def import_everything(package: str) -> None:
-    """A patch is declared as its module loads. The suites are tests, and have none."""
+    """A patch is declared as its module loads. The suites have none, nor has `torch.sim`."""
     for module in pkgutil.iter_modules(importlib.import_module(package).__path__, f"{package}."):
         if module.ispkg and not module.name.endswith(".suites"):
             import_everything(module.name)
-        elif not module.ispkg:
+        elif not module.ispkg and not module.name.endswith(".sim.device_module"):
             importlib.import_module(module.name)
 
 

@@ -9,7 +9,7 @@ import torch as real_torch
 
 from pytest_distparallel.comms.callers import Callers
 from pytest_distparallel.comms.ledger import Call, Ledger
-from pytest_distparallel.comms.races import Flights
+from pytest_distparallel.comms.races import PendingCalls
 from pytest_distparallel.comms.waits import Observer
 from pytest_distparallel.compat.originals import functools, sys, weakref
 from pytest_distparallel.compat.patches import Patch, Where
@@ -24,8 +24,8 @@ _FUTURES = Patch(
 
 
 class Futures:
-    def __init__(self, ledger: Ledger, callers: Callers, rank: int, flights: Flights) -> None:
-        self._ledger, self._callers, self._rank, self._flights = ledger, callers, rank, flights
+    def __init__(self, ledger: Ledger, callers: Callers, rank: int, pending: PendingCalls) -> None:
+        self._ledger, self._callers, self._rank, self._pending = ledger, callers, rank, pending
         # Those of works, and all that are made from them. RPC's, for one, are not among them.
         self._known: weakref.WeakSet[Any] = weakref.WeakSet()
         # The calls that are complete once a future is.
@@ -48,7 +48,7 @@ class Futures:
         return self._behind.get(future, ()) if is_future(future) else ()
 
     def _learn(self, future: object) -> None:
-        self._flights.end(self._calls_of(future))
+        self._pending.calls_awaited(self._calls_of(future))
 
     def _wait(self, proceed: Callable[[], Any], future: Any) -> Any:
         __tracebackhide__ = True
@@ -62,7 +62,7 @@ class Futures:
 
     def _then(self, attach: Callable[[Any], Any], future: object, callback: Any) -> Any:
         __tracebackhide__ = True
-        callback = self._flights.calling_back(self._calls_of(future), callback)
+        callback = self._pending.calling_back(self._calls_of(future), callback)
         return self._collect(functools.partial(attach, callback), [future])
 
     def _collect(self, proceed: Callable[[], Any], futures: Sequence[object]) -> Any:

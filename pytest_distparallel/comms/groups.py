@@ -21,7 +21,6 @@ from pytest_distparallel.compat.private_torch import backend_of, intercept_metho
 from pytest_distparallel.compat.torch_originals import dist
 from pytest_distparallel.protocol import lanes
 from pytest_distparallel.protocol.calls import Operation
-from pytest_distparallel.rank import master_port
 from pytest_distparallel.wording import name_ranks
 from pytest_distparallel.world import World
 
@@ -38,14 +37,14 @@ _MESHES = Patch(
 
 
 class GroupCreation:
-    def __init__(self, ledger: Ledger, callers: Callers, world: World, may_shrink: bool) -> None:
-        self._may_shrink = may_shrink
+    def __init__(self, ledger: Ledger, callers: Callers, world: World) -> None:
         self._shrunk: Counter[int] = Counter()
         self._ledger, self._callers, self._world = ledger, callers, world
         # A test may make a world of its own, in which rank numbers are not ours.
         self.renumbered = False
 
-    def install(self) -> None:
+    def install(self, survivors_store: Callable[[], dist.Store] | None) -> None:
+        self._survivors_store = survivors_store
         intercept_group_creation(self._create)
         intercept_group_split(self._split)
 
@@ -59,8 +58,8 @@ class GroupCreation:
             members = list(range(size))
             self._ledger.worlds += 1
             renumber(())
-            if self.renumbered and self._may_shrink and rank is not None:
-                return self._shrink(proceed, rank, size)
+            if self.renumbered and self._survivors_store and rank is not None:
+                return self._shrink(proceed, self._survivors_store(), rank, size)
         if self.renumbered:
             self._ledger.lose_count()
             return proceed()
@@ -75,11 +74,10 @@ class GroupCreation:
             calls.append(self._issue(kind, lanes.group_lane(name, members), members, timeout))
         return self._meet(calls, proceed)
 
-    def _shrink(self, proceed: Callable[[], Any], rank: int, size: int) -> Any:
+    def _shrink(self, proceed: Callable[[], Any], store: Any, rank: int, size: int) -> Any:
         """Survivors make a new default group. They say who is who, so that hangs can be proved."""
         __tracebackhide__ = True
         self._shrunk[size] += 1
-        store: Any = master_port.world_store()
         key = f"survivors/{size}/{self._shrunk[size]}"
         store.append(key, f"{rank}:{self._world.rank} ")
         group = proceed()

@@ -7,13 +7,12 @@ collectives, of pipelining, and of C++ callers such as DDP's reducer.
 from __future__ import annotations
 
 import math
-from collections.abc import Callable, Collection, Iterable
+from collections.abc import Callable, Collection, Iterable, Sequence
 from typing import Any
 
 from pytest_distparallel import devices
 from pytest_distparallel.comms import operators, order, recorder, waits
 from pytest_distparallel.comms.callers import Caller, Callers, origin
-from pytest_distparallel.comms.delays import Delays
 from pytest_distparallel.comms.describe import (
     Buffers,
     Group,
@@ -24,33 +23,34 @@ from pytest_distparallel.comms.describe import (
     tensors_in,
 )
 from pytest_distparallel.comms.device_calls import aimed_at
+from pytest_distparallel.comms.events import Events, Listener
 from pytest_distparallel.comms.futures import Futures
 from pytest_distparallel.comms.groups import GroupCreation
 from pytest_distparallel.comms.layouts import layouts
 from pytest_distparallel.comms.ledger import Call, Ledger
 from pytest_distparallel.comms.operators import Operator
-from pytest_distparallel.comms.races import Flights, Races
-from pytest_distparallel.comms.thread_order import ThreadOrder
-from pytest_distparallel.comms.trace import ReducerWaits
+from pytest_distparallel.comms.races import PendingCalls
 from pytest_distparallel.comms.waits import Stores
 from pytest_distparallel.comms.works import Batches, Works
 from pytest_distparallel.compat import private_torch
 from pytest_distparallel.compat.originals import functools, time, weakref
 from pytest_distparallel.compat.torch_originals import dist, torch
 from pytest_distparallel.protocol import lanes
-from pytest_distparallel.protocol.calls import Operation, Race
 from pytest_distparallel.protocol.specs import RankSpec
 from pytest_distparallel.world import World
 
 
 class Tracker:
+    """Writes each call and wait into the ledger, and tells its listeners."""
+
     def __init__(
         self,
         ledger: Ledger,
         callers: Callers,
         world: World,
         spec: RankSpec,
-        report: Callable[[Race], None],
+        pending: PendingCalls,
+        listeners: Sequence[Listener],
     ) -> None:
         self._ledger, self._callers, self._world, self._spec = ledger, callers, world, spec
         self._asynchronous, self._in_order = spec.asynchronous, spec.runs_in_order
@@ -59,24 +59,20 @@ class Tracker:
         self._new_operators = operators.NewOperators()
         # The last `batch_isend_irecv`, and the id of its first transfer.
         self._batch: tuple[int | None, int] = None, 0
-        self._reducer_waits = ReducerWaits(ledger)
-        self._creation = GroupCreation(ledger, callers, world, may_shrink=bool(spec.may_die))
-        self._delays = Delays(spec)
-        is_strict = spec.checks == "all"
-        self._races = Races(report)
-        self._flights = Flights(self._races.tell, is_strict)
-        self._threads = ThreadOrder(ledger, self._races.tell) if is_strict else None
-        self._works = Works(self._flights)
+        self._pending, self._events = pending, Events([pending, *listeners])
+        self._creation = GroupCreation(ledger, callers, world)
+        self._works = Works(pending)
         self._is_draining = False
-        self._futures = Futures(ledger, callers, world.rank, self._flights)
+        self._futures = Futures(ledger, callers, world.rank, pending)
         self._main_stream = self._current_stream()
         self._synchronize = aimed_at(world.device, "synchronize") if spec.asynchronous else None
 
-    def install(self) -> None:
+    def install(self, survivors_store: Callable[[], dist.Store] | None) -> None:
+        """With a store, a smaller default group may be made after a rank has died."""
         self._intercept(operators.c10d_operators())
         operators.intercept_tensor_waits(self._wait_for_tensors)
         operators.intercept_functional_batches(self._batches.run_functional)
-        self._creation.install()
+        self._creation.install(survivors_store)
         self._callers.install()
         waits.intercept_batches(self._batches.start, self._end_batch)
         waits.intercept_wait(self._wait)
@@ -85,12 +81,10 @@ class Tracker:
         # Another harness's workers share their stores with the test that launched them.
         if not self._spec.is_worker:
             Stores(self._ledger, self._callers, self._world.size).install()
-        self._flights.install()
+        self._events.install()
         waits.intercept_completion(self._poll, self._order_after)
         if self._asynchronous:
             waits.after_each_synchronize(self._world.device.type, self._synchronized)
-        if self._threads:
-            self._threads.install()
 
     def _intercept(self, found: Iterable[Operator]) -> None:
         for operator in found:
@@ -107,19 +101,15 @@ class Tracker:
 
     def begin(self, allow: Collection[str]) -> None:
         """For each of the controller's orders."""
-        self._races.begin(allow)
-        self._flights.allow(allow)
-        if self._threads:
-            self._threads.begin(is_wanted="thread-order" not in allow)
+        self._events.work_began(allow)
 
     def begin_test(self) -> None:
         self._callers.begin_test()
-        self._delays.restart()
-        self._delays.pause()
+        self._events.test_began()
 
     def finish(self, is_clean: bool) -> None:
         """`is_clean` unless the work failed or was skipped."""
-        self._flights.finish(is_clean and self._ledger.broken == [])
+        self._events.work_ended(is_clean and self._ledger.broken == [])
         self._works.clear()
         self._batches.forget()
 
@@ -137,7 +127,7 @@ class Tracker:
 
     def _synchronized(self) -> None:
         if not self._is_draining:
-            self._flights.end_on_device()
+            self._events.device_awaited()
 
     def _launch(
         self, operator: Operator, proceed: Callable[[], Any], arguments: dict[str, Any]
@@ -149,13 +139,13 @@ class Tracker:
             self._ledger.lose_count()
             return proceed()
         process_group = dist.ProcessGroup.unbox(arguments[operator.group])
-        self._delays.pause()
+        self._events.call_coming()
         with private_torch.unobserved():
             recorded = self._record(name, operator, process_group, arguments)
         if recorded is None:
             return proceed()
         call, buffers, caller = recorded
-        self._flights.check(call, buffers)
+        self._events.call_recorded(call, buffers)
         started = time.monotonic()
         try:
             if self._ledger.refuses_calls:
@@ -173,7 +163,7 @@ class Tracker:
             if isinstance(error, RuntimeError if is_transfer or timed_out else dist.DistError):
                 self._ledger.note_error([call], error)
             raise
-        self._flights.begin(call, buffers)
+        self._events.call_launched(call, buffers)
         if (batch := self._batches.open_for(process_group)) is not None:
             batch.append(call)
         is_async, is_held_back = (
@@ -183,14 +173,12 @@ class Tracker:
         self._follow(call, result, is_async, is_held_back, caller.from_cpp)
         results = [arguments[name] for name in (*operator.outputs, *operator.in_place)]
         self._works.add_results(call, tensors_in(results))
-        if self._spec.is_traced and caller.module and caller.module.wrapper == "DDP":
-            self._reducer_waits.trace(call)
         return result
 
     def _unwatched(self, function: Callable[..., Any], *arguments: object) -> Any:
         """What a backend does with a call's tensors is no race."""
         __tracebackhide__ = True
-        with self._flights.watch.paused():
+        with self._pending.watch.paused():
             return function(*arguments)
 
     def _record(
@@ -225,7 +213,7 @@ class Tracker:
         is_on_device = streamed and not devices.runs_on_host(group.backends, device_type)
         if streamed and self._in_order and device_type not in group.tagged:
             operation |= self._place_in_queue(process_group, group, operation.get("peer"))
-        if self._threads:
+        if self._spec.checks == "all":
             # A gloo group beside an accelerator's backend is gloo's on a cluster too.
             is_aside = device_type != world.device.type or (
                 self._in_order and device_type in group.tagged
@@ -236,8 +224,7 @@ class Tracker:
             )
             operation |= {"is_strict": True, "is_portable": is_portable}
             operation["site"] = caller.site or origin() or operation["site"]
-            if len(group.members) > 1 and self._threads.has_company():
-                self._threads.arrive(Operation(0, number=0, **operation))
+        self._events.call_described(group, operation)
         # gloo fills the output of such a call only inside its wait().
         ends_in_wait = name == "reduce_scatter" and not buffers.listed
         lane = f"{operation['lane']} on {device_type}"
@@ -274,7 +261,7 @@ class Tracker:
             # The rewritten NCCL backend looks at a batch's tensors only now.
             for call in reversed(calls):
                 self._ledger.retract(call)
-            self._flights.end(calls)
+            self._events.calls_awaited(calls)
             if isinstance(error, dist.DistError):
                 self._ledger.note_error(calls, error)
             raise
@@ -294,7 +281,7 @@ class Tracker:
             inner = [each for each in known if each.operation.issued > call.operation.issued]
             self._works.add(work, [call, *inner])
         if boxed is None or (work is None and not async_op):
-            self._flights.end([call])
+            self._events.calls_awaited([call])
             self._settle(call)
         elif work is not None and from_cpp and call.streamed:
             # DDP waits in C++, by the end of the backward pass.
@@ -310,7 +297,7 @@ class Tracker:
     def _wait(self, proceed: Callable[[], Any], work: dist.Work, *timeout: object) -> Any:
         __tracebackhide__ = True
         calls = self._works.calls_of(work)
-        self._flights.end(calls)
+        self._events.calls_awaited(calls)
         result = self._block(calls, any(timeout), proceed)
         if self._works.take(work) and calls[0].operation.peer == lanes.ANY_SOURCE:
             self._learn_source(calls[0], work)
@@ -328,18 +315,18 @@ class Tracker:
 
     def _poll(self, proceed: Callable[[], Any], work: dist.Work) -> Any:
         if is_complete := proceed():
-            self._flights.end(self._works.calls_of(work))
+            self._events.calls_awaited(self._works.calls_of(work))
         return is_complete
 
     def _order_after(self, proceed: Callable[[], Any], work: dist.Work) -> Any:
         __tracebackhide__ = True
-        self._flights.end(self._works.calls_of(work))
+        self._events.calls_awaited(self._works.calls_of(work))
         return proceed()
 
     def _wait_for_tensors(self, proceed: Callable[[], Any], arguments: dict[str, Any]) -> Any:
         __tracebackhide__ = True
         calls = self._works.take_by_results(tensors_in(next(iter(arguments.values()))))
-        self._flights.end(calls)
+        self._events.calls_awaited(calls)
         return self._block(calls, False, proceed)
 
     def _block(self, calls: list[Call], timed: bool, proceed: Callable[[], Any]) -> Any:
@@ -355,7 +342,7 @@ class Tracker:
         self._ledger.settle(call, holds_up_later_calls=on_main_stream)
         if call.operation.is_portable and on_main_stream:
             self._ledger.note_wait(call, self._callers.thread())
-        self._delays.pause()
+        self._events.wait_returned(call)
 
     def _current_stream(self) -> object:
         if self._asynchronous and self._world.device.type != "cpu":

@@ -5,6 +5,7 @@ from __future__ import annotations
 from collections.abc import Callable, Iterator, Mapping, Sequence, Set
 from fnmatch import fnmatchcase
 from types import CodeType
+from typing import Protocol
 
 import pytest
 
@@ -20,11 +21,11 @@ from pytest_distparallel.compat import private_python, private_torch
 from pytest_distparallel.compat.originals import os, signal, threading
 from pytest_distparallel.protocol import lanes
 from pytest_distparallel.protocol.calls import CALLBACK
+from pytest_distparallel.protocol.channel import Channel
+from pytest_distparallel.protocol.codec import Message
 from pytest_distparallel.protocol.messages import BreakOff, OtherThread, Position, Probe
 from pytest_distparallel.protocol.specs import RankSpec
-from pytest_distparallel.rank.errors import chain_of
-from pytest_distparallel.rank.interrupts import Teardowns, cut_teardown
-from pytest_distparallel.rank.link import Link
+from pytest_distparallel.protocol.stacks import chain_of
 from pytest_distparallel.world import World
 
 FINISHED = "finished"
@@ -32,12 +33,26 @@ FINISHED = "finished"
 STOPPING = "stopping"
 
 
+class Teardowns(Protocol):
+    # The test's own fixtures that have yet to be torn down.
+    of_the_test: set[object]
+
+    def cut_short(self) -> None: ...
+
+
 class Responder:
     def __init__(
-        self, link: Link, ledger: Ledger, callers: Callers, teardowns: Teardowns, spec: RankSpec
+        self,
+        probes: Channel,
+        send: Callable[[Message], None],
+        ledger: Ledger,
+        callers: Callers,
+        teardowns: Teardowns,
+        spec: RankSpec,
     ) -> None:
         self._teardowns, self._callers, self._is_blind = teardowns, callers, spec.checks == "off"
-        self._link, self._ledger, self._asynchronous = link, ledger, spec.asynchronous
+        self._probes, self._send = probes, send
+        self._ledger, self._asynchronous = ledger, spec.asynchronous
         self._main, self._descendants = threading.get_ident(), LoadMeter()
         self._device: tuple[pytest.Config, World] | None = None
         self._idle_names = [name.replace("[", "[[]") for name in spec.idle_threads]
@@ -61,13 +76,13 @@ class Responder:
     def _serve(self) -> None:
         try:
             while True:
-                probe = self._link.probes.receive()
+                probe = self._probes.receive()
                 if isinstance(probe, Probe):
-                    self._link.send(self._answer(probe.detailed))
+                    self._send(self._answer(probe.detailed))
                 elif isinstance(probe, BreakOff):
                     self._ledger.refuses_calls = True
                     if probe.cuts_teardown:
-                        cut_teardown()
+                        self._teardowns.cut_short()
                     break_off_waits()
         except BaseException as error:
             # The channel also ends if a test closes it, and then has the cause.

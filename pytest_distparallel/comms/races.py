@@ -13,6 +13,7 @@ from typing import Any
 
 from pytest_distparallel.comms import callers, order, reachability, tensor_access, waits
 from pytest_distparallel.comms.describe import Buffers
+from pytest_distparallel.comms.events import Listener
 from pytest_distparallel.comms.ledger import Call
 from pytest_distparallel.comms.regions import Region
 from pytest_distparallel.comms.tensor_access import Access
@@ -49,7 +50,7 @@ class _Claim:
 
 
 @dataclass(eq=False)
-class _Flight:
+class _Pending:
     call: Call
     claims: Sequence[_Claim]
     has_callback: bool = False
@@ -65,16 +66,18 @@ class _Flight:
 
 class _Thread(threading.local):
     is_in_group_call = False
-    # In a future's callback: the flights that are over for it, if not for the test.
-    knows: Collection[_Flight] = ()
+    # In a future's callback: the calls that are over for it, if not for the test.
+    knows: Collection[_Pending] = ()
 
 
-class Flights:
+class PendingCalls(Listener):
+    """The calls that are in flight, each with the memory that it reads and fills."""
+
     def __init__(self, report: Callable[[Race], None], is_strict: bool) -> None:
         self._report, self._is_strict = report, is_strict
         self._lock = threading.RLock()
-        self._flights: dict[Call, _Flight] = {}
-        self._by_storage: dict[int, dict[_Flight, None]] = {}
+        self._pending: dict[Call, _Pending] = {}
+        self._by_storage: dict[int, dict[_Pending, None]] = {}
         # In each lane, the number of the last call that was waited for.
         self._last_waited: dict[str, int] = {}
         self._is_wanted = True
@@ -87,15 +90,15 @@ class Flights:
         tensor_access.after_each_backward_pass(self._after_backward_pass)
         os.register_at_fork(after_in_child=self._leave_to_parent)
 
-    def allow(self, rules: Collection[str]) -> None:
+    def work_began(self, allow: Collection[str]) -> None:
         wanted = _RULES if self._is_strict else _RULES - {"never-waited"}
-        self._is_wanted = not wanted.issubset(rules)
+        self._is_wanted = not wanted.issubset(allow)
 
     def __contains__(self, call: object) -> bool:
-        return call in self._flights
+        return call in self._pending
 
     def _leave_to_parent(self) -> None:
-        self._lock, self._flights, self._by_storage = threading.RLock(), {}, {}
+        self._lock, self._pending, self._by_storage = threading.RLock(), {}, {}
         self.watch.switch(on=False)
 
     def _after_backward_pass(self) -> None:
@@ -113,51 +116,49 @@ class Flights:
             # Only here, as the dispatcher may put a thread's keys back when an operator returns.
             self._adjust_watch()
 
-    def check(self, call: Call, buffers: Buffers) -> None:
-        """Before a launch: its tensors may be another call's."""
+    def call_recorded(self, call: Call, buffers: Buffers) -> None:
+        """Its tensors may be another call's."""
         if self._by_storage:
             accesses = [(tensor, True, False) for tensor in buffers.outputs]
             written = set(map(id, buffers.outputs))
             accesses += [(t, False, False) for t in buffers.inputs if id(t) not in written]
             self._touch(call.operation.name, accesses, call)
 
-    def begin(self, call: Call, buffers: Buffers) -> None:
+    def call_launched(self, call: Call, buffers: Buffers) -> None:
         operation = call.operation
         if operation.blocks or operation.name == "monitored_barrier" or not self._is_wanted:
             return
-        entry = Flights._call_from_python.__code__
-        if not (self._thread.is_in_group_call and callers.must_wait_itself(entry)):
+        way_in = PendingCalls._call_from_python.__code__
+        if not (self._thread.is_in_group_call and callers.must_wait_itself(way_in)):
             return
         with private_torch.unobserved():
             claims = _claims_on(
                 buffers, is_alone=len(operation.members) < 2 and not self._is_strict
             )
-        flight = _Flight(call, claims)
+        entry = _Pending(call, claims)
         with self._lock:
-            self._flights[call] = flight
+            self._pending[call] = entry
             for claim in claims:
-                self._by_storage.setdefault(claim.address, {})[flight] = None
+                self._by_storage.setdefault(claim.address, {})[entry] = None
 
-    def end(self, calls: Sequence[Call]) -> None:
-        """The test has waited for these calls, or has learnt that they are complete."""
-        if self._flights:
+    def calls_awaited(self, calls: Sequence[Call]) -> None:
+        if self._pending:
             self._last_waited |= {call.operation.lane: call.operation.number for call in calls}
             self._end(f for f in self._behind(calls) if f not in self._thread.knows)
 
-    def end_on_device(self) -> None:
-        """The test has waited for the device."""
-        self._end(f for f in list(self._flights.values()) if f.call.slot.is_on_device)
+    def device_awaited(self) -> None:
+        self._end(f for f in list(self._pending.values()) if f.call.slot.is_on_device)
 
     def calling_back(
         self, calls: Sequence[Call], callback: Callable[[Any], Any]
     ) -> Callable[[Any], Any]:
         """A callback may use the tensors. One that could tell the test so is taken to."""
-        if not (flights := self._behind(calls)):
+        if not (entries := self._behind(calls)):
             return callback
-        for flight in flights:
-            self._compare(flight)
-            flight.has_callback = True
-        own = {claim.address for flight in flights for claim in flight.claims}
+        for entry in entries:
+            self._compare(entry)
+            entry.has_callback = True
+        own = {claim.address for entry in entries for claim in entry.claims}
         can_tell = reachability.can_signal(
             callback, lambda t: tensor_access.storage_address(t) in own
         )
@@ -165,9 +166,9 @@ class Flights:
         def run(future: Any) -> Any:
             __tracebackhide__ = True
             if can_tell:
-                self._end(flights)
+                self._end(entries)
             before = self._thread.knows
-            self._thread.knows = (*before, *flights)
+            self._thread.knows = (*before, *entries)
             try:
                 return callback(future)
             finally:
@@ -176,47 +177,47 @@ class Flights:
         private_torch.hide_from_compiler(run, with_callees=False)
         return run
 
-    def finish(self, is_clean: bool) -> None:
+    def work_ended(self, is_clean: bool) -> None:
         """At the end of a test. One that broke off has a reason not to have waited."""
-        flights = list(self._flights.values())
-        for flight in flights:
-            if is_clean and self._is_strict and not flight.has_callback:
-                self._report(Race("never-waited", flight.call.operation))
-        self._flights, self._by_storage, self._last_waited = {}, {}, {}
+        entries = list(self._pending.values())
+        for entry in entries:
+            if is_clean and self._is_strict and not entry.has_callback:
+                self._report(Race("never-waited", entry.call.operation))
+        self._pending, self._by_storage, self._last_waited = {}, {}, {}
         self._later_nodes.forget()
         self._adjust_watch()
 
-    def _behind(self, calls: Sequence[Call]) -> list[_Flight]:
-        flights = [flight for call in calls if (flight := self._flights.get(call))]
+    def _behind(self, calls: Sequence[Call]) -> list[_Pending]:
+        entries = [entry for call in calls if (entry := self._pending.get(call))]
         # On gloo most calls order nothing, and a test may have thousands in flight.
         if ordering := [call for call in calls if call.slot.queue or call.slot.is_barrier]:
             last = max(call.operation.batch for call in ordering)
             with self._lock:
                 earlier = list(
-                    takewhile(lambda f: f.call.operation.batch < last, self._flights.values())
+                    takewhile(lambda f: f.call.operation.batch < last, self._pending.values())
                 )
-            flights += [flight for flight in earlier if any(map(flight.is_over_after, ordering))]
-        return flights
+            entries += [entry for entry in earlier if any(map(entry.is_over_after, ordering))]
+        return entries
 
-    def _end(self, flights: Iterable[_Flight]) -> None:
-        for flight in list(flights):
+    def _end(self, entries: Iterable[_Pending]) -> None:
+        for entry in list(entries):
             with self._lock:
-                if self._flights.pop(flight.call, None):
-                    self._release(flight)
-            self._compare(flight)
+                if self._pending.pop(entry.call, None):
+                    self._release(entry)
+            self._compare(entry)
         self._adjust_watch()
 
-    def _release(self, flight: _Flight) -> None:
-        for address in {claim.address for claim in flight.claims}:
-            self._by_storage.get(address, {}).pop(flight, None)
+    def _release(self, entry: _Pending) -> None:
+        for address in {claim.address for claim in entry.claims}:
+            self._by_storage.get(address, {}).pop(entry, None)
             if not self._by_storage.get(address):
                 self._by_storage.pop(address, None)
 
-    def _compare(self, flight: _Flight) -> None:
-        for claim in flight.claims:
+    def _compare(self, entry: _Pending) -> None:
+        for claim in entry.claims:
             before, claim.checksum = claim.checksum, None
             if before is not None and claim.sum_now() not in (None, before):
-                operation = flight.call.operation
+                operation = entry.call.operation
                 self._report(Race("changed-in-flight", operation, site=callers.users_line()))
 
     def _adjust_watch(self) -> None:
@@ -232,26 +233,26 @@ class Flights:
                 continue
             with private_torch.unobserved():
                 claims = self._claims_at(tensor, address, is_written, picks)
-            for flight, claim in claims:
+            for entry, claim in claims:
                 if is_written:
                     claim.checksum = None
-                if not (by and flight.is_over_before(by)):
+                if not (by and entry.is_over_before(by)):
                     rule: Rule = "changed-in-flight" if is_written else "read-before-wait"
-                    made, site = flight.call.operation, callers.users_line()
+                    made, site = entry.call.operation, callers.users_line()
                     is_overtaken = self._last_waited.get(made.lane, 0) > made.number
                     self._report(Race(rule, made, action, site, is_overtaken=is_overtaken))
 
     def _claims_at(
         self, tensor: torch.Tensor, address: int, is_written: bool, picks: bool
-    ) -> list[tuple[_Flight, _Claim]]:
+    ) -> list[tuple[_Pending, _Claim]]:
         if not _has_memory(tensor):
             return []
         region, storage = Region.of(tensor), tensor.untyped_storage()
         return [
-            (flight, claim)
-            for flight in list(self._by_storage.get(address, ()))
-            if flight not in self._thread.knows
-            for claim in flight.claims
+            (entry, claim)
+            for entry in list(self._by_storage.get(address, ()))
+            if entry not in self._thread.knows
+            for claim in entry.claims
             if claim.storage() is storage and (is_written or claim.is_filled)
             if (claim.region.contains if picks else claim.region.overlaps)(region)
         ]
@@ -285,12 +286,14 @@ def _claims_on(buffers: Buffers, is_alone: bool) -> list[_Claim]:
 _MOST_OF_A_RULE = 4
 
 
-class Races:
+class RaceReports(Listener):
+    """Tells the controller of each race at once, so that it outlives the rank."""
+
     def __init__(self, send: Callable[[Race], None]) -> None:
         self._send = send
-        self.begin(())
+        self.work_began(())
 
-    def begin(self, allow: Collection[str]) -> None:
+    def work_began(self, allow: Collection[str]) -> None:
         self._allow = allow
         self._calls: set[int] = set()
         self._places: set[object] = set()

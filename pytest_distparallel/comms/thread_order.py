@@ -6,10 +6,13 @@ arrives, neither waited for the first, whatever means threads have of taking tur
 
 from __future__ import annotations
 
-from collections.abc import Callable
+from collections.abc import Callable, Collection, Mapping
 from threading import Thread
+from typing import Any
 
 from pytest_distparallel.comms import callers, threads
+from pytest_distparallel.comms.describe import Group
+from pytest_distparallel.comms.events import Listener
 from pytest_distparallel.comms.ledger import Ledger
 from pytest_distparallel.compat import originals, private_python
 from pytest_distparallel.compat.originals import threading, time, weakref
@@ -26,7 +29,7 @@ _STEP = 0.001
 _HEAD_START = 0.05
 
 
-class ThreadOrder:
+class ThreadOrder(Listener):
     def __init__(self, ledger: Ledger, report: Callable[[Race], None]) -> None:
         self._ledger, self._report = ledger, report
         self._main, self._lock = threading.main_thread(), threading.RLock()
@@ -35,21 +38,22 @@ class ThreadOrder:
         self._seen: weakref.WeakKeyDictionary[Thread, float] = weakref.WeakKeyDictionary()
         # How long the main thread has waited for each other one since that last made a call.
         self._waited_for: weakref.WeakKeyDictionary[Thread, float] = weakref.WeakKeyDictionary()
-        self.begin(is_wanted=True)
+        self.work_began(())
 
     def install(self) -> None:
         before_each_thread(callers.note_origin)
 
-    def begin(self, is_wanted: bool) -> None:
+    def work_began(self, allow: Collection[str]) -> None:
         self._patience = _PATIENCE_OF_A_TEST
-        self._is_wanted = is_wanted
+        self._is_wanted = "thread-order" not in allow
         # How long each other thread has been held in this test.
         self._held_for: weakref.WeakKeyDictionary[Thread, float] = weakref.WeakKeyDictionary()
 
-    def has_company(self) -> bool:
-        return self._is_wanted and private_python.count_threads() > 1
+    def call_described(self, group: Group, fields: Mapping[str, Any]) -> None:
+        if len(group.members) > 1 and self._is_wanted and private_python.count_threads() > 1:
+            self._arrive(Operation(0, number=0, **fields))
 
-    def arrive(self, call: Operation) -> None:
+    def _arrive(self, call: Operation) -> None:
         # A backend's own thread, which runs a future's callback, is in an order that we cannot see.
         if (me := private_python.listed_thread(callers.acting_for())) is None:
             return

@@ -6,18 +6,21 @@ from collections.abc import Callable
 
 import torch as real_torch
 
+from pytest_distparallel.comms.describe import Buffers
+from pytest_distparallel.comms.events import Listener
 from pytest_distparallel.comms.ledger import Call, Ledger
 
 
-class ReducerWaits:
+class ReducerWaits(Listener):
     def __init__(self, ledger: Ledger) -> None:
         self._ledger = ledger
         # DDP's last call, by its backward pass.
         self._last: dict[int, Call] = {}
 
-    def trace(self, call: Call) -> None:
-        """For each of DDP's calls. The slice goes to the last of its pass."""
-        if (backward := backward_pass()) is None:
+    def call_launched(self, call: Call, buffers: Buffers) -> None:
+        """The slice goes to DDP's last call of the pass."""
+        module = call.operation.module
+        if not (module and module.wrapper == "DDP") or (backward := backward_pass()) is None:
             return
         is_first, self._last = backward not in self._last, {backward: call}
         if is_first:

@@ -147,3 +147,12 @@ def _import_path() -> Iterator[str]:
 
 def _has_installs(folder: str) -> bool:
     return folder.rpartition(os.sep)[2] in ("site-packages", "dist-packages")
+
+
+def chain_of(error: BaseException | None) -> list[BaseException]:
+    """The error, then the one in whose handling it was raised, and so on."""
+    seen: list[BaseException] = []
+    while error is not None and error not in seen:
+        seen.append(error)
+        error = error.__context__
+    return seen

@@ -8,6 +8,7 @@ from typing import Any, cast
 import pytest
 
 from pytest_distparallel.protocol import messages as m
+from pytest_distparallel.protocol.stacks import chain_of
 
 
 def start_failure(error: BaseException) -> m.StartFailed:
@@ -35,15 +36,6 @@ def leaves(error: BaseException) -> list[BaseException]:
     if all(kind.__name__ != "BaseExceptionGroup" for kind in type(error).__mro__):
         return [error]
     return [leaf for inner in cast(Any, error).exceptions for leaf in leaves(inner)]
-
-
-def chain_of(error: BaseException | None) -> list[BaseException]:
-    """The error, then the one in whose handling it was raised, and so on."""
-    seen: list[BaseException] = []
-    while error is not None and error not in seen:
-        seen.append(error)
-        error = error.__context__
-    return seen
 
 
 def assertion_behind(error: BaseException) -> BaseException | None:

@@ -54,7 +54,7 @@ class Interruptible:
 
 @contextlib.contextmanager
 def tearing_down() -> Iterator[None]:
-    """A teardown goes on, unless `cut_teardown` is called."""
+    """A teardown goes on, unless `Teardowns.cut_short` is called."""
     __tracebackhide__ = True
     _replace(signal.default_int_handler, _cut_short)
     try:
@@ -71,13 +71,6 @@ def skipped_by(interrupt: BaseException, item: object) -> list[Callable[[], obje
     body = getattr(getattr(item, "function", None), "__code__", None)
     is_in_body = any(f.f_code is body for f, _ in traceback.walk_tb(interrupt.__traceback__))
     return [case.tearDown, case.doCleanups] if is_in_body else [case.doCleanups]
-
-
-def cut_teardown() -> None:
-    """From another thread."""
-    if signal.getsignal(signal.SIGINT) is _cut_short:
-        _cuts.append(CutShort("the controller has stopped waiting for this teardown"))
-        lifetime.signal_main_thread(os.getpid(), signal.SIGINT)
 
 
 def _replace(handler: Any, by: Any) -> None:
@@ -113,6 +106,12 @@ class Teardowns:
                 self._link.send(Holding(True))
             (self.of_the_test if request.scope == "function" else self._wider).add(fixturedef)
         return (yield)
+
+    def cut_short(self) -> None:
+        """From another thread."""
+        if signal.getsignal(signal.SIGINT) is _cut_short:
+            _cuts.append(CutShort("the controller has stopped waiting for this teardown"))
+            lifetime.signal_main_thread(os.getpid(), signal.SIGINT)
 
     def pytest_fixture_post_finalizer(self, fixturedef: pytest.FixtureDef[Any]) -> None:
         if self._wider == {fixturedef}:

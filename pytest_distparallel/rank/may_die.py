@@ -14,7 +14,8 @@ from pytest_distparallel.comms.ledger import Ledger
 from pytest_distparallel.comms.recovery import break_off_waits
 from pytest_distparallel.compat import interception, private_pytest, private_python, private_torch
 from pytest_distparallel.protocol import lanes
-from pytest_distparallel.rank.errors import chain_of, leaves
+from pytest_distparallel.protocol.stacks import chain_of
+from pytest_distparallel.rank.errors import leaves
 from pytest_distparallel.rank.report import Reporter
 from pytest_distparallel.rank.shutdown import Shutdown
 

@@ -14,20 +14,25 @@ from pytest_distparallel.adopt.job import become_new_child, do_job, stand_in_for
 from pytest_distparallel.comms import recorder
 from pytest_distparallel.comms.callers import Callers
 from pytest_distparallel.comms.describe import describe_group
+from pytest_distparallel.comms.events import Listener
 from pytest_distparallel.comms.intercept import Tracker
 from pytest_distparallel.comms.journal import Journal
 from pytest_distparallel.comms.ledger import Ledger
 from pytest_distparallel.comms.probe import FINISHED, STOPPING, Responder
+from pytest_distparallel.comms.races import PendingCalls, RaceReports
 from pytest_distparallel.comms.recovery import roll_call
+from pytest_distparallel.comms.thread_order import ThreadOrder
+from pytest_distparallel.comms.trace import ReducerWaits
 from pytest_distparallel.compat import private_pytest, private_torch
 from pytest_distparallel.compat.originals import functools, gc, time
 from pytest_distparallel.integrations import benchmark, expecttest, hypothesis, plugins, session_end
 from pytest_distparallel.integrations.bookkeepers import leave_books_to_controller
 from pytest_distparallel.integrations.frameworks.join import bring_into_world
 from pytest_distparallel.protocol import messages as m
+from pytest_distparallel.protocol.calls import Race
 from pytest_distparallel.protocol.keys import key_of
 from pytest_distparallel.protocol.specs import RankSpec
-from pytest_distparallel.rank import PLUGIN_NAME, join, terminal
+from pytest_distparallel.rank import PLUGIN_NAME, join, master_port, terminal
 from pytest_distparallel.rank.errors import assertion_behind, format_error, start_failure
 from pytest_distparallel.rank.interrupts import Interruptible, Teardowns, skipped_by, tearing_down
 from pytest_distparallel.rank.jobs import Worker, take_job
@@ -38,7 +43,9 @@ from pytest_distparallel.rank.seeding import Seeding
 from pytest_distparallel.rank.shutdown import Shutdown
 from pytest_distparallel.rank.terminal import welcome_debuggers
 from pytest_distparallel.rank.tmp_paths import SharedFolders
+from pytest_distparallel.rank.variation import Delays
 from pytest_distparallel.tools import record
+from pytest_distparallel.world import World
 
 Word = TypeVar("Word")
 
@@ -85,7 +92,7 @@ class Rank:
         teardowns = Teardowns(link)
         journal, callers = Journal(link.descriptors.journal, link.send), Callers()
         self._ledger = Ledger(journal, link.send if spec.is_traced else None)
-        self._responder = Responder(link, self._ledger, callers, teardowns, spec)
+        self._responder = Responder(link.probes, link.send, self._ledger, callers, teardowns, spec)
         config = session.config
         self._finishing = session_end.finishing_on_ranks(config, spec.bookkeepers)
         self._session_state = SessionState(session, link)
@@ -104,11 +111,11 @@ class Rank:
         # A device that is at work could keep the probe waiting.
         self._responder.unseeded = lambda: seeding.unseeded(self._responder.phase == FINISHED)
         join.join(config, spec, self.world, link.descriptors.store)
-        self._tracker = Tracker(self._ledger, callers, self.world, spec, link.send)
+        self._tracker = _tracker(self._ledger, callers, self.world, spec, link.send)
         if spec.checks != "off":
             self._responder.learn_device_waits(self.world)
             self._responder.meshes.install()
-            self._tracker.install()
+            self._tracker.install(master_port.world_store if spec.may_die else None)
         record.watch_with(functools.partial(recorder.watching, is_tracked=spec.checks != "off"))
         self._asynchronous = spec.asynchronous
         self._reset = None
@@ -404,6 +411,21 @@ class Rank:
     def pytest_timeout_cancel_timer(self) -> None:
         if self._responder.phase == "call":
             self._link.send(m.TimeLimit(None))
+
+
+def _tracker(
+    ledger: Ledger, callers: Callers, world: World, spec: RankSpec, send: Callable[[Race], None]
+) -> Tracker:
+    """With the listeners that this run needs."""
+    races, is_strict = RaceReports(send), spec.checks == "all"
+    listeners: list[Listener] = [races]
+    if is_strict:
+        listeners.append(ThreadOrder(ledger, races.tell))
+    if spec.variation is not None:
+        listeners.append(Delays(spec.variation, spec.rank, spec.size))
+    if spec.is_traced:
+        listeners.append(ReducerWaits(ledger))
+    return Tracker(ledger, callers, world, spec, PendingCalls(races.tell, is_strict), listeners)
 
 
 def _lanes_of_groups() -> list[str]:

@@ -1,8 +1,14 @@
-"""The ranks' seeds, and all that a variation's decides. They are the same on every machine."""
+"""How ranks differ: their seeds, and under --dist-vary their hash order and delays.
+
+All of it follows from a seed, and is the same on every machine.
+"""
 
 from __future__ import annotations
 
 import random
+
+from pytest_distparallel.comms.events import Listener
+from pytest_distparallel.compat.originals import time
 
 # Each hash order needs an interpreter for every rank, so later variations use them again.
 HASH_ORDERS = 4
@@ -52,3 +58,29 @@ def _generator(*parts: object) -> random.Random:
 
 # Bound now, since on a rank a test may mock the module.
 _Random = random.Random
+
+
+class Delays(Listener):
+    """Holds a rank up as a test begins, before its calls and after its waits.
+
+    At --dist-checks=off no call is seen, so only the first delay remains.
+    """
+
+    def __init__(self, seed: int, rank: int, size: int) -> None:
+        self._seed, self._rank, self._size, self._place = seed, rank, size, 0
+
+    def test_began(self) -> None:
+        # So that a test is delayed alike whichever tests came before it.
+        self._place = 0
+        self._pause()
+
+    def call_coming(self) -> None:
+        self._pause()
+
+    def wait_returned(self, call: object) -> None:
+        self._pause()
+
+    def _pause(self) -> None:
+        self._place += 1
+        if seconds := delay(self._seed, self._rank, self._size, self._place - 1):
+            time.sleep(seconds)

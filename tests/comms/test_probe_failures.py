@@ -39,7 +39,7 @@ TESTS = """
 
     def test_closes_the_channel(world):
         responder = the(Responder)
-        os.dup2(os.open(os.devnull, os.O_RDONLY), responder._link.descriptors.probes)
+        os.dup2(os.open(os.devnull, os.O_RDONLY), responder._probes.fileno())
         wait_for(lambda: responder.failure)
 
     def test_deadlock(world):
