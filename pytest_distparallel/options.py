@@ -90,7 +90,7 @@ def add_options(parser: pytest.Parser) -> None:
 
 
 @dataclass(frozen=True)
-class Settings:
+class Options:
     """The run's options. None stands for `auto`, or for `off` in the case of `stall`."""
 
     world_size: int | None = None
@@ -117,44 +117,44 @@ class Settings:
     idle_threads: tuple[str, ...] = ()
 
     @classmethod
-    def read(cls, config: pytest.Config) -> Settings:
-        options = _Options(config)
-        report = options.value("report", str, None)
-        trace = options.value("trace", _parse_folder, None)
-        checks = options.value("checks", _parse_level, None)
+    def read(cls, config: pytest.Config) -> Options:
+        source = _Source(config)
+        report = source.value("report", str, None)
+        trace = source.value("trace", _parse_folder, None)
+        checks = source.value("checks", _parse_level, None)
         if trace and checks == "off":
             raise pytest.UsageError(
                 "--dist-trace needs the ranks' calls, which --dist-checks=off leaves unseen"
             )
-        seed = options.value("seed", _parse_seed, None)
+        seed = source.value("seed", _parse_seed, None)
         return cls(
-            world_size=options.value("world-size", _parse_world_size, None),
-            device=options.value("device", _parse_name, None),
-            backend=options.value("backend", _parse_name, None),
-            timeout=options.value("timeout", _parse_seconds, None),
-            stall=options.value("stall", _parse_stall, 1.0),
-            start_method=options.value("start-method", _parse_start_method, None),
-            strict=options.raw("strict"),
-            share_devices=options.raw("share-devices"),
-            isolate=options.raw("isolate"),
-            all_tests=options.raw("all"),
-            adopt=options.raw("adopt"),
-            imports=tuple(options.raw("import")),
+            world_size=source.value("world-size", _parse_world_size, None),
+            device=source.value("device", _parse_name, None),
+            backend=source.value("backend", _parse_name, None),
+            timeout=source.value("timeout", _parse_seconds, None),
+            stall=source.value("stall", _parse_stall, 1.0),
+            start_method=source.value("start-method", _parse_start_method, None),
+            strict=source.raw("strict"),
+            share_devices=source.raw("share-devices"),
+            isolate=source.raw("isolate"),
+            all_tests=source.raw("all"),
+            adopt=source.raw("adopt"),
+            imports=tuple(source.raw("import")),
             known_failures=tuple(
-                options.path("known-failures", text) for text in options.raw("known-failures")
+                source.path("known-failures", text) for text in source.raw("known-failures")
             ),
-            report=options.path("report", report) if report else None,
+            report=source.path("report", report) if report else None,
             checks=checks,
-            vary=options.value("vary", _parse_variations, int(seed is not None)) or 0,
+            vary=source.value("vary", _parse_variations, int(seed is not None)) or 0,
             seed=seed or 0,
-            trace=options.path("trace", trace) if trace else None,
-            bookkeepers=tuple(options.raw("bookkeeper")),
-            allow=options.rules("allow"),
-            idle_threads=tuple(options.raw("idle-thread")),
+            trace=source.path("trace", trace) if trace else None,
+            bookkeepers=tuple(source.raw("bookkeeper")),
+            allow=source.rules("allow"),
+            idle_threads=tuple(source.raw("idle-thread")),
         )
 
 
-class _Options:
+class _Source:
     """Looks an option up on the command line, then in the ini file."""
 
     def __init__(self, config: pytest.Config) -> None:
@@ -319,11 +319,11 @@ class Demand:
             raise MarkerError(
                 f'the world marker got checks={demand.checks!r}: give "default", "all" or "off"'
             )
-        mortal = demand.may_die
-        is_listed = isinstance(mortal, list | tuple | set | frozenset | range)
-        if not is_listed or any(type(rank) is not int or rank < 0 for rank in mortal):
+        ranks = demand.may_die
+        is_listed = isinstance(ranks, list | tuple | set | frozenset | range)
+        if not is_listed or any(type(rank) is not int or rank < 0 for rank in ranks):
             raise MarkerError(
-                f"the world marker got may_die={mortal!r}: give a list of ranks, as in may_die=[1]"
+                f"the world marker got may_die={ranks!r}: give a list of ranks, as in may_die=[1]"
             )
         return replace(demand, allow=_rules_in_marker(demand.allow))
 

@@ -15,7 +15,7 @@ from pytest_distparallel.controller.marks import Guard, OutsideRank
 from pytest_distparallel.launch import rank_variables
 from pytest_distparallel.launch.collection_watch import COLLECTION_WATCH, CollectionWatch
 from pytest_distparallel.launch.rank_variables import Torchrun
-from pytest_distparallel.options import MARKER_SIGNATURE, Settings, add_options
+from pytest_distparallel.options import MARKER_SIGNATURE, Options, add_options
 from pytest_distparallel.protocol import keys
 from pytest_distparallel.results import plugin as known_failures
 from pytest_distparallel.results.summary import Summary
@@ -26,7 +26,7 @@ if TYPE_CHECKING:
     from pytest_distparallel.rank.tmp_paths import SharedFolders
     from pytest_distparallel.world import World
 
-_SETTINGS = pytest.StashKey[Settings]()
+_OPTIONS = pytest.StashKey[Options]()
 _LOADED_DEVICE: pytest.StashKey[Device | None] = pytest.StashKey()
 
 
@@ -49,40 +49,40 @@ def _is_spawned_rank(config: pytest.Config) -> bool:
     return config.pluginmanager.has_plugin(rank.SPAWNED_PLUGIN_NAME)
 
 
-def _load_device(config: pytest.Config, settings: Settings) -> None:
+def _load_device(config: pytest.Config, options: Options) -> None:
     """Once, and as early as this plugin is there: conftest.py may already look for the device."""
-    options = config.known_args_namespace
-    if settings.device and _LOADED_DEVICE not in config.stash and not options.help:
+    wants_help = config.known_args_namespace.help
+    if options.device and _LOADED_DEVICE not in config.stash and not wants_help:
         load = config.hook.pytest_distparallel_load_device
         with config.stash[COLLECTION_WATCH].ignoring():
-            config.stash[_LOADED_DEVICE] = load(name=settings.device, config=config)
+            config.stash[_LOADED_DEVICE] = load(name=options.device, config=config)
 
 
 @pytest.hookimpl(wrapper=True, trylast=True)
 def pytest_load_initial_conftests(early_config: pytest.Config) -> Generator[None, None, None]:
-    settings = Settings.read(early_config)
-    _load_device(early_config, settings)
-    if settings.all_tests and not _is_spawned_rank(early_config) and Torchrun.detect() is None:
+    options = Options.read(early_config)
+    _load_device(early_config, options)
+    if options.all_tests and not _is_spawned_rank(early_config) and Torchrun.detect() is None:
         from pytest_distparallel.adopt.torchrun_suites import pose_as_first_rank
 
-        pose_as_first_rank(early_config, settings)
+        pose_as_first_rank(early_config, options)
     yield
 
 
 def pytest_configure(config: pytest.Config) -> None:
     config.addinivalue_line("markers", f"{MARKER_SIGNATURE}: run the test on every rank of a world")
-    config.stash[_SETTINGS] = settings = Settings.read(config)
-    _load_device(config, settings)
-    if settings.adopt:
+    config.stash[_OPTIONS] = options = Options.read(config)
+    _load_device(config, options)
+    if options.adopt:
         from pytest_distparallel import adopt
 
         adopt.register(config)
     if _is_spawned_rank(config):
         return
-    config.pluginmanager.register(Guard(settings), "distparallel-guard")
+    config.pluginmanager.register(Guard(options), "distparallel-guard")
     loaded = config.stash.get(_LOADED_DEVICE, None)
     simulated = loaded.type if loaded and loaded.simulated else None
-    known_failures.register(config, settings, simulated is not None)
+    known_failures.register(config, options, simulated is not None)
     if hasattr(config, "workerinput"):
         return
     config.pluginmanager.register(Summary(config, simulated))
@@ -115,13 +115,13 @@ def pytest_itemcollected(item: pytest.Item) -> None:
 @pytest.hookimpl(wrapper=True, trylast=True)
 def pytest_runtestloop(session: pytest.Session) -> Generator[None, object, object]:
     config = session.config
-    settings, watch = config.stash[_SETTINGS], config.stash[COLLECTION_WATCH]
-    if config.option.collectonly or not marks.needs_ranks(session, settings):
+    options, watch = config.stash[_OPTIONS], config.stash[COLLECTION_WATCH]
+    if config.option.collectonly or not marks.needs_ranks(session, options):
         watch.stop()
         return (yield)
     from pytest_distparallel.controller.session import controlling
 
-    with controlling(session, settings, watch):
+    with controlling(session, options, watch):
         return (yield)
 
 

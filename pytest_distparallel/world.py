@@ -76,12 +76,12 @@ class World:
     def subworld(self, n: int) -> World | None:
         """Collective. The world of the first `n` ranks, and None on the others."""
         __tracebackhide__ = True
-        from pytest_distparallel.tools.sharing import Circle
+        from pytest_distparallel.tools.sharing import Peers
         from pytest_distparallel.tools.subgroups import make_groups
 
         group = self._group_for("subworld()")
-        circle = Circle.over(group)
-        circle.open(f"world.subworld({n!r})", lambda: self._check_subworld(n, circle.size))
+        peers = Peers.over(group)
+        peers.open(f"world.subworld({n!r})", lambda: self._check_subworld(n, peers.size))
         if n == self.size:
             return self
         if (group, n) not in self._subworlds:
@@ -99,9 +99,9 @@ class World:
         """
         __tracebackhide__ = True
         from pytest_distparallel.tools.sameness import assert_same
-        from pytest_distparallel.tools.sharing import Circle
+        from pytest_distparallel.tools.sharing import Peers
 
-        assert_same(Circle.over(self._group_for("assert_same()")), value)
+        assert_same(Peers.over(self._group_for("assert_same()")), value)
 
     def record(self) -> AbstractContextManager[RecordedCalls]:
         """A list that gains each collective, send and receive that this rank makes in the block."""

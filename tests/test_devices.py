@@ -12,7 +12,7 @@ from pytest_distparallel.controller.new_ranks import Placement, apparent_machine
 from pytest_distparallel.controller.plan import Kind
 from pytest_distparallel.controller.start_method import StartMethod, Templates
 from pytest_distparallel.devices import Device, DeviceError, Survey, select
-from pytest_distparallel.options import Settings
+from pytest_distparallel.options import Options
 
 DEFAULTS = {"cpu": "gloo", "cuda": "nccl", "xpu": "xccl", "mps": "gloo", "hpu": "fake"}
 GLOO = {"gloo": ["cpu", "cuda"]}
@@ -201,7 +201,7 @@ def test_ipex_is_used_only_beside_its_own_torch(survey, ipex, expected):
 
 def specs_for(selection, size, config, leased=None):
     placement = Placement(
-        config, Settings(), selection, Path("base"), Templates(StartMethod("fork"))
+        config, Options(), selection, Path("base"), Templates(StartMethod("fork"))
     )
     return placement.specs(1, Kind(size), [0] * size, leased)
 

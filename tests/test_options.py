@@ -5,7 +5,7 @@ import pytest
 # pytester unloads what a run in this process imports, and torch cannot be imported twice.
 import torch  # noqa: F401
 
-from pytest_distparallel.options import Settings
+from pytest_distparallel.options import Options
 from pytest_distparallel.world import World
 
 
@@ -24,7 +24,7 @@ from pytest_distparallel.world import World
 )
 def test_bad_value(pytester, option, remedy):
     with pytest.raises(pytest.UsageError) as caught:
-        Settings.read(pytester.parseconfig(option))
+        Options.read(pytester.parseconfig(option))
     assert str(caught.value).startswith(f"{option}: ")
     assert remedy in str(caught.value)
 
@@ -42,8 +42,8 @@ def test_the_command_line_wins_over_the_ini_file(pytester):
         dist_report = out/report.json
         """
     )
-    settings = Settings.read(pytester.parseconfig("--dist-world-size=3", "--dist-timeout=7"))
-    assert settings == Settings(
+    options = Options.read(pytester.parseconfig("--dist-world-size=3", "--dist-timeout=7"))
+    assert options == Options(
         world_size=3,
         device="cpu",
         timeout=7,
@@ -57,7 +57,7 @@ def test_the_command_line_wins_over_the_ini_file(pytester):
 @pytest.mark.skipif(pytest.version_tuple < (9,), reason="[tool.pytest] came with pytest 9")
 def test_native_toml_numbers(pytester):
     pytester.makepyprojecttoml("[tool.pytest]\ndist_world_size = 2\ndist_timeout = 1.5")
-    assert Settings.read(pytester.parseconfig()) == Settings(world_size=2, timeout=1.5)
+    assert Options.read(pytester.parseconfig()) == Options(world_size=2, timeout=1.5)
 
 
 @pytest.mark.parametrize(

@@ -15,7 +15,7 @@ import pytest
 
 from benchmarks.scaling.points import Method, Point, Result, plan, publish
 from pytest_distparallel.controller.detection import import_requirements, select_device
-from pytest_distparallel.options import Settings
+from pytest_distparallel.options import Options
 from pytest_distparallel.outcomes import Environment, Fault, RunFacts
 from pytest_distparallel.results.files import write_atomically
 from pytest_distparallel.suites.hybrid.layout import Layout, all_layouts
@@ -51,9 +51,9 @@ class Sweep:
         return bool(self._points) and len(self.results) == len(self._points)
 
     def pytest_sessionstart(self, session: pytest.Session) -> None:
-        settings = Settings.read(session.config)
-        import_requirements(session.config, settings)
-        selection = select_device(session.config, settings, None)
+        options = Options.read(session.config)
+        import_requirements(session.config, options)
+        selection = select_device(session.config, options, None)
         layouts = self._layouts or all_layouts(selection.world_size)
         layers = max(4, *(layout.pp for layout in layouts))
         sizes = self._sizes or [(layers, width) for width in DEFAULT_WIDTHS]

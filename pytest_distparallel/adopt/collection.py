@@ -12,11 +12,11 @@ import pytest
 
 from pytest_distparallel import rank
 from pytest_distparallel.compat import private_pytest
-from pytest_distparallel.controller.marks import HAS_BORROWED, LAUNCHES_RANKS
+from pytest_distparallel.controller.marks import LAUNCHES_RANKS, RAN_ON_RANKS
 from pytest_distparallel.wording import count
 
 if TYPE_CHECKING:
-    from pytest_distparallel.adopt.launcher import Lender
+    from pytest_distparallel.adopt.launcher import Launcher
 
 
 def adopt(item: pytest.Item, size: object) -> None:
@@ -35,11 +35,11 @@ def leave(item: pytest.Item, reason: str) -> None:
     Leftovers.of(item.config).add(item, reason)
 
 
-def lender_of(item: pytest.Item) -> Lender:
+def launcher_of(item: pytest.Item) -> Launcher:
     from pytest_distparallel.adopt.launcher import PLUGIN_NAME
 
-    lender: Any = item.config.pluginmanager.get_plugin(PLUGIN_NAME)
-    return lender
+    launcher: Any = item.config.pluginmanager.get_plugin(PLUGIN_NAME)
+    return launcher
 
 
 def find_override(cls: type, harness: type, names: Iterable[str]) -> str | None:
@@ -129,7 +129,7 @@ class Leftovers:
         report = yield
         if item in self._left:
             setattr(report, _REASON_FIELD, self._left[item])
-        if HAS_BORROWED in item.stash:
+        if RAN_ON_RANKS in item.stash:
             setattr(report, _ADOPTED_FIELD, True)
         return report
 

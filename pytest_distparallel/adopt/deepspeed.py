@@ -16,7 +16,13 @@ from typing import TYPE_CHECKING, Any
 
 import pytest
 
-from pytest_distparallel.adopt.collection import adopt, find_override, is_adopted, leave, lender_of
+from pytest_distparallel.adopt.collection import (
+    adopt,
+    find_override,
+    is_adopted,
+    launcher_of,
+    leave,
+)
 from pytest_distparallel.compat import private_pytest
 from pytest_distparallel.compat.patches import Patch, Undo, Where
 from pytest_distparallel.launch import rank_variables
@@ -157,19 +163,19 @@ def _launch(
 
     if not sizes:
         pytest.skip("the test's body did not run: it lists no world size")
-    lender = lender_of(item)
+    launcher = launcher_of(item)
     timeout = float(getattr(instance, "exec_timeout", _DEFAULT_TIMEOUT))
     kept_for = ""
     if getattr(instance, "reuse_dist_env", False):
         kept_for = f"reuse_dist_env {_set_up_of(instance)}"
     launches = [Launch(size, timeout, kept_for, seeds_by_rank=True) for size in sizes]
-    if reason := next(filter(None, map(lender.obstacle, launches)), None):
+    if reason := next(filter(None, map(launcher.obstacle, launches)), None):
         leave(item, reason)
         return False
     work = functools.partial(_run_on_rank, instance, method, arguments)
     for launch in launches:
         _skip_for_lack_of_devices(instance, launch.size)
-        lender.run(item, launch, work)
+        launcher.run(item, launch, work)
     return True
 
 

@@ -15,14 +15,14 @@ import pytest
 
 from pytest_distparallel.compat import private_pytest
 from pytest_distparallel.controller.dispatch import Dispatcher
-from pytest_distparallel.controller.marks import HAS_BORROWED
-from pytest_distparallel.controller.new_ranks import Supply
+from pytest_distparallel.controller.marks import RAN_ON_RANKS
+from pytest_distparallel.controller.new_ranks import NewRanks
 from pytest_distparallel.controller.plan import plan_for
 from pytest_distparallel.controller.reports import as_text, longrepr_of
 from pytest_distparallel.controller.schedule import Attempt
 from pytest_distparallel.devices import Selection
 from pytest_distparallel.integrations import expecttest
-from pytest_distparallel.options import MAX_WORLD_SIZE, Demand, Settings
+from pytest_distparallel.options import MAX_WORLD_SIZE, Demand, Options
 from pytest_distparallel.outcomes import RunFacts
 from pytest_distparallel.protocol.stacks import is_users
 from pytest_distparallel.rank import variation
@@ -30,7 +30,7 @@ from pytest_distparallel.rank.jobs import Job, Work
 from pytest_distparallel.verdict.explain.narrator import skip_reason
 from pytest_distparallel.verdict.judging import Verdict
 
-PLUGIN_NAME = "distparallel-lender"
+PLUGIN_NAME = "distparallel-launcher"
 
 _LAUNCHES = pytest.StashKey[int]()
 # Native code reads these as a process starts, where we cannot watch it.
@@ -59,7 +59,7 @@ class Launch:
     directory: str = field(default_factory=os.getcwd)
 
 
-class Lender:
+class Launcher:
     """A pytest plugin, registered once the host has started."""
 
     def __init__(
@@ -67,14 +67,14 @@ class Lender:
         sizes: Mapping[pytest.Item, int],
         dispatcher: Dispatcher,
         selection: Selection,
-        settings: Settings,
+        options: Options,
         read_in_collection: Set[str],
-        supply: Supply,
+        new_ranks: NewRanks,
     ) -> None:
-        self._sizes, self._dispatcher, self._supply = dict(sizes), dispatcher, supply
+        self._sizes, self._dispatcher, self._new_ranks = dict(sizes), dispatcher, new_ranks
         # Those that were known to need ranks. Any other test may turn out to.
         self._foreseen = frozenset(sizes)
-        self._selection, self._settings = selection, settings
+        self._selection, self._options = selection, options
         self._read_in_collection = read_in_collection
         self._hosts_variables = dict(os.environ)
         self._time_limits: dict[pytest.Item, float] = {}
@@ -88,10 +88,10 @@ class Lender:
         """Why our ranks cannot stand in for these workers, if they cannot."""
         if not isinstance(launch.size, int) or launch.size < 1:
             return f"{launch.size!r} is not a world size"
-        if self._supply.environment.machines > 1:
+        if self._new_ranks.environment.machines > 1:
             return "its harness assumes one machine"
         # Beyond the user's own cap, the test is skipped. Beyond the devices, its harness decides.
-        most = MAX_WORLD_SIZE if self._settings.world_size and may_skip else self._selection.cap
+        most = MAX_WORLD_SIZE if self._options.world_size and may_skip else self._selection.cap
         if launch.size > (most := most or MAX_WORLD_SIZE):
             return f"it needs {launch.size} processes, and only {most} ranks can run here"
         for name in sorted(self._changes(launch)):
@@ -116,15 +116,15 @@ class Lender:
         earlier = item.stash[_LAUNCHES] = item.stash.get(_LAUNCHES, -1) + 1
         seed = variation.random_seed(earlier, 0) if earlier or not launch.seeds_by_rank else 0
         job = pickle.dumps(Job(work, self._changes(launch), launch.directory, sys.path, seed))
-        limits = (launch.timeout, self._settings.timeout, self._time_limits.get(item))
+        limits = (launch.timeout, self._options.timeout, self._time_limits.get(item))
         demand = Demand((launch.size,), init_process_group=False, timeout=min(filter(None, limits)))
-        plan = plan_for(demand, self._selection, self._settings)
+        plan = plan_for(demand, self._selection, self._options)
         plan = replace(
             plan,
             kind=replace(
                 plan.kind, reset_between_tests=False, is_worker=True, kept_for=launch.kept_for
             ),
-            isolate=self._settings.isolate or not launch.kept_for,
+            isolate=self._options.isolate or not launch.kept_for,
         )
         # A rank's debugger needs the terminal.
         with private_pytest.uncaptured(item.config):
@@ -132,7 +132,7 @@ class Lender:
         for stream, text in attempt.output.items():
             item.add_report_section("call", stream, text)
         if attempt.records:
-            item.stash[HAS_BORROWED] = True
+            item.stash[RAN_ON_RANKS] = True
         self._snapshots += expecttest.proposals(attempt.records)
         return attempt
 
@@ -214,7 +214,7 @@ class Lender:
             _add_verdict(item, call, report, verdict, is_uncaught=raised is exception)
         if report.passed and self._snapshots:
             setattr(report, expecttest.REPORT_FIELD, self._snapshots)
-        RunFacts(self._supply.environment, self._sizes[item], verdict.fault).attach_to(report)
+        RunFacts(self._new_ranks.environment, self._sizes[item], verdict.fault).attach_to(report)
         self._raised, self._offered, self._stuck, self._snapshots = None, [], None, []
         return report
 

@@ -16,7 +16,13 @@ from typing import TYPE_CHECKING, Any
 import pytest
 
 from pytest_distparallel.adopt import pytorch_harness as harness
-from pytest_distparallel.adopt.collection import adopt, find_override, is_adopted, leave, lender_of
+from pytest_distparallel.adopt.collection import (
+    adopt,
+    find_override,
+    is_adopted,
+    launcher_of,
+    leave,
+)
 from pytest_distparallel.compat import interception
 from pytest_distparallel.compat.patches import Undo
 
@@ -59,7 +65,7 @@ def _is_ours(item: Any, names: tuple[str, ...]) -> bool:
 def _run_with_class(item: Any, launch: Launch, work: Any, argument: object) -> None:
     """The class goes by name, as the harness sends it, so that the worker imports its module."""
     __tracebackhide__ = True
-    lender_of(item).run(item, launch, functools.partial(work, item.cls, argument), RuntimeError)
+    launcher_of(item).run(item, launch, functools.partial(work, item.cls, argument), RuntimeError)
 
 
 class PerTest:
@@ -113,7 +119,7 @@ class _Workers:
             return "its processes are meant to exit abnormally"
         if self._process_class is not multiprocessing.get_context("spawn").Process:
             return "its processes are forked, and so inherit what setUp did"
-        return lender_of(self._item).obstacle(launch)
+        return launcher_of(self._item).obstacle(launch)
 
 
 def _with_variables(variables: Mapping[str, str]) -> Undo:
@@ -160,12 +166,12 @@ class PerClass:
     def _start(self, item: Any, size: int) -> bool:
         from pytest_distparallel.adopt.launcher import Launch
 
-        lender, cls = lender_of(item), item.cls
+        launcher, cls = launcher_of(item), item.cls
         launch = Launch(int(size), harness.timeout_of(item.instance), item.parent.nodeid)
-        obstacle = lender.obstacle(launch)
+        obstacle = launcher.obstacle(launch)
         self._started[cls] = obstacle or launch
         item.parent.addfinalizer(lambda: self._started.pop(cls, None))
-        item.parent.addfinalizer(lambda: lender.release(launch.kept_for))
+        item.parent.addfinalizer(lambda: launcher.release(launch.kept_for))
         return obstacle is None
 
     @pytest.hookimpl(wrapper=True)

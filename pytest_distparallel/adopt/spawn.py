@@ -17,7 +17,7 @@ import pytest
 
 from pytest_distparallel import rank
 from pytest_distparallel.adopt import spawn_patches
-from pytest_distparallel.adopt.collection import Leftovers, leave, lender_of
+from pytest_distparallel.adopt.collection import Leftovers, launcher_of, leave
 from pytest_distparallel.adopt.spawn_patches import Unshareable
 from pytest_distparallel.adopt.spawn_worker import STREAMS, Status, Workers
 from pytest_distparallel.compat import private_pytest
@@ -91,9 +91,9 @@ class Adapter:
             return reason
         item, arguments = self._item, call.arguments
         assert item is not None
-        lender, launch = lender_of(item), Launch(arguments["nprocs"], _TIMEOUT)
+        launcher, launch = launcher_of(item), Launch(arguments["nprocs"], _TIMEOUT)
         # A skip could be caught as the failure that a test expects.
-        if reason := lender.obstacle(launch, may_skip=False):
+        if reason := launcher.obstacle(launch, may_skip=False):
             return reason
         with tempfile.TemporaryDirectory(prefix="distparallel-spawn-") as folder:
             try:
@@ -101,7 +101,7 @@ class Adapter:
             except Unshareable as error:
                 return f"spawn's arguments hold {error}"
             with _alarm_held() as seconds:
-                attempt = lender.attempt(
+                attempt = launcher.attempt(
                     item, replace(launch, timeout=seconds or _TIMEOUT), workers
                 )
                 statuses = [Status.read(workers.folder, r.rank) for r in attempt.records]
@@ -122,7 +122,7 @@ class Adapter:
             return "spawn was called in a child of the pytest process"
         if threading.get_ident() != self._thread:
             return "spawn was called on another thread than the test's"
-        if self._is_under_torchrun or lender_of(self._item) is None:
+        if self._is_under_torchrun or launcher_of(self._item) is None:
             return "spawn was called in a run that has no ranks to lend, as under torchrun"
         return None
 
@@ -189,15 +189,15 @@ def _conclude(item: pytest.Item, attempt: Attempt, statuses: list[Status | None]
     from pytest_distparallel.verdict.explain.narrator import Narrator
     from pytest_distparallel.verdict.judging import judge_unmatched
 
-    lender, records = lender_of(item), attempt.records
+    launcher, records = launcher_of(item), attempt.records
     if attempt.verdict.outcome == "passed":
         return
     if exception := torchs_exception(records, statuses):
         if not is_all_that_went_wrong(records, attempt.ending.breaches):
-            lender.fail(attempt.verdict)
-        lender.raise_for_the_test(exception, attempt.verdict)
+            launcher.fail(attempt.verdict)
+        launcher.raise_for_the_test(exception, attempt.verdict)
     if attempt.ending.breaches or any(code != 0 for code in map(exit_code, records, statuses)):
-        lender.fail(attempt.verdict)
+        launcher.fail(attempt.verdict)
     # To torch, a process that ends itself with status 0 has succeeded.
     counts = {record.rank: record.counts for record in records}
     if "unmatched-call" in attempt.ending.allow or not unpaired_lanes(counts):
@@ -205,7 +205,7 @@ def _conclude(item: pytest.Item, attempt: Attempt, statuses: list[Status | None]
     verdict = judge_unmatched(records, Narrator(str(item.config.invocation_params.dir)))
     # A receive that nobody waits for ends with its process, and no data is lost.
     if not has_only_spare_receives(counts):
-        lender.fail(verdict)
+        launcher.fail(verdict)
     item.warn(pytest.PytestWarning(as_text(item, verdict)))
 
 

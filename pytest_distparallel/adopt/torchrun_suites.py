@@ -12,7 +12,7 @@ from pytest_distparallel import devices
 from pytest_distparallel.compat.patches import Patch, Where
 from pytest_distparallel.controller import detection
 from pytest_distparallel.launch import rank_variables
-from pytest_distparallel.options import Settings
+from pytest_distparallel.options import Options
 from pytest_distparallel.protocol.channel import LOOPBACK
 
 _FAKE_WORLD = Patch(
@@ -22,13 +22,13 @@ _FAKE_WORLD = Patch(
 )
 
 
-def pose_as_first_rank(config: pytest.Config, settings: Settings) -> None:
+def pose_as_first_rank(config: pytest.Config, options: Options) -> None:
     """Until the tests start, look like rank 0 of a world whose collectives do nothing."""
-    detection.import_requirements(config, settings)
-    size = settings.world_size
+    detection.import_requirements(config, options)
+    size = options.world_size
     if size is None:
         try:
-            size = detection.select_device(config, settings, None).world_size
+            size = detection.select_device(config, options, None).world_size
         except pytest.UsageError:
             # A conftest.py may yet describe the device. If not, the error comes again later.
             size = devices.CPU_WORLD_SIZE

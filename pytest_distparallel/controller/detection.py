@@ -23,7 +23,7 @@ from pytest_distparallel.launch import fork_safety
 from pytest_distparallel.launch.collection_watch import RANK_VARIABLES, CollectionWatch
 from pytest_distparallel.launch.processes import fork, python_command
 from pytest_distparallel.launch.rank_variables import Torchrun
-from pytest_distparallel.options import Settings
+from pytest_distparallel.options import Options
 from pytest_distparallel.protocol import lifetime
 from pytest_distparallel.protocol.specs import Hazards
 from pytest_distparallel.wording import describe_exit
@@ -31,7 +31,7 @@ from pytest_distparallel.wording import describe_exit
 _SURVEY_PATIENCE = 300
 
 
-def import_requirements(config: pytest.Config, settings: Settings) -> None:
+def import_requirements(config: pytest.Config, options: Options) -> None:
     try:
         import torch.distributed
     except ImportError as error:
@@ -44,9 +44,9 @@ def import_requirements(config: pytest.Config, settings: Settings) -> None:
             "install torch 2.8 or later, built with torch.distributed"
         )
     name_check.require(name_check.RANKS, pytest.UsageError)
-    if settings.imports and str(config.invocation_params.dir) not in sys.path:
+    if options.imports and str(config.invocation_params.dir) not in sys.path:
         sys.path.append(str(config.invocation_params.dir))
-    for module in settings.imports:
+    for module in options.imports:
         try:
             importlib.import_module(module)
         except Exception as error:
@@ -54,20 +54,20 @@ def import_requirements(config: pytest.Config, settings: Settings) -> None:
             raise pytest.UsageError(
                 f"--dist-import={module}: {cause}; give a module that Python can import"
             ) from None
-    _load_backends(settings.backend)
+    _load_backends(options.backend)
 
 
-def check_names(settings: Settings, levels: Set[str]) -> list[str]:
+def check_names(options: Options, levels: Set[str]) -> list[str]:
     """For a run with these levels of checks. Gives the problems with which it can go on."""
     is_used = {
         name_check.CHECKS: bool(levels - {"off"}),
         name_check.FSDP: bool(levels - {"off"}),
         name_check.DTENSOR: True,
-        name_check.ADOPTION: settings.adopt,
+        name_check.ADOPTION: options.adopt,
     }
     used = [feature for feature in is_used if is_used[feature]]
     for feature in used:
-        if settings.strict or not feature.fallback:
+        if options.strict or not feature.fallback:
             name_check.require(feature, pytest.UsageError)
     return [problem for feature in used for problem in name_check.problems(feature)[:1]]
 
@@ -79,23 +79,19 @@ def _load_backends(backend: str | None) -> None:
         raise pytest.UsageError(f"{error}; repair its package, or change --dist-backend") from None
 
 
-def select_device(
-    config: pytest.Config, settings: Settings, torchrun: Torchrun | None
-) -> Selection:
-    described = config.hook.pytest_distparallel_device(
-        name=settings.device or "auto", config=config
-    )
+def select_device(config: pytest.Config, options: Options, torchrun: Torchrun | None) -> Selection:
+    described = config.hook.pytest_distparallel_device(name=options.device or "auto", config=config)
     if described is not None and not isinstance(described, Device):
         raise pytest.UsageError(
             f"pytest_distparallel_device returned {described!r}: return a Device or None"
         )
     if described is None:
-        survey = _survey(settings)
+        survey = _survey(options)
     else:
         _load_backends(described.backend)
         # Only the backends are wanted, and listing them touches no driver.
         survey = replace(devices.survey_machine("cpu"), accelerator=described)
-    size = settings.world_size
+    size = options.world_size
     if torchrun and (size or 0) > torchrun.size:
         raise pytest.UsageError(
             f"--dist-world-size={size}: torchrun started only {torchrun.size} processes; "
@@ -106,11 +102,11 @@ def select_device(
     here = min(torchrun.local_size, size) if torchrun and size else None
     try:
         selection = devices.select(
-            survey, settings.device, settings.backend, size, here, settings.share_devices
+            survey, options.device, options.backend, size, here, options.share_devices
         )
     except devices.DeviceError as error:
         raise pytest.UsageError(str(error)) from None
-    if selection.fallback and settings.strict:
+    if selection.fallback and options.strict:
         raise pytest.UsageError(
             f"--dist-strict forbids the fall-back to CPU: {selection.fallback}; "
             "fix that, or pass --dist-device=cpu"
@@ -119,7 +115,7 @@ def select_device(
 
 
 def find_hazards(
-    config: pytest.Config, settings: Settings, watch: CollectionWatch, selection: Selection
+    config: pytest.Config, options: Options, watch: CollectionWatch, selection: Selection
 ) -> Hazards:
     added = config.hook.pytest_distparallel_rank_environment(
         rank=0, size=selection.world_size, local_rank=0, device=selection.device
@@ -129,23 +125,23 @@ def find_hazards(
         return replace(
             found, unworkable=f"collection initialised the {selection.device.type} driver"
         )
-    if settings.all_tests and Torchrun.detect() is None:
+    if options.all_tests and Torchrun.detect() is None:
         posed = "--dist-all gives each rank its variables before conftest.py loads"
         return replace(found, needs_new_process=posed)
-    if settings.vary:
+    if options.vary:
         return replace(found, needs_new_process="--dist-vary gives each rank its own hash seed")
     return found
 
 
-def _survey(settings: Settings) -> Survey:
-    named = settings.device
+def _survey(options: Options) -> Survey:
+    named = options.device
     if named == "cpu" or (named is None and devices.built_in_accelerator() is None):
         return devices.survey_machine(named)
     may_fork = sys.platform != "darwin" and not fork_safety.initialised_driver()
-    found = _survey_elsewhere(settings, may_fork)
+    found = _survey_elsewhere(options, may_fork)
     # Another library can start the driver without torch's knowledge, which spoils it for a fork.
     if may_fork and (isinstance(found, str) or _misses_a_loaded_driver(found)):
-        afresh = _survey_elsewhere(settings, may_fork=False)
+        afresh = _survey_elsewhere(options, may_fork=False)
         if isinstance(afresh, Survey) and afresh.accelerator and afresh.accelerator.count:
             return replace(afresh, lost_in_forks=afresh.accelerator.type)
     if isinstance(found, str):
@@ -161,10 +157,10 @@ def _misses_a_loaded_driver(survey: Survey) -> bool:
     return any(f"/{library}" in threads.read_proc("maps") for library in libraries)
 
 
-def _survey_elsewhere(settings: Settings, may_fork: bool) -> Survey | str:
+def _survey_elsewhere(options: Options, may_fork: bool) -> Survey | str:
     """Or what went wrong."""
     with tempfile.TemporaryFile("w+") as answer:
-        arguments = settings.device, settings.backend, settings.imports, answer.fileno()
+        arguments = options.device, options.backend, options.imports, answer.fileno()
         if may_fork:
             child = fork(lambda: main(*arguments))
             status = os.waitstatus_to_exitcode(os.waitpid(child, 0)[1])

@@ -16,15 +16,15 @@ from pytest_distparallel.compat import private_pytest
 from pytest_distparallel.compat.originals import os
 from pytest_distparallel.controller.console import Console
 from pytest_distparallel.controller.lookahead import Lookahead
-from pytest_distparallel.controller.new_ranks import Supply
+from pytest_distparallel.controller.new_ranks import NewRanks
 from pytest_distparallel.controller.other_plugins import LateMarks, OtherPlugins, skipped
 from pytest_distparallel.controller.plan import Plan, varied
 from pytest_distparallel.controller.pool import new_run_id
 from pytest_distparallel.controller.reports import Replay, amend_teardown, as_text, settle
-from pytest_distparallel.controller.schedule import Attempt, Pools, Work, shared_depth
+from pytest_distparallel.controller.schedule import Attempt, Scheduler, Work, shared_depth
 from pytest_distparallel.controller.trace import TraceFolder
 from pytest_distparallel.integrations.reruns import should_rerun
-from pytest_distparallel.options import Settings
+from pytest_distparallel.options import Options
 from pytest_distparallel.outcomes import RunFacts
 from pytest_distparallel.protocol.keys import key_of
 from pytest_distparallel.protocol.messages import ExitRequested, Expectation, RunTest
@@ -45,21 +45,21 @@ class Dispatcher:
     def __init__(
         self,
         session: pytest.Session,
-        settings: Settings,
+        options: Options,
         limits: Limits,
         plans: Mapping[pytest.Item, Plan],
-        pools: Pools,
-        supply: Supply,
+        scheduler: Scheduler,
+        new_ranks: NewRanks,
         console: Console,
         basetemp: Path,
     ) -> None:
         self._limits, self._plans = limits, plans
-        self._pools, self._supply, self._console = pools, supply, console
+        self._scheduler, self._new_ranks, self._console = scheduler, new_ranks, console
         self._basetemp, self._pid = basetemp, os.getpid()
-        self._settings = settings
-        self._traces = settings.trace and TraceFolder(settings.trace)
+        self._options = options
+        self._traces = options.trace and TraceFolder(options.trace)
         self._late_marks = LateMarks(plans)
-        self._others = OtherPlugins(session.config, settings)
+        self._others = OtherPlugins(session.config, options)
         self._lookahead = Lookahead(session, bool(self._others.bookkeepers.plugins))
         self._ahead: Work | None = None
         self._attempts = itertools.count(1)
@@ -77,29 +77,29 @@ class Dispatcher:
             return None
         hook, session = item.ihook, item.session
         # The test before may have ended in a child process, as under pytest-forked.
-        self._pools.leave_scopes(item.listchain())
+        self._scheduler.leave_scopes(item.listchain())
         for attempts in itertools.count(1):
             hook.pytest_runtest_logstart(nodeid=item.nodeid, location=item.location)
             attempt = self._others.around(
                 item, lambda: self._attempt_variations(item, nextitem, plan)
             )
-            facts = RunFacts(self._supply.environment, plan.kind.size)
+            facts = RunFacts(self._new_ranks.environment, plan.kind.size)
             replay = Replay(item, attempt, facts, attempts - 1, self._others.bookkeepers)
             if self._exit_request or not _wants_rerun(item, attempt, attempts):
                 break
             replay.rerun()
             # Kept ranks would remember the error of a wider fixture.
-            self._pools.dismiss(FAILED, lambda kind: replace(kind, variation=None) == plan.kind)
+            self._scheduler.dismiss(FAILED, lambda kind: replace(kind, variation=None) == plan.kind)
             hook.pytest_runtest_logfinish(nodeid=item.nodeid, location=item.location)
         if nextitem and attempt.verdict.outcome == "passed" and not self._exit_request:
             self._send_ahead(item, nextitem, plan)
-        heard = self._pools.take_aftermath()
+        heard = self._scheduler.take_aftermath()
         replay.setup_and_call(heard.reasons)
         if session.shouldfail or session.shouldstop or self._exit_request:
             nextitem = None
         own_errors, own_output = _leave_own_scopes(item, nextitem)
         self._leave_ranks_scopes(nextitem)
-        heard = replace(heard, reasons=()) + self._pools.take_aftermath() + own_errors
+        heard = replace(heard, reasons=()) + self._scheduler.take_aftermath() + own_errors
         errors = settle(item.config, item.nodeid, heard)
         replay.teardown(errors, heard.reasons, own_output | self._console.take())
         self._others.after_reports(item, attempt, plan.kind.size)
@@ -131,7 +131,7 @@ class Dispatcher:
         # An exception in the teardown would hide the test's own, and fall under its xfail.
         report = yield
         if report.when == "teardown":
-            heard = self._pools.take_aftermath()
+            heard = self._scheduler.take_aftermath()
             if errors := settle(item.config, item.nodeid, heard):
                 item.stash.setdefault(_ERRORS, []).extend(errors)
             amend_teardown(item, report, item.stash.get(_ERRORS, []), heard.reasons)
@@ -139,31 +139,31 @@ class Dispatcher:
 
     def _send_ahead(self, item: pytest.Item, nextitem: pytest.Item, plan: Plan) -> None:
         """After a pass, which stops no run: have the same ranks begin the next test at once."""
-        is_same = self._plans.get(nextitem) == plan and not self._settings.vary
+        is_same = self._plans.get(nextitem) == plan and not self._options.vary
         if not is_same or _must_leave_own_scopes(item, nextitem):
             return
         follower = self._lookahead.follower_of(item, nextitem)
         if follower and self._late_marks.apply(nextitem) is None:
             work = self._work(nextitem, follower, plan, None, None)
-            self._ahead = work if self._pools.send_ahead(work, nextitem.listchain()) else None
+            self._ahead = work if self._scheduler.send_ahead(work, nextitem.listchain()) else None
 
     def _leave_ranks_scopes(self, nextitem: pytest.Item | None) -> None:
-        self._pools.leave_scopes(nextitem.listchain() if nextitem else ())
+        self._scheduler.leave_scopes(nextitem.listchain() if nextitem else ())
         if nextitem is None:
             # Now, while there is still a report to tell of how they end.
-            self._pools.dismiss()
+            self._scheduler.dismiss()
         if nextitem not in self._plans:
-            self._pools.offer_devices()
+            self._scheduler.offer_devices()
 
     def run_job(self, item: pytest.Item, plan: Plan, job: bytes) -> Attempt:
         """For a test that is running in this process. The ranks set up none of its fixtures."""
         # What the test does around its workers cannot be repeated, so they get one variation.
-        attempt = self._attempt(item, None, varied(plan, self._settings)[0], None, job)
+        attempt = self._attempt(item, None, varied(plan, self._options)[0], None, job)
         self._exit_if_requested()
         return attempt
 
     def release(self, kept_for: str) -> None:
-        self._pools.dismiss(which=lambda kind: kind.kept_for == kept_for)
+        self._scheduler.dismiss(which=lambda kind: kind.kept_for == kept_for)
 
     def _attempt_variations(
         self, item: pytest.Item, nextitem: pytest.Item | None, plan: Plan
@@ -171,7 +171,7 @@ class Dispatcher:
         """The first that fails, as expected or not. Else one that ran, if any did."""
         if isinstance(late := self._late_marks.apply(item), Verdict):
             return Attempt(late)
-        plans, attempts = varied(plan, self._settings), []
+        plans, attempts = varied(plan, self._options), []
         for number, each in enumerate(plans, 1):
             attempts.append(attempt := self._attempt(item, nextitem, each, late))
             verdict, seed = attempt.verdict, each.kind.variation
@@ -200,8 +200,8 @@ class Dispatcher:
         if refusal := _refusal(item, plan):
             return Attempt(refusal)
         ahead, self._ahead = self._ahead, None
-        attempt = self._pools.run(ahead or self._work(item, nextitem, plan, late, job))
-        if obstacle := self._supply.obstacle:
+        attempt = self._scheduler.run(ahead or self._work(item, nextitem, plan, late, job))
+        if obstacle := self._new_ranks.obstacle:
             item.session.shouldfail = obstacle
             item.session.testsfailed = item.session.testsfailed or 1
         if request := next(filter(None, (r.exit_request for r in attempt.records)), None):

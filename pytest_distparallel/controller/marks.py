@@ -13,13 +13,13 @@ import pytest
 from pytest_distparallel import rank
 from pytest_distparallel.compat import private_pytest
 from pytest_distparallel.launch.rank_variables import Torchrun
-from pytest_distparallel.options import Demand, MarkerError, Settings
+from pytest_distparallel.options import Demand, MarkerError, Options
 
 SIZE_PARAMETER = "_world_size"
 # In the stash of a test that stays in the pytest process, and launches ranks from there.
 LAUNCHES_RANKS = pytest.StashKey[bool]()
 # In the stash of a test that has been lent ranks.
-HAS_BORROWED = pytest.StashKey[bool]()
+RAN_ON_RANKS = pytest.StashKey[bool]()
 
 
 def expand_sizes(metafunc: pytest.Metafunc) -> None:
@@ -69,19 +69,19 @@ def demand_of(item: pytest.Item) -> Demand | None:
     return replace(demand, sizes=(labelled,))
 
 
-def is_distributed(item: pytest.Item, settings: Settings) -> bool:
-    return settings.all_tests or item.get_closest_marker("world") is not None
+def is_distributed(item: pytest.Item, options: Options) -> bool:
+    return options.all_tests or item.get_closest_marker("world") is not None
 
 
-def may_borrow_ranks(settings: Settings) -> bool:
+def may_borrow_ranks(options: Options) -> bool:
     """Whether ordinary tests get ranks when they call torch's `spawn`. Any of them might."""
-    if not settings.adopt or Torchrun.detect() is not None:
+    if not options.adopt or Torchrun.detect() is not None:
         return False
     return "torch" in sys.modules or importlib.util.find_spec("torch") is not None
 
 
-def may_use_ranks(item: pytest.Item, settings: Settings) -> bool:
-    return is_distributed(item, settings) or may_borrow_ranks(settings)
+def may_use_ranks(item: pytest.Item, options: Options) -> bool:
+    return is_distributed(item, options) or may_borrow_ranks(options)
 
 
 def stops_after_collection(session: pytest.Session) -> bool:
@@ -91,11 +91,11 @@ def stops_after_collection(session: pytest.Session) -> bool:
     return bool(session.testsfailed) and not goes_on
 
 
-def needs_ranks(session: pytest.Session, settings: Settings) -> bool:
+def needs_ranks(session: pytest.Session, options: Options) -> bool:
     if stops_after_collection(session):
         # Under torchrun the other processes must hear of it, or they would wait for this one.
         return Torchrun.detect() is not None
-    return any(may_use_ranks(item, settings) for item in session.items)
+    return any(may_use_ranks(item, options) for item in session.items)
 
 
 _NOT_TAKEN_OVER = (
@@ -114,14 +114,14 @@ class OutsideRank(pytest.fail.Exception):  # type: ignore[name-defined]
 class Guard:
     """A pytest plugin, in every run."""
 
-    def __init__(self, settings: Settings) -> None:
-        self._settings = settings
+    def __init__(self, options: Options) -> None:
+        self._options = options
 
     @pytest.hookimpl(wrapper=True, tryfirst=True)
     def pytest_runtest_call(self, item: pytest.Item) -> Generator[None, None, None]:
         __tracebackhide__ = True
         if (
-            is_distributed(item, self._settings)
+            is_distributed(item, self._options)
             and LAUNCHES_RANKS not in item.stash
             and not item.config.pluginmanager.has_plugin(rank.PLUGIN_NAME)
         ):

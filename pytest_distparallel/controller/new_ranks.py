@@ -20,7 +20,7 @@ from pytest_distparallel.devices import Device, Selection
 from pytest_distparallel.integrations import coverage
 from pytest_distparallel.integrations.frameworks.mismatch import USE_CPU
 from pytest_distparallel.launch import rank_variables
-from pytest_distparallel.options import Settings
+from pytest_distparallel.options import Options
 from pytest_distparallel.outcomes import Environment
 from pytest_distparallel.protocol.specs import RankSpec
 from pytest_distparallel.rank.master_port import Reservation
@@ -33,7 +33,7 @@ _LEAST_START_UP = 2.0
 
 
 @dataclass
-class Supply:
+class NewRanks:
     hosts: Hosts
     placement: Placement
     device: Device
@@ -121,17 +121,17 @@ class Placement:
     def __init__(
         self,
         config: pytest.Config,
-        settings: Settings,
+        options: Options,
         selection: Selection,
         basetemp: Path,
         templates: Templates,
     ) -> None:
         self.templates = templates
         self._config, self._selection, self._basetemp = config, selection, basetemp
-        self._imports = (*selection.rank_imports, *settings.imports)
+        self._imports = (*selection.rank_imports, *options.imports)
         self._coverage = coverage.current_settings()
-        self._is_traced = settings.trace is not None
-        self._bookkeepers, self._idle_threads = settings.bookkeepers, settings.idle_threads
+        self._is_traced = options.trace is not None
+        self._bookkeepers, self._idle_threads = options.bookkeepers, options.idle_threads
         self._seed = secrets.randbits(32)
 
     def specs(

@@ -12,14 +12,14 @@ from pytest_distparallel.compat import private_pytest
 from pytest_distparallel.controller.schedule import Attempt
 from pytest_distparallel.integrations import plugins
 from pytest_distparallel.integrations.bookkeepers import Bookkeepers
-from pytest_distparallel.options import Settings
+from pytest_distparallel.options import Options
 from pytest_distparallel.protocol.messages import Expectation
 from pytest_distparallel.verdict.judging import Verdict
 
 
 class OtherPlugins:
-    def __init__(self, config: pytest.Config, settings: Settings) -> None:
-        self.bookkeepers = Bookkeepers(config, settings.bookkeepers)
+    def __init__(self, config: pytest.Config, options: Options) -> None:
+        self.bookkeepers = Bookkeepers(config, options.bookkeepers)
         self._couriers = plugins.couriers(config)
 
     def parcels_for(self, item: pytest.Item) -> dict[str, Any]:

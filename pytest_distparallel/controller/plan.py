@@ -5,7 +5,7 @@ from __future__ import annotations
 from dataclasses import dataclass, replace
 
 from pytest_distparallel.devices import Selection
-from pytest_distparallel.options import Demand, Settings
+from pytest_distparallel.options import Demand, Options
 from pytest_distparallel.rank import variation
 from pytest_distparallel.verdict.fate import Upkeep
 from pytest_distparallel.wording import count
@@ -46,39 +46,39 @@ class Plan:
     allow: frozenset[str] = frozenset()
 
 
-def check_level(marked: str | None, selection: Selection, settings: Settings) -> str:
+def check_level(marked: str | None, selection: Selection, options: Options) -> str:
     """A run that is to rule the plugin out does so whatever a marker says."""
-    if settings.checks == "off":
+    if options.checks == "off":
         return "off"
-    return marked or settings.checks or ("all" if selection.device.simulated else "default")
+    return marked or options.checks or ("all" if selection.device.simulated else "default")
 
 
-def varied(plan: Plan, settings: Settings) -> list[Plan]:
+def varied(plan: Plan, options: Options) -> list[Plan]:
     """The plan for each run of a test."""
     # The ranks of a variation that shares its fork servers are cheap to start, and many to keep.
-    kept = variation.HASH_ORDERS if plan.kind.upkeep == "reset" else settings.vary
+    kept = variation.HASH_ORDERS if plan.kind.upkeep == "reset" else options.vary
     return [
         replace(plan, kind=replace(plan.kind, variation=seed), isolate=plan.isolate or i >= kept)
-        for i, seed in enumerate(variation.seeds(settings.seed, settings.vary))
+        for i, seed in enumerate(variation.seeds(options.seed, options.vary))
     ] or [plan]
 
 
-def plan_for(demand: Demand | None, selection: Selection, settings: Settings) -> Plan:
+def plan_for(demand: Demand | None, selection: Selection, options: Options) -> Plan:
     """`demand` is None for a test that only --dist-all makes distributed."""
-    checks = check_level(demand.checks if demand else None, selection, settings)
+    checks = check_level(demand.checks if demand else None, selection, options)
     if demand is None:
         kind = Kind(selection.world_size, False, False, checks=checks)
-        return Plan(kind, settings.isolate, allow=settings.allow)
+        return Plan(kind, options.isolate, allow=options.allow)
     size = demand.sizes[0] if demand.sizes else max(selection.world_size, demand.min_size)
     kind = Kind(size, demand.init_process_group, checks=checks, may_die=frozenset(demand.may_die))
     if selection.cap is not None and size > selection.cap:
         limit = (
             f"--dist-world-size is {selection.cap}"
-            if settings.world_size
+            if options.world_size
             else f"only {selection.cap} can run here"
         )
         shortage = f"needs {size} ranks, and {limit}"
-        if settings.strict:
+        if options.strict:
             return Plan(
                 kind, error=f"{shortage}: --dist-strict forbids the skip; deselect the test"
             )
@@ -89,5 +89,5 @@ def plan_for(demand: Demand | None, selection: Selection, settings: Settings) ->
             error=f"may_die names rank {last}, and the test has {count(size, 'rank')}: "
             f"give the world marker min_size={last + 1}",
         )
-    isolate = any((settings.isolate, demand.isolate, not demand.init_process_group, kind.may_die))
-    return Plan(kind, isolate, demand.timeout, allow=settings.allow.union(demand.allow))
+    isolate = any((options.isolate, demand.isolate, not demand.init_process_group, kind.may_die))
+    return Plan(kind, isolate, demand.timeout, allow=options.allow.union(demand.allow))

@@ -9,7 +9,7 @@ from pathlib import Path
 
 from pytest_distparallel.controller.console import Console
 from pytest_distparallel.controller.leases import Lease
-from pytest_distparallel.controller.new_ranks import Supply
+from pytest_distparallel.controller.new_ranks import NewRanks
 from pytest_distparallel.controller.plan import Kind, Plan
 from pytest_distparallel.controller.pool import Pool, SessionNews, new_run_id
 from pytest_distparallel.controller.retire import Retirement
@@ -65,10 +65,10 @@ class Attempt:
     more_warnings: Sequence[m.Warned] = ()
 
 
-class Pools:
+class Scheduler:
     def __init__(
         self,
-        supply: Supply,
+        new_ranks: NewRanks,
         console: Console,
         narrator: Narrator,
         limits: Limits,
@@ -78,7 +78,7 @@ class Pools:
     ) -> None:
         self._remember_files = remember_files
         self._tell_session, self._has_failed = tell_session, False
-        self._supply, self._console, self._narrator = supply, console, narrator
+        self._new_ranks, self._console, self._narrator = new_ranks, console, narrator
         self._limits, self._lease = limits, lease
         self._open: dict[Pool, Kind] = {}
         self._has_started: set[Kind] = set()
@@ -93,7 +93,7 @@ class Pools:
 
     def send_ahead(self, work: Work, ancestors: Sequence[object]) -> bool:
         """Begin the work that `run` will be given next, if nothing is to be done or told first."""
-        self._retire_the_bereaved()
+        self._retire_after_deaths()
         pool = self._kept_for(work.plan)
         if pool is None or self._aftermath != Aftermath() or self._must_leave_scopes(ancestors):
             return False
@@ -101,14 +101,14 @@ class Pools:
         return True
 
     def run(self, work: Work) -> Attempt:
-        plan, hosts = work.plan, self._supply.hosts
+        plan, hosts = work.plan, self._new_ranks.hosts
         limits = replace(self._limits, test_timeout=plan.timeout)
         started: Pool | Verdict | None = next(
             (p for p in self._open if p.order is work.order), None
         )
         start_up = 0.0
         if started is None:
-            self._retire_the_bereaved()
+            self._retire_after_deaths()
             if (started := self._kept_for(plan)) is None:
                 # This may wait for other xdist workers, so it comes before the test's clocks start.
                 self._reserve_devices(plan.kind)
@@ -123,10 +123,10 @@ class Pools:
         records = run.evidence
         verdict = judge(records, ending, self._narrator, work.late, work.must_call)
         dismissal = ISOLATED if plan.isolate else None
-        departed = run.departed
-        fate = decide([*records, *departed], verdict, dismissal, plan.kind.upkeep)
-        if verdict.fault and departed:
-            verdict = verdict.with_remark(may_die.tell(departed, records))
+        allowed_deaths = run.allowed_deaths
+        fate = decide([*records, *allowed_deaths], verdict, dismissal, plan.kind.upkeep)
+        if verdict.fault and allowed_deaths:
+            verdict = verdict.with_remark(may_die.tell(allowed_deaths, records))
         # Another harness's workers have the past that it would give them.
         if verdict.outcome == "failed" and started.tests and not plan.kind.is_worker:
             verdict = verdict.with_remark(self._narrator.earlier_tests(started.tests, work.name))
@@ -185,7 +185,7 @@ class Pools:
     def leave_scopes(self, staying: Sequence[object]) -> None:
         """Have all ranks tear down what the next test, with these ancestors, does not share."""
         if self._must_leave_scopes(staying):
-            self._retire_the_bereaved()
+            self._retire_after_deaths()
         for pool in list(self._open):
             if (keep := shared_depth(pool.scopes, staying)) < len(pool.scopes):
                 pool.scopes = pool.scopes[:keep]
@@ -203,7 +203,7 @@ class Pools:
             self._lease.release()
 
     def dismiss(self, reason: str = "", which: Callable[[Kind], bool] = lambda _: True) -> None:
-        self._retire_the_bereaved()
+        self._retire_after_deaths()
         for pool, kind in list(self._open.items()):
             if which(kind):
                 self._carry_out(pool, decide(pool.records, None, reason, kind.upkeep), self._limits)
@@ -245,7 +245,7 @@ class Pools:
 
     def _reserve_devices(self, kind: Kind) -> None:
         # Every world starts at the first device, where idle ranks keep a context and their memory.
-        if self._supply.holds_devices:
+        if self._new_ranks.holds_devices:
             self.dismiss("other ranks need the devices")
         if self._lease and len(self._lease.devices) < kind.size:
             self._lease.acquire(kind.size)
@@ -254,17 +254,17 @@ class Pools:
         """Ranks that are ready for a test, or the reason why there are none."""
         if first := self._cannot_start.get(kind):
             return Verdict.failure(f"ranks could not start; see {first}", "setup")
-        supply = self._supply
-        if supply.obstacle:
-            return Verdict.failure(supply.obstacle, "setup")
-        if notice := supply.replace_lost_host():
+        new_ranks = self._new_ranks
+        if new_ranks.obstacle:
+            return Verdict.failure(new_ranks.obstacle, "setup")
+        if notice := new_ranks.replace_lost_host():
             self._aftermath += Aftermath(notices=(notice,))
         pool = Pool(
-            supply.hosts, self._console, kind.size, limits, kind.may_die, self._tell_session
+            new_ranks.hosts, self._console, kind.size, limits, kind.may_die, self._tell_session
         )
         self._open[pool] = kind
-        specs = supply.specs(pool.id, kind, self._lease.devices if self._lease else None)
-        patience = limits.around_the_test().deadline() + supply.start_allowance(kind)
+        specs = new_ranks.specs(pool.id, kind, self._lease.devices if self._lease else None)
+        patience = limits.around_the_test().deadline() + new_ranks.start_allowance(kind)
         if pool.start(specs, patience):
             self._has_started.add(kind)
             reasons = {rank: each.obstacle for rank, each in pool.loaded.items()}
@@ -280,9 +280,9 @@ class Pools:
         self._has_started.discard(kind)
         return verdict
 
-    def _retire_the_bereaved(self) -> None:
+    def _retire_after_deaths(self) -> None:
         """The pools in which a rank has died since its last run."""
-        self._supply.hosts.catch_up()
+        self._new_ranks.hosts.catch_up()
         for pool in list(self._open):
             if len(pool.living) < pool.size:
                 self._aftermath += aftermath.of_deaths_between_tests(pool.records)

@@ -15,7 +15,7 @@ from typing import TYPE_CHECKING
 
 import pytest
 
-from pytest_distparallel.adopt import launcher
+from pytest_distparallel.adopt.launcher import PLUGIN_NAME, Launcher
 from pytest_distparallel.compat import private_pytest
 from pytest_distparallel.compat.private_python import freeze_garbage
 from pytest_distparallel.controller import detection, hosts, marks, start_method
@@ -23,12 +23,12 @@ from pytest_distparallel.controller.console import Console
 from pytest_distparallel.controller.dispatch import Dispatcher
 from pytest_distparallel.controller.hosts import Hosts
 from pytest_distparallel.controller.leases import Lease
-from pytest_distparallel.controller.new_ranks import Placement, Supply
+from pytest_distparallel.controller.new_ranks import NewRanks, Placement
 from pytest_distparallel.controller.overwritten_files import RanksFiles
 from pytest_distparallel.controller.plan import Kind, Plan, check_level, plan_for
 from pytest_distparallel.controller.pool import Pool
 from pytest_distparallel.controller.reports import SessionState, notify, report_at_the_end
-from pytest_distparallel.controller.schedule import Pools
+from pytest_distparallel.controller.schedule import Scheduler
 from pytest_distparallel.devices import Selection
 from pytest_distparallel.integrations import benchmark, session_end
 from pytest_distparallel.launch import fork_safety, host, parameter_order, processes, recipe
@@ -36,7 +36,7 @@ from pytest_distparallel.launch.collection_watch import EVERY_VARIABLE, Collecti
 from pytest_distparallel.launch.processes import HostProcess
 from pytest_distparallel.launch.rank_variables import Torchrun
 from pytest_distparallel.launch.torchrun import end_as_on_ctrl_c, serve_as_host
-from pytest_distparallel.options import DEFAULT_TIMEOUT, MarkerError, Settings
+from pytest_distparallel.options import DEFAULT_TIMEOUT, MarkerError, Options
 from pytest_distparallel.outcomes import Environment
 from pytest_distparallel.protocol.channel import Channel
 from pytest_distparallel.protocol.keys import key_of
@@ -54,12 +54,12 @@ _JOIN_PATIENCE = 60.0
 
 @contextlib.contextmanager
 def controlling(
-    session: pytest.Session, settings: Settings, watch: CollectionWatch
+    session: pytest.Session, options: Options, watch: CollectionWatch
 ) -> Iterator[None]:
     config = session.config
     with contextlib.ExitStack() as stack:
         try:
-            _Controller(session, settings, watch, stack).start()
+            _Controller(session, options, watch, stack).start()
         except pytest.UsageError as error:
             if not hasattr(config, "workeroutput"):
                 raise
@@ -72,14 +72,14 @@ class _Controller:
     def __init__(
         self,
         session: pytest.Session,
-        settings: Settings,
+        options: Options,
         watch: CollectionWatch,
         stack: contextlib.ExitStack,
     ) -> None:
-        self._session, self._config, self._settings = session, session.config, settings
+        self._session, self._config, self._options = session, session.config, options
         self._watch, self._stack = watch, stack
         self._torchrun = Torchrun.detect()
-        self._items = [item for item in session.items if marks.is_distributed(item, settings)]
+        self._items = [item for item in session.items if marks.is_distributed(item, options)]
         self._hosts = Hosts()
         self._method, self._hazards = start_method.StartMethod("spawn"), Hazards()
         self._on_cpu = True
@@ -103,13 +103,13 @@ class _Controller:
             selection, problem = None, str(error)
         # A spawned rank has about as much to do as this process has done so far.
         self._own_start_up = time.process_time()
-        users = [i for i in self._session.items if marks.may_use_ranks(i, self._settings)]
+        users = [i for i in self._session.items if marks.may_use_ranks(i, self._options)]
         self._recipe = recipe.write_recipe(
             self._session,
             users,
             self._watch,
-            device=self._settings.device,
-            insists=self._settings.start_method is not None,
+            device=self._options.device,
+            insists=self._options.start_method is not None,
             on_cpu=self._on_cpu,
         )
         if self._torchrun and self._torchrun.rank > 0:
@@ -124,21 +124,21 @@ class _Controller:
             self._take_over(selection)
 
     def _look_around(self) -> Selection:
-        config, settings = self._config, self._settings
+        config, options = self._config, self._options
         try:
-            detection.import_requirements(config, settings)
+            detection.import_requirements(config, options)
         finally:
             self._watch.stop()
-        selection = detection.select_device(config, settings, self._torchrun)
-        self._hazards = detection.find_hazards(config, settings, self._watch, selection)
+        selection = detection.select_device(config, options, self._torchrun)
+        self._hazards = detection.find_hazards(config, options, self._watch, selection)
         if self._only_workers and self._hazards.owned != fork_safety.NO_FORKS_HERE:
             self._hazards = Hazards()
-        self._method = start_method.choose_start_method(settings.start_method, self._hazards)
+        self._method = start_method.choose_start_method(options.start_method, self._hazards)
         self._on_cpu = selection.device.tensor_type == "cpu"
         self._plans = {item: self._plan(item, selection) for item in self._items}
         levels = {plan.kind.checks for plan in self._plans.values()}
         self._shortcomings = detection.check_names(
-            settings, levels or {check_level(None, selection, settings)}
+            options, levels or {check_level(None, selection, options)}
         )
         return selection
 
@@ -148,7 +148,7 @@ class _Controller:
     def _patience(self) -> float:
         """For the other machines to finish collecting."""
         return (
-            min(self._settings.timeout or DEFAULT_TIMEOUT, _JOIN_PATIENCE) + 10 * self._own_start_up
+            min(self._options.timeout or DEFAULT_TIMEOUT, _JOIN_PATIENCE) + 10 * self._own_start_up
         )
 
     def _start_host(self, channel: Channel, ours: Sequence[Channel] = ()) -> HostProcess:
@@ -197,7 +197,7 @@ class _Controller:
         items = [item for item, plan in self._plans.items() if _needs_a_second_template(item, plan)]
         if self._method.name != "fork":
             return self._share_parameters()
-        if template is None or self._settings.start_method or self._torchrun:
+        if template is None or self._options.start_method or self._torchrun:
             return None
 
         def collect_again(hash_seed: int | None) -> Loaded | str:
@@ -234,13 +234,13 @@ class _Controller:
     def _take_over(self, selection: Selection) -> None:
         import torch
 
-        config, settings, hosts, plans = self._config, self._settings, self._hosts, self._plans
+        config, options, hosts, plans = self._config, self._options, self._hosts, self._plans
         basetemp, console = self._basetemp(), Console(config)
-        limits = Limits(DEFAULT_TIMEOUT, settings.stall, run_timeout=settings.timeout)
+        limits = Limits(DEFAULT_TIMEOUT, options.stall, run_timeout=options.timeout)
         hash_seed = start_method.users_hash_seed()
-        is_set = hash_seed is not None or settings.start_method == "fork" or bool(self._torchrun)
+        is_set = hash_seed is not None or options.start_method == "fork" or bool(self._torchrun)
         planned = start_method.Templates(self._method, hash_seed, sets_hash_seeds=not is_set)
-        placement = Placement(config, settings, selection, basetemp, planned)
+        placement = Placement(config, options, selection, basetemp, planned)
         self._settle_templates(placement, console, limits)
         here = min(self._torchrun.local_size if self._torchrun else math.inf, selection.world_size)
         environment = Environment(
@@ -259,7 +259,7 @@ class _Controller:
         )
         if terminal := config.pluginmanager.get_plugin("terminalreporter"):
             summary.announce(terminal, environment)
-            summary.announce_checks(terminal, check_level(None, selection, settings), settings.vary)
+            summary.announce_checks(terminal, check_level(None, selection, options), options.vary)
         for warning in filter(None, [self._method.warning, *self._shortcomings]):
             notify(config, warning)
         narrator = Narrator(
@@ -271,7 +271,7 @@ class _Controller:
         lease = None
         if hasattr(config, "workerinput") and selection.exclusive and selection.device.count:
             lease = Lease(basetemp.parent, selection.device.count)
-        supply = Supply(
+        new_ranks = NewRanks(
             hosts,
             placement,
             selection.device,
@@ -286,23 +286,25 @@ class _Controller:
         files = RanksFiles(self._watch, runs_tests or session_end.suite_hears_reports(config))
         config.pluginmanager.register(files)
         state = SessionState(self._session)
-        pools = Pools(supply, console, narrator, limits, lease, state.hear, files.remember)
+        scheduler = Scheduler(
+            new_ranks, console, narrator, limits, lease, state.hear, files.remember
+        )
 
         @self._stack.push
         def close(kind: object, error: BaseException | None, _: object) -> None:
             try:
-                pools.close(is_interrupted=kind is KeyboardInterrupt)
+                scheduler.close(is_interrupted=kind is KeyboardInterrupt)
             finally:
-                report_at_the_end(self._session, pools.take_aftermath(), error)
+                report_at_the_end(self._session, scheduler.take_aftermath(), error)
 
         dispatcher = Dispatcher(
-            self._session, settings, limits, dispatched, pools, supply, console, basetemp
+            self._session, options, limits, dispatched, scheduler, new_ranks, console, basetemp
         )
         config.pluginmanager.register(dispatcher, "distparallel-dispatcher")
-        if borrowers or marks.may_borrow_ranks(settings):
+        if borrowers or marks.may_borrow_ranks(options):
             kept = self._watch.read_by_libraries()
-            lender = launcher.Lender(borrowers, dispatcher, selection, settings, kept, supply)
-            config.pluginmanager.register(lender, launcher.PLUGIN_NAME)
+            launcher = Launcher(borrowers, dispatcher, selection, options, kept, new_ranks)
+            config.pluginmanager.register(launcher, PLUGIN_NAME)
         config.hook.pytest_distparallel_planned(
             config=config,
             environment=environment,
@@ -313,7 +315,7 @@ class _Controller:
         if marks.LAUNCHES_RANKS not in item.stash and (refusal := benchmark.refusal_of_test(item)):
             return Plan(Kind(selection.world_size), error=refusal)
         try:
-            return plan_for(marks.demand_of(item), selection, self._settings)
+            return plan_for(marks.demand_of(item), selection, self._options)
         except MarkerError as error:
             return Plan(Kind(selection.world_size), error=str(error))
 

@@ -10,7 +10,7 @@ import pytest
 
 from pytest_distparallel.compat import private_pytest
 from pytest_distparallel.integrations import bookkeepers
-from pytest_distparallel.options import Settings
+from pytest_distparallel.options import Options
 from pytest_distparallel.protocol.stacks import is_users
 
 if TYPE_CHECKING:
@@ -69,7 +69,7 @@ def finish(
 
 def suite_hooks(config: pytest.Config) -> Iterator[tuple[str, str]]:
     """The names and files of those that may clear away what the process has set up."""
-    plugins = finishing_on_ranks(config, Settings.read(config).bookkeepers)
+    plugins = finishing_on_ranks(config, Options.read(config).bookkeepers)
     for hook in (config.hook.pytest_sessionfinish, config.hook.pytest_unconfigure):
         for each in hook.get_hookimpls():
             if each.plugin in plugins and is_users(file := _file_of(each)):

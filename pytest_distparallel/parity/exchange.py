@@ -8,13 +8,13 @@ import torch
 from torch import Tensor
 
 from pytest_distparallel.parity.sharded.layout import Piece
-from pytest_distparallel.tools.sharing import Circle, aligned
+from pytest_distparallel.tools.sharing import Peers, aligned
 
 IN_FLIGHT = 32 << 20
 """Bounds the device memory of one collective, and roughly what the judge buffers at a time."""
 
 
-class Exchange(Circle):
+class Exchange(Peers):
     """The first member judges."""
 
     @property

@@ -20,7 +20,7 @@ from pytest_distparallel.rank.report import Reporter
 from pytest_distparallel.rank.shutdown import Shutdown
 
 
-def leave_bereaved_groups(ledger: Ledger, may_die: Collection[int]) -> None:
+def leave_broken_groups(ledger: Ledger, may_die: Collection[int]) -> None:
     """Close the groups in which a death broke a wait, as a survivor's process does when it ends.
 
     Only a dead rank's neighbours in a ring hear of it. The others wait on for those neighbours.

@@ -36,7 +36,7 @@ from pytest_distparallel.rank import PLUGIN_NAME, join, master_port, terminal
 from pytest_distparallel.rank.errors import assertion_behind, format_error, start_failure
 from pytest_distparallel.rank.interrupts import Interruptible, Teardowns, skipped_by, tearing_down
 from pytest_distparallel.rank.jobs import Worker, take_job
-from pytest_distparallel.rank.may_die import ExitForReal, leave_bereaved_groups
+from pytest_distparallel.rank.may_die import ExitForReal, leave_broken_groups
 from pytest_distparallel.rank.report import Reporter, SessionState, leave_reporting_to_controller
 from pytest_distparallel.rank.reset import Reset
 from pytest_distparallel.rank.seeding import Seeding
@@ -340,7 +340,7 @@ class Rank:
         self._tracker.finish(not (reporter.failed or reporter.skipped or ledger.refuses_calls))
         self._has_failed |= reporter.failed
         if self._may_die:
-            leave_bereaved_groups(ledger, self._may_die)
+            leave_broken_groups(ledger, self._may_die)
         for each in (self._reset, self._seeding.streams):
             if each and not (spoiled or self._has_failed):
                 spoiled = each.put_back()

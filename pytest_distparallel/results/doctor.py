@@ -14,7 +14,7 @@ import pytest
 from pytest_distparallel import devices
 from pytest_distparallel.compat import name_check
 from pytest_distparallel.devices import Device, Survey
-from pytest_distparallel.options import Settings
+from pytest_distparallel.options import Options
 from pytest_distparallel.outcomes import Environment, RunFacts
 from pytest_distparallel.wording import simulation_notice
 
@@ -32,14 +32,14 @@ class _Witness:
     """A pytest plugin that notes what the session found."""
 
     def __init__(self) -> None:
-        self.settings: Settings | None = None
+        self.options: Options | None = None
         self.described: Device | None = None
         self.environment: Environment | None = None
         self.from_ranks: dict[str, list[object]] = defaultdict(list)
         self.passed = False
 
     def pytest_sessionstart(self, session: pytest.Session) -> None:
-        self.settings = Settings.read(session.config)
+        self.options = Options.read(session.config)
 
     @pytest.hookimpl(wrapper=True, optionalhook=True)
     def pytest_distparallel_device(self) -> Generator[None, Device | None, Device | None]:
@@ -59,14 +59,14 @@ class _Witness:
 def doctor(pytest_arguments: Sequence[str]) -> int:
     witness = _Witness()
     status = int(pytest.main([*_SESSION, *pytest_arguments], plugins=[witness]))
-    if witness.settings is None:
+    if witness.options is None:
         return status
     _show_private_names()
-    _show("Found", _found(witness.settings, witness.described))
+    _show("Found", _found(witness.options, witness.described))
     if witness.environment is None:
         print("\nNo all-reduce was tried, for the reason given above.")
         return status or 1
-    _show("Chosen", choices(witness.environment, witness.settings, witness.described))
+    _show("Chosen", choices(witness.environment, witness.options, witness.described))
     _show("On the ranks", ((n, ", ".join(map(str, v))) for n, v in witness.from_ranks.items()))
     if status or not witness.passed:
         print("\nThe all-reduce did not pass, for the reason given above.")
@@ -92,7 +92,7 @@ def findings(survey: Survey, described: Device | None) -> Iterator[Row]:
     yield from survey.extensions()
 
 
-def choices(chosen: Environment, settings: Settings, described: Device | None) -> Iterator[Row]:
+def choices(chosen: Environment, options: Options, described: Device | None) -> Iterator[Row]:
     def row(name: str, value: object, asked: object, otherwise: str) -> Row:
         return name, f"{value} ({'as asked' if asked else otherwise})"
 
@@ -102,20 +102,20 @@ def choices(chosen: Environment, settings: Settings, described: Device | None) -
         device = "from pytest_distparallel_device"
     else:
         device = "there is no accelerator" if chosen.device == "cpu" else "the accelerator"
-    yield row("device", chosen.device, settings.device, device)
-    yield row("backend", chosen.backend, settings.backend, f"the default for {chosen.device}")
+    yield row("device", chosen.device, options.device, device)
+    yield row("backend", chosen.backend, options.backend, f"the default for {chosen.device}")
     shared = chosen.device == "cpu" or chosen.shared_devices or (described and not described.count)
     size = "the default where ranks share a device" if shared else "one rank for each device"
-    yield row("world size", chosen.world_size, settings.world_size, size)
+    yield row("world size", chosen.world_size, options.world_size, size)
     method = chosen.spawn_reason or "nothing loaded so far makes forking unsafe"
-    yield row("start method", chosen.start_method, settings.start_method, method)
+    yield row("start method", chosen.start_method, options.start_method, method)
 
 
-def _found(settings: Settings, described: Device | None) -> Iterator[Row]:
+def _found(options: Options, described: Device | None) -> Iterator[Row]:
     yield "python", f"{platform.python_version()} on {platform.system()} {platform.machine()}"
     try:
         # No more ranks will be forked, so this may initialise a driver.
-        survey = devices.survey_machine(settings.device)
+        survey = devices.survey_machine(options.device)
     except Exception as error:
         yield "torch", f"cannot be asked: {type(error).__name__}: {error}"
     else:

@@ -12,7 +12,7 @@ from typing import TYPE_CHECKING, Any
 import pytest
 
 if TYPE_CHECKING:
-    from pytest_distparallel.options import Settings
+    from pytest_distparallel.options import Options
     from pytest_distparallel.outcomes import Environment
     from pytest_distparallel.results.known_failures import KnownFailure
 
@@ -20,16 +20,16 @@ if TYPE_CHECKING:
 _WORKER_OUTPUT = "distparallel_stale"
 
 
-def register(config: pytest.Config, settings: Settings, simulated: bool) -> None:
+def register(config: pytest.Config, options: Options, simulated: bool) -> None:
     config.pluginmanager.register(
-        KnownFailures(config, settings.known_failures, settings.strict),
+        KnownFailures(config, options.known_failures, options.strict),
         "distparallel-known-failures",
     )
-    if settings.report is not None:
+    if options.report is not None:
         from pytest_distparallel.results.report_writer import Recorder
 
         config.pluginmanager.register(
-            Recorder(config, settings.report, simulated), "distparallel-report"
+            Recorder(config, options.report, simulated), "distparallel-report"
         )
 
 

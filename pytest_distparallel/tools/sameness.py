@@ -13,7 +13,7 @@ from torch import Tensor
 
 from pytest_distparallel.outcomes import WrongResult
 from pytest_distparallel.tools.leaves import ORDER, Leaf, Role, leaves_of
-from pytest_distparallel.tools.sharing import Circle
+from pytest_distparallel.tools.sharing import Peers
 from pytest_distparallel.wording import excerpts, fold, name_ranks
 
 # In elements: the most of a tensor that is ever sent.
@@ -34,7 +34,7 @@ class Summary:
 
 
 @torch.no_grad()
-def assert_same(circle: Circle, value: object) -> None:
+def assert_same(peers: Peers, value: object) -> None:
     __tracebackhide__ = True
     leaves: dict[str, Leaf] = {}
 
@@ -42,7 +42,7 @@ def assert_same(circle: Circle, value: object) -> None:
         leaves.update(leaves_of(value, "value"))
         return {path: _summary(leaf) for path, leaf in leaves.items()}
 
-    summaries = circle.open("world.assert_same", summarise)
+    summaries = peers.open("world.assert_same", summarise)
     differing = differences(summaries)
     if not differing:
         if reason := why_nothing_was_compared(summaries):
@@ -53,7 +53,7 @@ def assert_same(circle: Circle, value: object) -> None:
     if len({summary.text for summary in found.values()}) > 1:
         where, rows = "", excerpts({rank: summary.text for rank, summary in found.items()})
     else:
-        where, rows = _locate(circle, leaves.get(path), found)
+        where, rows = _locate(peers, leaves.get(path), found)
     groups = fold(rows)
     names = [name_ranks(group) for group in groups.values()]
     lines = [f"{path} differs between {' and '.join(names)}{where}"]
@@ -139,7 +139,7 @@ def _bits(block: Tensor) -> numpy.ndarray:
 
 
 def _locate(
-    circle: Circle, leaf: Leaf | None, found: Mapping[int, Summary]
+    peers: Peers, leaf: Leaf | None, found: Mapping[int, Summary]
 ) -> tuple[str, dict[int, str]]:
     """Collective. The first element at which tensors differ, and each rank's value of it."""
     first = found[min(found)]
@@ -148,10 +148,10 @@ def _locate(
     columns = zip(*(summary.digests for summary in found.values()), strict=True)
     number = next(n for n, digests in enumerate(columns) if len(set(digests)) > 1)
     own = None
-    if leaf and leaf.values is not None and circle.rank in found:
+    if leaf and leaf.values is not None and peers.rank in found:
         block = _on_cpu(_blocks(leaf.values)[number])
         own = _bits(block), block.dtype
-    shared = zip(circle.members, circle.share(own), strict=True)
+    shared = zip(peers.members, peers.share(own), strict=True)
     blocks = {rank: each for rank, each in shared if each}
     bits, dtype = blocks[min(blocks)]
     unequal = numpy.any([(other != bits).any(axis=1) for other, _ in blocks.values()], axis=0)

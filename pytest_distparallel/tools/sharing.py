@@ -19,7 +19,7 @@ from pytest_distparallel.tools.record import unrecorded
 from pytest_distparallel.wording import fold, name_ranks
 
 T = TypeVar("T")
-C = TypeVar("C", bound="Circle")
+C = TypeVar("C", bound="Peers")
 
 ALIGNMENT = 16
 FIRST_FRAME = 16 << 10
@@ -27,7 +27,7 @@ FIRST_FRAME = 16 << 10
 
 
 @dataclass(frozen=True)
-class Circle:
+class Peers:
     """The ranks of a group, numbered as in the world."""
 
     group: dist.ProcessGroup | None

@@ -46,7 +46,7 @@ def assign(records: Sequence[RankRecord], late: Expectation | None, ending: Endi
         at_fault.update(_clean_tallies(records))
     covers = {rank: blanket_excuse(by_rank[rank], late) for rank in sorted(at_fault)}
     if ending:
-        everyone = by_rank | {record.rank: record for record in ending.departed}
+        everyone = by_rank | {record.rank: record for record in ending.allowed_deaths}
         for rank in sorted({rank for breach in ending.breaches for rank in breach.steps}):
             covers.setdefault(rank, _excuse_for_a_breach(everyone[rank], late))
     reasons = [*(reason for _, _, reason in excused), *covers.values()]

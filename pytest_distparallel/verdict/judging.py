@@ -75,7 +75,7 @@ def judge(
     if must_call and (silent := [record.rank for record in records if _never_ran(record)]):
         return Verdict.failure(f"{name_ranks(silent)} never reported running the test")
     # What a rank said before it died as it may still counts.
-    everyone = [*records, *ending.departed]
+    everyone = [*records, *ending.allowed_deaths]
     is_amiss = ending.kind != "finished" or ending.unpaired or ending.breaches
     if is_amiss or any(record.ended_badly for record in records):
         verdict = _judge_fault(records, ending, narrator, late, must_call)

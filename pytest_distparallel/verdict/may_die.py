@@ -13,7 +13,7 @@ from pytest_distparallel.verdict.records import RankRecord
 from pytest_distparallel.wording import describe_exit, fold, name_ranks
 
 
-def departing(records: Sequence[RankRecord], may_die: Collection[int]) -> list[RankRecord]:
+def allowed_deaths(records: Sequence[RankRecord], may_die: Collection[int]) -> list[RankRecord]:
     """Not a rank that failed first or was lost with its host, and never the last one."""
     dead = [
         record
@@ -24,20 +24,20 @@ def departing(records: Sequence[RankRecord], may_die: Collection[int]) -> list[R
     return dead if len(dead) < len(records) else dead[:-1]
 
 
-def tell(departed: Sequence[RankRecord], survivors: Sequence[RankRecord]) -> str:
-    deaths = fold({r.rank: describe_exit(r.exited.status) for r in departed if r.exited})
+def tell(allowed_deaths: Sequence[RankRecord], survivors: Sequence[RankRecord]) -> str:
+    deaths = fold({r.rank: describe_exit(r.exited.status) for r in allowed_deaths if r.exited})
     text = "; ".join(f"{name_ranks(ranks)} died: {how}" for how, ranks in deaths.items())
     is_nobody_left = all(record.exited for record in survivors)
     return f"As may_die allows, {text}." + " But a rank must survive." * is_nobody_left
 
 
 def among_survivors(
-    records: Sequence[RankRecord], departed: Sequence[RankRecord]
+    records: Sequence[RankRecord], allowed_deaths: Sequence[RankRecord]
 ) -> Sequence[RankRecord]:
     """Without the groups that a death has left in disorder, so that the others can be judged."""
-    if not departed:
+    if not allowed_deaths:
         return records
-    gone = {record.rank for record in departed}
+    gone = {record.rank for record in allowed_deaths}
     lost = _lost_lanes({r.rank: r.tally for r in records if r.tally}, gone)
 
     def tally(whole: Tally) -> Tally:
@@ -65,7 +65,7 @@ def among_survivors(
         return replace(whole, tally=tally(whole.tally), operations=shown)
 
     def is_past(call: Operation) -> bool:
-        return all(made_before_dying(call, r) for r in departed if r.rank in call.members)
+        return all(made_before_dying(call, r) for r in allowed_deaths if r.rank in call.members)
 
     def survivor(record: RankRecord) -> RankRecord:
         done = record.finished
@@ -82,13 +82,13 @@ def _lost_lanes(tallies: dict[int, Tally], gone: set[int]) -> set[str]:
     """Those with a dead member, unless the others all got equally far with no error."""
     every = {lane: entry[0] for tally in tallies.values() for lane, entry in tally.lanes.items()}
     broken = {place[0] for tally in tallies.values() for place in tally.broken or ()}
-    bereaved = {lanes.group_of(lane) for lane, members in every.items() if gone & {*members}}
+    with_a_death = {lanes.group_of(lane) for lane, members in every.items() if gone & {*members}}
 
     def is_lost(lane: str, members: Sequence[int]) -> bool:
         if gone.isdisjoint(members):
             # A dead peer can fail the whole group, and a receive from any source has no members.
             is_hit = lane in broken or lanes.ANY_SOURCE in members
-            return is_hit and lanes.group_of(lane) in bereaved
+            return is_hit and lanes.group_of(lane) in with_a_death
         counts = {tallies[r].lanes.get(lane, ((), 0, 0))[1] for r in members if r in tallies}
         return lane in broken or lanes.is_transfer(lane) or len(counts) > 1
 

@@ -171,7 +171,7 @@ class Ending:
     breaches: Sequence[Breach] = ()
     # The rules that are turned off, and the ranks that died as they may.
     allow: Sequence[str] = ()
-    departed: Sequence[RankRecord] = ()
+    allowed_deaths: Sequence[RankRecord] = ()
 
 
 def warnings_of(records: Sequence[RankRecord]) -> tuple[m.Warned, ...]:

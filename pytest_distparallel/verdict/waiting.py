@@ -82,7 +82,7 @@ class Run:
     late: m.Expectation | None = None
     may_die: frozenset[int] = frozenset()
     # Those that did. They are no longer among the records.
-    departed: tuple[RankRecord, ...] = ()
+    allowed_deaths: tuple[RankRecord, ...] = ()
 
     # Since when some rank has failed, and since when the verdict has been settled.
     failed_at: float | None = None
@@ -119,10 +119,10 @@ class Run:
                 )
                 for r in records
             ]
-        return may_die.among_survivors(records, self.departed)
+        return may_die.among_survivors(records, self.allowed_deaths)
 
     def breaches(self) -> list[Breach]:
-        everyone = sorted((*self.records, *self.departed), key=lambda record: record.rank)
+        everyone = sorted((*self.records, *self.allowed_deaths), key=lambda record: record.rank)
         return breaches_in(everyone, self.order.allow)
 
 
@@ -164,9 +164,9 @@ def hear(run: Run, events: Iterable[m.FromRank], clock: Clock) -> Run:
                 records[rank] = replace(records[rank], timed_from=clock.elapsed)
             if isinstance(message, m.Position) and stall.has_busy_child(message):
                 run = replace(run, child_worked_at=clock.elapsed)
-    if run.may_die and (dead := may_die.departing(list(records.values()), run.may_die)):
-        departed = (*run.departed, *(records.pop(record.rank) for record in dead))
-        run = replace(run, departed=departed, standstill=None)
+    if run.may_die and (dead := may_die.allowed_deaths(list(records.values()), run.may_die)):
+        allowed_deaths = (*run.allowed_deaths, *(records.pop(record.rank) for record in dead))
+        run = replace(run, allowed_deaths=allowed_deaths, standstill=None)
     return replace(run, records=tuple(records.values()), unanswered=unanswered, clock=clock)
 
 
@@ -289,7 +289,7 @@ def _look_at_positions(run: Run) -> tuple[Run, Ending | None]:
         if not all(position.detailed for position in positions.values()):
             return run, None
         if stuck := deadlock.stuck_operations(_trusting_failed_ranks(positions, living)):
-            is_seen = all(call.number for call in stuck.values()) and not run.departed
+            is_seen = all(call.number for call in stuck.values()) and not run.allowed_deaths
             if is_seen or run.clock.elapsed - run.standstill_at >= _LEAST_UNSEEN_STALL:
                 return run, Ending("deadlock", stuck=stuck)
             return run, None
@@ -362,7 +362,9 @@ def _end(run: Run, ending: Ending) -> Step:
         ending.kind == "finished" and not any(record.ended_badly for record in run.records)
     ):
         ending = _with_findings(ending, run)
-        if ending.kind == "deadlock" or not (ending.unpaired or ending.breaches or run.departed):
+        if ending.kind == "deadlock" or not (
+            ending.unpaired or ending.breaches or run.allowed_deaths
+        ):
             return Step(replace(run, ending=ending), is_over=True)
     records = tuple(replace(record, position=None) for record in run.records)
     return _locate(replace(run, records=records, ending=ending, ended_at=run.clock.elapsed), ending)
@@ -372,7 +374,11 @@ def _with_findings(ending: Ending, run: Run) -> Ending:
     allow = run.order.allow
     unpaired = "unmatched-call" not in allow and blame.has_unpaired_calls(run.evidence)
     return replace(
-        ending, unpaired=unpaired, breaches=run.breaches(), allow=allow, departed=run.departed
+        ending,
+        unpaired=unpaired,
+        breaches=run.breaches(),
+        allow=allow,
+        allowed_deaths=run.allowed_deaths,
     )
 
 

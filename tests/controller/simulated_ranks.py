@@ -326,7 +326,7 @@ class SimulatedRank:
         self.say(m.PhaseResult(when, outcome, 0, 0, longrepr, **details))
 
 
-def supply_of(hosts):
+def new_ranks_of(hosts):
     return SimpleNamespace(
         hosts=hosts,
         holds_devices=False,

@@ -11,11 +11,11 @@ from types import SimpleNamespace
 
 import endings
 import pytest
-from simulated_ranks import DEADLINE, SimulatedHosts, expectation, supply_of
+from simulated_ranks import DEADLINE, SimulatedHosts, expectation, new_ranks_of
 
 from pytest_distparallel.controller.plan import Kind, Plan
 from pytest_distparallel.controller.pool import new_run_id
-from pytest_distparallel.controller.schedule import Pools, Work
+from pytest_distparallel.controller.schedule import Scheduler, Work
 from pytest_distparallel.protocol.messages import RunTest
 from pytest_distparallel.verdict.explain.narrator import Narrator
 from pytest_distparallel.verdict.waiting import Limits
@@ -34,13 +34,13 @@ def play(case, draw, stall):
     hosts = SimulatedHosts(case.scripts, draw)
     console = SimpleNamespace(streaming=False, take=dict, interject=len)
     limits = Limits(DEADLINE, stall)
-    pools = Pools(supply_of(hosts), console, Narrator("/"), limits)
-    attempt = pools.run(work("case", Plan(Kind(3), case.isolate), expectation(case.late)))
-    heard = pools.take_aftermath()
-    following = pools.run(work("next", Plan(Kind(3))))
-    pools.leave_scopes(())
-    pools.close(is_interrupted=False)
-    return hosts, attempt, following, heard, heard + pools.take_aftermath()
+    scheduler = Scheduler(new_ranks_of(hosts), console, Narrator("/"), limits)
+    attempt = scheduler.run(work("case", Plan(Kind(3), case.isolate), expectation(case.late)))
+    heard = scheduler.take_aftermath()
+    following = scheduler.run(work("next", Plan(Kind(3))))
+    scheduler.leave_scopes(())
+    scheduler.close(is_interrupted=False)
+    return hosts, attempt, following, heard, heard + scheduler.take_aftermath()
 
 
 def check(case, draw):

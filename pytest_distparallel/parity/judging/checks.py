@@ -139,7 +139,7 @@ def _explain_training(rows: Sequence[Row], judge: TensorJudge) -> str:
         raise CannotCompare(
             "grad_norms= needs the function that step(model) returns to return (loss, norm)"
         )
-    return _explain(rows, judge, lost_state(judge.expected.baseline, judge.sightings))
+    return _explain(rows, judge, lost_state(judge.expected.baseline, judge.samples))
 
 
 def _explain_starting_weights(rows: Sequence[Row], judge: TensorJudge) -> str:

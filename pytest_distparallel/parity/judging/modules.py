@@ -23,7 +23,7 @@ from pytest_distparallel.parity.conclusion import (
     table,
 )
 from pytest_distparallel.parity.judging.patterns import is_systematic, pattern_of
-from pytest_distparallel.parity.judging.samples import Sighting
+from pytest_distparallel.parity.judging.samples import Sample
 from pytest_distparallel.parity.judging.slices import Match, nearest
 from pytest_distparallel.parity.names import INPUT, OUTPUT, encloses
 from pytest_distparallel.parity.protocol import Terms
@@ -95,7 +95,7 @@ class Findings:
 class ModuleJudge:
     def __init__(self, baseline: Baseline, terms: Terms) -> None:
         self.baseline, self.terms, self.restorers = baseline, terms, terms.restorers
-        self.sightings: list[Sighting] = []
+        self.samples: list[Sample] = []
         self._calls: dict[str, list[str]] = defaultdict(list)
         for key in baseline.targets:
             self._calls[key.rpartition(":")[0]].append(key)
@@ -195,8 +195,8 @@ class ModuleJudge:
                 self._outputs[key] = Output(module, path, target, matches)
                 fitted.update(rank for replica, _ in matches for rank in replica.ranks)
             if self.baseline.may_have_ties:
-                self.sightings += [
-                    Sighting(key, m.shape, m.region, m.value, allowed) for _, m in matches
+                self.samples += [
+                    Sample(key, m.shape, m.region, m.value, allowed) for _, m in matches
                 ]
         if left := [replica for replica in replicas if not replica.ranks & fitted]:
             shapes = f"shape {tuple(left[0].value.shape)} against {tuple(target.truth.shape)}"

@@ -16,7 +16,7 @@ from typing import Protocol
 from torch import Tensor
 
 from pytest_distparallel.parity.conclusion import Conclusion, Row, some
-from pytest_distparallel.parity.judging.samples import Sighting
+from pytest_distparallel.parity.judging.samples import Sample
 from pytest_distparallel.parity.measures import epsilon, exact, is_discrete, magnitude
 from pytest_distparallel.parity.protocol import Check, Terms
 from pytest_distparallel.parity.sharded.layout import Piece
@@ -38,7 +38,7 @@ class Judge(Check, Protocol):
     terms: Terms
 
     @property
-    def sightings(self) -> list[Sighting]: ...
+    def samples(self) -> list[Sample]: ...
 
     def rows(self) -> list[Row]: ...
 
@@ -63,7 +63,7 @@ class Comparison:
         # A copy that now shares the sharded model's bug would match it whatever was flipped.
         if not (self._kept and _is_unexplained(judge)) or self._baseline.has_changed():
             return judge.conclusion()
-        search = Search(self._baseline, judge.sightings)
+        search = Search(self._baseline, judge.samples)
         for choices in search.improvements():
             if not (judge := self._judged(self._baseline.choosing(choices))).rows():
                 return replace(
@@ -93,13 +93,13 @@ class Comparison:
 class Search:
     """Flips near-ties one at a time in float64, and keeps each flip that lessens the misfit."""
 
-    def __init__(self, baseline: Baseline, sightings: Sequence[Sighting]) -> None:
+    def __init__(self, baseline: Baseline, samples: Sequence[Sample]) -> None:
         self._baseline, self._choices = baseline, baseline.choices
         self._ties = near_ties(self._choices)
         step = epsilon(baseline.coarsest)
-        self._scales = [(s, s.allowed + step * magnitude(exact(s.value))) for s in sightings]
+        self._scales = [(s, s.allowed + step * magnitude(exact(s.value))) for s in samples]
         self._misfit = self._misfit_of({n: target.truth for n, target in baseline.targets.items()})
-        telling = sum(math.inf if is_discrete(s.value) else s.value.numel() for s in sightings)
+        telling = sum(math.inf if is_discrete(s.value) else s.value.numel() for s in samples)
         self._trials = baseline.trials if telling >= FEWEST_NUMBERS else 0
         self._tried: set[object] = set()
         self._idle: set[object] = set()
@@ -172,9 +172,9 @@ class Search:
     def _misfit_of(self, results: Results) -> float:
         """Logarithmic, so that a tensor with a real fault does not drown the others."""
         total = 0.0
-        for sighting, scale in self._scales:
-            ratio = min(sighting.error(results) / (scale or 1), 1e30)
-            total += min(1, sighting.value.numel() / 256) * math.log1p(ratio**2)
+        for sample, scale in self._scales:
+            ratio = min(sample.error(results) / (scale or 1), 1e30)
+            total += min(1, sample.value.numel() / 256) * math.log1p(ratio**2)
         return total
 
 

@@ -8,7 +8,7 @@ from dataclasses import replace
 from functools import cache, partial
 
 from pytest_distparallel.parity.conclusion import CannotCompare
-from pytest_distparallel.parity.judging.samples import Sighting
+from pytest_distparallel.parity.judging.samples import Sample
 from pytest_distparallel.parity.unsharded.baseline import Baseline
 from pytest_distparallel.parity.unsharded.programs import Results
 from pytest_distparallel.parity.unsharded.training import Lost, Training
@@ -16,14 +16,14 @@ from pytest_distparallel.parity.unsharded.training import Lost, Training
 FEWEST_POINTS = 5
 
 
-def lost_state(baseline: Baseline, sightings: Sequence[Sighting]) -> str | None:
+def lost_state(baseline: Baseline, samples: Sequence[Sample]) -> str | None:
     """Trains the reference again with an interruption, to see if that gives the same results."""
     training = baseline.program
     assert isinstance(training, Training)
 
     def misfit(results: Results) -> float:
         """The mean of the errors, each in units of its allowance."""
-        ratios = [s.error(results) / s.allowed for s in sightings if s.allowed]
+        ratios = [s.error(results) / s.allowed for s in samples if s.allowed]
         return sum(ratios) / len(ratios) if ratios else 0
 
     @cache

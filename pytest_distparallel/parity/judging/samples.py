@@ -13,7 +13,7 @@ from pytest_distparallel.parity.unsharded.programs import Results
 
 
 @dataclass(frozen=True)
-class Sighting:
+class Sample:
     """`value` should lie within `allowed` of `results[name].reshape(shape)[where]`."""
 
     name: str

@@ -13,7 +13,7 @@ from torch import Tensor
 
 from pytest_distparallel.parity.conclusion import CannotCompare, Conclusion, Row, some, spans
 from pytest_distparallel.parity.judging.patterns import is_systematic, pattern_of
-from pytest_distparallel.parity.judging.samples import Sighting
+from pytest_distparallel.parity.judging.samples import Sample
 from pytest_distparallel.parity.measures import difference, distance, epsilon, exact
 from pytest_distparallel.parity.names import LOSS
 from pytest_distparallel.parity.protocol import Terms
@@ -91,7 +91,7 @@ class TensorJudge:
     def __init__(self, expected: Expected, terms: Terms) -> None:
         self.expected, self.terms, self.restorers = expected, terms, terms.restorers
         self.compared: list[str] = []
-        self.sightings: list[Sighting] = []
+        self.samples: list[Sample] = []
         self._seen: set[str] = set()
         self._suspects: dict[str, list[Suspect]] = {}
         self._misfits: dict[str, Row] = {}
@@ -194,7 +194,7 @@ class TensorJudge:
             self._misfits[name] = Row(label, moved, reason)
             if self._keeps_all:  # an expert that a near-tie gave its only token
                 value = next(assemble(held, self.restorers)).value
-                self.sightings.append(Sighting(name, value.shape, ..., value, 0))
+                self.samples.append(Sample(name, value.shape, ..., value, 0))
 
     def _compare(self, name: str, label: str, replicas: list[Replica]) -> None:
         target = self.expected.targets[name]
@@ -223,7 +223,7 @@ class TensorJudge:
             if self._keeps_all or (is_suspect and self._kept < MOST_KEPT):
                 self._kept += part.elements
                 source, value = self._sources.get(id(target), name), worst.value[where]
-                self.sightings.append(Sighting(source, truth.shape, where, value, allowed[index]))
+                self.samples.append(Sample(source, truth.shape, where, value, allowed[index]))
             if index == 0 and target.start is not None and len(replicas) > 1:
                 # Each within the bound of float64, they may still be twice the bound apart.
                 farthest = exact(worst.value)

@@ -17,7 +17,7 @@ from torch import Tensor
 
 from pytest_distparallel.parity.conclusion import CannotCompare, Conclusion, Row, table
 from pytest_distparallel.parity.judging import checks
-from pytest_distparallel.parity.judging.samples import Sighting
+from pytest_distparallel.parity.judging.samples import Sample
 from pytest_distparallel.parity.judging.tensors import TensorJudge
 from pytest_distparallel.parity.names import (
     GRADIENT,
@@ -44,8 +44,8 @@ class TrainingJudge:
         self._offered: dict[str, list[Mapping[Piece, Tensor]]] = defaultdict(list)
 
     @property
-    def sightings(self) -> list[Sighting]:
-        return self._weights.sightings + self._state.sightings
+    def samples(self) -> list[Sample]:
+        return self._weights.samples + self._state.samples
 
     def take(self, held: Mapping[Piece, Tensor]) -> None:
         name = next(iter(held)).name

@@ -26,7 +26,7 @@ def route_of(call: Operation) -> Route:
     return name, call.module, tuple((file, line, name) for file, line, name in call.callers)
 
 
-def parting(routes: Sequence[Sequence[Route]]) -> int | None:
+def first_difference(routes: Sequence[Sequence[Route]]) -> int | None:
     """The place at which sequences that begin together first get out of step.
 
     Ranks may take different branches to calls that rightly pair up, as a root and the others do.
@@ -115,7 +115,7 @@ def _lead_up(
     }
     if not routes:
         return 0, ""
-    parted = parting(list(dict.fromkeys(routes.values())))
+    parted = first_difference(list(dict.fromkeys(routes.values())))
     last = max(at.number - first, parted or 0)
     places = {*range(last - _LAST_CALLS + 1, last + 1)}
     places |= set() if parted is None else {parted - 1, parted}
