@@ -14,14 +14,15 @@ from typing import Any, NoReturn
 import pytest
 
 from pytest_distparallel.compat import private_pytest
+from pytest_distparallel.controller import vary
 from pytest_distparallel.controller.dispatch import Dispatcher
 from pytest_distparallel.controller.marks import RAN_ON_RANKS
-from pytest_distparallel.controller.new_ranks import NewRanks
 from pytest_distparallel.controller.plan import plan_for
-from pytest_distparallel.controller.reports import as_text, longrepr_of
-from pytest_distparallel.controller.schedule import Attempt
+from pytest_distparallel.controller.reports import as_text, write_verdict
+from pytest_distparallel.controller.schedule import Attempt, Scheduler
 from pytest_distparallel.devices import Selection
 from pytest_distparallel.integrations import expecttest
+from pytest_distparallel.integrations.timeout import TimeoutGuard
 from pytest_distparallel.options import MAX_WORLD_SIZE, Demand, Options
 from pytest_distparallel.outcomes import RunFacts
 from pytest_distparallel.protocol.stacks import is_users
@@ -69,15 +70,14 @@ class Launcher:
         selection: Selection,
         options: Options,
         read_in_collection: Set[str],
-        new_ranks: NewRanks,
+        scheduler: Scheduler,
+        timeouts: TimeoutGuard,
     ) -> None:
-        self._sizes, self._dispatcher, self._new_ranks = dict(sizes), dispatcher, new_ranks
-        # Those that were known to need ranks. Any other test may turn out to.
-        self._foreseen = frozenset(sizes)
+        self._sizes, self._dispatcher, self._scheduler = dict(sizes), dispatcher, scheduler
         self._selection, self._options = selection, options
         self._read_in_collection = read_in_collection
         self._hosts_variables = dict(os.environ)
-        self._time_limits: dict[pytest.Item, float] = {}
+        self.timeouts = timeouts
         self._snapshots: list[tuple[Any, ...]] = []
         self._raised: tuple[BaseException, Verdict] | None = None
         # Exceptions that are the test's to catch, and a fault that is not.
@@ -88,7 +88,7 @@ class Launcher:
         """Why our ranks cannot stand in for these workers, if they cannot."""
         if not isinstance(launch.size, int) or launch.size < 1:
             return f"{launch.size!r} is not a world size"
-        if self._new_ranks.environment.machines > 1:
+        if self._scheduler.new_ranks.environment.machines > 1:
             return "its harness assumes one machine"
         # Beyond the user's own cap, the test is skipped. Beyond the devices, its harness decides.
         most = MAX_WORLD_SIZE if self._options.world_size and may_skip else self._selection.cap
@@ -116,7 +116,7 @@ class Launcher:
         earlier = item.stash[_LAUNCHES] = item.stash.get(_LAUNCHES, -1) + 1
         seed = variation.random_seed(earlier, 0) if earlier or not launch.seeds_by_rank else 0
         job = pickle.dumps(Job(work, self._changes(launch), launch.directory, sys.path, seed))
-        limits = (launch.timeout, self._options.timeout, self._time_limits.get(item))
+        limits = (launch.timeout, self._options.timeout, self.timeouts.limits.get(item))
         demand = Demand((launch.size,), init_process_group=False, timeout=min(filter(None, limits)))
         plan = plan_for(demand, self._selection, self._options)
         plan = replace(
@@ -126,6 +126,8 @@ class Launcher:
             ),
             isolate=self._options.isolate or not launch.kept_for,
         )
+        # What the test does around its workers cannot be repeated, so they get one variation.
+        plan = vary.plans(plan, self._options)[0]
         # A rank's debugger needs the terminal.
         with private_pytest.uncaptured(item.config):
             attempt = self._dispatcher.run_job(item, plan, job)
@@ -150,7 +152,7 @@ class Launcher:
         raise exception
 
     def release(self, kept_for: str) -> None:
-        self._dispatcher.release(kept_for)
+        self._scheduler.dismiss(which=lambda kind: kind.kept_for == kept_for)
 
     def _changes(self, launch: Launch) -> dict[str, str | None]:
         before, now = self._hosts_variables, launch.variables
@@ -174,14 +176,6 @@ class Launcher:
         self._raised = exception, verdict
         raise exception
 
-    @pytest.hookimpl(optionalhook=True, tryfirst=True)
-    def pytest_timeout_set_timer(self, item: pytest.Item, settings: Any) -> bool | None:
-        # Its alarm would break the controller.
-        if item not in self._foreseen:
-            return None
-        self._time_limits[item] = settings.timeout
-        return True
-
     @pytest.hookimpl(wrapper=True, tryfirst=True)
     def pytest_runtest_makereport(
         self, item: pytest.Item, call: pytest.CallInfo[None]
@@ -192,10 +186,9 @@ class Launcher:
         exception, verdict = self._raised or (None, Verdict("passed"))
         if verdict.fault and verdict.when == "setup":
             # The ranks never ran the test, so this is not the failure that anyone expected.
-            vars(report).pop("wasxfail", None)
-            report.outcome, report.longrepr = "failed", longrepr_of(item, verdict)
+            write_verdict(item, report, replace(verdict, outcome="failed"))
         elif verdict.fault and call.excinfo and call.excinfo.value is exception:
-            report.longrepr = longrepr_of(item, verdict)
+            write_verdict(item, report, verdict, keep_outcome=True)
             if item.config.getoption("usepdb", False):
                 call.excinfo = None  # The failing rank has had its prompt.
         elif verdict.outcome == "skipped" and isinstance(report.longrepr, tuple):
@@ -205,16 +198,16 @@ class Launcher:
         if self._stuck:
             exception, verdict = self._stuck
             # Only a marker that covers the fault itself excuses it.
-            if raised is not exception or not hasattr(report, "wasxfail"):
-                vars(report).pop("wasxfail", None)
-                report.outcome = "failed"
-            report.longrepr = longrepr_of(item, verdict)
+            is_excused = raised is exception and hasattr(report, "wasxfail")
+            write_verdict(item, report, replace(verdict, outcome="failed"), keep_outcome=is_excused)
         elif not report.passed and (offered := self._offered_behind(raised)):
             exception, verdict = offered
             _add_verdict(item, call, report, verdict, is_uncaught=raised is exception)
         if report.passed and self._snapshots:
             setattr(report, expecttest.REPORT_FIELD, self._snapshots)
-        RunFacts(self._new_ranks.environment, self._sizes[item], verdict.fault).attach_to(report)
+        RunFacts(self._scheduler.new_ranks.environment, self._sizes[item], verdict.fault).attach_to(
+            report
+        )
         self._raised, self._offered, self._stuck, self._snapshots = None, [], None, []
         return report
 
@@ -245,9 +238,9 @@ def _add_verdict(
     # The exception's text only repeats a part of the verdict.
     calls = call.excinfo.traceback.filter(lambda entry: is_users(str(entry.path)))
     lines = [f"{entry.path}:{entry.lineno + 1}: in {entry.name}" for entry in calls]
-    longrepr = longrepr_of(item, verdict)
+    write_verdict(item, report, verdict, keep_outcome=True)
+    longrepr: Any = report.longrepr
     longrepr.addsection(f"{call.excinfo.typename} in the pytest process", "\n".join(lines))
-    report.longrepr = longrepr
     if item.config.getoption("usepdb", False):
         call.excinfo = None  # The failing rank has had its prompt.
 

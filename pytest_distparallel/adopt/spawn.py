@@ -4,11 +4,10 @@ from __future__ import annotations
 
 import contextlib
 import inspect
-import math
 import os
 import signal
 import tempfile
-from collections.abc import Callable, Generator, Iterator, Mapping, Sequence
+from collections.abc import Callable, Generator, Mapping, Sequence
 from dataclasses import replace
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
@@ -21,7 +20,7 @@ from pytest_distparallel.adopt.collection import Leftovers, launcher_of, leave
 from pytest_distparallel.adopt.spawn_patches import Unshareable
 from pytest_distparallel.adopt.spawn_worker import STREAMS, Status, Workers
 from pytest_distparallel.compat import private_pytest
-from pytest_distparallel.compat.originals import threading, time
+from pytest_distparallel.compat.originals import threading
 from pytest_distparallel.launch.rank_variables import Torchrun
 from pytest_distparallel.verdict import blame
 from pytest_distparallel.verdict.pairing import has_only_spare_receives, unpaired_lanes
@@ -100,7 +99,7 @@ class Adapter:
                 workers = self._workers(arguments, Path(folder))
             except Unshareable as error:
                 return f"spawn's arguments hold {error}"
-            with _alarm_held() as seconds:
+            with launcher.timeouts.paused() as seconds:
                 attempt = launcher.attempt(
                     item, replace(launch, timeout=seconds or _TIMEOUT), workers
                 )
@@ -162,19 +161,6 @@ def _pickle(value: object) -> bytes:
         raise
     except Exception:
         raise Unshareable("something that cannot be pickled") from None
-
-
-@contextlib.contextmanager
-def _alarm_held() -> Iterator[float]:
-    """An alarm, such as pytest-timeout's, would break the controller. Yields the time left."""
-    seconds, interval = signal.setitimer(signal.ITIMER_REAL, 0)
-    due = time.monotonic() + seconds
-    try:
-        # One that repeats is no deadline.
-        yield 0 if interval else math.ceil(10 * seconds) / 10
-    finally:
-        if seconds:
-            signal.setitimer(signal.ITIMER_REAL, max(due - time.monotonic(), 1e-6), interval)
 
 
 def _pass_on_output(folder: Path) -> None:

@@ -2,11 +2,10 @@
 
 from __future__ import annotations
 
-from dataclasses import dataclass, replace
+from dataclasses import dataclass
 
 from pytest_distparallel.devices import Selection
 from pytest_distparallel.options import Demand, Options
-from pytest_distparallel.rank import variation
 from pytest_distparallel.verdict.fate import Upkeep
 from pytest_distparallel.wording import count
 
@@ -51,16 +50,6 @@ def check_level(marked: str | None, selection: Selection, options: Options) -> s
     if options.checks == "off":
         return "off"
     return marked or options.checks or ("all" if selection.device.simulated else "default")
-
-
-def varied(plan: Plan, options: Options) -> list[Plan]:
-    """The plan for each run of a test."""
-    # The ranks of a variation that shares its fork servers are cheap to start, and many to keep.
-    kept = variation.HASH_ORDERS if plan.kind.upkeep == "reset" else options.vary
-    return [
-        replace(plan, kind=replace(plan.kind, variation=seed), isolate=plan.isolate or i >= kept)
-        for i, seed in enumerate(variation.seeds(options.seed, options.vary))
-    ] or [plan]
 
 
 def plan_for(demand: Demand | None, selection: Selection, options: Options) -> Plan:

@@ -40,7 +40,7 @@ class Replay:
         bookkeepers: Bookkeepers,
     ) -> None:
         self._bookkeepers = bookkeepers
-        self._item, self._attempt, self._reruns = item, attempt, reruns
+        self._item, self.attempt, self._reruns = item, attempt, reruns
         self._facts = replace(facts, fault=attempt.verdict.fault)
         self._hook = item.ihook
         self._replaced: list[str] = []
@@ -58,7 +58,7 @@ class Replay:
                     self._properties.append((name, value))
 
     def setup_and_call(self, replaced: Sequence[str]) -> None:
-        attempt, verdict = self._attempt, self._attempt.verdict
+        attempt, verdict = self.attempt, self.attempt.verdict
         self._replaced += replaced
         self._sections += replacement_sections(replaced)
         self._log(self._phase("setup", verdict if verdict.when == "setup" else _PASSED))
@@ -76,7 +76,7 @@ class Replay:
         self, errors: Sequence[Verdict], replaced: Sequence[str], output: Mapping[str, str]
     ) -> None:
         """The arguments tell of what happened outside the test's own run."""
-        own = self._attempt.verdict
+        own = self.attempt.verdict
         verdict = own if own.when == "teardown" else _PASSED
         if errors:
             verdict = Verdict.of_teardown([verdict] * (verdict.outcome == "failed") + [*errors])
@@ -89,7 +89,7 @@ class Replay:
         self._log(report)
 
     def rerun(self) -> None:
-        report = self._phase(self._attempt.verdict.when, self._attempt.verdict)
+        report = self._phase(self.attempt.verdict.when, self.attempt.verdict)
         self._facts.attach_to(report)
         self._bookkeepers.tell(self._item, self._phase("setup", _PASSED))
         self._bookkeepers.tell(self._item, report)
@@ -103,7 +103,7 @@ class Replay:
         self._hook.pytest_runtest_logreport(report=report)
 
     def _phase(self, when: str, verdict: Verdict) -> pytest.TestReport:
-        attempt = self._attempt
+        attempt = self.attempt
         results = [r for record in attempt.records for r in record.phases if r.when == when]
         duration = max((result.duration for result in results), default=0.0)
         if when == "setup":
@@ -136,27 +136,29 @@ class Replay:
         )
 
 
+def write_verdict(
+    item: pytest.Item, report: pytest.TestReport, verdict: Verdict, keep_outcome: bool = False
+) -> None:
+    """The one route from a verdict to a report. `keep_outcome` if pytest has applied the marks."""
+    report.longrepr = _longrepr(item, verdict)
+    if keep_outcome:
+        return
+    report.outcome = _PYTEST_OUTCOMES.get(verdict.outcome, verdict.outcome)  # type: ignore[assignment]
+    vars(report).pop("wasxfail", None)
+    if verdict.outcome in ("xfailed", "xpassed"):
+        report.wasxfail = verdict.xfail_reason
+
+
 def _report(
     item: pytest.Item, when: str, verdict: Verdict, fields: dict[str, Any]
 ) -> pytest.TestReport:
-    fields = fields | {
-        "nodeid": item.nodeid,
-        "location": item.location,
-        "outcome": _PYTEST_OUTCOMES.get(verdict.outcome, verdict.outcome),
-        # pytest takes the serialised form apart as it reads it, and fails if parts are shared.
-        "longrepr": _unshared(verdict.longrepr),
-        "when": when,
-    }
-    if verdict.outcome in ("xfailed", "xpassed"):
-        fields["wasxfail"] = verdict.xfail_reason
+    fields = fields | _blank(item) | {"when": when}
     fields.pop("$report_type", None)
-    if private_pytest.SUBTEST_FIELD not in fields:
-        if not isinstance(verdict.longrepr, dict):
-            return pytest.TestReport(**fields)
-        fields["$report_type"] = "TestReport"
-    report: pytest.TestReport = item.config.hook.pytest_report_from_serializable(
-        config=item.config, data=fields
-    )
+    if private_pytest.SUBTEST_FIELD in fields:
+        report = _deserialise(item, fields)
+    else:
+        report = pytest.TestReport(**fields)
+    write_verdict(item, report, verdict)
     return report
 
 
@@ -164,8 +166,23 @@ def as_text(item: pytest.Item, verdict: Verdict) -> str:
     return _report(item, verdict.when, verdict, {"keywords": {}}).longreprtext
 
 
-def longrepr_of(item: pytest.Item, verdict: Verdict) -> Any:
-    return _report(item, verdict.when, verdict, {"keywords": {}}).longrepr
+def _longrepr(item: pytest.Item, verdict: Verdict) -> Any:
+    if not isinstance(verdict.longrepr, dict):
+        return verdict.longrepr
+    # pytest takes the serialised form apart as it reads it, and fails if parts are shared.
+    fields = {"longrepr": _unshared(verdict.longrepr), "when": verdict.when, "keywords": {}}
+    return _deserialise(item, _blank(item) | fields | {"$report_type": "TestReport"}).longrepr
+
+
+def _blank(item: pytest.Item) -> dict[str, Any]:
+    return {"nodeid": item.nodeid, "location": item.location, "outcome": "passed", "longrepr": None}
+
+
+def _deserialise(item: pytest.Item, fields: dict[str, Any]) -> pytest.TestReport:
+    report: pytest.TestReport = item.config.hook.pytest_report_from_serializable(
+        config=item.config, data=fields
+    )
+    return report
 
 
 def _unshared(value: Any) -> Any:
@@ -186,20 +203,19 @@ def replacement_sections(reasons: Sequence[str], when: str = "") -> list[tuple[s
     return [(f"Ranks replaced{when and f' in {when}'}", shown)] if shown else []
 
 
-def settle(config: pytest.Config, nodeid: str, heard: Aftermath) -> list[Verdict]:
-    """Record the warnings, and return the errors."""
+def record_warnings(config: pytest.Config, nodeid: str, heard: Aftermath) -> None:
     for text in heard.notices:
         notify(config, text, nodeid)
     for warned in heard.warnings:
         record_warning(config.hook, warned, nodeid)
-    return list(heard.errors)
 
 
 def report_at_the_end(
     session: pytest.Session, heard: Aftermath, ended_by: BaseException | None
 ) -> None:
     """For a run that was cut off, and has no report left to carry errors."""
-    for error in settle(session.config, "", heard):
+    record_warnings(session.config, "", heard)
+    for error in heard.errors:
         session.testsfailed += 1
         if isinstance(ended_by, pytest.exit.Exception) and ended_by.returncode == 0:
             ended_by.returncode = pytest.ExitCode.TESTS_FAILED
@@ -216,9 +232,7 @@ def amend_teardown(
         setattr(report, REPLACED_FIELD, list(replaced))
     if errors:
         own = [Verdict.failure(report.longreprtext)] if report.failed else []
-        verdict = Verdict.of_teardown([*errors, *own])
-        report.outcome, report.longrepr = "failed", longrepr_of(item, verdict)
-        vars(report).pop("wasxfail", None)
+        write_verdict(item, report, Verdict.of_teardown([*errors, *own]))
 
 
 def notify(config: pytest.Config, text: str, nodeid: str = "") -> None:

@@ -15,12 +15,12 @@ from pytest_distparallel.controller.pool import Pool, SessionNews, new_run_id
 from pytest_distparallel.controller.retire import Retirement
 from pytest_distparallel.controller.trace import Timeline, write_trace
 from pytest_distparallel.protocol import messages as m
-from pytest_distparallel.verdict import aftermath, may_die
+from pytest_distparallel.verdict import aftermath
 from pytest_distparallel.verdict.aftermath import Aftermath
 from pytest_distparallel.verdict.explain import stall
 from pytest_distparallel.verdict.explain.narrator import Narrator
 from pytest_distparallel.verdict.fate import ISOLATED, Fate, decide, decide_after_check
-from pytest_distparallel.verdict.judging import Verdict, judge, judge_start, judge_subtests
+from pytest_distparallel.verdict.judging import Verdict, judge_start, judge_subtests
 from pytest_distparallel.verdict.records import Ending, RankRecord
 from pytest_distparallel.verdict.waiting import Limits, Run
 
@@ -48,11 +48,35 @@ class Work:
     must_call: bool = True
     # The file for its trace.
     trace: Path | None = None
+    # The verdict on a test that cannot have the ranks that it asks for.
+    refusal: Verdict | None = None
+
+
+@dataclass(frozen=True)
+class RanOnRanks:
+    """What the ranks did. They are yet to be kept or retired."""
+
+    work: Work
+    pool: Pool
+    run: Run
+    records: Sequence[RankRecord]
+    ending: Ending
+    start_up: float
+
+
+@dataclass(frozen=True)
+class NeverRan:
+    verdict: Verdict
+    output: Mapping[str, str] = field(default_factory=dict)
+    start_up: float = 0
+
+
+Ran = RanOnRanks | NeverRan
 
 
 @dataclass(frozen=True)
 class Attempt:
-    """What came of it."""
+    """What came of one run of a test, in the end."""
 
     verdict: Verdict
     records: Sequence[RankRecord] = ()
@@ -78,7 +102,7 @@ class Scheduler:
     ) -> None:
         self._remember_files = remember_files
         self._tell_session, self._has_failed = tell_session, False
-        self._new_ranks, self._console, self._narrator = new_ranks, console, narrator
+        self.new_ranks, self.console, self.narrator = new_ranks, console, narrator
         self._limits, self._lease = limits, lease
         self._open: dict[Pool, Kind] = {}
         self._has_started: set[Kind] = set()
@@ -100,9 +124,14 @@ class Scheduler:
         self._begin(pool, work)
         return True
 
-    def run(self, work: Work) -> Attempt:
-        plan, hosts = work.plan, self._new_ranks.hosts
-        limits = replace(self._limits, test_timeout=plan.timeout)
+    def limits_for(self, plan: Plan) -> Limits:
+        return replace(self._limits, test_timeout=plan.timeout)
+
+    def run(self, work: Work) -> Ran:
+        """On ranks of the work's kind, which are started if there are none."""
+        if work.refusal:
+            return NeverRan(work.refusal)
+        plan, hosts, limits = work.plan, self.new_ranks.hosts, self.limits_for(work.plan)
         started: Pool | Verdict | None = next(
             (p for p in self._open if p.order is work.order), None
         )
@@ -118,29 +147,26 @@ class Scheduler:
             if isinstance(started, Pool):
                 self._begin(started, work)
         if isinstance(started, Verdict):
-            return Attempt(started, output=self._console.take(), start_up=start_up)
+            return NeverRan(started, self.console.take(), start_up)
         run, ending = self._watch(started, work, limits)
-        records = run.evidence
-        verdict = judge(records, ending, self._narrator, work.late, work.must_call)
+        return RanOnRanks(work, started, run, run.evidence, ending, start_up)
+
+    def keep_or_retire(self, ran: Ran, verdict: Verdict) -> Attempt:
+        if isinstance(ran, NeverRan):
+            return Attempt(verdict, output=ran.output, start_up=ran.start_up)
+        work, pool, records = ran.work, ran.pool, ran.records
+        plan, limits = work.plan, self.limits_for(work.plan)
         dismissal = ISOLATED if plan.isolate else None
-        allowed_deaths = run.allowed_deaths
-        fate = decide([*records, *allowed_deaths], verdict, dismissal, plan.kind.upkeep)
-        if verdict.fault and allowed_deaths:
-            verdict = verdict.with_remark(may_die.tell(allowed_deaths, records))
-        # Another harness's workers have the past that it would give them.
-        if verdict.outcome == "failed" and started.tests and not plan.kind.is_worker:
-            verdict = verdict.with_remark(self._narrator.earlier_tests(started.tests, work.name))
-        if verdict.outcome == "failed" and work.trace and work.trace.exists():
-            verdict = verdict.with_remark(f"The trace of this test is in {work.trace}")
-        started.tests.append(work.name)
+        fate = decide([*records, *ran.run.allowed_deaths], verdict, dismissal, plan.kind.upkeep)
+        pool.tests.append(work.name)
         self._has_failed |= verdict.outcome == "failed"
         if plan.kind.is_worker and plan.isolate and verdict.outcome == "passed":
-            verdict, records = self._end_workers(started, fate, limits, verdict, records)
+            verdict, records = self._end_workers(pool, fate, limits, verdict, records)
         else:
-            self._carry_out(started, fate, limits)
-        subtests = judge_subtests(records, work.late)
-        output = self._console.take()
-        return Attempt(verdict, records, subtests, output, start_up, run.clock.elapsed, ending)
+            self._carry_out(pool, fate, limits)
+        subtests, elapsed = judge_subtests(records, work.late), ran.run.clock.elapsed
+        output = self.console.take()
+        return Attempt(verdict, records, subtests, output, ran.start_up, elapsed, ran.ending)
 
     def _end_workers(
         self, pool: Pool, fate: Fate, limits: Limits, verdict: Verdict, ran: Sequence[RankRecord]
@@ -157,19 +183,19 @@ class Scheduler:
         return replace(Verdict.of_teardown(errors), when="call"), records
 
     def _announce(self, records: Sequence[RankRecord], deadline: float) -> None:
-        self._console.interject(aftermath.waiting_notice(records, deadline, self._narrator))
+        self.console.interject(aftermath.waiting_notice(records, deadline, self.narrator))
 
     def _retirement(self, pool: Pool, limits: Limits, status: int = 0) -> Retirement:
         status = status or int(self._has_failed)
-        return Retirement(pool, limits, self._narrator, self._announce, status)
+        return Retirement(pool, limits, self.narrator, self._announce, status)
 
     def _watch(self, pool: Pool, work: Work, limits: Limits) -> tuple[Run, Ending]:
         def tell(records: Sequence[RankRecord]) -> None:
             deadline = min(limits.deadline(record.time_limit) for record in records)
-            text = stall.notice(records, deadline, self._narrator)
+            text = stall.notice(records, deadline, self.narrator)
             # Now, in case pytest is killed before the deadline.
             self._write_trace(pool, work)
-            self._console.interject(f"{work.name} {text}")
+            self.console.interject(f"{work.name} {text}")
 
         try:
             return pool.watch(tell, lambda records: self._announce(records, limits.deadline()))
@@ -178,7 +204,7 @@ class Scheduler:
 
     def _write_trace(self, pool: Pool, work: Work) -> None:
         if work.trace and pool.timeline:
-            trace = pool.timeline.trace(work.name, time.time(), self._narrator)
+            trace = pool.timeline.trace(work.name, time.time(), self.narrator)
             if problem := write_trace(work.trace, trace):
                 self._aftermath += Aftermath(notices=(problem,))
 
@@ -191,7 +217,7 @@ class Scheduler:
                 pool.scopes = pool.scopes[:keep]
                 pool.begin(m.LeaveScopes(new_run_id(), keep), self._limits)
                 run, ending = pool.watch()
-                heard = aftermath.of_teardown(run.evidence, ending, self._narrator)
+                heard = aftermath.of_teardown(run.evidence, ending, self.narrator)
                 self._aftermath += heard
                 error = next(iter(heard.errors), None)
                 fate = decide(run.evidence, error, upkeep=self._open[pool].upkeep)
@@ -238,14 +264,14 @@ class Scheduler:
     def _begin(self, pool: Pool, work: Work) -> None:
         pool.scopes = work.scopes
         pool.timeline = Timeline(pool.size, time.time()) if work.trace else None
-        pool.begin(work.order, replace(self._limits, test_timeout=work.plan.timeout), work.late)
+        pool.begin(work.order, self.limits_for(work.plan), work.late)
 
     def _must_leave_scopes(self, staying: Sequence[object]) -> bool:
         return any(shared_depth(pool.scopes, staying) < len(pool.scopes) for pool in self._open)
 
     def _reserve_devices(self, kind: Kind) -> None:
         # Every world starts at the first device, where idle ranks keep a context and their memory.
-        if self._new_ranks.holds_devices:
+        if self.new_ranks.holds_devices:
             self.dismiss("other ranks need the devices")
         if self._lease and len(self._lease.devices) < kind.size:
             self._lease.acquire(kind.size)
@@ -254,13 +280,13 @@ class Scheduler:
         """Ranks that are ready for a test, or the reason why there are none."""
         if first := self._cannot_start.get(kind):
             return Verdict.failure(f"ranks could not start; see {first}", "setup")
-        new_ranks = self._new_ranks
+        new_ranks = self.new_ranks
         if new_ranks.obstacle:
             return Verdict.failure(new_ranks.obstacle, "setup")
         if notice := new_ranks.replace_lost_host():
             self._aftermath += Aftermath(notices=(notice,))
         pool = Pool(
-            new_ranks.hosts, self._console, kind.size, limits, kind.may_die, self._tell_session
+            new_ranks.hosts, self.console, kind.size, limits, kind.may_die, self._tell_session
         )
         self._open[pool] = kind
         specs = new_ranks.specs(pool.id, kind, self._lease.devices if self._lease else None)
@@ -272,7 +298,7 @@ class Scheduler:
             self._unforkable.update(news.values())
             self._aftermath += aftermath.of_unforkable(news)
             return pool
-        verdict = judge_start(pool.records, patience, self._narrator)
+        verdict = judge_start(pool.records, patience, self.narrator)
         self._carry_out(pool, decide(pool.records, verdict), limits)
         # Ranks that have started before get a second chance.
         if kind not in self._has_started:
@@ -282,7 +308,7 @@ class Scheduler:
 
     def _retire_after_deaths(self) -> None:
         """The pools in which a rank has died since its last run."""
-        self._new_ranks.hosts.catch_up()
+        self.new_ranks.hosts.catch_up()
         for pool in list(self._open):
             if len(pool.living) < pool.size:
                 self._aftermath += aftermath.of_deaths_between_tests(pool.records)

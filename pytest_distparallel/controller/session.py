@@ -29,8 +29,10 @@ from pytest_distparallel.controller.plan import Kind, Plan, check_level, plan_fo
 from pytest_distparallel.controller.pool import Pool
 from pytest_distparallel.controller.reports import SessionState, notify, report_at_the_end
 from pytest_distparallel.controller.schedule import Scheduler
+from pytest_distparallel.controller.scopes import Scopes
 from pytest_distparallel.devices import Selection
 from pytest_distparallel.integrations import benchmark, session_end
+from pytest_distparallel.integrations.timeout import TimeoutGuard
 from pytest_distparallel.launch import fork_safety, host, parameter_order, processes, recipe
 from pytest_distparallel.launch.collection_watch import EVERY_VARIABLE, CollectionWatch
 from pytest_distparallel.launch.processes import HostProcess
@@ -297,13 +299,16 @@ class _Controller:
             finally:
                 report_at_the_end(self._session, scheduler.take_aftermath(), error)
 
-        dispatcher = Dispatcher(
-            self._session, options, limits, dispatched, scheduler, new_ranks, console, basetemp
-        )
-        config.pluginmanager.register(dispatcher, "distparallel-dispatcher")
+        timeouts = TimeoutGuard(plans)
+        scopes = Scopes(scheduler, dispatched, timeouts)
+        dispatcher = Dispatcher(self._session, options, dispatched, scheduler, scopes, basetemp)
+        for plugin in (timeouts, scopes, dispatcher):
+            config.pluginmanager.register(plugin)
         if borrowers or marks.may_borrow_ranks(options):
             kept = self._watch.read_by_libraries()
-            launcher = Launcher(borrowers, dispatcher, selection, options, kept, new_ranks)
+            launcher = Launcher(
+                borrowers, dispatcher, selection, options, kept, scheduler, timeouts
+            )
             config.pluginmanager.register(launcher, PLUGIN_NAME)
         config.hook.pytest_distparallel_planned(
             config=config,

@@ -28,6 +28,7 @@ from pytest_distparallel.compat.originals import functools, gc, time
 from pytest_distparallel.integrations import benchmark, expecttest, hypothesis, plugins, session_end
 from pytest_distparallel.integrations.bookkeepers import leave_books_to_controller
 from pytest_distparallel.integrations.frameworks.join import bring_into_world
+from pytest_distparallel.integrations.timeout import TimeLimits
 from pytest_distparallel.protocol import messages as m
 from pytest_distparallel.protocol.calls import Race
 from pytest_distparallel.protocol.keys import key_of
@@ -129,8 +130,9 @@ class Rank:
         examples = hypothesis.SameExamples(spec.seed)
         exits = ExitForReal(shutdown, self._reporter) if spec.rank in spec.may_die else None
         refusals = benchmark.LateRefusals()
+        limits = TimeLimits(link.send, lambda: self._responder.phase)
         resets = self._reset, seeding.streams
-        for plugin in (*resets, self._reporter, teardowns, examples, exits, refusals):
+        for plugin in (*resets, self._reporter, teardowns, examples, exits, refusals, limits):
             if plugin is not None:
                 private_pytest.register_hooks(config, plugin)
         private_pytest.register_hooks(config, self, PLUGIN_NAME)
@@ -400,17 +402,6 @@ class Rank:
             self._frameworks.raise_failure()
             self._tracker.drain_device()
         self._tracker.catch_up()
-
-    @pytest.hookimpl(optionalhook=True, tryfirst=True)
-    def pytest_timeout_set_timer(self, item: pytest.Item, settings: Any) -> bool:
-        from_marker = item.get_closest_marker("timeout") is not None
-        self._link.send(m.TimeLimit(settings.timeout, from_marker))
-        return True
-
-    @pytest.hookimpl(optionalhook=True, tryfirst=True)
-    def pytest_timeout_cancel_timer(self) -> None:
-        if self._responder.phase == "call":
-            self._link.send(m.TimeLimit(None))
 
 
 def _tracker(

@@ -13,6 +13,7 @@ import endings
 import pytest
 from simulated_ranks import DEADLINE, SimulatedHosts, expectation, new_ranks_of
 
+from pytest_distparallel.controller.dispatch import judge_run
 from pytest_distparallel.controller.plan import Kind, Plan
 from pytest_distparallel.controller.pool import new_run_id
 from pytest_distparallel.controller.schedule import Scheduler, Work
@@ -29,15 +30,22 @@ def work(name, plan, late=None):
     return Work(name, plan, RunTest(new_run_id(), name, None, 2, "", DEADLINE), SCOPES, late)
 
 
+def attempt_of(work, scheduler):
+    ran = scheduler.run(work)
+    return scheduler.keep_or_retire(ran, judge_run(ran, scheduler.narrator))
+
+
 def play(case, draw, stall):
     """Run the case, then a test that passes, then end the session."""
     hosts = SimulatedHosts(case.scripts, draw)
     console = SimpleNamespace(streaming=False, take=dict, interject=len)
     limits = Limits(DEADLINE, stall)
     scheduler = Scheduler(new_ranks_of(hosts), console, Narrator("/"), limits)
-    attempt = scheduler.run(work("case", Plan(Kind(3), case.isolate), expectation(case.late)))
+    attempt = attempt_of(
+        work("case", Plan(Kind(3), case.isolate), expectation(case.late)), scheduler
+    )
     heard = scheduler.take_aftermath()
-    following = scheduler.run(work("next", Plan(Kind(3))))
+    following = attempt_of(work("next", Plan(Kind(3))), scheduler)
     scheduler.leave_scopes(())
     scheduler.close(is_interrupted=False)
     return hosts, attempt, following, heard, heard + scheduler.take_aftermath()

@@ -1,0 +1,46 @@
+"""--dist-vary: the runs of one test, and which of them is reported.
+
+What a variation's seed does to a rank is in rank/variation.py.
+"""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Sequence
+from dataclasses import replace
+
+from pytest_distparallel.controller.plan import Plan
+from pytest_distparallel.controller.schedule import Attempt
+from pytest_distparallel.options import Options
+from pytest_distparallel.rank import variation
+from pytest_distparallel.verdict.records import warnings_of
+
+
+def plans(plan: Plan, options: Options) -> list[Plan]:
+    """One for each run of a test."""
+    # The ranks of a variation that shares its fork servers are cheap to start, and many to keep.
+    kept = variation.HASH_ORDERS if plan.kind.upkeep == "reset" else options.vary
+    return [
+        replace(plan, kind=replace(plan.kind, variation=seed), isolate=plan.isolate or i >= kept)
+        for i, seed in enumerate(variation.seeds(options.seed, options.vary))
+    ] or [plan]
+
+
+def run(
+    plans: Sequence[Plan], attempt: Callable[[Plan], Attempt], must_stop: Callable[[], object]
+) -> Attempt:
+    """The first that fails, as expected or not. Else one that ran, if any did."""
+    attempts = []
+    for number, plan in enumerate(plans, 1):
+        attempts.append(chosen := attempt(plan))
+        verdict, seed = chosen.verdict, plan.kind.variation
+        if seed is None or not chosen.records:
+            break
+        if verdict.fault:
+            remark = f"This was variation {number} of {len(plans)}: --dist-seed={seed} repeats it."
+            chosen = replace(chosen, verdict=verdict.with_remark(remark))
+        if verdict.fault or must_stop():
+            break
+    else:
+        chosen = min(reversed(attempts), key=lambda each: each.verdict.outcome == "skipped")
+    warned = [warning for each in attempts for warning in warnings_of(each.records)]
+    return replace(chosen, more_warnings=warned) if warned else chosen
