@@ -74,9 +74,9 @@ def pytest_configure(config: pytest.Config) -> None:
     config.stash[_OPTIONS] = options = Options.read(config)
     _load_device(config, options)
     if options.adopt:
-        from pytest_distparallel import adopt
+        from pytest_distparallel.adopt.plugin import register
 
-        adopt.register(config)
+        register(config, options)
     if _is_spawned_rank(config):
         return
     config.pluginmanager.register(Guard(options), "distparallel-guard")

@@ -12,11 +12,13 @@ import pytest
 
 from pytest_distparallel import rank
 from pytest_distparallel.compat import private_pytest
-from pytest_distparallel.controller.marks import LAUNCHES_RANKS, RAN_ON_RANKS
 from pytest_distparallel.wording import count
 
 if TYPE_CHECKING:
     from pytest_distparallel.adopt.launcher import Launcher
+
+_IS_ADOPTED = pytest.StashKey[bool]()
+LAUNCHER_NAME = "distparallel-launcher"
 
 
 def adopt(item: pytest.Item, size: object) -> None:
@@ -24,11 +26,11 @@ def adopt(item: pytest.Item, size: object) -> None:
     if item.get_closest_marker("world") is None:
         sizes = (size,) if type(size) is int and size > 0 else ()
         item.add_marker(pytest.mark.world(*sizes))
-        item.stash[LAUNCHES_RANKS] = True
+        item.stash[_IS_ADOPTED] = True
 
 
 def is_adopted(item: pytest.Item) -> bool:
-    return LAUNCHES_RANKS in item.stash
+    return _IS_ADOPTED in item.stash
 
 
 def leave(item: pytest.Item, reason: str) -> None:
@@ -36,9 +38,7 @@ def leave(item: pytest.Item, reason: str) -> None:
 
 
 def launcher_of(item: pytest.Item) -> Launcher:
-    from pytest_distparallel.adopt.launcher import PLUGIN_NAME
-
-    launcher: Any = item.config.pluginmanager.get_plugin(PLUGIN_NAME)
+    launcher: Any = item.config.pluginmanager.get_plugin(LAUNCHER_NAME)
     return launcher
 
 
@@ -129,7 +129,7 @@ class Leftovers:
         report = yield
         if item in self._left:
             setattr(report, _REASON_FIELD, self._left[item])
-        if RAN_ON_RANKS in item.stash:
+        if (launcher := launcher_of(item)) and item in launcher.ran_on_ranks:
             setattr(report, _ADOPTED_FIELD, True)
         return report
 

@@ -1,39 +1,60 @@
-"""A rank in the role of another harness's worker: a new child of the pytest process."""
+"""A job that puts a rank in the role of another harness's worker: a new child of pytest."""
 
 from __future__ import annotations
 
 import contextlib
+import functools
 import logging
 import os
+import pickle
 import resource
 import sys
 import time
-import unittest
-
-import pytest
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass, field
+from typing import Any
 
 from pytest_distparallel.compat import private_python
-from pytest_distparallel.protocol.messages import RunTest
-from pytest_distparallel.rank import seeds
-from pytest_distparallel.rank.jobs import Job, Worker
+from pytest_distparallel.rank.jobs import Work, Worker
 
 
-def stand_in_for(session: pytest.Session, order: RunTest) -> pytest.Item:
-    """A worker has collected nothing, and pytest makes a report only for a test."""
-    name = order.test.rpartition("::")[2]
-    return pytest.Function.from_parent(session, name=name, callobj=do_job)
+def _umask() -> int:
+    os.umask(mask := os.umask(0o077))
+    return mask
 
 
-def do_job(job: Job, worker: Worker) -> None:
-    __tracebackhide__ = True
-    try:
-        job.work(worker)
-    except unittest.SkipTest as skip:
-        pytest.skip(str(skip))
+def _limits() -> dict[int, tuple[int, int]]:
+    kinds = (kind for name, kind in vars(resource).items() if name.startswith("RLIMIT_"))
+    return {kind: resource.getrlimit(kind) for kind in kinds}
 
 
-def become_new_child(job: Job, rank: int) -> None:
-    seeds.seed(job.seed + rank)
+@dataclass(frozen=True)
+class Job:
+    """Those harnesses pickle their arguments too. It goes by file, so messages stay JSON."""
+
+    work: Work
+    # What a new child of the pytest process would inherit. None stands for a removed variable.
+    variables: Mapping[str, str | None]
+    directory: str
+    import_path: Sequence[str]
+    # Of rank 0's random generators. The other ranks count on from it.
+    seed: int
+    umask: int = field(default_factory=_umask)
+    limits: Mapping[int, tuple[int, int]] = field(default_factory=_limits)
+
+    def __call__(self, worker: Worker) -> None:
+        __tracebackhide__ = True
+        if worker.is_new:
+            worker.seed(self.seed + worker.world.rank)
+            _become_new_child(self)
+        self.work(worker)
+
+    def __getstate__(self) -> dict[str, Any]:
+        # Unpickling the work imports its modules, which must wait for the worker's variables.
+        return vars(self) | {"work": functools.partial(_unpickle_and_do, pickle.dumps(self.work))}
+
+
+def _become_new_child(job: Job) -> None:
     os.chdir(job.directory)
     sys.path[:] = job.import_path
     os.umask(job.umask)
@@ -53,3 +74,9 @@ def become_new_child(job: Job, rank: int) -> None:
     for handler in list(logging.root.handlers):
         if "pytest" in type(handler).__module__:
             logging.root.removeHandler(handler)
+
+
+def _unpickle_and_do(pickled: bytes, worker: Worker) -> None:
+    __tracebackhide__ = True
+    work: Work = pickle.loads(pickled)
+    work(worker)

@@ -1,4 +1,4 @@
-"""Lends ranks to tests that stay in the pytest process and launch their own workers."""
+"""Runs the workers of an adopted test on ranks, and puts their verdict into the test's report."""
 
 from __future__ import annotations
 
@@ -13,13 +13,13 @@ from typing import Any, NoReturn
 
 import pytest
 
+from pytest_distparallel.adopt.job import Job
 from pytest_distparallel.compat import private_pytest
 from pytest_distparallel.controller import vary
 from pytest_distparallel.controller.dispatch import Dispatcher
-from pytest_distparallel.controller.marks import RAN_ON_RANKS
 from pytest_distparallel.controller.plan import plan_for
 from pytest_distparallel.controller.reports import as_text, write_verdict
-from pytest_distparallel.controller.schedule import Attempt, Scheduler
+from pytest_distparallel.controller.schedule import Attempt
 from pytest_distparallel.devices import Selection
 from pytest_distparallel.integrations import expecttest
 from pytest_distparallel.integrations.timeout import TimeoutGuard
@@ -27,11 +27,9 @@ from pytest_distparallel.options import MAX_WORLD_SIZE, Demand, Options
 from pytest_distparallel.outcomes import RunFacts
 from pytest_distparallel.protocol.stacks import is_users
 from pytest_distparallel.rank import variation
-from pytest_distparallel.rank.jobs import Job, Work
+from pytest_distparallel.rank.jobs import Work
 from pytest_distparallel.verdict.explain.narrator import skip_reason
 from pytest_distparallel.verdict.judging import Verdict
-
-PLUGIN_NAME = "distparallel-launcher"
 
 _LAUNCHES = pytest.StashKey[int]()
 # Native code reads these as a process starts, where we cannot watch it.
@@ -70,14 +68,14 @@ class Launcher:
         selection: Selection,
         options: Options,
         read_in_collection: Set[str],
-        scheduler: Scheduler,
         timeouts: TimeoutGuard,
     ) -> None:
-        self._sizes, self._dispatcher, self._scheduler = dict(sizes), dispatcher, scheduler
+        self._sizes, self._dispatcher = dict(sizes), dispatcher
         self._selection, self._options = selection, options
         self._read_in_collection = read_in_collection
         self._hosts_variables = dict(os.environ)
         self.timeouts = timeouts
+        self.ran_on_ranks: set[pytest.Item] = set()
         self._snapshots: list[tuple[Any, ...]] = []
         self._raised: tuple[BaseException, Verdict] | None = None
         # Exceptions that are the test's to catch, and a fault that is not.
@@ -88,7 +86,7 @@ class Launcher:
         """Why our ranks cannot stand in for these workers, if they cannot."""
         if not isinstance(launch.size, int) or launch.size < 1:
             return f"{launch.size!r} is not a world size"
-        if self._scheduler.new_ranks.environment.machines > 1:
+        if self._dispatcher.scheduler.new_ranks.environment.machines > 1:
             return "its harness assumes one machine"
         # Beyond the user's own cap, the test is skipped. Beyond the devices, its harness decides.
         most = MAX_WORLD_SIZE if self._options.world_size and may_skip else self._selection.cap
@@ -134,7 +132,7 @@ class Launcher:
         for stream, text in attempt.output.items():
             item.add_report_section("call", stream, text)
         if attempt.records:
-            item.stash[RAN_ON_RANKS] = True
+            self.ran_on_ranks.add(item)
         self._snapshots += expecttest.proposals(attempt.records)
         return attempt
 
@@ -152,7 +150,7 @@ class Launcher:
         raise exception
 
     def release(self, kept_for: str) -> None:
-        self._scheduler.dismiss(which=lambda kind: kind.kept_for == kept_for)
+        self._dispatcher.scheduler.dismiss(which=lambda kind: kind.kept_for == kept_for)
 
     def _changes(self, launch: Launch) -> dict[str, str | None]:
         before, now = self._hosts_variables, launch.variables
@@ -205,9 +203,9 @@ class Launcher:
             _add_verdict(item, call, report, verdict, is_uncaught=raised is exception)
         if report.passed and self._snapshots:
             setattr(report, expecttest.REPORT_FIELD, self._snapshots)
-        RunFacts(self._scheduler.new_ranks.environment, self._sizes[item], verdict.fault).attach_to(
-            report
-        )
+        RunFacts(
+            self._dispatcher.scheduler.new_ranks.environment, self._sizes[item], verdict.fault
+        ).attach_to(report)
         self._raised, self._offered, self._stuck, self._snapshots = None, [], None, []
         return report
 

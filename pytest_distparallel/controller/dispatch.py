@@ -53,7 +53,7 @@ class Dispatcher:
         basetemp: Path,
     ) -> None:
         self._options, self._plans, self._basetemp = options, plans, basetemp
-        self._scheduler, self._scopes = scheduler, scopes
+        self.scheduler, self._scopes = scheduler, scopes
         self._traces = TraceFolder(Path(options.trace)) if options.trace else None
         self._late_marks = LateMarks(plans)
         self._others = OtherPlugins(session.config, options)
@@ -72,8 +72,8 @@ class Dispatcher:
 
         def attempt(plan: Plan, late: Expectation | None) -> Attempt:
             work = self._plan(item, nextitem, plan, late)
-            ran = self._scheduler.run(work)
-            verdict = judge_run(ran, self._scheduler.narrator)
+            ran = self.scheduler.run(work)
+            verdict = judge_run(ran, self.scheduler.narrator)
             return self._retire(item, ran, verdict)
 
         self._report(item, nextitem, self._repeat(item, attempt))
@@ -81,8 +81,8 @@ class Dispatcher:
 
     def run_job(self, item: pytest.Item, plan: Plan, job: bytes) -> Attempt:
         """For a test that is running in this process, and that pytest will report."""
-        ran = self._scheduler.run(self._plan(item, None, plan, None, job))
-        attempt = self._retire(item, ran, judge_run(ran, self._scheduler.narrator))
+        ran = self.scheduler.run(self._plan(item, None, plan, None, job))
+        attempt = self._retire(item, ran, judge_run(ran, self.scheduler.narrator))
         self._exit_if_requested()
         return attempt
 
@@ -108,7 +108,7 @@ class Dispatcher:
             next_test=key_of(nextitem) if nextitem else None,
             shared_scopes=len(scopes),
             shared_folder=str(folder),
-            timeout=self._scheduler.limits_for(plan).deadline(),
+            timeout=self.scheduler.limits_for(plan).deadline(),
             is_job=bool(job),
             allow=sorted(plan.allow),
         )
@@ -125,8 +125,8 @@ class Dispatcher:
 
     def _retire(self, item: pytest.Item, ran: Ran, verdict: Verdict) -> Attempt:
         """Keep or end the ranks, and end the session too if they ask for that or are lost."""
-        attempt = self._scheduler.keep_or_retire(ran, verdict)
-        if obstacle := self._scheduler.new_ranks.obstacle:
+        attempt = self.scheduler.keep_or_retire(ran, verdict)
+        if obstacle := self.scheduler.new_ranks.obstacle:
             item.session.shouldfail = obstacle
             item.session.testsfailed = item.session.testsfailed or 1
         if request := next(filter(None, (r.exit_request for r in attempt.records)), None):
@@ -148,25 +148,25 @@ class Dispatcher:
             return vary.run(plans, lambda each: attempt(each, late), lambda: self._exit_request)
 
         # The test before may have ended in a child process, as under pytest-forked.
-        self._scheduler.leave_scopes(item.listchain())
+        self.scheduler.leave_scopes(item.listchain())
         reruns = 0
         while True:
             hook.pytest_runtest_logstart(nodeid=item.nodeid, location=item.location)
             last = self._others.around(item, each_variation)
-            facts = RunFacts(self._scheduler.new_ranks.environment, plan.kind.size)
+            facts = RunFacts(self.scheduler.new_ranks.environment, plan.kind.size)
             replay = Replay(item, last, facts, reruns, self._others.bookkeepers)
             reruns += 1
             if self._exit_request or not _wants_rerun(item, last, reruns):
                 return replay
             replay.rerun()
             # Kept ranks would remember the error of a wider fixture.
-            self._scheduler.dismiss(FAILED, lambda kind: replace(kind, variation=None) == plan.kind)
+            self.scheduler.dismiss(FAILED, lambda kind: replace(kind, variation=None) == plan.kind)
             hook.pytest_runtest_logfinish(nodeid=item.nodeid, location=item.location)
 
     def _report(self, item: pytest.Item, nextitem: pytest.Item | None, replay: Replay) -> None:
         if nextitem and replay.attempt.verdict.outcome == "passed" and not self._exit_request:
             self._send_ahead(item, nextitem)
-        heard = self._scheduler.take_aftermath()
+        heard = self.scheduler.take_aftermath()
         replay.setup_and_call(heard.reasons)
         if item.session.shouldfail or item.session.shouldstop or self._exit_request:
             nextitem = None
@@ -187,7 +187,7 @@ class Dispatcher:
         follower = self._lookahead.follower_of(item, nextitem)
         if follower and self._late_marks.apply(nextitem) is None:
             work = self._plan(nextitem, follower, plan, None)
-            self._ahead = work if self._scheduler.send_ahead(work, nextitem.listchain()) else None
+            self._ahead = work if self.scheduler.send_ahead(work, nextitem.listchain()) else None
 
     def _exit_if_requested(self) -> None:
         if request := self._exit_request:

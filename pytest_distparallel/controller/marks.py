@@ -3,8 +3,6 @@
 from __future__ import annotations
 
 import contextlib
-import importlib.util
-import sys
 from collections.abc import Generator
 from dataclasses import replace
 
@@ -12,14 +10,11 @@ import pytest
 
 from pytest_distparallel import rank
 from pytest_distparallel.compat import private_pytest
+from pytest_distparallel.controller.adoption import adoption_of
 from pytest_distparallel.launch.rank_variables import Torchrun
 from pytest_distparallel.options import Demand, MarkerError, Options
 
 SIZE_PARAMETER = "_world_size"
-# In the stash of a test that stays in the pytest process, and launches ranks from there.
-LAUNCHES_RANKS = pytest.StashKey[bool]()
-# In the stash of a test that has been lent ranks.
-RAN_ON_RANKS = pytest.StashKey[bool]()
 
 
 def expand_sizes(metafunc: pytest.Metafunc) -> None:
@@ -73,15 +68,8 @@ def is_distributed(item: pytest.Item, options: Options) -> bool:
     return options.all_tests or item.get_closest_marker("world") is not None
 
 
-def may_borrow_ranks(options: Options) -> bool:
-    """Whether ordinary tests get ranks when they call torch's `spawn`. Any of them might."""
-    if not options.adopt or Torchrun.detect() is not None:
-        return False
-    return "torch" in sys.modules or importlib.util.find_spec("torch") is not None
-
-
 def may_use_ranks(item: pytest.Item, options: Options) -> bool:
-    return is_distributed(item, options) or may_borrow_ranks(options)
+    return is_distributed(item, options) or adoption_of(item.config).may_adopt_any_test()
 
 
 def stops_after_collection(session: pytest.Session) -> bool:
@@ -122,7 +110,7 @@ class Guard:
         __tracebackhide__ = True
         if (
             is_distributed(item, self._options)
-            and LAUNCHES_RANKS not in item.stash
+            and not adoption_of(item.config).has_adopted(item)
             and not item.config.pluginmanager.has_plugin(rank.PLUGIN_NAME)
         ):
             raise OutsideRank(_NOT_TAKEN_OVER)

@@ -15,10 +15,10 @@ from typing import TYPE_CHECKING
 
 import pytest
 
-from pytest_distparallel.adopt.launcher import PLUGIN_NAME, Launcher
 from pytest_distparallel.compat import private_pytest
 from pytest_distparallel.compat.private_python import freeze_garbage
 from pytest_distparallel.controller import detection, hosts, marks, start_method
+from pytest_distparallel.controller.adoption import adoption_of
 from pytest_distparallel.controller.console import Console
 from pytest_distparallel.controller.dispatch import Dispatcher
 from pytest_distparallel.controller.hosts import Hosts
@@ -86,7 +86,9 @@ class _Controller:
         self._method, self._hazards = start_method.StartMethod("spawn"), Hazards()
         self._on_cpu = True
         self._template: Template | None = None
-        self._only_workers = all(marks.LAUNCHES_RANKS in item.stash for item in self._items)
+        self._adoption = adoption_of(session.config)
+        self._adopted = set(filter(self._adoption.has_adopted, self._items))
+        self._only_workers = len(self._adopted) == len(self._items)
         self._plans: dict[pytest.Item, Plan] = {}
         self._shortcomings: list[str] = []
 
@@ -109,8 +111,7 @@ class _Controller:
         self._recipe = recipe.write_recipe(
             self._session,
             users,
-            self._watch,
-            device=self._options.device,
+            workers=self._adoption.recipe_for_workers(),
             insists=self._options.start_method is not None,
             on_cpu=self._on_cpu,
         )
@@ -196,7 +197,12 @@ class _Controller:
 
     def _settle_templates(self, placement: Placement, console: Console, limits: Limits) -> None:
         planned, template = placement.templates, self._template
-        items = [item for item, plan in self._plans.items() if _needs_a_second_template(item, plan)]
+        # Those whose ranks are to come from two templates.
+        items = [
+            item
+            for item, plan in self._plans.items()
+            if plan.kind.size > 1 and not (plan.skip or plan.error or item in self._adopted)
+        ]
         if self._method.name != "fork":
             return self._share_parameters()
         if template is None or self._options.start_method or self._torchrun:
@@ -282,8 +288,7 @@ class _Controller:
             self._spawn_host,
             self._recipe.refusal,
         )
-        borrowers = {i: p.kind.size for i, p in plans.items() if marks.LAUNCHES_RANKS in i.stash}
-        dispatched = {item: plan for item, plan in plans.items() if item not in borrowers}
+        dispatched = {item: plan for item, plan in plans.items() if item not in self._adopted}
         runs_tests = len(dispatched) < len(self._session.items)
         files = RanksFiles(self._watch, runs_tests or session_end.suite_hears_reports(config))
         config.pluginmanager.register(files)
@@ -304,20 +309,14 @@ class _Controller:
         dispatcher = Dispatcher(self._session, options, dispatched, scheduler, scopes, basetemp)
         for plugin in (timeouts, scopes, dispatcher):
             config.pluginmanager.register(plugin)
-        if borrowers or marks.may_borrow_ranks(options):
-            kept = self._watch.read_by_libraries()
-            launcher = Launcher(
-                borrowers, dispatcher, selection, options, kept, scheduler, timeouts
-            )
-            config.pluginmanager.register(launcher, PLUGIN_NAME)
+        sizes = {item: plan.kind.size for item, plan in plans.items()}
+        self._adoption.start({i: sizes[i] for i in self._adopted}, dispatcher, selection, timeouts)
         config.hook.pytest_distparallel_planned(
-            config=config,
-            environment=environment,
-            world_sizes={item: plan.kind.size for item, plan in plans.items()},
+            config=config, environment=environment, world_sizes=sizes
         )
 
     def _plan(self, item: pytest.Item, selection: Selection) -> Plan:
-        if marks.LAUNCHES_RANKS not in item.stash and (refusal := benchmark.refusal_of_test(item)):
+        if item not in self._adopted and (refusal := benchmark.refusal_of_test(item)):
             return Plan(Kind(selection.world_size), error=refusal)
         try:
             return plan_for(marks.demand_of(item), selection, self._options)
@@ -332,8 +331,3 @@ class _Controller:
         except OSError as error:
             cause = processes.explain_full_disk(error)
             raise pytest.UsageError(f"the ranks have no temporary folder: {cause}") from None
-
-
-def _needs_a_second_template(item: pytest.Item, plan: Plan) -> bool:
-    is_refused = plan.skip or plan.error
-    return plan.kind.size > 1 and not is_refused and marks.LAUNCHES_RANKS not in item.stash

@@ -174,7 +174,7 @@ class Host:
 
     def _start_rank(self, order: m.StartRanks, spec: RankSpec, store: int, port: int) -> None:
         variables = {lifetime.OWNER_VARIABLE: self._owner, lifetime.WORLD_VARIABLE: str(order.pool)}
-        if not (spec.is_worker or spec.is_trial):
+        if spec.has_place:
             variables |= {
                 "MASTER_ADDR": order.address,
                 "MASTER_PORT": str(spec.master_port or port),

@@ -1,11 +1,9 @@
-"""A new interpreter: it collects the tests again, or for a worker loads only their libraries."""
+"""A rank that is a new interpreter: it collects the tests again, and may leave a fork server."""
 
 from __future__ import annotations
 
-import contextlib
 import functools
 import gc
-import importlib
 import io
 import os
 import random
@@ -20,20 +18,22 @@ import pytest
 
 from pytest_distparallel.compat import private_pytest
 from pytest_distparallel.integrations import coverage
-from pytest_distparallel.launch import given_plugins, rank_variables, recipe, resources
+from pytest_distparallel.launch import given_plugins, recipe, resources
 from pytest_distparallel.launch.collection_watch import CollectionWatch
 from pytest_distparallel.launch.forkserver import leave_server
 from pytest_distparallel.launch.parameter_order import ControllersOrder, OrderAnnouncer, checksums
 from pytest_distparallel.protocol.codec import decode
 from pytest_distparallel.protocol.messages import Loaded, StartFailed
-from pytest_distparallel.protocol.specs import RankSpec, SpawnRecipe
+from pytest_distparallel.protocol.specs import RankSpec, SpawnRecipe, WorkerRecipe
 from pytest_distparallel.rank import SPAWNED_PLUGIN_NAME, variation
 from pytest_distparallel.rank.errors import start_failure
 from pytest_distparallel.rank.link import Descriptors, Link
 from pytest_distparallel.rank.shutdown import Shutdown
 
 
-def main(numbers: tuple[int, ...], host: int, server: int) -> None:
+def main(
+    numbers: tuple[int, ...], host: int, server: int, kind: type[Collector] | None = None
+) -> None:
     """With the socket `server`, it leaves a fork server behind if it can."""
     descriptors = Descriptors(*numbers)
     orders = os.pread(descriptors.dump, os.fstat(descriptors.dump).st_size, 0)
@@ -47,20 +47,22 @@ def main(numbers: tuple[int, ...], host: int, server: int) -> None:
         os.environ.update({k: v for k, v in recipe.environment.items() if k == "PYTHONHASHSEED"})
     given_plugins.LIKE_PYTEST.set(sys, "argv", list(recipe.argv))
     try:
-        status = _Collector(recipe, spec, link, host, server).run_pytest()
+        status = (kind or Collector)(recipe, spec, link, host, server).run_pytest()
         link.send(StartFailed(f"pytest ended with status {int(status)} before running a test"))
     except Exception as error:
         link.send(start_failure(error))
 
 
-class _Collector:
+class Collector:
+    """A pytest plugin."""
+
     __name__ = SPAWNED_PLUGIN_NAME
 
     def __init__(
         self, recipe: SpawnRecipe, spec: RankSpec, link: Link, host: int, server: int
     ) -> None:
         self._recipe, self._spec, self._link, self._host = recipe, spec, link, host
-        self._orders = recipe.workers if spec.is_worker else recipe
+        self._orders: SpawnRecipe | WorkerRecipe = recipe
         self._connection = None if server < 0 else socket.socket(fileno=server)
         if self._connection:
             self._connection.set_inheritable(False)
@@ -95,8 +97,6 @@ class _Collector:
 
     def run_pytest(self) -> int:
         """Returns only if something has gone wrong."""
-        if self._spec.is_worker:
-            self._put_variables_back = rank_variables.shut_out_plugins()
         plugins = [self, *map(given_plugins.load, self._orders.plugins)]
         return pytest.main(list(self._orders.arguments), plugins=plugins)
 
@@ -116,16 +116,8 @@ class _Collector:
 
     @pytest.hookimpl(tryfirst=True)
     def pytest_collection(self, session: pytest.Session) -> bool | None:
-        if not self._spec.is_worker:
-            session.config.pluginmanager.register(ControllersOrder(self._recipe.parameters))
-            return None
-        self._put_variables_back()
-        for library in self._recipe.workers.libraries if self._connection else ():
-            # The worker that needs it reports any error.
-            with warnings.catch_warnings(), contextlib.suppress(Exception, SystemExit):
-                warnings.simplefilter("ignore")
-                importlib.import_module(library)
-        return True
+        session.config.pluginmanager.register(ControllersOrder(self._recipe.parameters))
+        return None
 
     def pytest_ignore_collect(self, collection_path: Path) -> bool | None:
         return None if collection_path in self._wanted else True

@@ -23,6 +23,8 @@ from pytest_distparallel.protocol.codec import encode
 from pytest_distparallel.protocol.specs import RankSpec, SpawnRecipe
 from pytest_distparallel.rank.link import Descriptors
 
+_COLLECTING = "pytest_distparallel.launch.new_interpreter"
+
 _KILL_PATIENCE = 10.0
 
 
@@ -133,7 +135,7 @@ def spawn_rank(recipe: SpawnRecipe, spec: RankSpec, theirs: Descriptors, server:
         variables["PYTHONHASHSEED"] = str(spec.hash_seed)
     if spec.method == "forkserver":
         variables = FORK_SAFE_VARIABLES | variables
-    module = "pytest_distparallel.launch.new_interpreter"
+    module = recipe.workers.module if spec.is_worker and recipe.workers else _COLLECTING
     rank = subprocess.Popen(
         python_command(module, recipe.import_path, descriptors, os.getpid(), server),
         cwd=recipe.directory,

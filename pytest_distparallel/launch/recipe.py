@@ -16,10 +16,8 @@ import pytest
 
 from pytest_distparallel.compat import private_pytest
 from pytest_distparallel.launch import given_plugins, rank_variables
-from pytest_distparallel.launch.collection_watch import CollectionWatch
 from pytest_distparallel.protocol import keys
-from pytest_distparallel.protocol.specs import PluginAddress, SpawnRecipe, WorkerRecipe
-from pytest_distparallel.rank import user_code
+from pytest_distparallel.protocol.specs import SpawnRecipe, WorkerRecipe
 
 # What a spawned rank must not do a second time, by the name of the option that asks for it.
 _NEUTRAL_OPTIONS: dict[str, object] = {
@@ -39,19 +37,13 @@ _NEUTRAL_OPTIONS: dict[str, object] = {
     "tx": [],
     "xmlpath": None,
 }
-# Those of pytest's options that shape what a worker reports.
-_WORKERS_OPTIONS = (
-    *("code_highlight", "color", "fulltrace", "showlocals", "tbstyle", "verbose"),
-    *("usepdb", "usepdb_cls"),
-)
 
 
 def write_recipe(
     session: pytest.Session,
     distributed: Sequence[pytest.Item],
-    watch: CollectionWatch,
     *,
-    device: str | None,
+    workers: WorkerRecipe | None,
     insists: bool,
     on_cpu: bool,
 ) -> SpawnRecipe:
@@ -84,34 +76,8 @@ def write_recipe(
         refusal=refusal,
         insists=insists,
         on_cpu=on_cpu,
-        workers=_for_workers(config, watch, device),
+        workers=workers,
     )
-
-
-def _for_workers(config: pytest.Config, watch: CollectionWatch, device: str | None) -> WorkerRecipe:
-    """Another harness's worker has no conftest.py and no plugin, unless one prepares its device."""
-    hooks = config.hook
-    preparing = [hooks.pytest_distparallel_load_device, hooks.pytest_distparallel_rank_setup]
-    preparing.append(hooks.pytest_distparallel_blocked_threads)
-    plugins = {each.plugin: None for hook in preparing for each in hook.get_hookimpls()}
-    addresses = filter(None, map(given_plugins.address_of, plugins))
-    foreign: list[PluginAddress] = [
-        each for each in addresses if not each.module.startswith("pytest_distparallel.")
-    ]
-    arguments = ["-c", os.devnull, "--noconftest", "--capture=no", "-p", "no:cacheprovider"]
-    arguments += ["-p", "pytest_distparallel.plugin", f"--rootdir={config.rootpath}"]
-    arguments += ["-o", f"python_files={' '.join(config.getini('python_files'))}"]
-    arguments += [f"--assert={config.getoption('assertmode', 'plain')}"]
-    arguments += [f"--dist-device={device}"] * bool(device)
-    files = {name: user_code.file_of(module) for name, module in list(sys.modules.items())}
-    libraries = [
-        name
-        for name, file in files.items()
-        if file and user_code.is_librarys(file) and name not in watch.earlier_modules
-        if name.partition(".")[0] not in sys.stdlib_module_names and "pytest" not in name
-    ]
-    options = {name: config.getoption(name) for name in _WORKERS_OPTIONS if name in config.option}
-    return WorkerRecipe(arguments, foreign, options, libraries)
 
 
 def warning_filters() -> list[tuple[Any, ...]]:

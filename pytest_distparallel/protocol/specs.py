@@ -46,6 +46,8 @@ class Hazards(Message):
 class WorkerRecipe(Message):
     """How a fresh interpreter loads the suite's libraries, and none of the suite."""
 
+    # Its `main` does that.
+    module: str
     arguments: Sequence[str]
     plugins: Sequence[PluginAddress]
     options: Mapping[str, Any]
@@ -74,7 +76,7 @@ class SpawnRecipe(Message):
     # Whether the user has named the start method.
     insists: bool
     on_cpu: bool
-    workers: WorkerRecipe
+    workers: WorkerRecipe | None
     parameters: Mapping[str, Family] = field(default_factory=dict)
 
 
@@ -123,3 +125,8 @@ class RankSpec(Message):
     master_port: int | None = None
     address: str = ""
     store_port: int = 0
+
+    @property
+    def has_place(self) -> bool:
+        """Whether it is told its place in a world, as torchrun's processes are."""
+        return not (self.is_worker or self.is_trial)

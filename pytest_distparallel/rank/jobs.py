@@ -2,17 +2,32 @@
 
 from __future__ import annotations
 
-import functools
-import os
 import pickle
-import resource
-from collections.abc import Callable, Mapping, Sequence
-from dataclasses import dataclass, field
+import unittest
+from collections.abc import Callable
+from dataclasses import dataclass
 from pathlib import Path
-from typing import Any
 
+import pytest
+
+from pytest_distparallel.protocol.messages import RunTest
 from pytest_distparallel.rank.shutdown import Shutdown
 from pytest_distparallel.world import World
+
+
+def stand_in_for(session: pytest.Session, order: RunTest) -> pytest.Item:
+    """A worker has collected nothing, and pytest makes a report only for a test."""
+    name = order.test.rpartition("::")[2]
+    return pytest.Function.from_parent(session, name=name, callobj=do_job)
+
+
+def do_job(job: Work, worker: Worker) -> None:
+    __tracebackhide__ = True
+    try:
+        job(worker)
+    except unittest.SkipTest as skip:
+        pytest.skip(str(skip))
+
 
 _FILE = "job.pickle"
 
@@ -25,44 +40,13 @@ class Worker:
     # All ranks share it.
     folder: Path
     shutdown: Shutdown
+    # Whether this is the rank's first job.
+    is_new: bool
+    # Seeds the generators, with a seed that is not the user's.
+    seed: Callable[[int], None]
 
 
 Work = Callable[[Worker], None]
-
-
-def _umask() -> int:
-    os.umask(mask := os.umask(0o077))
-    return mask
-
-
-def _limits() -> dict[int, tuple[int, int]]:
-    kinds = (kind for name, kind in vars(resource).items() if name.startswith("RLIMIT_"))
-    return {kind: resource.getrlimit(kind) for kind in kinds}
-
-
-@dataclass(frozen=True)
-class Job:
-    """Those harnesses pickle their arguments too. It goes by file, so messages stay JSON."""
-
-    work: Work
-    # What a new child of the pytest process would inherit. None stands for a removed variable.
-    variables: Mapping[str, str | None]
-    directory: str
-    import_path: Sequence[str]
-    # Of rank 0's random generators. The other ranks count on from it.
-    seed: int
-    umask: int = field(default_factory=_umask)
-    limits: Mapping[int, tuple[int, int]] = field(default_factory=_limits)
-
-    def __getstate__(self) -> dict[str, Any]:
-        # Unpickling the work imports its modules, which must wait for the worker's variables.
-        return vars(self) | {"work": functools.partial(_unpickle_and_do, pickle.dumps(self.work))}
-
-
-def _unpickle_and_do(pickled: bytes, worker: Worker) -> None:
-    __tracebackhide__ = True
-    work: Work = pickle.loads(pickled)
-    work(worker)
 
 
 def leave_job(pickled: bytes, folder: Path) -> None:
@@ -70,6 +54,6 @@ def leave_job(pickled: bytes, folder: Path) -> None:
     (folder / _FILE).write_bytes(pickled)
 
 
-def take_job(folder: Path) -> Job:
-    job: Job = pickle.loads((folder / _FILE).read_bytes())
+def take_job(folder: Path) -> Work:
+    job: Work = pickle.loads((folder / _FILE).read_bytes())
     return job

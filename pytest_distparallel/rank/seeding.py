@@ -31,14 +31,15 @@ class Seeding:
             randomly.leave_seeds_alone(config)
         value = variation.random_seed(spec.variation, spec.rank)
         ours = seeds.seed_the_rest(value, seeded, device)
-        self.watch_draws_from(value)
+        self._watch = seeds.DrawWatch(value, device)
 
         def seed_for(fixture: object) -> int:
             return variation.random_seed((spec.variation, fixture), spec.rank)
 
         self.streams = RandomStreams(device, ours, seed_for) if spec.reset_between_tests else None
 
-    def watch_draws_from(self, seed: int) -> None:
+    def seed_anew(self, seed: int) -> None:
+        seeds.seed(seed)
         self._watch = seeds.DrawWatch(seed, self._device)
 
     def unseeded(self, may_ask_device: bool) -> list[str]:

@@ -10,7 +10,6 @@ from typing import Any, NoReturn, TypeVar
 
 import pytest
 
-from pytest_distparallel.adopt.job import become_new_child, do_job, stand_in_for
 from pytest_distparallel.comms import recorder
 from pytest_distparallel.comms.callers import Callers
 from pytest_distparallel.comms.describe import describe_group
@@ -36,7 +35,7 @@ from pytest_distparallel.protocol.specs import RankSpec
 from pytest_distparallel.rank import PLUGIN_NAME, join, master_port, terminal
 from pytest_distparallel.rank.errors import assertion_behind, format_error, start_failure
 from pytest_distparallel.rank.interrupts import Interruptible, Teardowns, skipped_by, tearing_down
-from pytest_distparallel.rank.jobs import Worker, take_job
+from pytest_distparallel.rank.jobs import Worker, do_job, stand_in_for, take_job
 from pytest_distparallel.rank.may_die import ExitForReal, leave_broken_groups
 from pytest_distparallel.rank.report import Reporter, SessionState, leave_reporting_to_controller
 from pytest_distparallel.rank.reset import Reset
@@ -312,11 +311,8 @@ class Rank:
         def work() -> None:
             __tracebackhide__ = True
             folder = self.folders.of_the_test
-            job = take_job(folder)
-            if not self._has_done_job:
-                become_new_child(job, self.world.rank)
-                self._seeding.watch_draws_from(job.seed + self.world.rank)
-            do_job(job, Worker(self.world, folder, self._shutdown))
+            is_new, seed = not self._has_done_job, self._seeding.seed_anew
+            do_job(take_job(folder), Worker(self.world, folder, self._shutdown, is_new, seed))
             self._tracker.drain_device()
 
         self._responder.phase = "call"

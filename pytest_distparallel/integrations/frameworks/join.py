@@ -17,7 +17,7 @@ def _watch() -> None:
 
 def bring_into_world(spec: RankSpec) -> Frameworks:
     """Not for another harness's worker, nor for a template that has no place."""
-    if spec.is_worker or spec.is_trial:
+    if not spec.has_place:
         return Frameworks()
     OBSERVER.take_place(spec)
     _watch()
