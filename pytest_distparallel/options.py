@@ -1,13 +1,12 @@
-"""Options, ini keys and the `world` marker, as validated values."""
+"""The --dist-* options, their ini keys and the `world` marker, as validated values."""
 
 from __future__ import annotations
 
 import math
 import os
-from collections.abc import Callable, Collection
-from dataclasses import dataclass, replace
-from pathlib import Path
-from typing import Any, TypeVar
+from collections.abc import Callable, Collection, Sequence
+from dataclasses import MISSING, dataclass, field, fields, replace
+from typing import Any
 
 import pytest
 
@@ -17,194 +16,6 @@ MAX_WORLD_SIZE = 256
 MAX_VARIATIONS = 1000
 DEFAULT_TIMEOUT = 300.0
 CHECK_LEVELS = ("default", "all", "off")
-MARKER_SIGNATURE = (
-    "world(*sizes, min_size=1, init_process_group=True, isolate=False, timeout=None, checks=None, "
-    "may_die=(), allow=())"
-)
-
-T = TypeVar("T")
-
-_VALUES = {
-    "world-size": (
-        "N",
-        "the default number of ranks, and a cap: tests that need more are skipped "
-        "(default auto: every accelerator, or 4 with no cap on CPU)",
-    ),
-    "device": ("TYPE", "cpu, cuda, xpu, sim (simulated) or a registered type (default auto)"),
-    "backend": ("NAME", "the process group backend (default auto: torch's for the device)"),
-    "timeout": ("SECONDS", f"the deadline of each test (default {DEFAULT_TIMEOUT:g})"),
-    "stall": ("SECONDS", "how long a provable deadlock stands before it fails, or off (default 1)"),
-    "start-method": ("METHOD", "fork, forkserver or spawn (default auto)"),
-    "checks": (
-        "LEVEL",
-        "default: deadlocks, disagreements and races; all: also what is right here and wrong on a "
-        "cluster; off: stock torch (a simulated device defaults to all)",
-    ),
-    "vary": ("N", "run each test N times, on ranks that differ in seeds, hash order and timing"),
-    "seed": ("S", "the seed of the first variation, as a failure prints it (default 0)"),
-    "trace": ("FOLDER", "write a Chrome trace of each test's calls and waits"),
-    "report": ("FILE", "write the run as JSON"),
-}
-_FLAGS = {
-    "strict": "fail on a fall-back to CPU, a skip for lack of ranks or a stale known failure",
-    "share-devices": "let ranks share accelerators, so that one GPU runs a world of several",
-    "isolate": "give every test ranks of its own",
-    "all": "run every test on the ranks, for a suite written for `torchrun -m pytest`",
-    "adopt": "run the workers of mp.spawn, and of PyTorch's and DeepSpeed's test classes, on ranks",
-}
-_LISTS = {
-    "allow": ("RULE", "turn off the rule whose name ends a finding (repeatable)"),
-    "idle-thread": (
-        "NAME",
-        "threads so named never end a rank's wait, and so prevent no proof of a deadlock "
-        "(* is any text; repeatable)",
-    ),
-    "bookkeeper": (
-        "PLUGIN",
-        "call this plugin's runtest hooks in the pytest process, not on the ranks (repeatable)",
-    ),
-    "import": ("MODULE", "import a module before ranks start (repeatable)"),
-    "known-failures": ("FILE", "expected failures and skips, in TOML (repeatable)"),
-}
-
-
-def _key(name: str) -> str:
-    return "dist_" + name.replace("-", "_")
-
-
-def add_options(parser: pytest.Parser) -> None:
-    group = parser.getgroup("distparallel", "distributed PyTorch tests")
-    for name, (metavar, help) in _VALUES.items():
-        group.addoption(f"--dist-{name}", metavar=metavar, help=help)
-        try:
-            parser.addini(_key(name), help, type=int | float | str, default="")
-        except (AssertionError, TypeError, ValueError):
-            # Before pytest 9.2 a key has one type, so a number in [tool.pytest] needs quotes.
-            parser.addini(_key(name), help)
-    for name, help in _FLAGS.items():
-        group.addoption(f"--dist-{name}", action="store_true", help=help)
-        parser.addini(_key(name), help, type="bool", default=False)
-    for name, (metavar, help) in _LISTS.items():
-        group.addoption(f"--dist-{name}", action="append", metavar=metavar, help=help)
-        parser.addini(_key(name), help, type="args")
-
-
-@dataclass(frozen=True)
-class Options:
-    """The run's options. None stands for `auto`, or for `off` in the case of `stall`."""
-
-    world_size: int | None = None
-    device: str | None = None
-    backend: str | None = None
-    timeout: float | None = None
-    stall: float | None = 1.0
-    start_method: str | None = None
-    strict: bool = False
-    share_devices: bool = False
-    isolate: bool = False
-    all_tests: bool = False
-    adopt: bool = False
-    imports: tuple[str, ...] = ()
-    known_failures: tuple[Path, ...] = ()
-    report: Path | None = None
-    checks: str | None = None
-    # How many variations of each test to run; with 0 it runs once, with no delays.
-    vary: int = 0
-    seed: int = 0
-    trace: Path | None = None
-    bookkeepers: tuple[str, ...] = ()
-    allow: frozenset[str] = frozenset()
-    idle_threads: tuple[str, ...] = ()
-
-    @classmethod
-    def read(cls, config: pytest.Config) -> Options:
-        source = _Source(config)
-        report = source.value("report", str, None)
-        trace = source.value("trace", _parse_folder, None)
-        checks = source.value("checks", _parse_level, None)
-        if trace and checks == "off":
-            raise pytest.UsageError(
-                "--dist-trace needs the ranks' calls, which --dist-checks=off leaves unseen"
-            )
-        seed = source.value("seed", _parse_seed, None)
-        return cls(
-            world_size=source.value("world-size", _parse_world_size, None),
-            device=source.value("device", _parse_name, None),
-            backend=source.value("backend", _parse_name, None),
-            timeout=source.value("timeout", _parse_seconds, None),
-            stall=source.value("stall", _parse_stall, 1.0),
-            start_method=source.value("start-method", _parse_start_method, None),
-            strict=source.raw("strict"),
-            share_devices=source.raw("share-devices"),
-            isolate=source.raw("isolate"),
-            all_tests=source.raw("all"),
-            adopt=source.raw("adopt"),
-            imports=tuple(source.raw("import")),
-            known_failures=tuple(
-                source.path("known-failures", text) for text in source.raw("known-failures")
-            ),
-            report=source.path("report", report) if report else None,
-            checks=checks,
-            vary=source.value("vary", _parse_variations, int(seed is not None)) or 0,
-            seed=seed or 0,
-            trace=source.path("trace", trace) if trace else None,
-            bookkeepers=tuple(source.raw("bookkeeper")),
-            allow=source.rules("allow"),
-            idle_threads=tuple(source.raw("idle-thread")),
-        )
-
-
-class _Source:
-    """Looks an option up on the command line, then in the ini file."""
-
-    def __init__(self, config: pytest.Config) -> None:
-        self._config = config
-
-    def _typed(self, name: str) -> Any:
-        # known_args_namespace is ready before conftest files load, which --dist-all needs.
-        value = getattr(self._config.known_args_namespace, _key(name), None)
-        if value is None or value is False:
-            value = getattr(self._config.option, _key(name), None)
-        return None if value is False else value
-
-    def raw(self, name: str) -> Any:
-        typed = self._typed(name)
-        return self._ini(name) if typed is None else typed
-
-    def _ini(self, name: str) -> Any:
-        try:
-            return self._config.getini(_key(name))
-        except (TypeError, ValueError, pytest.UsageError) as error:
-            raise pytest.UsageError(f"ini key {_key(name)}: {error}") from None
-
-    def value(self, name: str, parse: Callable[[str], T | None], default: T | None) -> T | None:
-        text, typed = str(self.raw(name)).strip(), self._typed(name) is not None
-        if not text and not typed:
-            return default
-        try:
-            return parse(text)
-        except ValueError as error:
-            source = f"--dist-{name}" if typed else f"ini key {_key(name)}"
-            raise pytest.UsageError(f"{source}={text}: {error}") from None
-
-    def rules(self, name: str) -> frozenset[str]:
-        """Those of the ini file and of the command line add up, as a marker's do."""
-        given = {f"--dist-{name}": self._typed(name), f"ini key {_key(name)}": self._ini(name)}
-        rules: frozenset[str] = frozenset()
-        for source, texts in given.items():
-            try:
-                rules |= parse_rules(text.strip(",") for text in texts or ())
-            except ValueError as error:
-                raise pytest.UsageError(f"{source}: {error}") from None
-        return rules
-
-    def path(self, name: str, text: str) -> Path:
-        config = self._config
-        from_ini = self._typed(name) is None and config.inipath is not None
-        base = (
-            config.inipath.parent if from_ini and config.inipath else config.invocation_params.dir
-        )
-        return base / os.path.expanduser(text)
 
 
 def _parse_world_size(text: str) -> int | None:
@@ -233,9 +44,9 @@ def _parse_level(text: str) -> str:
     return text.lower()
 
 
-def _parse_variations(text: str) -> int | None:
+def _parse_variations(text: str) -> int:
     if text.lower() == "off":
-        return None
+        return 0
     if not text.isdecimal() or not 1 <= int(text) <= MAX_VARIATIONS:
         raise ValueError(f"not a number of runs; give one from 1 to {MAX_VARIATIONS}, or off")
     return int(text)
@@ -267,6 +78,251 @@ def _parse_start_method(text: str) -> str | None:
     if text.lower() not in ("auto", "fork", "forkserver", "spawn"):
         raise ValueError("not a start method; give fork, forkserver, spawn or auto")
     return _parse_name(text)
+
+
+@dataclass(frozen=True)
+class _Option:
+    """--dist-NAME on the command line, which wins over dist_NAME in the ini file."""
+
+    name: str
+    help: str
+    # None for a flag.
+    metavar: str | None = None
+    parse: Callable[[str], object] = str
+    is_list: bool = False
+    is_path: bool = False
+
+    @property
+    def key(self) -> str:
+        return "dist_" + self.name.replace("-", "_")
+
+    def add_to(self, parser: pytest.Parser) -> None:
+        group = parser.getgroup("distparallel", "distributed PyTorch tests")
+        flag = f"--dist-{self.name}"
+        if self.metavar is None:
+            group.addoption(flag, action="store_true", help=self.help)
+            parser.addini(self.key, self.help, type="bool", default=False)
+        elif self.is_list:
+            group.addoption(flag, action="append", metavar=self.metavar, help=self.help)
+            parser.addini(self.key, self.help, type="args")
+        else:
+            group.addoption(flag, metavar=self.metavar, help=self.help)
+            try:
+                parser.addini(self.key, self.help, type=int | float | str, default="")
+            except (AssertionError, TypeError, ValueError):
+                # Before pytest 9.2 a key has one type, so a number in [tool.pytest] needs quotes.
+                parser.addini(self.key, self.help)
+
+    def read(self, config: pytest.Config) -> object:
+        """`MISSING` for a value that is given nowhere."""
+        typed = self.typed(config)
+        given = self.in_ini(config) if typed is None else typed
+        if self.metavar is None:
+            return given
+        ini_file = config.inipath if typed is None else None
+        base = ini_file.parent if ini_file else config.invocation_params.dir
+
+        def located(value: Any) -> object:
+            return (
+                str(base / os.path.expanduser(value))
+                if self.is_path and (value or self.is_list)
+                else value
+            )
+
+        if self.is_list:
+            return tuple(map(located, given))
+        if not (text := str(given).strip()) and typed is None:
+            return MISSING
+        try:
+            return located(self.parse(text))
+        except ValueError as error:
+            source = f"ini key {self.key}" if typed is None else f"--dist-{self.name}"
+            raise pytest.UsageError(f"{source}={text}: {error}") from None
+
+    def typed(self, config: pytest.Config) -> Any:
+        # known_args_namespace is ready before conftest files load, which --dist-all needs.
+        value = getattr(config.known_args_namespace, self.key, None)
+        if value is None or value is False:
+            value = getattr(config.option, self.key, None)
+        return None if value is False else value
+
+    def in_ini(self, config: pytest.Config) -> Any:
+        try:
+            return config.getini(self.key)
+        except (TypeError, ValueError, pytest.UsageError) as error:
+            raise pytest.UsageError(f"ini key {self.key}: {error}") from None
+
+
+class _Rules(_Option):
+    def read(self, config: pytest.Config) -> object:
+        """Those of the ini file and of the command line add up, as a marker's do."""
+        given = {
+            f"--dist-{self.name}": self.typed(config),
+            f"ini key {self.key}": self.in_ini(config),
+        }
+        rules: set[str] = set()
+        for source, texts in given.items():
+            try:
+                rules |= parse_rules(text.strip(",") for text in texts or ())
+            except ValueError as error:
+                raise pytest.UsageError(f"{source}: {error}") from None
+        return tuple(sorted(rules))
+
+
+def _value(
+    name: str,
+    metavar: str,
+    parse: Callable[[str], object],
+    help: str,
+    default: object = None,
+    is_path: bool = False,
+) -> Any:
+    return field(
+        default=default, metadata={_Option: _Option(name, help, metavar, parse, is_path=is_path)}
+    )
+
+
+def _flag(name: str, help: str) -> Any:
+    return field(default=False, metadata={_Option: _Option(name, help)})
+
+
+def _list(
+    name: str, metavar: str, help: str, kind: type[_Option] = _Option, is_path: bool = False
+) -> Any:
+    return field(
+        default=(), metadata={_Option: kind(name, help, metavar, is_list=True, is_path=is_path)}
+    )
+
+
+@dataclass(frozen=True)
+class Options:
+    """One field makes an option and its ini key. Every rank gets them all, as JSON.
+
+    None stands for `auto`, or for `off` in the case of `stall`.
+    """
+
+    world_size: int | None = _value(
+        "world-size",
+        "N",
+        _parse_world_size,
+        "the default number of ranks, and a cap: tests that need more are skipped "
+        "(default auto: every accelerator, or 4 with no cap on CPU)",
+    )
+    device: str | None = _value(
+        "device",
+        "TYPE",
+        _parse_name,
+        "cpu, cuda, xpu, sim (simulated) or a registered type (default auto)",
+    )
+    backend: str | None = _value(
+        "backend",
+        "NAME",
+        _parse_name,
+        "the process group backend (default auto: torch's for the device)",
+    )
+    timeout: float | None = _value(
+        "timeout",
+        "SECONDS",
+        _parse_seconds,
+        f"the deadline of each test (default {DEFAULT_TIMEOUT:g})",
+    )
+    stall: float | None = _value(
+        "stall",
+        "SECONDS",
+        _parse_stall,
+        "how long a provable deadlock stands before it fails, or off (default 1)",
+        default=1.0,
+    )
+    start_method: str | None = _value(
+        "start-method", "METHOD", _parse_start_method, "fork, forkserver or spawn (default auto)"
+    )
+    checks: str | None = _value(
+        "checks",
+        "LEVEL",
+        _parse_level,
+        "default: deadlocks, disagreements and races; all: also what is right here and wrong on a "
+        "cluster; off: stock torch (a simulated device defaults to all)",
+    )
+    # With 0 each test runs once, with no delays.
+    vary: int = _value(
+        "vary",
+        "N",
+        _parse_variations,
+        "run each test N times, on ranks that differ in seeds, hash order and timing",
+        default=0,
+    )
+    seed: int = _value(
+        "seed",
+        "S",
+        _parse_seed,
+        "the seed of the first variation, as a failure prints it (default 0)",
+        default=0,
+    )
+    trace: str | None = _value(
+        "trace",
+        "FOLDER",
+        _parse_folder,
+        "write a Chrome trace of each test's calls and waits",
+        is_path=True,
+    )
+    report: str | None = _value("report", "FILE", str, "write the run as JSON", is_path=True)
+    strict: bool = _flag(
+        "strict", "fail on a fall-back to CPU, a skip for lack of ranks or a stale known failure"
+    )
+    share_devices: bool = _flag(
+        "share-devices", "let ranks share accelerators, so that one GPU runs a world of several"
+    )
+    isolate: bool = _flag("isolate", "give every test ranks of its own")
+    all_tests: bool = _flag(
+        "all", "run every test on the ranks, for a suite written for `torchrun -m pytest`"
+    )
+    adopt: bool = _flag(
+        "adopt",
+        "run the workers of mp.spawn, and of PyTorch's and DeepSpeed's test classes, on ranks",
+    )
+    allow: Sequence[str] = _list(
+        "allow", "RULE", "turn off the rule whose name ends a finding (repeatable)", _Rules
+    )
+    idle_threads: Sequence[str] = _list(
+        "idle-thread",
+        "NAME",
+        "threads so named never end a rank's wait, and so prevent no proof of a deadlock "
+        "(* is any text; repeatable)",
+    )
+    bookkeepers: Sequence[str] = _list(
+        "bookkeeper",
+        "PLUGIN",
+        "call this plugin's runtest hooks in the pytest process, not on the ranks (repeatable)",
+    )
+    imports: Sequence[str] = _list(
+        "import", "MODULE", "import a module before ranks start (repeatable)"
+    )
+    known_failures: Sequence[str] = _list(
+        "known-failures", "FILE", "expected failures and skips, in TOML (repeatable)", is_path=True
+    )
+
+    @classmethod
+    def read(cls, config: pytest.Config) -> Options:
+        values = {each.name: each.metadata[_Option].read(config) for each in fields(cls)}
+        given = {name: value for name, value in values.items() if value is not MISSING}
+        if given.get("trace") and given.get("checks") == "off":
+            raise pytest.UsageError(
+                "--dist-trace needs the ranks' calls, which --dist-checks=off leaves unseen"
+            )
+        if "seed" in given:
+            given.setdefault("vary", 1)
+        return cls(**given)
+
+
+def add_options(parser: pytest.Parser) -> None:
+    for each in fields(Options):
+        each.metadata[_Option].add_to(parser)
+
+
+MARKER_SIGNATURE = (
+    "world(*sizes, min_size=1, init_process_group=True, isolate=False, timeout=None, checks=None, "
+    "may_die=(), allow=())"
+)
 
 
 class MarkerError(ValueError):

@@ -50,7 +50,7 @@ def test_the_command_line_wins_over_the_ini_file(pytester):
         stall=None,
         strict=True,
         imports=("first", "second"),
-        report=pytester.path / "out/report.json",
+        report=str(pytester.path / "out/report.json"),
     )
 
 

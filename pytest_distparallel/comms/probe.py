@@ -19,6 +19,7 @@ from pytest_distparallel.comms.recovery import break_off_waits
 from pytest_distparallel.comms.threads import Place
 from pytest_distparallel.compat import private_python, private_torch
 from pytest_distparallel.compat.originals import os, signal, threading
+from pytest_distparallel.options import Options
 from pytest_distparallel.protocol import lanes
 from pytest_distparallel.protocol.calls import CALLBACK
 from pytest_distparallel.protocol.channel import Channel
@@ -49,13 +50,14 @@ class Responder:
         callers: Callers,
         teardowns: Teardowns,
         spec: RankSpec,
+        options: Options,
     ) -> None:
         self._teardowns, self._callers, self._is_blind = teardowns, callers, spec.checks == "off"
         self._probes, self._send = probes, send
         self._ledger, self._asynchronous = ledger, spec.asynchronous
         self._main, self._descendants = threading.get_ident(), LoadMeter()
         self._device: tuple[pytest.Config, World] | None = None
-        self._idle_names = [name.replace("[", "[[]") for name in spec.idle_threads]
+        self._idle_names = [name.replace("[", "[[]") for name in options.idle_threads]
         self._synchronizing: Mapping[CodeType, bool] = {}
         self.meshes = Meshes()
         self.phase = "start-up"

@@ -9,7 +9,7 @@ import signal
 import subprocess
 import sys
 import tempfile
-from collections.abc import Set
+from collections.abc import Sequence, Set
 from dataclasses import asdict, replace
 from typing import Any
 
@@ -175,7 +175,7 @@ def _survey_elsewhere(options: Options, may_fork: bool) -> Survey | str:
     return Survey(accelerator=accelerator and Device(**accelerator), **fields)
 
 
-def main(named: str | None, backend: str | None, imports: tuple[str, ...], descriptor: int) -> int:
+def main(named: str | None, backend: str | None, imports: Sequence[str], descriptor: int) -> int:
     """The throwaway process."""
     signal.signal(signal.SIGALRM, signal.SIG_DFL)
     signal.alarm(_SURVEY_PATIENCE)

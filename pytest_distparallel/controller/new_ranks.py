@@ -130,8 +130,7 @@ class Placement:
         self._config, self._selection, self._basetemp = config, selection, basetemp
         self._imports = (*selection.rank_imports, *options.imports)
         self._coverage = coverage.current_settings()
-        self._is_traced = options.trace is not None
-        self._bookkeepers, self._idle_threads = options.bookkeepers, options.idle_threads
+        self._options = options
         self._seed = secrets.randbits(32)
 
     def specs(
@@ -207,9 +206,7 @@ class Placement:
             checks=kind.checks,
             follows_rewrite=selection.follows_rewrite(os.environ),
             variation=kind.variation,
-            is_traced=self._is_traced,
             may_die=sorted(kind.may_die),
             logs=private_logs.logs_in_use(self._config),
-            bookkeepers=self._bookkeepers,
-            idle_threads=self._idle_threads,
+            options=vars(self._options),
         )

@@ -57,7 +57,7 @@ def plan_for(demand: Demand | None, selection: Selection, options: Options) -> P
     checks = check_level(demand.checks if demand else None, selection, options)
     if demand is None:
         kind = Kind(selection.world_size, False, False, checks=checks)
-        return Plan(kind, options.isolate, allow=options.allow)
+        return Plan(kind, options.isolate, allow=frozenset(options.allow))
     size = demand.sizes[0] if demand.sizes else max(selection.world_size, demand.min_size)
     kind = Kind(size, demand.init_process_group, checks=checks, may_die=frozenset(demand.may_die))
     if selection.cap is not None and size > selection.cap:
@@ -79,4 +79,4 @@ def plan_for(demand: Demand | None, selection: Selection, options: Options) -> P
             f"give the world marker min_size={last + 1}",
         )
     isolate = any((options.isolate, demand.isolate, not demand.init_process_group, kind.may_die))
-    return Plan(kind, isolate, demand.timeout, allow=options.allow.union(demand.allow))
+    return Plan(kind, isolate, demand.timeout, allow=frozenset((*options.allow, *demand.allow)))

@@ -41,10 +41,7 @@ def main(
     recipe, spec = map(decode, orders.splitlines())
     assert isinstance(recipe, SpawnRecipe) and isinstance(spec, RankSpec)
     link = Link(spec, descriptors, host)
-    if spec.variation is None:
-        # The rank's own children choose theirs by chance, as under torchrun.
-        os.environ.pop("PYTHONHASHSEED", None)
-        os.environ.update({k: v for k, v in recipe.environment.items() if k == "PYTHONHASHSEED"})
+    variation.set_hash_order_of_children(spec, recipe.environment)
     given_plugins.LIKE_PYTEST.set(sys, "argv", list(recipe.argv))
     try:
         status = (kind or Collector)(recipe, spec, link, host, server).run_pytest()
@@ -83,9 +80,7 @@ class Collector:
             # A conftest.py may make the default group as it loads.
             master_port.provide(spec, link.descriptors.store)
             bring_into_world(spec)
-        # Under --dist-vary, parameters that are drawn at random are the same on every rank.
-        seed = variation.import_seed(spec.rank if spec.variation is None else 0)
-        seeds.seed(seed, seeds.ON_THE_CPU)
+        seeds.seed(variation.import_seed(spec), seeds.ON_THE_CPU)
         self._origin = seeds.Origin.now()
         with self.watch.ignoring():
             self._save_coverage = coverage.start(spec.coverage)

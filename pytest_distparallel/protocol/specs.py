@@ -114,13 +114,11 @@ class RankSpec(Message):
     variation: int | None = None
     # Whether the rules follow torch's newer NCCL backend.
     follows_rewrite: bool = False
-    is_traced: bool = False
     may_die: Sequence[int] = ()
     # Those of pytest's logs that the controller shows or writes.
     logs: Sequence[str] = ()
-    bookkeepers: Sequence[str] = ()
-    # Patterns for the names of threads that end no wait.
-    idle_threads: Sequence[str] = ()
+    # The fields of the run's `Options`.
+    options: Mapping[str, Any] = field(default_factory=dict)
     # If this is not the store's port, which the host fills in with its address.
     master_port: int | None = None
     address: str = ""

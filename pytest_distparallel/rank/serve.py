@@ -28,6 +28,7 @@ from pytest_distparallel.integrations import benchmark, expecttest, hypothesis, 
 from pytest_distparallel.integrations.bookkeepers import leave_books_to_controller
 from pytest_distparallel.integrations.frameworks.join import bring_into_world
 from pytest_distparallel.integrations.timeout import TimeLimits
+from pytest_distparallel.options import Options
 from pytest_distparallel.protocol import messages as m
 from pytest_distparallel.protocol.calls import Race
 from pytest_distparallel.protocol.keys import key_of
@@ -89,15 +90,17 @@ class Rank:
         link = self._link = shutdown.link
         self._session, self._tests, self._shutdown = session, tests, shutdown
         self._save_coverage = save_coverage
-        teardowns = Teardowns(link)
+        options, teardowns = Options(**spec.options), Teardowns(link)
         journal, callers = Journal(link.descriptors.journal, link.send), Callers()
-        self._ledger = Ledger(journal, link.send if spec.is_traced else None)
-        self._responder = Responder(link.probes, link.send, self._ledger, callers, teardowns, spec)
+        self._ledger = Ledger(journal, link.send if options.trace else None)
+        self._responder = Responder(
+            link.probes, link.send, self._ledger, callers, teardowns, spec, options
+        )
         config = session.config
-        self._finishing = session_end.finishing_on_ranks(config, spec.bookkeepers)
+        self._finishing = session_end.finishing_on_ranks(config, options.bookkeepers)
         self._session_state = SessionState(session, link)
         leave_reporting_to_controller(config, Path(spec.basetemp))
-        leave_books_to_controller(config, spec.bookkeepers)
+        leave_books_to_controller(config, options.bookkeepers)
         self._logs = terminal.forward(config, link, spec.logs, lambda: self._responder.phase)
         welcome_debuggers(link)
         self._frameworks = bring_into_world(spec)
@@ -111,7 +114,7 @@ class Rank:
         # A device that is at work could keep the probe waiting.
         self._responder.unseeded = lambda: seeding.unseeded(self._responder.phase == FINISHED)
         join.join(config, spec, self.world, link.descriptors.store)
-        self._tracker = _tracker(self._ledger, callers, self.world, spec, link.send)
+        self._tracker = _tracker(self._ledger, callers, self.world, spec, options, link.send)
         if spec.checks != "off":
             self._responder.learn_device_waits(self.world)
             self._responder.meshes.install()
@@ -401,7 +404,12 @@ class Rank:
 
 
 def _tracker(
-    ledger: Ledger, callers: Callers, world: World, spec: RankSpec, send: Callable[[Race], None]
+    ledger: Ledger,
+    callers: Callers,
+    world: World,
+    spec: RankSpec,
+    options: Options,
+    send: Callable[[Race], None],
 ) -> Tracker:
     """With the listeners that this run needs."""
     races, is_strict = RaceReports(send), spec.checks == "all"
@@ -410,7 +418,7 @@ def _tracker(
         listeners.append(ThreadOrder(ledger, races.tell))
     if spec.variation is not None:
         listeners.append(Delays(spec.variation, spec.rank, spec.size))
-    if spec.is_traced:
+    if options.trace:
         listeners.append(ReducerWaits(ledger))
     return Tracker(ledger, callers, world, spec, PendingCalls(races.tell, is_strict), listeners)
 

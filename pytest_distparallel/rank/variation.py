@@ -5,10 +5,13 @@ All of it follows from a seed, and is the same on every machine.
 
 from __future__ import annotations
 
+import os
 import random
+from collections.abc import Mapping
 
 from pytest_distparallel.comms.events import Listener
 from pytest_distparallel.compat.originals import time
+from pytest_distparallel.protocol.specs import RankSpec
 
 # Each hash order needs an interpreter for every rank, so later variations use them again.
 HASH_ORDERS = 4
@@ -28,9 +31,19 @@ def hash_seed(seed: int, rank: int) -> int:
     return _generator("hash", run, index % HASH_ORDERS).getrandbits(31) + rank + 1
 
 
-def import_seed(rank: int) -> int:
-    """For what a module draws as it loads, which a test must not draw again."""
-    return random_seed("import", rank)
+def set_hash_order_of_children(spec: RankSpec, users_variables: Mapping[str, str]) -> None:
+    """In a new interpreter. Unless it is varied, they choose theirs by chance as under torchrun."""
+    if spec.variation is None:
+        os.environ.pop("PYTHONHASHSEED", None)
+        os.environ.update({k: v for k, v in users_variables.items() if k == "PYTHONHASHSEED"})
+
+
+def import_seed(spec: RankSpec) -> int:
+    """For what a module draws as it loads, which a test must not draw again.
+
+    In a variation, parameters that are drawn at random are the same on every rank.
+    """
+    return random_seed("import", spec.rank if spec.variation is None else 0)
 
 
 def random_seed(seed: object, rank: int) -> int:

@@ -22,14 +22,14 @@ _WORKER_OUTPUT = "distparallel_stale"
 
 def register(config: pytest.Config, options: Options, simulated: bool) -> None:
     config.pluginmanager.register(
-        KnownFailures(config, options.known_failures, options.strict),
+        KnownFailures(config, list(map(Path, options.known_failures)), options.strict),
         "distparallel-known-failures",
     )
-    if options.report is not None:
+    if options.report:
         from pytest_distparallel.results.report_writer import Recorder
 
         config.pluginmanager.register(
-            Recorder(config, options.report, simulated), "distparallel-report"
+            Recorder(config, Path(options.report), simulated), "distparallel-report"
         )
 
 
