@@ -26,6 +26,7 @@ from pytest_distparallel.adopt.collection import (
 from pytest_distparallel.compat import private_pytest
 from pytest_distparallel.compat.patches import Patch, Undo, Where
 from pytest_distparallel.launch import rank_variables
+from pytest_distparallel.rank import master_port
 from pytest_distparallel.world import World
 
 if TYPE_CHECKING:
@@ -226,11 +227,9 @@ def _set_up_rank(instance: Any, world: World) -> None:
     __tracebackhide__ = True
     import torch.distributed as dist
 
-    from pytest_distparallel.rank import master_port
-
     backend, init_distributed, set_dist_env = _set_up_of(instance)
     variables = rank_variables.for_rank(world.rank, world.size, world.rank, world.size, 0)
-    variables |= master_port.variables()
+    variables |= master_port.own_variables()
     os.environ.update(variables, LOCAL_SIZE=str(world.size))
     if init_distributed:
         if deepspeed := _imported_by_harness(instance, "deepspeed"):

@@ -14,6 +14,7 @@ from pytest_distparallel.controller import detection
 from pytest_distparallel.launch import rank_variables
 from pytest_distparallel.options import Options
 from pytest_distparallel.protocol.channel import LOOPBACK
+from pytest_distparallel.rank import master_port
 
 _FAKE_WORLD = Patch(
     Where.ADOPTION,
@@ -33,7 +34,7 @@ def pose_as_first_rank(config: pytest.Config, options: Options) -> None:
             # A conftest.py may yet describe the device. If not, the error comes again later.
             size = devices.CPU_WORLD_SIZE
     variables = rank_variables.for_rank(0, size, 0, size, 0)
-    for name, value in (variables | {"MASTER_ADDR": LOOPBACK, "MASTER_PORT": "0"}).items():
+    for name, value in (variables | master_port.variables(LOOPBACK, 0)).items():
         config.add_cleanup(_FAKE_WORLD.set_item(os.environ, name, value))
     make_default_groups_fake(config, size)
 

@@ -23,7 +23,7 @@ from pytest_distparallel.launch import rank_variables
 from pytest_distparallel.options import Options
 from pytest_distparallel.outcomes import Environment
 from pytest_distparallel.protocol.specs import RankSpec
-from pytest_distparallel.rank.master_port import Reservation
+from pytest_distparallel.rank.master_port import ReservedPorts
 
 # On top of the deadline. A driver and its communicators can take long to come up.
 _START_ALLOWANCE = 5.0
@@ -43,8 +43,7 @@ class NewRanks:
     spawn_host: Callable[[], None]
     # Why spawned ranks would not be like this process, if they would not.
     spawn_refusal: str | None
-    # Each with the pool that had it last.
-    _ports: dict[Reservation, int] = field(default_factory=dict)
+    _ports: ReservedPorts = field(default_factory=ReservedPorts)
 
     @property
     def obstacle(self) -> str | None:
@@ -67,17 +66,13 @@ class NewRanks:
         ]
 
     def _master_port(self, pool: int, kind: Kind) -> int | None:
-        """Ports are used again, since libraries name files after them and leave those behind."""
+        """None where it is that of the world's store."""
         # A fork server's ranks have the port that it collected with.
         is_fixed = self.environment.start_method == "forkserver" and not kind.is_worker
         if kind.init_process_group and not is_fixed:
             return None
-        free = (
-            port for port, last in self._ports.items() if is_fixed or not self.hosts.has_ranks(last)
-        )
-        reservation = next(free, None) or Reservation(self.hosts.address)
-        self._ports[reservation] = pool
-        return reservation.port
+        hosts = self.hosts
+        return self._ports.take(pool, hosts.address, lambda p: is_fixed or not hosts.has_ranks(p))
 
     def start_allowance(self, kind: Kind) -> float:
         size = kind.size

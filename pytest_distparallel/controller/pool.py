@@ -14,6 +14,7 @@ from pytest_distparallel.protocol import messages as m
 from pytest_distparallel.protocol.channel import listen_on
 from pytest_distparallel.protocol.codec import Message
 from pytest_distparallel.protocol.specs import RankSpec
+from pytest_distparallel.rank.master_port import serve_store
 from pytest_distparallel.verdict import waiting
 from pytest_distparallel.verdict.records import Ending, RankRecord
 from pytest_distparallel.verdict.waiting import Clock, Limits, Run
@@ -164,8 +165,6 @@ class Pool:
 
     def _serve_store(self) -> int:
         """In rank 0's place, since survivors need it to make new groups. Returns its port."""
-        from pytest_distparallel.rank.master_port import serve_store
-
         self._store = store = serve_store(self._hosts.address, listen_on(self._hosts.address))
         return store.port
 

@@ -44,6 +44,7 @@ from pytest_distparallel.protocol.channel import Channel
 from pytest_distparallel.protocol.keys import key_of
 from pytest_distparallel.protocol.messages import Loaded
 from pytest_distparallel.protocol.specs import Hazards
+from pytest_distparallel.rank import master_port
 from pytest_distparallel.results import summary
 from pytest_distparallel.verdict.explain.narrator import Narrator
 from pytest_distparallel.verdict.waiting import Limits
@@ -175,7 +176,7 @@ class _Controller:
         if self._method.name == "fork":
             return not self._only_workers
         # Under torchrun this process has a rank's variables, but for its own MASTER_PORT.
-        has_its_port = {"MASTER_ADDR", "MASTER_PORT", EVERY_VARIABLE} & self._watch.looks().keys()
+        has_its_port = {*master_port.VARIABLES, EVERY_VARIABLE} & self._watch.looks().keys()
         if not self._torchrun or self._hazards.needs_new_process or has_its_port:
             return False
         from pytest_distparallel.integrations.frameworks import lightning

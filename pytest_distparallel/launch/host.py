@@ -35,6 +35,7 @@ from pytest_distparallel.protocol.codec import (
     type_of,
 )
 from pytest_distparallel.protocol.specs import RankSpec, SpawnRecipe
+from pytest_distparallel.rank import master_port
 
 if TYPE_CHECKING:
     from pytest_distparallel.launch.template import Template
@@ -175,10 +176,7 @@ class Host:
     def _start_rank(self, order: m.StartRanks, spec: RankSpec, store: int, port: int) -> None:
         variables = {lifetime.OWNER_VARIABLE: self._owner, lifetime.WORLD_VARIABLE: str(order.pool)}
         if spec.has_place:
-            variables |= {
-                "MASTER_ADDR": order.address,
-                "MASTER_PORT": str(spec.master_port or port),
-            }
+            variables |= master_port.variables(order.address, spec.master_port or port)
         variables |= spec.variables
         spec = replace(spec, variables=variables, address=order.address, store_port=port)
         key = (order.pool, spec.rank)

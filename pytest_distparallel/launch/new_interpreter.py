@@ -25,7 +25,7 @@ from pytest_distparallel.launch.parameter_order import ControllersOrder, OrderAn
 from pytest_distparallel.protocol.codec import decode
 from pytest_distparallel.protocol.messages import Loaded, StartFailed
 from pytest_distparallel.protocol.specs import RankSpec, SpawnRecipe, WorkerRecipe
-from pytest_distparallel.rank import SPAWNED_PLUGIN_NAME, variation
+from pytest_distparallel.rank import SPAWNED_PLUGIN_NAME, master_port, variation
 from pytest_distparallel.rank.errors import start_failure
 from pytest_distparallel.rank.link import Descriptors, Link
 from pytest_distparallel.rank.shutdown import Shutdown
@@ -72,7 +72,7 @@ class Collector:
             # Searching torch's modules for garbage as they load takes an eighth of the time.
             gc.disable()
             from pytest_distparallel.integrations.frameworks.join import bring_into_world
-            from pytest_distparallel.rank import master_port, seeds
+            from pytest_distparallel.rank import seeds
 
             gc.enable()
         self._shutdown = Shutdown(link)

@@ -21,43 +21,64 @@ import weakref
 from collections import defaultdict
 from collections.abc import Callable, Iterator
 from datetime import timedelta
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 from pytest_distparallel.compat.patches import Patch, Where
-from pytest_distparallel.compat.torch_originals import dist
-from pytest_distparallel.protocol import channel
 from pytest_distparallel.protocol.channel import LOOPBACK, listen_on
 from pytest_distparallel.protocol.specs import RankSpec
+
+# The host imports this file, and may have no need of torch.
+if TYPE_CHECKING:
+    import torch.distributed as dist
 
 _STORES = Patch(
     Where.CHECKS,
     "`_create_c10d_store` and `TCPStore.__init__`",
     "A store on `MASTER_PORT` finds a server, as under torchrun",
 )
-
-
-def intercept_rendezvous(store_at: Callable[[int, int], dist.Store | None]) -> None:
-    """Let `store_at(port, world_size)` supply the store for an env:// or tcp:// initialisation."""
-    module: Any = importlib.import_module("torch.distributed.rendezvous")
-    create = module._create_c10d_store
-    names = list(inspect.signature(create).parameters)
-    if "port" not in names:
-        # Somebody's wrapper, which passes them on.
-        names = ["hostname", "port", "rank", "world_size"]
-
-    def create_or_reuse(*arguments: Any, **keywords: Any) -> Any:
-        given = dict(zip(names, arguments, strict=False), **keywords)
-        store = store_at(given.get("port", 0), given.get("world_size", 0))
-        return create(*arguments, **keywords) if store is None else store
-
-    _STORES.set(module, "_create_c10d_store", create_or_reuse)
-
-
+VARIABLES = ("MASTER_ADDR", "MASTER_PORT")
 # The controller owns every deadline, and a rank at a debugger's prompt keeps its peers waiting.
 PATIENCE = timedelta(days=1)
 
 
+def variables(address: str, port: int) -> dict[str, str]:
+    return dict(zip(VARIABLES, (address, str(port)), strict=True))
+
+
+# In the pytest process
+
+
+class ReservedPorts:
+    """Ports are used again, since libraries name files after them and leave those behind."""
+
+    def __init__(self) -> None:
+        # Each with the pool that had it last.
+        self._ports: dict[_Reservation, int] = {}
+
+    def take(self, pool: int, address: str, is_free: Callable[[int], bool]) -> int:
+        """`is_free(pool)` says whether that pool's port can be given out again."""
+        free = (port for port, last in self._ports.items() if is_free(last))
+        reservation = next(free, None) or _Reservation(address)
+        self._ports[reservation] = pool
+        return reservation.port
+
+
+class _Reservation:
+    """A port that the kernel gives only to a server that asks for it by number.
+
+    It is held by a connection whose listener has closed, as when a server restarts.
+    """
+
+    def __init__(self, address: str) -> None:
+        with listen_on(address) as listener:
+            self.port: int = listener.getsockname()[1]
+            for end in socket.create_connection((LOOPBACK, self.port)), listener.accept()[0]:
+                weakref.finalize(self, end.close)
+
+
 def serve_store(address: str, listener: socket.socket) -> dist.TCPStore:
+    import torch.distributed as dist
+
     return dist.TCPStore(
         address,
         listener.getsockname()[1],
@@ -66,6 +87,9 @@ def serve_store(address: str, listener: socket.socket) -> dist.TCPStore:
         multi_tenant=True,
         master_listen_fd=listener.detach(),
     )
+
+
+# On a rank
 
 
 class _Master:
@@ -79,6 +103,8 @@ class _Master:
 
     def store(self) -> dist.Store:
         """Opened late, since a process that holds one cannot be forked."""
+        import torch.distributed as dist
+
         if self._store is None:
             serves, self._is_opening = self.listener >= 0, True
             self._store = dist.TCPStore(
@@ -94,6 +120,8 @@ class _Master:
         return self._store
 
     def store_at(self, port: int, size: int) -> dist.Store | None:
+        import torch.distributed as dist
+
         if port != self.port:
             return None
         # Each initialisation names its keys as the last one did, so each needs a prefix of its own.
@@ -112,7 +140,7 @@ class _Master:
 
     def _serve(self) -> None:
         try:
-            listener = channel.listen_on(self.spec.address, self.port)
+            listener = listen_on(self.spec.address, self.port)
         except OSError:
             # It is served already, by a rank or by a script.
             return
@@ -126,8 +154,8 @@ _masters: list[_Master] = []
 def provide(spec: RankSpec, listener: int) -> None:
     """From now on, bare initialisations use the world's store."""
     if not _masters and spec.checks != "off":
-        intercept_rendezvous(lambda port, size: _masters[-1].store_at(port, size))
-        watch_tcp_stores(lambda port: _masters[-1].before_store(port))
+        _intercept_rendezvous(lambda port, size: _masters[-1].store_at(port, size))
+        _watch_tcp_stores(lambda port: _masters[-1].before_store(port))
     if not _masters or _masters[-1].spec is not spec:
         _masters.append(_Master(spec, listener))
 
@@ -136,9 +164,9 @@ def world_store() -> dist.Store:
     return _masters[-1].store()
 
 
-def variables() -> dict[str, str]:
+def own_variables() -> dict[str, str]:
     """For a worker whose own harness would set them."""
-    return {"MASTER_ADDR": _masters[-1].spec.address, "MASTER_PORT": str(_masters[-1].port)}
+    return variables(_masters[-1].spec.address, _masters[-1].port)
 
 
 def is_served() -> bool:
@@ -146,7 +174,24 @@ def is_served() -> bool:
     return any(master.server is not None for master in _masters)
 
 
-def watch_tcp_stores(observer: Callable[[object], None]) -> None:
+def _intercept_rendezvous(store_at: Callable[[int, int], dist.Store | None]) -> None:
+    """Let `store_at(port, world_size)` supply the store for an env:// or tcp:// initialisation."""
+    module: Any = importlib.import_module("torch.distributed.rendezvous")
+    create = module._create_c10d_store
+    names = list(inspect.signature(create).parameters)
+    if "port" not in names:
+        # Somebody's wrapper, which passes them on.
+        names = ["hostname", "port", "rank", "world_size"]
+
+    def create_or_reuse(*arguments: Any, **keywords: Any) -> Any:
+        given = dict(zip(names, arguments, strict=False), **keywords)
+        store = store_at(given.get("port", 0), given.get("world_size", 0))
+        return create(*arguments, **keywords) if store is None else store
+
+    _STORES.set(module, "_create_c10d_store", create_or_reuse)
+
+
+def _watch_tcp_stores(observer: Callable[[object], None]) -> None:
     """Call `observer(port)` before each `TCPStore` is made."""
     from torch.distributed import TCPStore
 
@@ -159,16 +204,3 @@ def watch_tcp_stores(observer: Callable[[object], None]) -> None:
         construct(store, *arguments, **keywords)
 
     _STORES.set(TCPStore, "__init__", observed)
-
-
-class Reservation:
-    """A port that the kernel gives only to a server that asks for it by number.
-
-    It is held by a connection whose listener has closed, as when a server restarts.
-    """
-
-    def __init__(self, address: str) -> None:
-        with listen_on(address) as listener:
-            self.port: int = listener.getsockname()[1]
-            for end in socket.create_connection((LOOPBACK, self.port)), listener.accept()[0]:
-                weakref.finalize(self, end.close)
