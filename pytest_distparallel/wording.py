@@ -25,12 +25,17 @@ def fold(by_rank: Mapping[int, T]) -> dict[T, list[int]]:
 
 def name_ranks(ranks: Iterable[int]) -> str:
     """Gives "rank 1", "ranks 0, 2, 3" or "ranks 0-3, 6"."""
+    distinct = set(ranks)
+    return f"rank{'s' if len(distinct) > 1 else ''} {list_ranks(distinct)}"
+
+
+def list_ranks(ranks: Iterable[int]) -> str:
     ordered = sorted(set(ranks))
     parts = []
     for _, group in itertools.groupby(enumerate(ordered), lambda pair: pair[1] - pair[0]):
         run = [str(rank) for _, rank in group]
         parts += [f"{run[0]}-{run[-1]}"] if len(run) > 2 else run
-    return f"rank{'s' if len(ordered) > 1 else ''} {', '.join(parts)}"
+    return ", ".join(parts)
 
 
 def count(number: int, noun: str) -> str:

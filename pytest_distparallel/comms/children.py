@@ -2,20 +2,12 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterator
-
 from pytest_distparallel.comms import threads
-from pytest_distparallel.compat.originals import ctypes, os, sys, time
+from pytest_distparallel.compat.originals import os, sys, time
+from pytest_distparallel.protocol import proc
 
 # Seconds between readings. Each goes through all the machine's processes.
 _INTERVAL = 2.0
-# Where the name begins in Linux's `struct dirent`.
-_NAME_OFFSET = 19
-_STAT_BYTES = 1024
-
-# Its calls keep the GIL. Those of `os` would each wait 5 ms to get it back from a busy test.
-_libc = ctypes.PyDLL(None)
-_libc.opendir.restype = _libc.readdir.restype = ctypes.c_void_p
 
 
 class LoadMeter:
@@ -40,34 +32,11 @@ def cpu_seconds() -> float:
     if sys.platform != "linux" or not threads.has_children():
         return reaped
     children: dict[int, list[tuple[int, int]]] = {}
-    for pid, parent, ticks in _processes():
-        children.setdefault(parent, []).append((pid, ticks))
+    for pid, stat in proc.processes():
+        children.setdefault(stat.parent, []).append((pid, stat.ticks))
     total, pending = 0, children.pop(os.getpid(), [])
     while pending:
         pid, ticks = pending.pop()
         total += ticks
         pending += children.pop(pid, [])
     return reaped + total / os.sysconf("SC_CLK_TCK")
-
-
-def _processes() -> Iterator[tuple[int, int, int]]:
-    """Each one's id, its parent's, and the clock ticks that it and its reaped children used."""
-    buffer = ctypes.create_string_buffer(_STAT_BYTES)
-    for pid in _pids():
-        descriptor = _libc.open(b"/proc/%d/stat" % pid, os.O_RDONLY | os.O_CLOEXEC)
-        if descriptor < 0:
-            continue
-        size = _libc.read(descriptor, buffer, ctypes.c_size_t(_STAT_BYTES))
-        _libc.close(descriptor)
-        # The program's name comes before these, and may have any character in it.
-        if fields := buffer.raw[: max(size, 0)].rpartition(b")")[2].split():
-            yield pid, int(fields[1]), sum(map(int, fields[11:15]))
-
-
-def _pids() -> list[int]:
-    folder, names = ctypes.c_void_p(_libc.opendir(b"/proc")), []
-    if folder:
-        while entry := _libc.readdir(folder):
-            names.append(ctypes.string_at(entry + _NAME_OFFSET))
-        _libc.closedir(folder)
-    return [int(name) for name in names if name.isdigit()]

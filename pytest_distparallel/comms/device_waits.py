@@ -17,6 +17,7 @@ from pytest_distparallel import devices
 from pytest_distparallel.comms import threads, waits
 from pytest_distparallel.compat.originals import ctypes, functools, os, signal, sys
 from pytest_distparallel.compat.patches import Patch, Where
+from pytest_distparallel.protocol import proc
 from pytest_distparallel.protocol.lifetime import signal_thread
 from pytest_distparallel.world import World
 
@@ -50,25 +51,21 @@ def spinning_in(libraries: Sequence[str], idents: Iterable[int]) -> list[int]:
         or signal.getitimer(signal.ITIMER_PROF)[0]
     ):
         return []
-    names = threads.names()
+    names = proc.thread_names()
     tasks = {task: task for task in names if names[task].startswith(threads.AUTOGRAD_NAME)}
     for ident in idents:
         # Asking about a thread that has ended since is undefined.
         if ident in threads.innermost_frames():
             tasks[threads.task_of(ident)] = ident
     # A signal would cut short a sleeper's system call.
-    running = [task for task in tasks if threads.state_of(task) == "R"]
+    running = [task for task in tasks if proc.thread_state(task) == "R"]
     code = _code_of(tuple(libraries)) if running else []
     return [tasks[task] for task in running if any(_is_seen_within(task, part) for part in code)]
 
 
 def _code_of(libraries: tuple[str, ...]) -> list[range]:
-    found = []
-    for line in threads.read_proc("maps").splitlines():
-        addresses, permissions, *_, file = line.split(maxsplit=5)
-        if "x" in permissions and file.rpartition("/")[2].startswith(libraries):
-            found.append(range(*(int(address, 16) for address in addresses.split("-"))))
-    return found
+    code = (each for each in proc.memory_maps() if "x" in each.permissions)
+    return [each.addresses for each in code if each.file.rpartition("/")[2].startswith(libraries)]
 
 
 @functools.cache

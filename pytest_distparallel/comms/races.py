@@ -20,8 +20,7 @@ from pytest_distparallel.comms.tensor_access import Access
 from pytest_distparallel.compat import private_torch
 from pytest_distparallel.compat.originals import os, threading, weakref
 from pytest_distparallel.compat.torch_originals import torch
-from pytest_distparallel.protocol.calls import Race
-from pytest_distparallel.verdict.rules.names import Rule
+from pytest_distparallel.protocol.calls import Race, RaceRule
 
 _RULES = {"read-before-wait", "changed-in-flight", "never-waited"}
 
@@ -237,7 +236,7 @@ class PendingCalls(Listener):
                 if is_written:
                     claim.checksum = None
                 if not (by and entry.is_over_before(by)):
-                    rule: Rule = "changed-in-flight" if is_written else "read-before-wait"
+                    rule: RaceRule = "changed-in-flight" if is_written else "read-before-wait"
                     made, site = entry.call.operation, callers.users_line()
                     is_overtaken = self._last_waited.get(made.lane, 0) > made.number
                     self._report(Race(rule, made, action, site, is_overtaken=is_overtaken))

@@ -12,6 +12,7 @@ from typing import Any
 
 from pytest_distparallel.compat.originals import functools, os, sys, threading, time
 from pytest_distparallel.compat.private_python import innermost_frames, listed_threads
+from pytest_distparallel.protocol import proc
 from pytest_distparallel.protocol.stacks import Frame, stack_of
 
 # How the names of the threads that run backward passes on accelerators begin.
@@ -64,7 +65,7 @@ def is_asleep(ident: int) -> bool:
     tasks = {thread.ident: thread.native_id for thread in listed_threads()}
     # After a fork, the main thread's `native_id` can still be the parent's.
     tasks[threading.main_thread().ident] = os.getpid()
-    return state_of(tasks.get(ident)) in ("S", None)
+    return proc.thread_state(tasks.get(ident)) in ("S", None)
 
 
 def cpu_time(thread: threading.Thread) -> float:
@@ -84,7 +85,7 @@ def is_resting(ident: int) -> bool:
     used = time.clock_gettime(clock)
     time.sleep(_MOMENT)
     # On a loaded machine a busy thread can spend the whole moment queued for a core.
-    is_queued = state_of(task_of(ident)) not in ("S", None)
+    is_queued = proc.thread_state(task_of(ident)) not in ("S", None)
     return not is_queued and time.clock_gettime(clock) - used < _MOMENT / 20
 
 
@@ -96,21 +97,6 @@ def task_of(ident: int) -> int:
     return ~time.pthread_getcpuclockid(ident) >> 3
 
 
-def state_of(task: int | None) -> str | None:
-    """The kernel's letter for the thread with this id, if it has one."""
-    stat = read_proc(f"task/{task}/stat")
-    return stat.rpartition(")")[2].split()[0] if stat else None
-
-
-def names() -> dict[int, str]:
-    """The kernel's name for each of this process's threads, by its id."""
-    try:
-        tasks = os.listdir("/proc/self/task")
-    except OSError:
-        return {}
-    return {int(task): name for task in tasks if (name := read_proc(f"task/{task}/comm"))}
-
-
 def has_children() -> bool:
     """Whether any thread has started a process that is still there. True if that cannot be told."""
     try:
@@ -120,21 +106,6 @@ def has_children() -> bool:
     except AttributeError:
         return True  # macOS has it from Python 3.13.
     return True
-
-
-def read_proc(name: str) -> str:
-    """One of the kernel's files on this process. Empty if there is none."""
-    content = b""
-    try:
-        descriptor = os.open(f"/proc/self/{name}", os.O_RDONLY)
-        try:
-            while part := os.read(descriptor, 1 << 16):
-                content += part
-        finally:
-            os.close(descriptor)
-    except OSError:
-        return ""
-    return content.decode(errors="replace")
 
 
 _WAITING_MODULES = (

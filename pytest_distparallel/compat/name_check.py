@@ -124,7 +124,6 @@ def _source_of(module: str) -> str | None:
     return next((file.read_text("utf-8") for file in files if file.is_file()), "")
 
 
-PYTESTS_PACKAGE = "_pytest"
 # The newest release of each that the project's tests have passed on.
 NEWEST_TESTED = {"torch": "2.16", "pytest": "9.2", "Python": "3.15"}
 
@@ -147,7 +146,7 @@ class Name:
     @property
     def library(self) -> str:
         root = self.module.partition(".")[0]
-        return {"torch": "torch", PYTESTS_PACKAGE: "pytest", "pluggy": "pytest"}.get(root, "Python")
+        return {"torch": "torch", "_pytest": "pytest", "pluggy": "pytest"}.get(root, "Python")
 
     def __str__(self) -> str:
         return f"{self.module}.{self.path}"

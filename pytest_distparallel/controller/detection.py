@@ -16,7 +16,6 @@ from typing import Any
 import pytest
 
 from pytest_distparallel import devices
-from pytest_distparallel.comms import threads
 from pytest_distparallel.compat import name_check
 from pytest_distparallel.devices import Device, Selection, Survey
 from pytest_distparallel.launch import fork_safety
@@ -24,7 +23,7 @@ from pytest_distparallel.launch.collection_watch import RANK_VARIABLES, Collecti
 from pytest_distparallel.launch.processes import fork, python_command
 from pytest_distparallel.launch.rank_variables import Torchrun
 from pytest_distparallel.options import Options
-from pytest_distparallel.protocol import lifetime
+from pytest_distparallel.protocol import lifetime, proc
 from pytest_distparallel.protocol.specs import Hazards
 from pytest_distparallel.wording import describe_exit
 
@@ -154,7 +153,7 @@ def _survey(options: Options) -> Survey:
 def _misses_a_loaded_driver(survey: Survey) -> bool:
     device = survey.accelerator
     libraries = devices.DRIVER_LIBRARIES.get(device.type, ()) if device and not device.count else ()
-    return any(f"/{library}" in threads.read_proc("maps") for library in libraries)
+    return any(f"/{name}" in each.file for name in libraries for each in proc.memory_maps())
 
 
 def _survey_elsewhere(options: Options, may_fork: bool) -> Survey | str:

@@ -24,6 +24,7 @@ from pytest_distparallel.launch.collection_watch import (
     CollectionWatch,
 )
 from pytest_distparallel.launch.processes import fork
+from pytest_distparallel.protocol import proc
 from pytest_distparallel.protocol.specs import Hazards
 from pytest_distparallel.protocol.stacks import Frame, is_users
 from pytest_distparallel.rank import user_code
@@ -138,7 +139,7 @@ def initialised_driver() -> str | None:
 
 def _has_native_threads() -> bool:
     """Whether there are more of the threads that OpenMP and autograd start than Python has."""
-    names = threads.names()
+    names = proc.thread_names()
     ours = names.get(os.getpid())
     # Threads that a library has named, such as an allocator's, look after their own forks.
     suspects = [n for n in names.values() if n == ours or n.startswith(threads.AUTOGRAD_NAME)]

@@ -23,7 +23,7 @@ from pytest_distparallel.launch import processes
 from pytest_distparallel.launch.processes import HostProcess, detach, fork, pid_of, python_command
 from pytest_distparallel.launch.rank_process import OutputPipe, RankProcess
 from pytest_distparallel.launch.starter import Starter
-from pytest_distparallel.protocol import lifetime
+from pytest_distparallel.protocol import lifetime, proc
 from pytest_distparallel.protocol import messages as m
 from pytest_distparallel.protocol.channel import Channel, listen_on
 from pytest_distparallel.protocol.codec import (
@@ -84,11 +84,12 @@ class Host:
         self._watch(self._wakeup.fileno(), self._on_signal)
         self._watch(self._controller.fileno(), self._on_controller)
         try:
-            # A child of the controller may hold its socket open, so end-of-file is not enough.
-            while self._serving and lifetime.is_running(self._controller_pid):
+            while self._serving:
                 next_check = time.monotonic() + _LIFE_CHECK_INTERVAL
                 while self._serving and (remaining := next_check - time.monotonic()) > 0:
                     self._turn(remaining)
+                # A child of the controller may hold its socket open, so end-of-file is not enough.
+                self._serving = self._serving and lifetime.is_running(self._controller_pid)
         finally:
             self._end_everything()
         return self._exit_status
@@ -271,7 +272,7 @@ class Host:
         pools = {process.pool for process in self._ranks.values()}
         found = False
         # A server is known before it falls to us, so they are asked for last.
-        for pid in set(lifetime.children()) - sessions - self._starter.servers:
+        for pid in set(proc.children()) - sessions - self._starter.servers:
             with contextlib.suppress(ProcessLookupError):
                 if os.getsid(pid) not in sessions and lifetime.world_of(pid) not in pools:
                     lifetime.send_signal(pid)
@@ -298,7 +299,7 @@ class Host:
             process.kill()
         self._starter.close()
         self._wait_for_children(_SERVER_EXIT_PATIENCE)
-        for pid in self._starter.servers.intersection(lifetime.children()):
+        for pid in self._starter.servers.intersection(proc.children()):
             lifetime.send_signal(pid)
         self._wait_for_children(_KILL_PATIENCE)
 
@@ -307,7 +308,7 @@ class Host:
         while time.monotonic() < deadline:
             self._sweeping = True
             self._reap()
-            if not self._ranks and not lifetime.children():
+            if not self._ranks and not proc.children():
                 return
             time.sleep(0.002)
 

@@ -6,13 +6,14 @@ place. So cases are told apart by their values.
 
 from __future__ import annotations
 
-import inspect
+import functools
+import itertools
 import re
 import zlib
 from collections import Counter, defaultdict, deque
-from collections.abc import Generator, Iterable, Mapping, Sequence
+from collections.abc import Callable, Generator, Iterable, Mapping, Sequence
 from types import FunctionType
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 import pytest
 
@@ -22,6 +23,11 @@ from pytest_distparallel.protocol.keys import FUNCTIONS, function_key, key_of
 from pytest_distparallel.protocol.messages import Parameters
 from pytest_distparallel.protocol.specs import Case, Family
 from pytest_distparallel.rank.link import Link
+
+if TYPE_CHECKING:
+    from pytest_distparallel.tools.nests import Node
+
+_DEEPEST = 4
 
 
 class ControllersOrder:
@@ -149,35 +155,60 @@ def checksum(text: str) -> int:
 
 def show(value: object) -> str:
     """Like `repr`, but the same in every process."""
+    # Late, since it imports torch.
+    from pytest_distparallel.tools.nests import attributes_of, walk
+
+    texts: dict[str, str] = {}
     try:
-        text = _show(value, depth=4)
+        for node in walk(value, "", functools.partial(_open, attributes_of)):
+            texts[node.path] = _text(node, [texts[path] for path in node.children or ()])
     except Exception:
-        text = type(value).__name__
-    return re.sub(r" at 0x[0-9a-f]+", "", text)
+        return type(value).__name__
+    return re.sub(r" at 0x[0-9a-f]+", "", texts[""])
 
 
-def _show(value: Any, depth: int) -> str:
-    def each(members: Iterable[object]) -> list[str]:
-        return [_show(member, depth - 1) for member in members]
-
+def _open(
+    attributes_of: Callable[[Any], object], value: Any, path: str
+) -> dict[str, object] | None:
+    """Only what `repr` would show in another order, or not at all."""
     kind = type(value)
-    if depth and kind in (set, frozenset):
-        return f"{{{', '.join(sorted(each(value)))}}}"
-    if depth and kind is dict:
-        return f"{{{', '.join(sorted(map(': '.join, map(each, value.items()))))}}}"
-    if depth and kind is list:
-        return f"[{', '.join(each(value))}]"
-    if depth and kind is tuple:
-        return f"({', '.join(each(value))}{',' * (len(value) == 1)})"
-    if depth and kind is FunctionType and (value.__closure__ or value.__defaults__):
-        held = [cell.cell_contents for cell in value.__closure__ or ()], value.__defaults__
-        return f"{_show(value, 0)} with {_show(held, depth - 1)}"
-    if kind is FunctionType and value.__name__ == "<lambda>":
-        code = value.__code__
-        body = checksum(repr((code.co_code, code.co_names, list(map(show, code.co_consts)))))
-        return f"<lambda {body:x} on line {code.co_firstlineno}>"
-    if depth and kind.__repr__ is object.__repr__:
-        slots = [name for name, _ in inspect.getmembers(kind, inspect.ismemberdescriptor)]
-        state = getattr(value, "__dict__", {}) | {n: getattr(value, n, None) for n in slots}
-        return f"{kind.__name__}({_show(state, depth - 1)})"
-    return repr(value)
+    if path.count("/") >= _DEEPEST:
+        return None
+    if kind in (set, frozenset, list, tuple):
+        members = value
+    elif kind is dict:
+        members = itertools.chain.from_iterable(value.items())
+    elif kind is FunctionType and (value.__closure__ or value.__defaults__):
+        members = [([cell.cell_contents for cell in value.__closure__ or ()], value.__defaults__)]
+    elif kind.__repr__ is object.__repr__:
+        members = [attributes_of(value) or {}]
+    else:
+        return None
+    return {f"{path}/{place}": member for place, member in enumerate(members)}
+
+
+def _text(node: Node, inner: Sequence[str]) -> str:
+    value, kind = node.value, type(node.value)
+    if node.is_cycle:
+        return "..."
+    if kind is FunctionType:
+        return " with ".join([_name_function(value), *inner])
+    if node.children is None:
+        return repr(value)
+    if kind is dict:
+        inner = [f"{key}: {held}" for key, held in zip(inner[::2], inner[1::2], strict=True)]
+    if kind in (set, frozenset, dict):
+        return f"{{{', '.join(sorted(inner))}}}"
+    if kind is list:
+        return f"[{', '.join(inner)}]"
+    if kind is tuple:
+        return f"({', '.join(inner)}{',' * (len(inner) == 1)})"
+    return f"{kind.__name__}({inner[0]})"
+
+
+def _name_function(function: FunctionType) -> str:
+    if function.__name__ != "<lambda>":
+        return repr(function)
+    code = function.__code__
+    body = checksum(repr((code.co_code, code.co_names, list(map(show, code.co_consts)))))
+    return f"<lambda {body:x} on line {code.co_firstlineno}>"

@@ -11,9 +11,8 @@ from collections.abc import Iterator
 from dataclasses import dataclass, field
 
 from pytest_distparallel.compat import private_python
-from pytest_distparallel.protocol import lifetime
+from pytest_distparallel.protocol import proc
 
-_DESCRIPTORS = "/proc/self/fd"
 _KINDS = {stat.S_IFSOCK: "a socket", stat.S_IFIFO: "a pipe"}
 
 
@@ -37,7 +36,8 @@ def descriptors_since(before: set[Holding]) -> list[int]:
 def files_written_since(before: set[Holding]) -> list[str]:
     """The open ones that a process which opens them again writes over."""
     descriptors = filter(writes_in_place, descriptors_since(before))
-    return [*filter(os.path.isfile, (os.readlink(f"{_DESCRIPTORS}/{d}") for d in descriptors))]
+    files = dict(proc.open_files())
+    return [*filter(os.path.isfile, (files[descriptor] for descriptor in descriptors))]
 
 
 def writes_in_place(descriptor: int) -> bool:
@@ -57,19 +57,16 @@ def _threads() -> Iterator[Holding]:
 
 
 def _children() -> Iterator[Holding]:
-    for pid in {*lifetime.children()} - {private_python.resource_tracker()[0]}:
+    for pid in {*proc.children()} - {private_python.resource_tracker()[0]}:
         yield Holding(pid, "started a process")
 
 
-def _descriptors() -> set[int]:
-    names = os.listdir(_DESCRIPTORS) if os.path.isdir(_DESCRIPTORS) else ()
-    return {*map(int, names)} - {private_python.resource_tracker()[1]}
-
-
 def _open_files() -> Iterator[tuple[int, Holding]]:
-    for descriptor in _descriptors():
+    for descriptor, what in proc.open_files():
+        if descriptor == private_python.resource_tracker()[1]:
+            continue
         with contextlib.suppress(OSError):
-            status, what = os.fstat(descriptor), os.readlink(f"{_DESCRIPTORS}/{descriptor}")
+            status = os.fstat(descriptor)
             what = _KINDS.get(
                 stat.S_IFMT(status.st_mode), what if status.st_nlink else "a temporary file"
             )
@@ -81,7 +78,8 @@ def _open_files() -> Iterator[tuple[int, Holding]]:
 
 
 def _shared_memory() -> Iterator[Holding]:
-    for address, permissions, name in lifetime.memory_maps():
+    for addresses, permissions, name in proc.memory_maps():
+        address = addresses.start
         is_shared = permissions[1::2] == "ws" and address != private_python.progress_lock_address()
         if is_shared and not (os.path.exists(name) and stat.S_ISCHR(os.stat(name).st_mode)):
             yield Holding(("map", address), f"mapped shared memory from {name}")

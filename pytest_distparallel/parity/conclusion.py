@@ -4,11 +4,11 @@ from __future__ import annotations
 
 import traceback
 import warnings
-from collections.abc import Iterable, Sequence
+from collections.abc import Sequence
 from dataclasses import dataclass, replace
-from itertools import groupby
 
 from pytest_distparallel.outcomes import WrongResult
+from pytest_distparallel.wording import list_ranks, name_ranks
 
 MOST_ROWS = 8
 
@@ -83,7 +83,13 @@ class Row:
 def table(rows: Sequence[Row]) -> str:
     cells = [("tensor", "error", "allowed", "ranks", "pattern")]
     cells += [
-        (row.name, _number(row.error), _number(row.allowed), spans(row.ranks) or "-", row.pattern)
+        (
+            row.name,
+            _number(row.error),
+            _number(row.allowed),
+            list_ranks(row.ranks) or "-",
+            row.pattern,
+        )
         for row in rows[:MOST_ROWS]
     ]
     widths = [max(map(len, column)) for column in zip(*cells, strict=True)]
@@ -91,18 +97,6 @@ def table(rows: Sequence[Row]) -> str:
     if len(rows) > MOST_ROWS:
         lines.append(f"... and {len(rows) - MOST_ROWS} more")
     return "\n".join(f"  {line}" for line in lines)
-
-
-def spans(ranks: Iterable[int]) -> str:
-    """0, 1, 2 and 5 become "0-2,5"."""
-    runs = groupby(enumerate(sorted(set(ranks))), key=lambda pair: pair[1] - pair[0])
-    members = ([rank for _, rank in run] for _, run in runs)
-    return ",".join(f"{run[0]}-{run[-1]}" if len(run) > 1 else f"{run[0]}" for run in members)
-
-
-def name_ranks(ranks: Iterable[int]) -> str:
-    distinct = set(ranks)
-    return f"rank{'s' if len(distinct) > 1 else ''} {spans(distinct)}"
 
 
 def some(names: Sequence[str], most: int = 3) -> str:

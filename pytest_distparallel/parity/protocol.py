@@ -13,11 +13,12 @@ from typing import Protocol
 import torch
 from torch import Tensor
 
-from pytest_distparallel.parity.conclusion import CannotCompare, Conclusion, name_ranks
+from pytest_distparallel.parity.conclusion import CannotCompare, Conclusion
 from pytest_distparallel.parity.exchange import Exchange
 from pytest_distparallel.parity.sharded.holding import Holding, Manifest
 from pytest_distparallel.parity.sharded.layout import Piece, Restorers
 from pytest_distparallel.parity.weakness import AllowWeak, Weakness
+from pytest_distparallel.wording import name_ranks
 
 
 class Check(Protocol):

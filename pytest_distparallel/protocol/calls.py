@@ -8,13 +8,14 @@ from typing import Literal
 
 from pytest_distparallel.protocol.codec import Message
 from pytest_distparallel.protocol.stacks import Frame
-from pytest_distparallel.verdict.rules.names import Rule
 
 # The thread of a call that a future's callback made, on one of the backend's own threads.
 CALLBACK = "a callback"
 
 # What one rank sends to another, or expects from it: the dtype, the shape and the bytes.
 Parcel = tuple[str, Sequence[int], int]
+# The rules that a rank checks for itself.
+RaceRule = Literal["read-before-wait", "changed-in-flight", "never-waited", "thread-order"]
 # A file, a line and a function. Unlike a Frame it is encoded without a call into Python.
 Line = tuple[str, int, str]
 
@@ -103,7 +104,7 @@ class Operation(Message):
 class Race(Message):
     """What a rank did while a call was in flight, or left undone."""
 
-    rule: Rule
+    rule: RaceRule
     operation: Operation
     # The operator or call that touched the tensor, if it was seen, and its line.
     action: str = ""

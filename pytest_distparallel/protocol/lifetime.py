@@ -7,8 +7,6 @@ import ctypes
 import os
 import signal
 import sys
-from collections.abc import Iterator
-from pathlib import Path
 
 # Every descendant of a rank inherits this variable, even one that starts its own session.
 OWNER_VARIABLE = "PYTEST_DISTPARALLEL_HOST"
@@ -55,14 +53,6 @@ def exists(pid: int) -> bool:
     return True
 
 
-def is_running(pid: int) -> bool:
-    """False also for a process that has ended and that nothing has reaped, where /proc tells."""
-    try:
-        return Path(f"/proc/{pid}/stat").read_bytes().rpartition(b")")[2].split()[0] != b"Z"
-    except (OSError, IndexError):
-        return exists(pid)
-
-
 def signal_thread(pid: int, task: int, number: int) -> bool:
     """Whether the thread with this id in the kernel could be signalled. Keeps the GIL."""
     if hasattr(_libc, "tgkill"):
@@ -78,43 +68,32 @@ def signal_main_thread(pid: int, number: int) -> None:
         send_signal(pid, number)
 
 
-def _read_for_each_process(name: str) -> Iterator[tuple[int, bytes]]:
-    for path in Path("/proc").glob(f"[0-9]*/{name}"):
-        with contextlib.suppress(OSError):
-            yield int(path.parent.name), path.read_bytes()
+# These import psutil late, since every rank and every pytest run imports this file.
 
 
-def children() -> list[int]:
-    pid = os.getpid()
+def is_running(pid: int) -> bool:
+    """False also for a process that has ended and that nothing has reaped."""
+    import psutil
+
     try:
-        return [int(word) for word in Path(f"/proc/{pid}/task/{pid}/children").read_bytes().split()]
-    except OSError:
-        return [
-            child
-            for child, stat in _read_for_each_process("stat")
-            if stat.rpartition(b")")[2].split()[1:2] == [b"%d" % pid]
-        ]
-
-
-def memory_maps() -> Iterator[tuple[int, str, str]]:
-    """The address, the permissions and the name of each of this process's. Only Linux tells."""
-    with contextlib.suppress(OSError):
-        for line in os.fsdecode(Path("/proc/self/maps").read_bytes()).splitlines():
-            addresses, permissions, _, _, _, *name = line.split(maxsplit=5)
-            yield int(addresses.partition("-")[0], 16), permissions, "".join(name)
+        return bool(psutil.Process(pid).status() != psutil.STATUS_ZOMBIE)
+    except psutil.Error:
+        return exists(pid)
 
 
 def world_of(pid: int) -> int | None:
     """The pool whose rank started a program, if its environment still says so."""
-    with contextlib.suppress(OSError, ValueError):
-        environment = Path(f"/proc/{pid}/environ").read_bytes()
-        return int(environment.partition(f"{WORLD_VARIABLE}=".encode())[2].partition(b"\0")[0])
+    import psutil
+
+    with contextlib.suppress(psutil.Error, KeyError, ValueError):
+        return int(psutil.Process(pid).environ()[WORLD_VARIABLE])
     return None
 
 
 def kill_descendants_of(owner: str) -> None:
     """End what the ranks of a dead host left behind."""
-    mark = f"{OWNER_VARIABLE}={owner}".encode()
-    for pid, environment in _read_for_each_process("environ"):
-        if mark in environment.split(b"\0"):
-            send_signal(pid)
+    import psutil
+
+    for process in psutil.process_iter(["environ"]):
+        if (process.info["environ"] or {}).get(OWNER_VARIABLE) == owner:
+            send_signal(process.pid)

@@ -1,4 +1,4 @@
-"""Python stacks: taking them, and telling the user's frames from the machinery's."""
+"""Python stacks: taking them, and telling whose code each frame is."""
 
 from __future__ import annotations
 
@@ -10,7 +10,6 @@ from dataclasses import dataclass, field
 from types import FrameType
 from typing import Literal
 
-from pytest_distparallel.compat.name_check import PYTESTS_PACKAGE
 from pytest_distparallel.compat.originals import functools, os
 from pytest_distparallel.protocol.codec import Message
 
@@ -103,7 +102,7 @@ _IN_OURS: dict[str, Owner] = {
 }
 _PACKAGES: dict[str, Owner] = {
     "pluggy": "runner",
-    **dict.fromkeys((PYTESTS_PACKAGE, "pytest", "xdist", "execnet"), "harness"),
+    **dict.fromkeys(("_pytest", "pytest", "xdist", "execnet"), "harness"),
     # torch's functions are wrapped by its decorators.
     **dict.fromkeys(("torch", "functorch", "typing_extensions"), "torch"),
 }
@@ -123,12 +122,15 @@ def owner_of(file: str) -> Owner:
             if file.startswith(home):
                 return "library" if file.startswith(home + _TORCHS_TESTS) else owner
     if any(file.startswith(folder + os.sep) and _has_installs(folder) for folder in _import_path()):
-        name = file.rpartition(os.sep)[2]
         # Installed tests are the user's too.
-        return "user" if _TEST_FILE.fullmatch(name) else "library"
+        return "user" if is_test_file(file) else "library"
     if file.startswith(_STANDARD_LIBRARY):
         return "harness" if file == f"{_STANDARD_LIBRARY}multiprocessing/process.py" else "helper"
     return "user"
+
+
+def is_test_file(file: str) -> bool:
+    return bool(_TEST_FILE.fullmatch(file.rpartition(os.sep)[2]))
 
 
 def _homes_of(name: str) -> list[str]:

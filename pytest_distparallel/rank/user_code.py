@@ -5,16 +5,14 @@ from __future__ import annotations
 import functools
 import os
 import sys
-from fnmatch import fnmatch
 from types import ModuleType
 
 from pytest_distparallel.compat.private_python import namespace_of
 from pytest_distparallel.devices import VENDORS_PACKAGES
-from pytest_distparallel.protocol import lifetime
-from pytest_distparallel.protocol.stacks import is_users
+from pytest_distparallel.protocol import proc
+from pytest_distparallel.protocol.stacks import is_test_file, is_users
 
 _SYSTEM = ("/lib/", "/lib64/", "/usr/", "/opt/")
-_TEST_FILES = ("conftest.py", "test_*.py", "*_test.py")
 _PROJECT = os.getcwd() + os.sep
 # The installed folders that torch's own libraries come from, numpy's among them.
 _TORCHS = ("torch", "functorch", "numpy", "triton", *VENDORS_PACKAGES)
@@ -24,8 +22,8 @@ _SYMBOLS_SIZE = 1 << 22
 
 def is_librarys(file: str) -> bool:
     """A file of tests is no library's even if it is installed, as torch's distributed_test is."""
-    is_test = any(fnmatch(os.path.basename(file), pattern) for pattern in _TEST_FILES)
-    return not (is_test or is_users(file))
+    is_suites = os.path.basename(file) == "conftest.py" or is_test_file(file)
+    return not (is_suites or is_users(file))
 
 
 def file_of(module: object) -> str | None:
@@ -41,7 +39,7 @@ def suite_modules() -> list[ModuleType]:
 
 def native_libraries() -> list[str]:
     """Those in this process that are not the system's, Python's, torch's or ours."""
-    names = {name for _, permissions, name in lifetime.memory_maps() if "x" in permissions}
+    names = {name for _, permissions, name in proc.memory_maps() if "x" in permissions}
     ours = {file_of(m) for name, m in list(sys.modules.items()) if name.startswith("distparallel")}
     return sorted(name for name in names - ours if ".so" in name and _is_foreign(name))
 

@@ -9,7 +9,6 @@ import threading
 import pytest
 from inner_run import wait_for
 
-from pytest_distparallel.comms import threads
 from pytest_distparallel.comms.device_waits import spinning_in
 from pytest_distparallel.protocol import lifetime
 
@@ -82,7 +81,7 @@ def test_a_sample_that_is_counted_late_does_no_harm():
 
 def test_a_thread_that_has_ended_is_passed_over(start):
     thread = start(lambda *_: None)
-    wait_for(lambda: threads.state_of(thread.native_id) is None)
+    wait_for(lambda: proc.thread_state(thread.native_id) is None)
     assert not spinning_in(["libc.so"], [thread.ident])
 
 
@@ -97,6 +96,6 @@ def test_autograds_thread_is_found_unasked(start, each_libc):
 
 def test_a_thread_that_sleeps_in_the_library_is_left_alone(start):
     thread = start(lambda _, reader: libc.poll((ctypes.c_int * 2)(reader, 1), 1, -1))
-    wait_for(lambda: all(threads.state_of(thread.native_id) == "S" for _ in range(100)))
+    wait_for(lambda: all(proc.thread_state(thread.native_id) == "S" for _ in range(100)))
     assert not spinning_in(["libc.so"], [thread.ident])
     assert thread.is_alive()

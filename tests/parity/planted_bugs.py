@@ -235,7 +235,7 @@ def sequence_gathered_along_the_batch(patch):
 # Pipelines
 
 
-@bug(PIPELINE, FIRST + r"blocks\.0\.mlp\.down\.bias on ranks 0-1 \(exactly 1/2x\)")
+@bug(PIPELINE, FIRST + r"blocks\.0\.mlp\.down\.bias on ranks 0, 1 \(exactly 1/2x\)")
 def every_stage_rescales_the_gradient(patch):
     def forward(original, stage, x):
         y = original(stage, x)
@@ -246,7 +246,7 @@ def every_stage_rescales_the_gradient(patch):
     wrap(patch, Stage, "forward", forward)
 
 
-@bug(PIPELINE, FIRST + r"head\.bias on ranks 2-3" + BACKWARD)
+@bug(PIPELINE, FIRST + r"head\.bias on ranks 2, 3" + BACKWARD)
 def accumulated_gradients_scaled_again(patch):
     def schedule(stage, count, loss_fn, scale_grads):
         def scaled_up(*args):
@@ -282,7 +282,7 @@ def layer_numbered_within_its_stage(patch):
     wrap(patch, Stage, "__init__", renumber)
 
 
-@bug(PIPELINE, FIRST + r"head\.bias on ranks 2-3" + FORWARD + NO_MODULE)
+@bug(PIPELINE, FIRST + r"head\.bias on ranks 2, 3" + FORWARD + NO_MODULE)
 def two_messages_cross(patch):
     def sends(original, stage, microbatch):
         return [] if microbatch == 0 else original(stage, 1) + original(stage, 0)

@@ -55,7 +55,7 @@ def every_rank_loads_the_first_experts(patch):
 
 
 # https://github.com/vllm-project/vllm/pull/46441
-@bug(PIPELINE, WEIGHTS + LAST_EXPERTS + "and 3 more on ranks 2-3")
+@bug(PIPELINE, WEIGHTS + LAST_EXPERTS + "and 3 more on ranks 2, 3")
 def experts_loaded_by_global_rank(patch):
     def own_part(stack, kept):
         start = torch.distributed.get_rank() * len(kept)
@@ -199,6 +199,6 @@ def balancing_gradient_divided_by_the_ranks_twice(patch):
 
 
 # https://github.com/NVIDIA-NeMo/Automodel/pull/3359
-@bug(PIPELINE, FIRST + LAST_ROUTER + "on ranks 2-3" + BACKWARD)
+@bug(PIPELINE, FIRST + LAST_ROUTER + "on ranks 2, 3" + BACKWARD)
 def balancing_gradient_not_divided_among_microbatches(patch):
     scale_balancing_gradient(patch, test_pipeline.MICROBATCHES)

@@ -57,7 +57,7 @@ def test_the_whole_message(world):
     ("name", "ranks", "spoil", "expected"),
     [
         ("up.weight", {2}, lambda g: g.add_(0.01), "on rank 2\n"),
-        ("up.bias", {1, 3}, lambda g: g[:1].fill_(torch.nan), "on ranks 1,3 (NaN in 2 of 12"),
+        ("up.bias", {1, 3}, lambda g: g[:1].fill_(torch.nan), "on ranks 1, 3 (NaN in 2 of 12"),
         ("up.bias", {0}, lambda g: g.fill_(torch.inf), "on rank 0 (infinite in 3 of 12"),
         ("down.weight", range(4), lambda g: g.zero_(), "on ranks 0-3 (all zeros)"),
         ("down.weight", range(4), lambda g: g.div_(4), "on ranks 0-3 (exactly 1/4x)"),
@@ -158,7 +158,7 @@ def test_ranks_that_built_different_models_and_batches(world):
 
     message = failure(reference.assert_matches, model, replicated=True)
 
-    assert "another batch on ranks 2-3" in message
+    assert "another batch on ranks 2, 3" in message
     assert "weights themselves differ from the reference's: up.bias on rank 1" in message
 
 

@@ -167,7 +167,7 @@ def test_a_sum_for_an_average_under_fsdp2(world):
         check(adam)
 
     check(2.0)
-    with pytest.raises(WrongResult, match=r"\(exp_avg\) is wrong on ranks 0-1 \(exactly 2x"):
+    with pytest.raises(WrongResult, match=r"\(exp_avg\) is wrong on ranks 0, 1 \(exactly 2x"):
         check(1.0)
 
 

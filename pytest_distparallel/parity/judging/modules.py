@@ -18,7 +18,6 @@ from pytest_distparallel.parity.conclusion import (
     CannotCompare,
     Conclusion,
     Row,
-    name_ranks,
     some,
     table,
 )
@@ -31,6 +30,7 @@ from pytest_distparallel.parity.sharded.layout import Piece, Replica, ShapesDiff
 from pytest_distparallel.parity.tolerance import Target
 from pytest_distparallel.parity.unsharded.baseline import Baseline
 from pytest_distparallel.parity.weakness import Weakness, Why, inconclusive, weaknesses_of
+from pytest_distparallel.wording import name_ranks
 
 GROSS = 0.4
 """Partial sums and other layouts are at least this far from the reference."""

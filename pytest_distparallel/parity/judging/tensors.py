@@ -11,7 +11,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from pytest_distparallel.parity.conclusion import CannotCompare, Conclusion, Row, some, spans
+from pytest_distparallel.parity.conclusion import CannotCompare, Conclusion, Row, some
 from pytest_distparallel.parity.judging.patterns import is_systematic, pattern_of
 from pytest_distparallel.parity.judging.samples import Sample
 from pytest_distparallel.parity.measures import difference, distance, epsilon, exact
@@ -242,7 +242,7 @@ def _row(wrong: Sequence[Suspect]) -> Row:
     rows = [suspect.row() for suspect in experts.values()]
     return replace(
         rows[0],
-        name=f"{rows[0].name}[{spans(experts)}]",
+        name=f"{rows[0].name}[{list_ranks(experts)}]",
         ranks=frozenset().union(*(row.ranks for row in rows)),
         is_systematic=all(row.is_systematic for row in rows),
     )

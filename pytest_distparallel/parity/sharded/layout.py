@@ -14,7 +14,8 @@ from functools import cached_property, reduce
 import torch
 from torch import Tensor
 
-from pytest_distparallel.parity.conclusion import CannotCompare, name_ranks
+from pytest_distparallel.parity.conclusion import CannotCompare
+from pytest_distparallel.wording import name_ranks
 
 
 @dataclass(frozen=True)

@@ -1,0 +1,121 @@
+"""The one parser of Linux's /proc. Elsewhere each answer is empty. Every pytest run imports this.
+
+It is for a process that runs tests, where psutil would meet their mocks and give up the GIL.
+"""
+
+from __future__ import annotations
+
+import contextlib
+from collections.abc import Iterator
+from typing import NamedTuple
+
+from pytest_distparallel.compat.originals import ctypes, os
+
+# Where the name begins in Linux's `struct dirent`.
+_NAME_OFFSET = 19
+_STAT_BYTES = 1024
+
+# Its calls keep the GIL. Those of `os` would each wait 5 ms to get it back from a busy test.
+_libc = ctypes.PyDLL(None)
+_libc.opendir.restype = _libc.readdir.restype = ctypes.c_void_p
+
+
+class Stat(NamedTuple):
+    state: str
+    parent: int
+    # Clock ticks, with those of the children that it has reaped.
+    ticks: int
+
+
+class MemoryMap(NamedTuple):
+    addresses: range
+    permissions: str
+    file: str
+
+
+def processes() -> Iterator[tuple[int, Stat]]:
+    """All of the machine's, by their ids. Keeps the GIL."""
+    buffer = ctypes.create_string_buffer(_STAT_BYTES)
+    for pid in _pids():
+        descriptor = _libc.open(b"/proc/%d/stat" % pid, os.O_RDONLY | os.O_CLOEXEC)
+        if descriptor < 0:
+            continue
+        size = _libc.read(descriptor, buffer, ctypes.c_size_t(_STAT_BYTES))
+        _libc.close(descriptor)
+        if stat := _parse_stat(buffer.raw[: max(size, 0)]):
+            yield pid, stat
+
+
+def children() -> list[int]:
+    """Those of this process's main thread."""
+    pid = os.getpid()
+    if (listed := _read(f"task/{pid}/children")) is not None:
+        return [int(word) for word in listed.split()]
+    return [child for child, stat in processes() if stat.parent == pid]
+
+
+def thread_state(task: int | None) -> str | None:
+    """The kernel's letter for this process's thread with this id, if it has one.
+
+    It gives up the GIL, since a thread that waits for that would seem asleep.
+    """
+    stat = _parse_stat(_read(f"task/{task}/stat") or b"")
+    return stat.state if stat else None
+
+
+def thread_names() -> dict[int, str]:
+    """The kernel's name for each of this process's threads, by its id."""
+    names = {task: _read(f"task/{task}/comm") for task in _numbers_in("task")}
+    return {task: name.decode(errors="replace") for task, name in names.items() if name}
+
+
+def memory_maps() -> Iterator[MemoryMap]:
+    for line in os.fsdecode(_read("maps") or b"").splitlines():
+        addresses, permissions, _, _, _, *file = line.split(maxsplit=5)
+        start, _, end = addresses.partition("-")
+        yield MemoryMap(range(int(start, 16), int(end, 16)), permissions, "".join(file))
+
+
+def open_files() -> Iterator[tuple[int, str]]:
+    """Each of this process's descriptors, with what it is open on."""
+    for descriptor in _numbers_in("fd"):
+        with contextlib.suppress(OSError):
+            yield descriptor, os.readlink(f"/proc/self/fd/{descriptor}")
+
+
+def _parse_stat(content: bytes) -> Stat | None:
+    # The program's name comes before these, and may have any character in it.
+    fields = content.rpartition(b")")[2].split()
+    return (
+        Stat(fields[0].decode(), int(fields[1]), sum(map(int, fields[11:15]))) if fields else None
+    )
+
+
+def _pids() -> list[int]:
+    folder, names = ctypes.c_void_p(_libc.opendir(b"/proc")), []
+    if folder:
+        while entry := _libc.readdir(folder):
+            names.append(ctypes.string_at(entry + _NAME_OFFSET))
+        _libc.closedir(folder)
+    return [int(name) for name in names if name.isdigit()]
+
+
+def _numbers_in(folder: str) -> list[int]:
+    try:
+        return [int(name) for name in os.listdir(f"/proc/self/{folder}")]
+    except OSError:
+        return []
+
+
+def _read(name: str) -> bytes | None:
+    content = b""
+    try:
+        descriptor = os.open(f"/proc/self/{name}", os.O_RDONLY)
+        try:
+            while part := os.read(descriptor, 1 << 16):
+                content += part
+        finally:
+            os.close(descriptor)
+    except OSError:
+        return None
+    return content
