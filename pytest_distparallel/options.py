@@ -10,7 +10,7 @@ from typing import Any
 
 import pytest
 
-from pytest_distparallel.verdict.rules.names import parse_rules
+from pytest_distparallel.verdict.rule_names import parse_rules
 
 MAX_WORLD_SIZE = 256
 MAX_VARIATIONS = 1000

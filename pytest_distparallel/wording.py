@@ -26,14 +26,14 @@ def fold(by_rank: Mapping[int, T]) -> dict[T, list[int]]:
 def name_ranks(ranks: Iterable[int]) -> str:
     """Gives "rank 1", "ranks 0, 2, 3" or "ranks 0-3, 6"."""
     distinct = set(ranks)
-    return f"rank{'s' if len(distinct) > 1 else ''} {list_ranks(distinct)}"
+    return f"rank{'s' if len(distinct) > 1 else ''} {list_numbers(distinct)}"
 
 
-def list_ranks(ranks: Iterable[int]) -> str:
-    ordered = sorted(set(ranks))
+def list_numbers(numbers: Iterable[int]) -> str:
+    ordered = sorted(set(numbers))
     parts = []
     for _, group in itertools.groupby(enumerate(ordered), lambda pair: pair[1] - pair[0]):
-        run = [str(rank) for _, rank in group]
+        run = [str(number) for _, number in group]
         parts += [f"{run[0]}-{run[-1]}"] if len(run) > 2 else run
     return ", ".join(parts)
 

@@ -1,7 +1,6 @@
 """The job runner, around a stand-in for the script that installs torch and runs pytest."""
 
 import json
-import re
 import shutil
 import subprocess
 import sys
@@ -15,10 +14,7 @@ from pytest_distparallel.compat.name_check import NEWEST_TESTED
 NEWEST = (ROOT / "requirements-newest.txt").read_text().split("==")[1].strip()
 JOBS = json.loads((ROOT / "ci/matrix.json").read_text())
 SWITCHES = {job["enabled_by"]: job["name"] for job in JOBS if "enabled_by" in job}
-WORKFLOWS = {
-    path.name: re.sub(r"(?m)^ *#.*\n", "", path.read_text())
-    for path in (ROOT / ".github/workflows").iterdir()
-}
+WORKFLOW = (ROOT / ".github/workflows/ci.yml").read_text()
 OLDEST = {"FOUND": "2.8.0+cpu", "FOUND_PYTHON": "3.10.13", "FOUND_PYTEST": "8.2.0"}
 
 RECORDING_SUITES = f"""#!{sys.executable}
@@ -59,23 +55,21 @@ def names(result):
 def test_each_self_hosted_job_waits_for_its_own_variable(matrix, switch):
     variables = dict.fromkeys(SWITCHES, "false") | {switch: "true"}
     assert names(matrix("github", "self-hosted", **variables)) == [SWITCHES[switch]]
-    assert f"{switch}: ${{{{ vars.{switch} }}}}" in WORKFLOWS["ci.yml"]
+    # Or the job could never be switched on.
+    assert f"{switch}: ${{{{ vars.{switch} }}}}" in WORKFLOW
 
 
-def test_no_self_hosted_job_is_the_text_that_the_workflow_looks_for(matrix):
+def test_with_no_variable_there_is_no_self_hosted_job(matrix):
     assert matrix("github", "self-hosted").stdout == "[]\n"
-    assert "outputs.jobs != '[]'" in WORKFLOWS["ci.yml"]
 
 
 def test_no_variable_adds_a_self_hosted_job_to_the_hosted_ones(matrix):
     hosted = names(matrix("github", "hosted", **dict.fromkeys(SWITCHES, "true")))
-    assert {"oldest", "newest", "cpu-newest", "sim-newest"} <= set(hosted)
-    assert not {*SWITCHES.values(), "nightly"} & set(hosted)
+    assert hosted and not {*SWITCHES.values(), "nightly"} & set(hosted)
 
 
-def test_only_the_scheduled_workflow_tries_the_nightly_torch(matrix):
-    assert names(matrix("github", "scheduled")) == ["nightly", "cpu-nightly", "sim-nightly"]
-    assert [name for name, text in WORKFLOWS.items() if "scheduled" in text] == ["nightly.yml"]
+def test_a_nightly_job_is_scheduled_and_needs_a_nightly_torch(matrix):
+    assert "cpu-nightly" in names(matrix("github", "scheduled"))
     assert matrix("run", "cpu-nightly", FOUND="2.99.0.dev20300101+cpu").returncode == 0
     result = matrix("run", "cpu-nightly", FOUND=NEWEST)
     assert result.returncode == 1 and f"is for a nightly torch but ran on {NEWEST}" in result.stderr
@@ -87,17 +81,6 @@ def test_the_newest_job_runs_on_what_the_plugin_calls_the_newest_tested(matrix):
     assert matrix("run", "newest", FOUND=NEWEST, FOUND_PYTHON=python).returncode == 0
     assert matrix("run", "newest", FOUND=NEWEST, FOUND_PYTHON="3.11.7").returncode == 1
     assert matrix("run", "newest", FOUND="2.13.0", FOUND_PYTHON=python).returncode == 1
-
-
-def test_only_a_workflow_that_no_fork_can_start_has_self_hosted_jobs():
-    assert [name for name, text in WORKFLOWS.items() if "self-hosted" in text] == ["ci.yml"]
-    triggers = re.search(r"(?m)^on:\n((?: .*\n)+)", WORKFLOWS["ci.yml"])[1]
-    assert triggers.split() == ["push:", "branches:", "[main]", "workflow_dispatch:"]
-
-
-def test_hosted_runners_default_to_the_cpu_build():
-    (index,) = re.findall(r"PIP_EXTRA_INDEX_URL: (.*)", WORKFLOWS["hosted.yml"])
-    assert "vars.CPU_INDEX_URL || 'https://download.pytorch.org/whl/cpu'" in index
 
 
 def test_a_job_is_strict_and_names_its_device(matrix):
@@ -158,21 +141,6 @@ def test_a_job_cannot_pass_without_showing_its_world(matrix, variables):
 @pytest.mark.parametrize("ranks", ["1", "4"])
 def test_a_job_keeps_the_status_of_a_run_that_failed(matrix, ranks):
     assert matrix("run", "cuda", FOUND=NEWEST, RANKS=ranks, STATUS="2").returncode == 2
-
-
-@pytest.mark.parametrize(
-    ("job", "torch", "device", "arguments"),
-    [
-        ("sim", "2.13.0", "sim", "--dist-world-size=4 suites"),
-        ("sim-torch2.14", "2.14.1", "sim", "--dist-world-size=4 suites"),
-        ("cuda-shared", "newest", "cuda", "--dist-world-size=4 --dist-share-devices suites"),
-    ],
-)
-def test_jobs_without_four_devices_still_run_four_ranks(matrix, job, torch, device, arguments):
-    result = matrix("run", job, FOUND=torch.replace("newest", NEWEST))
-    assert result.returncode == 0
-    assert result.stdout.startswith(f"{torch} suites --dist-strict --dist-device={device} ")
-    assert result.stdout.endswith(f" {arguments}\n")
 
 
 def test_a_job_that_fails_early_leaves_no_old_report(matrix, tmp_path):

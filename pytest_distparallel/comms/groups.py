@@ -149,10 +149,10 @@ class GroupRequest(NamedTuple):
 
 def intercept_group_creation(observer: Callable[..., Any]) -> None:
     """Call `observer(proceed, request)` for each new group."""
-    create = distributed_c10d._new_process_group_helper
+    create = getattr(distributed_c10d, private_torch.NEW_GROUP_FUNCTION)
     signature = inspect.signature(create)
     # Now, before a test can mock what it calls.
-    _splits_only_for_its_own()
+    private_torch.splits_only_for_its_own()
 
     @functools.wraps(create)
     def observed(*arguments: Any, **keywords: Any) -> Any:
@@ -160,7 +160,7 @@ def intercept_group_creation(observer: Callable[..., Any]) -> None:
         proceed = functools.partial(create, *arguments, **keywords)
         return observer(proceed, GroupRequest(*map(given.get, GroupRequest._fields)))  # type: ignore[arg-type]
 
-    _GROUPS.set(distributed_c10d, "_new_process_group_helper", observed)
+    _GROUPS.set(distributed_c10d, private_torch.NEW_GROUP_FUNCTION, observed)
 
 
 def intercept_group_split(observer: Callable[..., Any]) -> None:
@@ -229,18 +229,11 @@ def splits_default_group(request: GroupRequest, is_member: bool) -> bool:
     can_split = hasattr(getattr(parent, "wrapped_pg", parent), "perform_nocolor_split")
     if not (parent.supports_splitting and can_split):
         return False
-    # Backends go by the names under which they are registered, not by those they give themselves.
-    pairs = distributed_c10d._world.pg_backend_config[world].split(",")
+    pairs = private_torch.backend_config_of(world).split(",")
     pair = next(pair for pair in pairs if pair.startswith(f"{device_type}:"))
     spellings = {pair, pair.partition(":")[2], dist.Backend.UNDEFINED}
     is_same = not spellings.isdisjoint(request.backend.split(","))
-    if _splits_only_for_its_own():
+    if private_torch.splits_only_for_its_own():
         return is_same and not getattr(request.backend_options, "lazy_init", False)
     # An older torch has those who stay out of a group split whatever its backend is.
     return is_same or not is_member
-
-
-@functools.cache
-def _splits_only_for_its_own() -> bool:
-    """Whether torch splits a group only for a new one that asks for the same backend."""
-    return "requested_backend" in inspect.signature(distributed_c10d._get_split_source).parameters

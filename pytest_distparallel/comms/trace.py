@@ -4,11 +4,10 @@ from __future__ import annotations
 
 from collections.abc import Callable
 
-import torch as real_torch
-
 from pytest_distparallel.comms.describe import Buffers
 from pytest_distparallel.comms.events import Listener
 from pytest_distparallel.comms.ledger import Call, Ledger
+from pytest_distparallel.compat.private_torch import after_backward_pass, backward_pass
 
 
 class ReducerWaits(Listener):
@@ -30,18 +29,11 @@ class ReducerWaits(Listener):
             )
 
 
-def backward_pass() -> int | None:
-    """The id of the one that this thread works for."""
-    task = real_torch._C._current_graph_task_id()
-    return None if task == -1 else task
-
-
 def around_end_of_backward_pass(before: Callable[[], None], after: Callable[[], None]) -> None:
     """Call these around the final steps that others queue later in this pass, as DDP does."""
-    queue = real_torch.autograd.Variable._execution_engine.queue_callback
 
     def first() -> None:
         before()
-        queue(after)
+        after_backward_pass(after)
 
-    queue(first)
+    after_backward_pass(first)

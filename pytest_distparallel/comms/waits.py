@@ -14,7 +14,11 @@ from pytest_distparallel.comms.callers import Callers
 from pytest_distparallel.comms.ledger import WINDOW, Ledger
 from pytest_distparallel.compat.originals import functools
 from pytest_distparallel.compat.patches import Patch, Where
-from pytest_distparallel.compat.private_torch import hide_from_compiler, intercept_method
+from pytest_distparallel.compat.private_torch import (
+    hide_from_compiler,
+    intercept_method,
+    native_synchronizers,
+)
 from pytest_distparallel.compat.torch_originals import dist
 from pytest_distparallel.protocol import lanes
 
@@ -74,11 +78,8 @@ def intercept_completion(poll: Observer, order: Observer) -> None:
 
 def after_each_synchronize(device_type: str, observer: Callable[[], None]) -> None:
     """Of the whole device. In `torch._C` if that has it, as a name may have been imported."""
-    places: list[tuple[object, str]] = [(real_torch._C, "_accelerator_synchronizeDevice")]
-    module = real_torch.get_device_module(device_type)
-    if hasattr(real_torch._C, own := f"_{device_type}_synchronize"):
-        places.append((real_torch._C, own))
-    elif module.synchronize is not real_torch.accelerator.synchronize:
+    places, module = native_synchronizers(device_type), real_torch.get_device_module(device_type)
+    if len(places) < 2 and module.synchronize is not real_torch.accelerator.synchronize:
         places.append((module, "synchronize"))
     for owner, name in places:
         _WAITS.set(owner, name, _followed_by(getattr(owner, name), observer))

@@ -8,12 +8,13 @@ import functools
 import inspect
 import os
 from collections.abc import Callable, Iterable, Iterator, Sequence
+from functools import partial
 from pathlib import Path
-from types import FrameType
+from types import FrameType, SimpleNamespace
 from typing import Any, NamedTuple, TextIO, cast
 
 import pytest
-from _pytest import runner, skipping, threadexception, unraisableexception, warnings
+from _pytest import junitxml, runner, skipping, threadexception, unraisableexception, warnings
 from _pytest.junitxml import xml_key
 from _pytest.unittest import TestCaseFunction
 
@@ -303,3 +304,24 @@ def descriptors_are_read(config: pytest.Config) -> bool:
     """Whether the running test has `capfd` or `capfdbinary`."""
     fixture = getattr(config.pluginmanager.get_plugin("capturemanager"), "_capture_fixture", None)
     return fixture is not None and fixture.captureclass.__name__.startswith("FD")
+
+
+def divert_records(config: pytest.Config, to: Callable[[str | None, object, object], None]) -> None:
+    """`record_testsuite_property` and `record_xml_attribute` then call `to(test, name, value)`."""
+
+    def add_global_property(name: object, value: object) -> None:
+        __tracebackhide__ = True
+        if not isinstance(name, str):
+            raise TypeError(f"name parameter needs to be a string, but {type(name).__name__} given")
+        to(None, name, value)
+
+    stand_in: Any = SimpleNamespace(
+        # The fixtures warn of any other, and this process may not know whether there is a file.
+        family=getattr(config.stash.get(xml_key, None), "family", "legacy"),
+        add_global_property=add_global_property,
+        node_reporter=lambda test: SimpleNamespace(add_attribute=partial(to, str(test))),
+    )
+    stash: Any = config.stash
+    REPORTING.set_item(stash, xml_key, stand_in)
+    # It would take the stand-in for its own.
+    remove_hooks(config, lambda hook, plugin: hook == "pytest_unconfigure" and plugin is junitxml)

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import importlib
+import inspect
 from collections.abc import Callable, Collection, Iterator
 from types import CodeType, FrameType
 from typing import Any
@@ -21,6 +22,9 @@ COMPILER_MODULE = "torch._dynamo"
 # Where the public functions of torch.distributed are, and all that lies between them and a caller.
 API_MODULE = "torch.distributed.distributed_c10d"
 API_WRAPPERS = (API_MODULE, "torch.distributed.c10d_logger", "typing_extensions")
+# The function there that makes every group, and the one that makes a store for env:// or tcp://.
+NEW_GROUP_FUNCTION = "_new_process_group_helper"
+RENDEZVOUS_MODULE, NEW_STORE_FUNCTION = "torch.distributed.rendezvous", "_create_c10d_store"
 OPERATOR_MODULE = "torch._ops"
 _BACKWARD_CODE = getattr(
     getattr(real_torch.autograd.graph, BACKWARD_FUNCTION, None), "__code__", None
@@ -201,3 +205,31 @@ def forget_sharded_rng() -> None:
 
 def log_of_failed_calls() -> object:
     return importlib.import_module("torch.distributed.c10d_logger")._c10d_logger
+
+
+def backward_pass() -> int | None:
+    """The id of the one that this thread works for."""
+    task = torch._C._current_graph_task_id()
+    return None if task == -1 else task
+
+
+def after_backward_pass(callback: Callable[[], None]) -> None:
+    """From within one. Callbacks run in the order in which they were queued."""
+    real_torch.autograd.Variable._execution_engine.queue_callback(callback)
+
+
+def native_synchronizers(device_type: str) -> list[tuple[object, str]]:
+    """Where `torch._C` has the functions that wait for a whole device: for any, then its own."""
+    names = "_accelerator_synchronizeDevice", f"_{device_type}_synchronize"
+    return [(real_torch._C, name) for name in names if hasattr(real_torch._C, name)]
+
+
+def backend_config_of(group: dist.ProcessGroup) -> str:
+    """With the names under which backends are registered, not those that they give themselves."""
+    return str(distributed_c10d._world.pg_backend_config[group])
+
+
+@functools.cache
+def splits_only_for_its_own() -> bool:
+    """Whether torch splits a group only for a new one that asks for the same backend."""
+    return "requested_backend" in inspect.signature(distributed_c10d._get_split_source).parameters

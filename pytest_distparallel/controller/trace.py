@@ -17,7 +17,8 @@ from pytest_distparallel.protocol import lanes
 from pytest_distparallel.protocol.calls import Operation
 from pytest_distparallel.protocol.messages import SpanBegan, SpanEnded
 from pytest_distparallel.protocol.stacks import Frame
-from pytest_distparallel.verdict.explain.narrator import Narrator, name_module
+from pytest_distparallel.verdict.explain.narrator import Narrator
+from pytest_distparallel.verdict.findings import name_module
 
 _LONGEST_NAME = 150
 

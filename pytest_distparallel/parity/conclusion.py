@@ -8,7 +8,7 @@ from collections.abc import Sequence
 from dataclasses import dataclass, replace
 
 from pytest_distparallel.outcomes import WrongResult
-from pytest_distparallel.wording import list_ranks, name_ranks
+from pytest_distparallel.wording import list_numbers, name_ranks
 
 MOST_ROWS = 8
 
@@ -87,7 +87,7 @@ def table(rows: Sequence[Row]) -> str:
             row.name,
             _number(row.error),
             _number(row.allowed),
-            list_ranks(row.ranks) or "-",
+            list_numbers(row.ranks) or "-",
             row.pattern,
         )
         for row in rows[:MOST_ROWS]

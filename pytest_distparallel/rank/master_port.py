@@ -176,8 +176,10 @@ def is_served() -> bool:
 
 def _intercept_rendezvous(store_at: Callable[[int, int], dist.Store | None]) -> None:
     """Let `store_at(port, world_size)` supply the store for an env:// or tcp:// initialisation."""
-    module: Any = importlib.import_module("torch.distributed.rendezvous")
-    create = module._create_c10d_store
+    from pytest_distparallel.compat.private_torch import NEW_STORE_FUNCTION, RENDEZVOUS_MODULE
+
+    module = importlib.import_module(RENDEZVOUS_MODULE)
+    create = getattr(module, NEW_STORE_FUNCTION)
     names = list(inspect.signature(create).parameters)
     if "port" not in names:
         # Somebody's wrapper, which passes them on.
@@ -188,7 +190,7 @@ def _intercept_rendezvous(store_at: Callable[[int, int], dist.Store | None]) -> 
         store = store_at(given.get("port", 0), given.get("world_size", 0))
         return create(*arguments, **keywords) if store is None else store
 
-    _STORES.set(module, "_create_c10d_store", create_or_reuse)
+    _STORES.set(module, NEW_STORE_FUNCTION, create_or_reuse)
 
 
 def _watch_tcp_stores(observer: Callable[[object], None]) -> None:

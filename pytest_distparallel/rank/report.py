@@ -5,19 +5,15 @@ from __future__ import annotations
 import contextlib
 import sys
 import warnings
-from collections.abc import Callable, Generator
-from functools import partial
+from collections.abc import Generator
 from pathlib import Path
-from types import SimpleNamespace
 from typing import Any
 
 import pytest
-from _pytest import junitxml
-from _pytest.junitxml import xml_key
 
 from pytest_distparallel.comms.ledger import Ledger
 from pytest_distparallel.compat import private_pytest
-from pytest_distparallel.compat.private_pytest import remove_hooks
+from pytest_distparallel.compat.private_pytest import divert_records
 from pytest_distparallel.outcomes import UNSUPPORTED_PREFIX
 from pytest_distparallel.protocol import messages as m
 from pytest_distparallel.protocol.calls import Operation
@@ -239,24 +235,3 @@ class SessionState:
         if (request := m.StopRequest(*reasons)) != self._told:
             self._told = request
             self._link.send(request)
-
-
-def divert_records(config: pytest.Config, to: Callable[[str | None, object, object], None]) -> None:
-    """`record_testsuite_property` and `record_xml_attribute` then call `to(test, name, value)`."""
-
-    def add_global_property(name: object, value: object) -> None:
-        __tracebackhide__ = True
-        if not isinstance(name, str):
-            raise TypeError(f"name parameter needs to be a string, but {type(name).__name__} given")
-        to(None, name, value)
-
-    stand_in: Any = SimpleNamespace(
-        # The fixtures warn of any other, and this process may not know whether there is a file.
-        family=getattr(config.stash.get(xml_key, None), "family", "legacy"),
-        add_global_property=add_global_property,
-        node_reporter=lambda test: SimpleNamespace(add_attribute=partial(to, str(test))),
-    )
-    stash: Any = config.stash
-    private_pytest.REPORTING.set_item(stash, xml_key, stand_in)
-    # It would take the stand-in for its own.
-    remove_hooks(config, lambda hook, plugin: hook == "pytest_unconfigure" and plugin is junitxml)

@@ -10,7 +10,7 @@ import pytest
 from inner_run import wait_for
 
 from pytest_distparallel.comms.device_waits import spinning_in
-from pytest_distparallel.protocol import lifetime
+from pytest_distparallel.protocol import lifetime, proc
 
 PR_SET_NAME = 15
 libc = ctypes.CDLL(None)

@@ -10,7 +10,7 @@ from pytest_distparallel.comms.threads import is_resting
 
 CROWDED = """
 import hashlib, os, subprocess, sys, threading, time
-from pytest_distparallel.rank.threads import is_asleep, is_resting
+from pytest_distparallel.comms.threads import is_asleep, is_resting
 
 # As a rank is. Most releases of Python leave the parent's id in the main thread's `native_id`.
 if child := os.fork():

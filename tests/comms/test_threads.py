@@ -13,7 +13,7 @@ from pytest_distparallel.comms.threads import active_threads, innermost_frames
 # Freeing a thread-local takes the lock that sys._current_frames() holds.
 COLLECTS_WHILE_LOOKING = """
 import gc, sys, threading
-from pytest_distparallel.rank.threads import innermost_frames
+from pytest_distparallel.comms.threads import innermost_frames
 
 def look(allocations):
     garbage = [threading.local()]

@@ -6,10 +6,10 @@ import re
 import subprocess
 import sys
 import types
+from pathlib import Path
 
 import pytest
 import torch
-from package_source import package
 from shell import kept_variables
 
 from pytest_distparallel.comms import groups
@@ -30,8 +30,8 @@ def test_every_name_is_there_once_its_module_is_loaded():
     """In a process of its own, since importing torch's harness freezes its flags."""
     script = """if True:
         import importlib
-        from pytest_distparallel.compat import name_check, relied_on
-        names = [n for feature in relied_on.FEATURES for n in name_check.needed_names(feature)]
+        from pytest_distparallel.compat import name_check
+        names = [n for feature in name_check.FEATURES for n in name_check.needed_names(feature)]
         faults = {(str(name), name_check.fault_of(name)) for name in names}
         for name in names:
             importlib.import_module(name.module)
@@ -45,12 +45,22 @@ def test_every_name_is_there_once_its_module_is_loaded():
 
 
 # Libraries that a run need not have, whose names their own tests exercise.
-OPTIONAL = re.compile(
-    r"internals/of_(accelerate|deepspeed|frameworks|hypothesis|plugins|modules)\.py"
-)
+OPTIONAL = re.compile(r"integrations/|adopt/deepspeed")
 # Python's manual has these, or they are of a public class or an operator, or ours.
 NO_RISK = {"_exit", "_getframe", "_current_frames", "_fields", "_softmax", "_log_softmax"}
 NO_RISK |= {"_torchdynamo_disable", "_semlock"}
+
+
+def others_names_in(tree):
+    ours = {"self", "cls", *(node.name for node in tree.body if isinstance(node, ast.ClassDef))}
+    for node in ast.walk(tree):
+        match node:
+            case ast.Attribute(owner, name) if ast.unparse(owner) not in ours:
+                yield name
+            case ast.ImportFrom(module, names) if not module.startswith("pytest_distparallel"):
+                yield from (*module.split("."), *(each.name for each in names))
+            case ast.Import(names):
+                yield from (part for each in names for part in each.name.split("."))
 
 
 def test_every_private_name_in_use_is_listed():
@@ -61,12 +71,10 @@ def test_every_private_name_in_use_is_listed():
         for part in str(name).split(".")
     }
     used = set()
-    for module in package().values():
-        if module.file.startswith("internals/of_") and not OPTIONAL.match(module.file):
-            for node in module.nodes:
-                if isinstance(node, ast.Attribute) and ast.unparse(node.value) != "self":
-                    used.add(node.attr)
-                used.update(p for name in module.imported_by(node) for p in name.split("."))
+    package = Path(name_check.__file__).parents[1]
+    for file in package.rglob("*.py"):
+        if not OPTIONAL.match(file.relative_to(package).as_posix()):
+            used |= set(others_names_in(ast.parse(file.read_text("utf-8"))))
     private = {name for name in used if re.match(r"_[^_]", name)} - {"_thread"}
     assert private - listed - NO_RISK == set()
 

@@ -15,7 +15,7 @@ TESTS = """
 # No hook: with one of the user's own, nothing is sent ahead.
 SPY = """
     import pathlib, time, pytest
-    from pytest_distparallel.controller.replay import Replay
+    from pytest_distparallel.controller.reports import Replay
 
     report = Replay.setup_and_call
 

@@ -7,7 +7,7 @@ import pytest
 from inner_run import Project, marked_lines
 from needs import needs_sim
 
-from pytest_distparallel.verdict.rules.names import RULES
+from pytest_distparallel.verdict.rule_names import RULES
 
 READ, CHANGED = "a result was read before its wait()", "a buffer was changed while"
 BUFFERED, THREADS = "transfers rely on a send being buffered", "two threads use one group"

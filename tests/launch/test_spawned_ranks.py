@@ -6,7 +6,7 @@ import pytest
 from inner_run import Run
 
 from pytest_distparallel.launch import given_plugins
-from pytest_distparallel.launch.parameter_order import show, sources
+from pytest_distparallel.launch.parameter_order import show, sources_of
 from pytest_distparallel.protocol.specs import PluginAddress
 
 ONE = ("-p", "distparallel", "--dist-device=cpu", "--dist-world-size=1")
@@ -161,7 +161,7 @@ def family(*cases):
     ids=["shuffled", "twins", "by rank", "more", "shuffled beside drawn", "paired otherwise"],
 )
 def test_which_case_each_id_gets(wanted, own, expected):
-    assert sources(wanted, own) == expected
+    assert sources_of(wanted, own) == expected
 
 
 def test_values_are_shown_alike_in_every_process():

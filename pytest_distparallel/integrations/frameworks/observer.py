@@ -17,7 +17,7 @@ from pytest_distparallel.compat.torch_originals import dist, torch
 from pytest_distparallel.integrations.frameworks.mismatch import Place, Setup, mismatch
 from pytest_distparallel.protocol.specs import RankSpec
 from pytest_distparallel.protocol.stacks import stack_of, users_line
-from pytest_distparallel.verdict.rules.names import Rule
+from pytest_distparallel.verdict.rule_names import Rule
 
 PATCH = Patch(
     Where.LIBRARIES,

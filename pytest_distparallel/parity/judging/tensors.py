@@ -21,7 +21,7 @@ from pytest_distparallel.parity.sharded.layout import Piece, Replica, ShapesDiff
 from pytest_distparallel.parity.tolerance import Part, Target
 from pytest_distparallel.parity.unsharded.baseline import Baseline
 from pytest_distparallel.parity.weakness import Weakness, Why, inconclusive, weaknesses_of
-from pytest_distparallel.wording import excerpts
+from pytest_distparallel.wording import excerpts, list_numbers
 
 MOST_KEPT = 1 << 24
 """Elements of wrong tensors that are kept to look for a cause."""
@@ -242,7 +242,7 @@ def _row(wrong: Sequence[Suspect]) -> Row:
     rows = [suspect.row() for suspect in experts.values()]
     return replace(
         rows[0],
-        name=f"{rows[0].name}[{list_ranks(experts)}]",
+        name=f"{rows[0].name}[{list_numbers(experts)}]",
         ranks=frozenset().union(*(row.ranks for row in rows)),
         is_systematic=all(row.is_systematic for row in rows),
     )

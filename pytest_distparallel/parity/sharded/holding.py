@@ -27,7 +27,7 @@ from pytest_distparallel.parity.names import (
     parts_of,
     state_name,
 )
-from pytest_distparallel.parity.outputs import Record
+from pytest_distparallel.parity.output_hooks import Record
 from pytest_distparallel.parity.sharded.declarations import Declarations, Shards
 from pytest_distparallel.parity.sharded.layout import Axis, Piece, Reduced
 from pytest_distparallel.parity.sharded.parameters import (

@@ -14,7 +14,7 @@ from torch import Tensor, nn
 
 from pytest_distparallel.parity.conclusion import CannotCompare
 from pytest_distparallel.parity.names import GRADIENT_NORM, OUTPUT, buffers_of, parameters_of, walk
-from pytest_distparallel.parity.outputs import recording
+from pytest_distparallel.parity.output_hooks import recording
 from pytest_distparallel.parity.values import copy_with, inputs_in, tensors_in, texts_in
 
 RETURNED = "."

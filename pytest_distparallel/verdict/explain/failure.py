@@ -17,10 +17,9 @@ from pytest_distparallel.verdict.explain.narrator import (
     Narrator,
     activity_of,
     awaited_by,
-    describe,
     frames_of,
 )
-from pytest_distparallel.verdict.findings import Activity, Breach
+from pytest_distparallel.verdict.findings import Activity, Breach, describe
 from pytest_distparallel.verdict.records import Ending, RankRecord, Results
 from pytest_distparallel.verdict.rules.agreement import mismatch_of
 from pytest_distparallel.wording import DEADLOCK, TIMEOUT, describe_exit, fold, name_ranks

@@ -9,7 +9,8 @@ from collections.abc import Collection, Mapping, Sequence
 from pytest_distparallel.protocol import lanes
 from pytest_distparallel.protocol.calls import Line, Module, Operation
 from pytest_distparallel.protocol.stacks import Frame
-from pytest_distparallel.verdict.explain.narrator import Narrator, name_module
+from pytest_distparallel.verdict.explain.narrator import Narrator
+from pytest_distparallel.verdict.findings import name_module
 from pytest_distparallel.wording import fold, name_ranks
 
 _MOST_COLUMNS = 3

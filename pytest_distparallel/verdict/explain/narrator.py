@@ -10,7 +10,7 @@ from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass
 
 from pytest_distparallel.protocol import lanes
-from pytest_distparallel.protocol.calls import CALLBACK, Module, Operation
+from pytest_distparallel.protocol.calls import Operation
 from pytest_distparallel.protocol.messages import Position
 from pytest_distparallel.protocol.stacks import (
     TELLS_CALLS_APART,
@@ -18,7 +18,7 @@ from pytest_distparallel.protocol.stacks import (
     users_line,
     without_harness,
 )
-from pytest_distparallel.verdict.findings import Activity
+from pytest_distparallel.verdict.findings import Activity, describe
 from pytest_distparallel.verdict.records import RankRecord
 from pytest_distparallel.wording import count, fold, name_ranks
 
@@ -146,40 +146,6 @@ def frames_of(record: RankRecord) -> Sequence[Frame]:
     if record.stack:
         return record.stack.frames
     return record.position.frames if record.position else ()
-
-
-def name_module(module: Module) -> str:
-    path = ".".join(filter(None, (module.within, module.name)))
-    return f"{module.wrapper}({path or 'the root module'})"
-
-
-def describe(operation: Operation, with_thread: bool = True) -> str:
-    text = _describe_call(operation)
-    if operation.module:
-        text += f", for {name_module(operation.module)}"
-    if with_thread and operation.thread:
-        is_callback = operation.thread == CALLBACK
-        text += f", in {CALLBACK}" if is_callback else f', on thread "{operation.thread}"'
-    return text
-
-
-def _describe_call(operation: Operation) -> str:
-    if operation.lane == lanes.STORE:
-        return f"{operation.name} for the key {operation.data!r}"
-    if operation.lane == lanes.FUTURE:
-        return "a future that no call stands behind"
-    if operation.lane.startswith("new split "):
-        return f"{operation.name}, a split that needs all of {operation.group}"
-    if lanes.is_creation(operation.lane):
-        return f"{operation.name} for {operation.group}"
-    if operation.peer is None:
-        text = f"{operation.name} #{operation.number} of {operation.group}"
-    else:
-        peer = "any rank" if operation.peer == lanes.ANY_SOURCE else f"rank {operation.peer}"
-        direction = "to" if operation.name == "send" else "from"
-        tag = f" with tag {operation.tag}" if operation.tag else ""
-        text = f"{operation.name} #{operation.number} {direction} {peer}{tag} in {operation.group}"
-    return f"{text}, {operation.data.removeprefix(', ')}" if operation.data else text
 
 
 def operation_by_id(position: Position | None, issued: int | None) -> Operation | None:

@@ -14,11 +14,10 @@ from pytest_distparallel.verdict.explain.narrator import (
     Narrator,
     activity_of,
     awaited_by,
-    describe,
     frames_of,
     operation_by_id,
 )
-from pytest_distparallel.verdict.findings import Activity
+from pytest_distparallel.verdict.findings import Activity, describe
 from pytest_distparallel.verdict.records import RankRecord
 
 _MOST_THREADS = 3

@@ -10,8 +10,8 @@ from pytest_distparallel.protocol.calls import Operation, Parcel, Sharding
 from pytest_distparallel.protocol.stacks import Frame, users_line
 from pytest_distparallel.verdict.findings import Activity, Breach
 from pytest_distparallel.verdict.pairing import clash
+from pytest_distparallel.verdict.rule_names import Rule
 from pytest_distparallel.verdict.rules.evidence import Evidence, breach_by, called, ends_of
-from pytest_distparallel.verdict.rules.names import Rule
 from pytest_distparallel.wording import name_ranks
 
 _BYTES = {"uint8", "int8"}

@@ -10,11 +10,10 @@ from functools import cached_property
 from pytest_distparallel.protocol import lanes
 from pytest_distparallel.protocol.calls import Operation, Race, Tally
 from pytest_distparallel.protocol.history import History
-from pytest_distparallel.verdict.explain.narrator import describe
-from pytest_distparallel.verdict.findings import Activity, Breach
+from pytest_distparallel.verdict.findings import Activity, Breach, describe
 from pytest_distparallel.verdict.pairing import calls_made, unpaired_lanes
 from pytest_distparallel.verdict.records import RankRecord
-from pytest_distparallel.verdict.rules.names import Rule
+from pytest_distparallel.verdict.rule_names import Rule
 
 
 def called(call: Operation, verb: str = "called") -> Activity:

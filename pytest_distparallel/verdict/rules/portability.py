@@ -8,9 +8,9 @@ from collections.abc import Iterator, Mapping
 from pytest_distparallel.protocol import lanes
 from pytest_distparallel.protocol.calls import Operation, Parcel
 from pytest_distparallel.verdict.findings import Activity, Breach
+from pytest_distparallel.verdict.rule_names import Rule
 from pytest_distparallel.verdict.rules.agreement import breach_of_part, parts_of
 from pytest_distparallel.verdict.rules.evidence import Evidence, breach_by, called, ends_of
-from pytest_distparallel.verdict.rules.names import Rule
 
 _ONE_SHAPE = "Elements pair up by their place in memory, whatever the shape: use one shape."
 _ONE_FORMAT = "NCCL moves the bytes as they lie, so values change places: use one memory format."
