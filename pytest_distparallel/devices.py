@@ -1,4 +1,13 @@
-"""Which device and backend a run uses. The only file that knows vendors."""
+"""Which device and backend a run uses. The only file that knows vendors.
+
+A group is bound with `device_id` for NCCL, and for a device that asks for it. Meshes then make
+subgroups by splitting, which xccl cannot do. Under OFI, oneCCL does not use the direct path between
+devices for batched transfers, which costs only speed.
+
+What is known of xccl was read up to its 2.14 release. xccl2, of which torch 2.16 has only headers,
+can split, has one queue for each group and refuses every tensor that is not plainly contiguous, so
+xccl's known failures do not apply to it.
+"""
 
 from __future__ import annotations
 

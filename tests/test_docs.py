@@ -12,9 +12,9 @@ from needs import TORCH_RELEASE, needs_sim
 from shell import kept_variables
 
 ROOT = Path(__file__).parent.parent
-WITH_README = ".", "suites", "tests/parity", "pytest_distparallel/sim", "benchmarks/scaling"
+WITH_README = ". ci suites tests/parity pytest_distparallel/sim benchmarks benchmarks/scaling"
 PAGES = [
-    *(ROOT / folder / "README.md" for folder in WITH_README),
+    *(ROOT / folder / "README.md" for folder in WITH_README.split()),
     ROOT / "CHANGELOG.md",
     *sorted((ROOT / "docs").glob("*.md")),
 ]
@@ -71,3 +71,12 @@ def test_the_reference_lists_every_option(pytestconfig):
     options = {name for name in vars(pytestconfig.option) if name.startswith("dist_")}
     listed = re.findall(r"^\| `--(dist-[a-z-]+)", (ROOT / "docs/reference.md").read_text(), re.M)
     assert {name.replace("-", "_") for name in listed} == options
+
+
+def test_the_design_page_shows_the_code_that_there_is():
+    package = ROOT / "pytest_distparallel"
+    source = "".join(file.read_text() for file in package.rglob("*.py"))
+    examples = blocks("docs/design.md", "python")
+    assert examples and [each for each in examples if each not in source] == []
+    files = re.findall(r"`([\w/]+\.py)`", (ROOT / "docs/design.md").read_text())
+    assert files and [f for f in files if not (any(package.rglob(f)) or (ROOT / f).exists())] == []

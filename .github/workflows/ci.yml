@@ -1,5 +1,5 @@
 # Every job, on hosted and self-hosted runners, for code that a maintainer has pushed.
-# Never give this workflow a trigger that a fork can fire. docs/contributing.md has the settings
+# Never give this workflow a trigger that a fork can fire. ci/README.md has the settings
 # that keep other workflows off the self-hosted runners.
 name: Main
 

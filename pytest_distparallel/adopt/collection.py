@@ -1,4 +1,4 @@
-"""What the adapters share: taking a test on, or leaving it to its own harness and saying so."""
+"""Adopting a test, or leaving it to its own harness and saying so. The adapters share this."""
 
 from __future__ import annotations
 

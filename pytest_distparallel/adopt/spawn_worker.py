@@ -1,4 +1,8 @@
-"""A rank in the role of a process that torch.multiprocessing.spawn has started."""
+"""A rank in the role of a process that torch.multiprocessing.spawn has started.
+
+Unlike that process it has the CPU affinity and niceness of the run's start, and its parent is the
+host. If it `exec`s a program that exits with 0 while other workers run, that counts as a death.
+"""
 
 from __future__ import annotations
 

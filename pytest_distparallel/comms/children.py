@@ -1,4 +1,7 @@
-"""Measures how hard a rank's children and their children work, as a compiler does."""
+"""Measures how hard a rank's children and their children work, as a compiler does.
+
+Outside Linux a child counts only once it has ended.
+"""
 
 from __future__ import annotations
 

@@ -2,6 +2,8 @@
 
 Any line can block on the device: `int(x)`, a copy, or the first launch of a kernel. Python shows
 nothing of that, so the C library's profiler is asked where a thread's program counter is.
+
+Drivers spin as they wait. It needs glibc.
 """
 
 from __future__ import annotations

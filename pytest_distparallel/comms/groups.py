@@ -1,4 +1,4 @@
-"""Observes the making of groups, in which ranks wait for one another as in a collective."""
+"""Observes the making of groups, in which ranks wait for one another, and of meshes."""
 
 from __future__ import annotations
 

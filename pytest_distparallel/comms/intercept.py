@@ -2,6 +2,10 @@
 
 All of them pass through the dispatcher's c10d operators: those of DTensor, of functional
 collectives, of pipelining, and of C++ callers such as DDP's reducer.
+
+The flight recorder would not do, as gloo's omits sends and receives. Nor would the hooks that
+process groups call from torch 2.16 on: they lack a transfer's tag, a reduction's op and an
+all-to-all's splits, and see no waits.
 """
 
 from __future__ import annotations

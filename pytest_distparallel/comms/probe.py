@@ -1,4 +1,9 @@
-"""Answers "where are you?" from a thread, while the test may be blocked."""
+"""Answers "where are you?" from a thread, while the test may be blocked.
+
+A rank is blocked only if each of its threads is in an untimed wait for communication, or parked
+until another thread wakes it. An incomplete future counts as a thread that waits for its calls,
+since its callbacks could act, and a thread that waits for a future counts as parked.
+"""
 
 from __future__ import annotations
 

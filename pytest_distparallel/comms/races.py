@@ -1,6 +1,10 @@
 """Watches the tensors of an asynchronous call, from its launch until the test knows of its end.
 
 A call is in flight until then however soon the backend is done, so luck hides no race.
+
+A read goes unseen in a checkpoint's recomputation, and in another branch of the backward pass that
+started the call. Indexing by a tensor or a mask is seen only if the whole indexed tensor is in
+flight.
 """
 
 from __future__ import annotations

@@ -2,6 +2,9 @@
 
 Code gets at its variables, at the attributes whose names it has, and at whatever the functions
 among those get at. Code of Python's or torch's is not looked into, but is on a list or is not.
+
+A heartbeat is ruled out so. Anything outside the list of harmless functions ends the search, and
+the thread then counts as one that could act.
 """
 
 from __future__ import annotations

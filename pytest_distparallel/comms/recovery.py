@@ -1,4 +1,4 @@
-"""Wakes a rank that waits for communication which will never come."""
+"""After a fault: wakes a rank that waits in vain, and finds out whether a group still works."""
 
 from __future__ import annotations
 

@@ -1,4 +1,4 @@
-"""The patches that show waits: on works, futures, stores and devices, and in DDP."""
+"""Observes waits on works, stores and devices."""
 
 from __future__ import annotations
 

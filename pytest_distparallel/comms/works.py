@@ -1,4 +1,4 @@
-"""Knows which calls a wait is for, by its work or by its tensors."""
+"""Knows which calls a wait is for, by its work or by its tensors, and which are in one batch."""
 
 from __future__ import annotations
 

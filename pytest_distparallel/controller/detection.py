@@ -1,4 +1,8 @@
-"""Looks at this machine and this process, without initialising a driver here."""
+"""Looks at this machine and this process, without initialising a driver here.
+
+Devices are counted in a throwaway process. If a fork cannot count them and a new interpreter can,
+some library has started the driver without torch's knowledge, and ranks are spawned.
+"""
 
 from __future__ import annotations
 

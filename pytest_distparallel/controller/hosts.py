@@ -1,4 +1,4 @@
-"""The controller's connections to its hosts."""
+"""The controller's connections to its hosts: one here, or under torchrun one for each rank."""
 
 from __future__ import annotations
 
@@ -186,7 +186,10 @@ _MAX_READS = 8192
 
 
 def gather_hosts(hosts: Hosts, torchrun: Torchrun, patience: float) -> list[Hello]:
-    """Add a host for every rank but the first. Nothing listens once they have all come."""
+    """Add a host for every rank but the first. Nothing listens once they have all come.
+
+    Until then it listens on all interfaces, and its token is only as secret as torchrun's store.
+    """
     hosts.address = first_machine_address(torchrun)
     token = secrets.token_hex(16)
     joined: dict[int, tuple[Hello, Channel]] = {}

@@ -1,4 +1,8 @@
-"""Whether the next test may begin while the last is being reported, and which test follows it."""
+"""Whether the next test may begin while the last is being reported, and which test follows it.
+
+Reporting a test takes the controller about as long as a small test takes the ranks. pytest-xdist,
+pytest-timeout and pytest-rerunfailures have hooks between tests, and so turn this off.
+"""
 
 from __future__ import annotations
 

@@ -1,4 +1,4 @@
-"""Where new ranks come from: the hosts, their start method, and each rank's place."""
+"""What a new rank is given: its host, its device, its environment variables and its port."""
 
 from __future__ import annotations
 

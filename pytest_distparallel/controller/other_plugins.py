@@ -1,4 +1,4 @@
-"""Gives bookkeepers and couriers their part in a distributed test."""
+"""Gives other plugins their part in a distributed test: their hooks, their data and late marks."""
 
 from __future__ import annotations
 

@@ -1,4 +1,4 @@
-"""Turns a verdict into the reports that pytest would have made, so every reporter just works."""
+"""Turns verdicts into the reports and warnings that pytest would have made, for every reporter."""
 
 from __future__ import annotations
 

@@ -1,4 +1,9 @@
-"""Carries out a fate: stops the ranks that are at work, hears their teardown, and ends them."""
+"""Carries out a fate: stops the ranks that are at work, hears their teardown, and ends them.
+
+Ranks that all finished, with calls that pair up, tear down together. Otherwise those in a test's
+body get SIGINT, and their waits are broken off. Each then tears down alone with its calls refused,
+since those could pair with the wrong ones and give wrong numbers.
+"""
 
 from __future__ import annotations
 

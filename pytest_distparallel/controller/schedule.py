@@ -1,4 +1,4 @@
-"""Keeps one pool of ranks for each kind of test, runs tests on them, and retires them."""
+"""Keeps one pool of ranks for each kind of test: starts them, runs tests on them, retires them."""
 
 from __future__ import annotations
 
@@ -271,6 +271,7 @@ class Scheduler:
 
     def _reserve_devices(self, kind: Kind) -> None:
         # Every world starts at the first device, where idle ranks keep a context and their memory.
+        # In exclusive-process mode a GPU takes no second process at all.
         if self.new_ranks.holds_devices:
             self.dismiss("other ranks need the devices")
         if self._lease and len(self._lease.devices) < kind.size:

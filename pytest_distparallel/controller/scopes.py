@@ -1,4 +1,8 @@
-"""Ends fixtures of a wider scope on time, where distributed and ordinary tests are mixed."""
+"""Ends fixtures of a wider scope on time, where distributed and ordinary tests are mixed.
+
+Nothing predicts which test a pool will run next. After each test, every pool and this process leave
+the scopes that pytest's own next item does not share.
+"""
 
 from __future__ import annotations
 

@@ -1,4 +1,9 @@
-"""Settles where a run's ranks come from, by trying a second collection where that can tell."""
+"""Chooses between fork, forkserver and spawn, and gives each rank its template and hash seed.
+
+A fork cannot change its hash seed, so half of the ranks come from a second interpreter. That
+collects before the first test, and its tests are compared with ours. It also sees the plugins load
+that came before this one, so it is started if one of those names `RANK`.
+"""
 
 from __future__ import annotations
 

@@ -1,4 +1,8 @@
-"""Writes each test's trace to its file."""
+"""--dist-trace: turns the ranks' calls and waits in one test into a Chrome trace, and writes it.
+
+DDP's wait is one slice, which includes copying the gradients back. Across machines the rows are
+only as well aligned as the clocks.
+"""
 
 from __future__ import annotations
 

@@ -1,4 +1,4 @@
-"""Which of the loaded plugins need a courier, and which cannot work on ranks."""
+"""Which of the loaded plugins need a courier."""
 
 from __future__ import annotations
 

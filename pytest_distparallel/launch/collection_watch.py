@@ -1,4 +1,9 @@
-"""Watches the suite load, for what leaves no trace afterwards. Every pytest run imports this."""
+"""Watches the suite load, for what leaves no trace afterwards. Every pytest run imports this.
+
+No caller is trusted with the rank's variables. Importing torch does list the environment, since
+tqdm searches it for `TQDM_`. So a library's listing counts as a look unless it was searched for
+another prefix or handed to a program, and has left no copy behind.
+"""
 
 from __future__ import annotations
 

@@ -1,6 +1,8 @@
 """A template in a process of its own: a rank loads as a new interpreter, and leaves a copy behind.
 
 The ranks that this copy forks are orphaned at once, and so fall to the host like any other rank.
+
+A run that never replaces its ranks pays one fork more than under `spawn`.
 """
 
 from __future__ import annotations

@@ -1,4 +1,9 @@
-"""The host's loop: it serves the controller until that goes, then ends every rank."""
+"""The host: it starts ranks and relays their messages until the controller goes, then ends them.
+
+Each rank leads its own session, and its orphaned descendants fall to the host, which ends them with
+it. If the host is killed, the kernel kills the ranks, and the controller ends their process groups
+and any process that has the host's mark in its environment.
+"""
 
 from __future__ import annotations
 

@@ -1,4 +1,8 @@
-"""Forks. A host is nobody's child, so tests which count, await or kill children never meet it."""
+"""Forks and new interpreters.
+
+A host is nobody's child, so tests which count, await or kill children never meet it. `time pytest`
+therefore leaves out the ranks' processor time.
+"""
 
 from __future__ import annotations
 

@@ -1,4 +1,4 @@
-"""torchrun's variables: those that we set for a rank, and those that it set for us."""
+"""Environment variables: torchrun's, as we set them and as it does, and pytest's own."""
 
 from __future__ import annotations
 

@@ -1,4 +1,9 @@
-"""A template: a process that has loaded something, and from then on only forks ranks."""
+"""A template: a process that has loaded something, and from then on only forks ranks.
+
+DTensor and optimizers import torch's compiler on first use, which takes seconds. A rank announces
+such an import and the template repeats it, so later ranks inherit it and runs that never need it
+never pay.
+"""
 
 from __future__ import annotations
 

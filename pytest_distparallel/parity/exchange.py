@@ -1,4 +1,8 @@
-"""Moving tensors to the rank that judges them."""
+"""Moving tensors to the rank that judges them.
+
+They travel as bytes through `all_gather` alone, 32 MiB at a time, so a small model takes three
+collectives and the backend needs no send, no CPU support and no float64.
+"""
 
 from __future__ import annotations
 

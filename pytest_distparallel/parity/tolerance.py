@@ -1,4 +1,12 @@
-"""How far from its true value a tensor may be."""
+"""How far from its true value a tensor may be.
+
+Noise is measured in the Frobenius norm. For weights, the norm in the allowance is that of the
+update plus the largest weight. Where a tensor's sizes have a wide gap, as beside a mask of -1e9,
+the values below it must meet a bound of their own as well. The exception is a few values, under a
+quarter of the tensor, in which the unsharded run itself is off by thousands of roundings. They are
+what is left of terms that cancel, as where a softmax peaks, and a fused kernel leaves something
+quite different.
+"""
 
 from __future__ import annotations
 

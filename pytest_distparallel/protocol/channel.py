@@ -1,4 +1,4 @@
-"""A socket that carries messages, one to a line."""
+"""Sockets: one that carries messages, one to a line, and one that listens on a free port."""
 
 from __future__ import annotations
 

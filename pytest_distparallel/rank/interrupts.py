@@ -1,4 +1,4 @@
-"""The controller interrupts a rank with SIGINT, which must reach its work and nothing else."""
+"""The controller interrupts a rank with SIGINT, which must reach a test and spare its teardown."""
 
 from __future__ import annotations
 

@@ -117,6 +117,7 @@ def making_patient_threads() -> Iterator[None]:
 
     With more threads than cores, gloo's I/O thread otherwise spins on a lock that the preempted
     thread holds. A thread inherits its maker's policy, so only a group's own threads get this one.
+    Pinning ranks to cores instead would hurt uneven ranks and xdist.
     """
     __tracebackhide__ = True
     has_changed = hasattr(os, "SCHED_BATCH") and _change_policy(os.SCHED_OTHER, os.SCHED_BATCH)

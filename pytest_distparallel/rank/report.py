@@ -73,7 +73,11 @@ def leave_reporting_to_controller(config: pytest.Config, basetemp: Path) -> None
 
 
 class Reporter:
-    """A pytest plugin: the only one on a rank that hears of reports and warnings."""
+    """A pytest plugin: the only one on a rank that hears of reports and warnings.
+
+    Before Python 3.11 it cannot hear of a unittest failure whose `tearDown` waits for a rank that
+    has failed as expected.
+    """
 
     def __init__(self, config: pytest.Config, link: Link, ledger: Ledger) -> None:
         self._config, self._link, self._ledger = config, link, ledger

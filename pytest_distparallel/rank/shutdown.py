@@ -1,6 +1,12 @@
 """Ends a rank as Python ends a process, but for what it shares with its template.
 
 Finalising torch itself would take half a second of each rank's time, and save nothing.
+
+Python's own exit would also remove temporary folders that other ranks share. So a rank runs its own
+and its libraries' exit handlers, finalises the objects made since the fork, empties the suite's
+modules and flushes C's files. If a native library beyond torch's could have destructors, it closes
+its groups and takes Python's way after all, since C's `exit` alone would run some of torch's while
+Python is alive, which aborts. Rank 0 goes last, as it serves the store.
 """
 
 from __future__ import annotations

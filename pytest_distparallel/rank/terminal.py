@@ -1,4 +1,7 @@
-"""A rank's way to the controller's terminal: for debuggers, live logs and --setup-show."""
+"""A rank's way to the controller's terminal: for debuggers, live logs and --setup-show.
+
+A pause in an IDE stops a test's deadline, but not the time allowed for ranks to start.
+"""
 
 from __future__ import annotations
 

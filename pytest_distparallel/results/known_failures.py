@@ -1,4 +1,4 @@
-"""Known-failures files: reading them, and deciding which entries apply to a test."""
+"""Known-failures files: reading them, matching tests with their entries, and writing a baseline."""
 
 from __future__ import annotations
 

@@ -1,4 +1,10 @@
-"""Proves that ranks cannot proceed."""
+"""Proves that ranks cannot proceed.
+
+It plays forward the calls that blocked ranks have issued, in the order of each stream and group. A
+large transfer is paired, so it never counts. A wait for a key is stuck if no rank has written one
+of that name. Such a wait, or one for a future, must stand for a second, as an answer may be on its
+way where no probe sees it. No backend's watchdog or abort is used, since xccl has none.
+"""
 
 from __future__ import annotations
 

@@ -1,4 +1,9 @@
-"""The one decision on whether ranks may run another test, and if not, how they end."""
+"""The one decision on whether ranks may run another test, and if not, how they end.
+
+A stuck collective cannot be cancelled on gloo or xccl, and device errors are sticky, so ranks are
+replaced after a failure. Suites written for torchrun count on their groups lasting, so under
+--dist-all ranks that all finished, with calls that pair up, are kept.
+"""
 
 from __future__ import annotations
 

@@ -2,6 +2,9 @@
 
 Each output on a rank is matched with a slice of the reference's, and together the slices must
 cover the whole.
+
+An object that is returned beside tensors is taken for a cache. A pipeline stage is examined through
+its submodules alone.
 """
 
 from __future__ import annotations

@@ -2,6 +2,9 @@
 
 The sharded run's choices are not known, but its results betray them: a flip that it made brings
 the reference closer to those results, and any other flip moves it away.
+
+The search takes at most 256 runs, and fewer for a large model. One number, such as a norm, is too
+little to guide it.
 """
 
 from __future__ import annotations

@@ -1,4 +1,14 @@
-"""What a program should give: its float64 results, and how far rounding strays from them."""
+"""What a program should give: its float64 results, and how far rounding strays from them.
+
+One run can round luckily, above all for a scalar. So before anything fails, the reference runs up
+to 8 more times, with a quarter of its weights and inputs moved by one unit in the last place and,
+in float32, its loss rescaled. The largest distance becomes the noise.
+
+A gradient that cancels by symmetry leaves a trace of rounding, where a product with zero leaves
+none. If both precisions give exactly zero, the float64 run is repeated from slightly other weights,
+with every result disturbed. Adam turns such a trace into whole steps, so a weight that cancels in
+part, as a fused bias does, must also match without that part.
+"""
 
 from __future__ import annotations
 

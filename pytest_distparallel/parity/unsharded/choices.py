@@ -2,6 +2,9 @@
 
 Rounding can tip a choice, and the results then jump. Counted as noise, that jump would excuse
 real errors, so every run of the reference makes the choices of the first.
+
+Two scores are a near-tie if their gap is within about 7 times the error that the two runs show in
+such scores.
 """
 
 from __future__ import annotations

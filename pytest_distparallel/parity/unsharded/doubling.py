@@ -2,6 +2,8 @@
 
 A twin takes each step beside the reference, and is given twice the reference's gradients. Training
 on its own would mislead, as one weight that moves changes the gradients of all the others.
+
+Where the loop may clip, or an optimizer cannot be copied, the whole loop has such a twin.
 """
 
 from __future__ import annotations

@@ -1,4 +1,10 @@
-"""Refusing a reference whose own errors are more than rounding: random ones, or a kernel's."""
+"""Refusing a reference whose own errors are more than rounding: random ones, or a kernel's.
+
+When the noise is suspiciously large, the float64 run is repeated with every result rounded to the
+model's precision, or to TF32's for float32 on an accelerator. Noise far beyond what that predicts
+fails the check. A long softmax is expected to lose more: over GPT-2's vocabulary, torch's own loses
+3e-5.
+"""
 
 from __future__ import annotations
 

@@ -1,4 +1,9 @@
-"""Tells of a deadlock: first the ranks that cause it, then in a line those that wait behind."""
+"""Tells of a deadlock: first the ranks that cause it, then in a line those that wait behind.
+
+A fault on one rank lies on every cycle of waits, so the shortest is shown. Ranks are ordered by how
+they stand out: by a call that no other has made, or by being alone in their group's first
+disagreement.
+"""
 
 from __future__ import annotations
 

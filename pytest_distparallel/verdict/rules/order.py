@@ -1,4 +1,8 @@
-"""Orders of calls that gloo gets through, and that can hang NCCL."""
+"""Orders of calls that gloo gets through, and that can hang NCCL.
+
+The calls become a graph of what NCCL may make each wait for, and a cycle in it is the finding.
+Calls made in a future's callback are left out.
+"""
 
 from __future__ import annotations
 

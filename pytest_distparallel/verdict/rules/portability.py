@@ -1,4 +1,9 @@
-"""What gloo forgives in a single call or pair of calls, and NCCL does not."""
+"""What gloo forgives in a single call or pair of calls, and NCCL does not.
+
+On an accelerator, calls on CPU tensors are held only to the rules on shapes and strides, since gloo
+carries them on a cluster too. The lists of `all_to_all` are not compared between ranks for their
+memory format.
+"""
 
 from __future__ import annotations
 

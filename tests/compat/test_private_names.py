@@ -1,7 +1,7 @@
 """Fails when a private name of torch or pytest moves.
 
 Names whose loss would raise are exercised by every run with ranks. These are the ones that
-internals/ looks up leniently, where a move would silently switch a feature off.
+the plugin looks up leniently, where a move would silently switch a feature off.
 """
 
 import pytest
