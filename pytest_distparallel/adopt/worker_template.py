@@ -10,7 +10,7 @@ import warnings
 
 import pytest
 
-from pytest_distparallel.launch import given_plugins, new_interpreter, rank_variables
+from pytest_distparallel.launch import new_interpreter, rank_variables, recipe
 from pytest_distparallel.launch.collection_watch import CollectionWatch
 from pytest_distparallel.protocol.specs import PluginAddress, WorkerRecipe
 from pytest_distparallel.rank import user_code
@@ -54,7 +54,7 @@ def recipe_for_workers(
     preparing = [hooks.pytest_distparallel_load_device, hooks.pytest_distparallel_rank_setup]
     preparing.append(hooks.pytest_distparallel_blocked_threads)
     plugins = {each.plugin: None for hook in preparing for each in hook.get_hookimpls()}
-    addresses = filter(None, map(given_plugins.address_of, plugins))
+    addresses = filter(None, map(recipe.address_of, plugins))
     foreign: list[PluginAddress] = [
         each for each in addresses if not each.module.startswith("pytest_distparallel.")
     ]

@@ -16,12 +16,11 @@ import pytest
 
 from pytest_distparallel.comms import reachability, threads
 from pytest_distparallel.comms.callers import Callers
-from pytest_distparallel.comms.children import LoadMeter
 from pytest_distparallel.comms.device_waits import held_by_device, synchronizing_functions
 from pytest_distparallel.comms.groups import Meshes
 from pytest_distparallel.comms.ledger import Call, Ledger
 from pytest_distparallel.comms.recovery import break_off_waits
-from pytest_distparallel.comms.threads import Place
+from pytest_distparallel.comms.threads import LoadMeter, Place
 from pytest_distparallel.compat import private_python, private_torch
 from pytest_distparallel.compat.originals import os, signal, threading
 from pytest_distparallel.options import Options

@@ -8,7 +8,7 @@ from typing import Any
 
 import pytest
 
-from pytest_distparallel.compat import private_logs, private_pytest
+from pytest_distparallel.compat import private_pytest
 from pytest_distparallel.protocol.messages import OUTPUT_LIMIT, Logged, Output
 from pytest_distparallel.wording import label_lines
 
@@ -41,8 +41,8 @@ class Console:
 
     def log(self, rank: int, logged: Logged) -> None:
         text = label_lines(rank, logged.text).removesuffix("\n")
-        private_logs.write_log(self._config, logged.log, logged.phase, text)
-        self._line_is_open &= logged.log != private_logs.TERMINAL
+        private_pytest.write_log(self._config, logged.log, logged.phase, text)
+        self._line_is_open &= logged.log != private_pytest.TERMINAL
 
     def take(self) -> dict[str, str]:
         """All that is held, labelled by rank, for each stream that has any."""

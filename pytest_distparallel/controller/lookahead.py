@@ -8,7 +8,7 @@ from __future__ import annotations
 
 import pytest
 
-from pytest_distparallel.compat import private_logs
+from pytest_distparallel.compat import private_pytest
 from pytest_distparallel.compat.private_pytest import PYTESTS_PACKAGES
 
 # pytest calls these from the end of one test to the start of the next. Another plugin's might stop
@@ -32,7 +32,7 @@ class Lookahead:
         # Output and prompts must come under the name of their test.
         is_live = config.getoption("capture", "no") in ("no", "tee-sys")
         is_live |= any(config.getoption(name, False) for name in ("usepdb", "trace", "setupshow"))
-        self._is_off = is_live or has_bookkeepers or bool(private_logs.logs_in_use(config))
+        self._is_off = is_live or has_bookkeepers or bool(private_pytest.logs_in_use(config))
 
     def follower_of(self, item: pytest.Item, nextitem: pytest.Item) -> pytest.Item | None:
         """The test after `nextitem`, if that is sure to run next and nothing can tell when."""

@@ -12,7 +12,7 @@ from pathlib import Path
 import pytest
 
 from pytest_distparallel import devices
-from pytest_distparallel.compat import private_logs
+from pytest_distparallel.compat import private_pytest
 from pytest_distparallel.controller.hosts import Hosts
 from pytest_distparallel.controller.plan import Kind
 from pytest_distparallel.controller.start_method import StartMethod, Templates
@@ -202,6 +202,6 @@ class Placement:
             follows_rewrite=selection.follows_rewrite(os.environ),
             variation=kind.variation,
             may_die=sorted(kind.may_die),
-            logs=private_logs.logs_in_use(self._config),
+            logs=private_pytest.logs_in_use(self._config),
             options=vars(self._options),
         )

@@ -18,10 +18,11 @@ import pytest
 
 from pytest_distparallel.compat import private_pytest
 from pytest_distparallel.integrations import coverage
-from pytest_distparallel.launch import given_plugins, recipe, resources
+from pytest_distparallel.launch import resources
 from pytest_distparallel.launch.collection_watch import CollectionWatch
 from pytest_distparallel.launch.forkserver import leave_server
 from pytest_distparallel.launch.parameter_order import ControllersOrder, OrderAnnouncer, checksums
+from pytest_distparallel.launch.recipe import LIKE_PYTEST, load_plugin, take_warning_filters
 from pytest_distparallel.protocol.codec import decode
 from pytest_distparallel.protocol.messages import Loaded, StartFailed
 from pytest_distparallel.protocol.specs import RankSpec, SpawnRecipe, WorkerRecipe
@@ -42,7 +43,7 @@ def main(
     assert isinstance(recipe, SpawnRecipe) and isinstance(spec, RankSpec)
     link = Link(spec, descriptors, host)
     variation.set_hash_order_of_children(spec, recipe.environment)
-    given_plugins.LIKE_PYTEST.set(sys, "argv", list(recipe.argv))
+    LIKE_PYTEST.set(sys, "argv", list(recipe.argv))
     try:
         status = (kind or Collector)(recipe, spec, link, host, server).run_pytest()
         link.send(StartFailed(f"pytest ended with status {int(status)} before running a test"))
@@ -92,7 +93,7 @@ class Collector:
 
     def run_pytest(self) -> int:
         """Returns only if something has gone wrong."""
-        plugins = [self, *map(given_plugins.load, self._orders.plugins)]
+        plugins = [self, *map(load_plugin, self._orders.plugins)]
         return pytest.main(list(self._orders.arguments), plugins=plugins)
 
     @pytest.hookimpl(wrapper=True, tryfirst=True)
@@ -144,7 +145,7 @@ class Collector:
         if self._recipe.worker is not None:
             # Only now: other plugins would take this process for a worker while it starts.
             vars(config)["workerinput"] = self._recipe.worker
-        recipe.take_warning_filters(self._recipe.warning_filters)
+        take_warning_filters(self._recipe.warning_filters)
         is_for_one_place, state = spec.method != "fork", random.getstate()
         template = Template(session, self._items, self.watch, self._origin, is_for_one_place)
         shutdown.files_from_import = resources.files_written_since(self.watch.held_before)

@@ -11,7 +11,6 @@ from torch.distributed.tensor import DTensor
 
 from pytest_distparallel.outcomes import WrongResult
 from pytest_distparallel.parity.conclusion import CannotCompare, Conclusion, Row, some, table
-from pytest_distparallel.parity.exchange import Exchange
 from pytest_distparallel.parity.names import (
     Inventory,
     Model,
@@ -21,7 +20,7 @@ from pytest_distparallel.parity.names import (
     parameters_of,
     parts_of,
 )
-from pytest_distparallel.parity.protocol import Check, Terms, conduct
+from pytest_distparallel.parity.protocol import Check, Exchange, Terms, conduct
 from pytest_distparallel.parity.sharded.declarations import Shards
 from pytest_distparallel.parity.sharded.holding import Holding
 from pytest_distparallel.parity.sharded.layout import Piece, Restorers, ShapesDiffer, assemble

@@ -14,7 +14,6 @@ from torch.distributed.device_mesh import DeviceMesh
 
 from pytest_distparallel.parity import arguments
 from pytest_distparallel.parity.conclusion import CannotCompare, Conclusion
-from pytest_distparallel.parity.exchange import Exchange
 from pytest_distparallel.parity.gathering import gather
 from pytest_distparallel.parity.judging import checks
 from pytest_distparallel.parity.judging.modules import ModuleJudge
@@ -22,10 +21,9 @@ from pytest_distparallel.parity.judging.near_ties import Comparison
 from pytest_distparallel.parity.judging.tensors import Expected, TensorJudge
 from pytest_distparallel.parity.judging.training_run import TrainingJudge
 from pytest_distparallel.parity.names import GRADIENT_NORM, LOSS, Inventory, Model, Names, parts_of
-from pytest_distparallel.parity.protocol import Check, MakeCheck, Terms, conduct
+from pytest_distparallel.parity.protocol import Check, Exchange, MakeCheck, Terms, conduct
 from pytest_distparallel.parity.sharded.declarations import Shards
-from pytest_distparallel.parity.sharded.holding import Holding
-from pytest_distparallel.parity.sharded.outputs import record_outputs
+from pytest_distparallel.parity.sharded.holding import Holding, record_outputs
 from pytest_distparallel.parity.unsharded import programs
 from pytest_distparallel.parity.unsharded.baseline import Baseline
 from pytest_distparallel.parity.unsharded.runs import Unsharded

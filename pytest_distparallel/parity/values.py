@@ -2,8 +2,10 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Iterator, Mapping, Set
+from collections.abc import Callable, Collection, Iterator, Mapping, Set
+from contextlib import ExitStack, contextmanager
 from copy import deepcopy
+from functools import partial
 from logging import Logger
 from types import BuiltinFunctionType, FunctionType, MethodType, ModuleType, NoneType
 from typing import Any, TypeVar
@@ -16,6 +18,7 @@ from torch.distributed.device_mesh import DeviceMesh
 from torch.overrides import TorchFunctionMode
 
 from pytest_distparallel.compat.private_models import CustomOpDef
+from pytest_distparallel.parity.names import INPUT, OUTPUT
 from pytest_distparallel.tools.nests import attributes_of, items_of, plain_text, walk
 
 T = TypeVar("T")
@@ -120,3 +123,29 @@ class _CopyingTensors(TorchFunctionMode):
         if func is Tensor.__deepcopy__:
             return self.copy_tensor(args[0])
         return func(*args, **(kwargs or {}))
+
+
+Record = tuple[str, str, Tensor]
+"""A module's name, a path such as "output.0", and a copy of the tensor there."""
+
+
+@contextmanager
+def recording(
+    modules: Mapping[str, nn.Module], inputs_of: Collection[str]
+) -> Iterator[list[Record]]:
+    """Every floating-point output, and the floating-point arguments of the modules `inputs_of`."""
+    records: list[Record] = []
+
+    def hook(name: str, module: nn.Module, args: Any, kwargs: Any, output: object) -> None:
+        # An object beside tensors is a cache, which holds other calls' results too.
+        found = list(tensors_in(output, OUTPUT, in_objects=False))
+        found = found or list(tensors_in(output, OUTPUT))
+        if name in inputs_of:
+            given = [*enumerate(args), *kwargs.items()]
+            found += [(f"{INPUT}.{key}", x) for key, x in given if isinstance(x, Tensor)]
+        records.extend((name, p, t.detach().clone()) for p, t in found if t.is_floating_point())
+
+    with ExitStack() as hooks:
+        for name, module in modules.items():
+            hooks.enter_context(module.register_forward_hook(partial(hook, name), with_kwargs=True))
+        yield records

@@ -40,7 +40,7 @@ from pytest_distparallel.rank.jobs import Worker, do_job, stand_in_for, take_job
 from pytest_distparallel.rank.may_die import ExitForReal, leave_broken_groups
 from pytest_distparallel.rank.report import Reporter, SessionState, leave_reporting_to_controller
 from pytest_distparallel.rank.reset import Reset
-from pytest_distparallel.rank.seeding import Seeding
+from pytest_distparallel.rank.seeds import Seeding
 from pytest_distparallel.rank.shutdown import Shutdown
 from pytest_distparallel.rank.terminal import welcome_debuggers
 from pytest_distparallel.rank.tmp_paths import SharedFolders

@@ -15,7 +15,7 @@ from typing import Any
 
 import pytest
 
-from pytest_distparallel.compat import interception, private_logs, private_pytest
+from pytest_distparallel.compat import interception, private_pytest
 from pytest_distparallel.compat.originals import functools
 from pytest_distparallel.compat.patches import Patch, Where
 from pytest_distparallel.protocol.messages import Logged, Paused, Shown
@@ -102,7 +102,7 @@ def forward(
 
     stack = contextlib.ExitStack()
     for log in logs:
-        stack.enter_context(private_logs.divert_log(config, log, functools.partial(send, log)))
+        stack.enter_context(private_pytest.divert_log(config, log, functools.partial(send, log)))
     if config.getoption("setupshow", False):
         private_pytest.redirect_terminal(config, _Terminal(link))
     return stack

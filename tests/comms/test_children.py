@@ -3,7 +3,7 @@
 import subprocess
 import sys
 
-from pytest_distparallel.comms.children import cpu_seconds
+from pytest_distparallel.comms.threads import cpu_seconds
 
 WORKER = """if True:
     import sys, time

@@ -6,10 +6,10 @@ from inner_run import Project, wait_for
 OPTIONS = "--dist-device=cpu", "--dist-world-size=2", "--dist-stall=0.1"
 # So that each wait can be shorter. It stays above the time between two readings of the load.
 IMPATIENT = """
-    from pytest_distparallel.comms import children
+    from pytest_distparallel.comms import threads
     from pytest_distparallel.verdict import waiting
 
-    children._INTERVAL, waiting.QUIET_PATIENCE = 0.5, 2
+    threads._LOAD_INTERVAL, waiting.QUIET_PATIENCE = 0.5, 2
 """
 
 

@@ -5,7 +5,7 @@ import sys
 import pytest
 from inner_run import Run
 
-from pytest_distparallel.launch import given_plugins
+from pytest_distparallel.launch import recipe
 from pytest_distparallel.launch.parameter_order import show, sources_of
 from pytest_distparallel.protocol.specs import PluginAddress
 
@@ -130,7 +130,7 @@ class Configurer:
 def test_which_plugins_ranks_need(pytester):
     def addresses(plugin):
         pytester.plugins = [plugin]
-        return given_plugins.addresses(pytester.parseconfig())
+        return recipe.addresses(pytester.parseconfig())
 
     assert addresses(Reporter()) == ([], None)
     assert addresses(Blank()) == ([PluginAddress(__name__, None, "Blank", True)], None)
@@ -141,7 +141,7 @@ def test_which_plugins_ranks_need(pytester):
 def test_pytesters_own_plugin_is_not_needed(pytester):
     config = pytester.inline_run().getcall("pytest_sessionstart").session.config
     assert config.invocation_params.plugins
-    assert given_plugins.addresses(config) == ([], None)
+    assert recipe.addresses(config) == ([], None)
 
 
 def family(*cases):

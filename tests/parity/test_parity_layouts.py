@@ -16,7 +16,7 @@ from torch.distributed.tensor.placement_types import _StridedShard
 from torch.nn.parallel import DistributedDataParallel
 
 from pytest_distparallel import WrongResult
-from pytest_distparallel.parity import CannotCompare, Fused, Reference, exchange
+from pytest_distparallel.parity import CannotCompare, Fused, Reference, protocol
 from pytest_distparallel.suites.gpt.model import randomize
 from pytest_distparallel.suites.megatron.layers import ColumnParallelLinear, RowParallelLinear
 from pytest_distparallel.tools import sharing
@@ -213,7 +213,7 @@ def test_a_rank_may_hold_nothing(world):
 
 
 def test_tensors_and_messages_larger_than_one_collective(world, monkeypatch):
-    monkeypatch.setattr(exchange, "IN_FLIGHT", 200)
+    monkeypatch.setattr(protocol, "IN_FLIGHT", 200)
     monkeypatch.setattr(sharing, "FIRST_FRAME", 32)
     model, x = make_mlp(), make_rows()
     reference = Reference(model, x, squares)

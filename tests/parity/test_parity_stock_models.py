@@ -14,7 +14,7 @@ from transformers import AutoModelForCausalLM, LlamaConfig, MixtralConfig, Qwen3
 
 from pytest_distparallel import WrongResult
 from pytest_distparallel.parity import CannotCompare, Reference
-from pytest_distparallel.parity.unsharded.substitutes import grouped_product
+from pytest_distparallel.parity.unsharded.modes import grouped_product
 
 # Some parameters are drawn at import.
 torch.manual_seed(0)

@@ -4,11 +4,12 @@ from __future__ import annotations
 
 import math
 from collections import Counter
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from contextlib import ExitStack
 from dataclasses import dataclass, field
 
 import torch
-from torch import Tensor
+from torch import Tensor, nn
 from torch.distributed.tensor import DTensor
 
 from pytest_distparallel.parity.conclusion import CannotCompare, Conclusion
@@ -22,12 +23,13 @@ from pytest_distparallel.parity.names import (
     Part,
     at_step,
     buffers_of,
+    encloses,
     is_data_parallel,
     is_moment,
     parts_of,
     state_name,
+    walk,
 )
-from pytest_distparallel.parity.output_hooks import Record
 from pytest_distparallel.parity.sharded.declarations import Declarations, Shards
 from pytest_distparallel.parity.sharded.layout import Axis, Piece, Reduced
 from pytest_distparallel.parity.sharded.parameters import (
@@ -36,7 +38,14 @@ from pytest_distparallel.parity.sharded.parameters import (
     optimizer_states,
     refuse_hidden_gradients,
 )
-from pytest_distparallel.parity.values import as_tensor, inputs_in, results_in, text_of
+from pytest_distparallel.parity.values import (
+    Record,
+    as_tensor,
+    inputs_in,
+    recording,
+    results_in,
+    text_of,
+)
 from pytest_distparallel.parity.weakness import AllowWeak, Weakness, Why, patterns_of
 
 
@@ -260,3 +269,44 @@ class Holding:
                 is_wanted = held.trained.requires_grad or alias in self.inventory.first_name
                 if is_wanted and seen.setdefault(key, held) is held:
                     yield alias, held
+
+
+def record_outputs(
+    parts: Sequence[Part], forward: Callable[[], object]
+) -> tuple[list[Record], frozenset[str]]:
+    """The records of one `forward()`, and the modules that lack some of their parameters."""
+    incomplete: set[str] = set()
+    with ExitStack() as stack:
+        by_part = []
+        for part in parts:
+            modules, its_incomplete = _counterparts(part)
+            by_part.append(stack.enter_context(recording(modules, its_incomplete)))
+            incomplete |= its_incomplete
+        forward()
+    # Two stages on one rank have the same name, and each has inputs of its own.
+    records = [
+        (module, f"{path}.{index}" if path.startswith(INPUT) else path, tensor)
+        for index, found in enumerate(by_part)
+        for module, path, tensor in found
+    ]
+    return records, frozenset(incomplete)
+
+
+def _counterparts(part: Part) -> tuple[dict[str, nn.Module], set[str]]:
+    found, incomplete = {}, set()
+    first_name, shapes = part.inventory.first_name, part.inventory.shapes
+    held = [name for name, _ in held_in(part.module)]
+    for path, module in walk(part.module):
+        try:
+            name = part.rename(path)
+        except Exception:  # a function written with parameters in mind
+            continue
+        if name in part.inventory.modules:
+            found[name] = module
+            ours = {part.rename(inner) for inner in held if encloses(path, inner)}
+            theirs = {n for n in first_name if first_name[n] in shapes and encloses(name, n)}
+            if ours < theirs and not {first_name[n] for n in theirs} <= set(
+                map(first_name.get, ours)
+            ):
+                incomplete.add(name)
+    return found, incomplete

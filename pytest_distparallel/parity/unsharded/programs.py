@@ -14,8 +14,7 @@ from torch import Tensor, nn
 
 from pytest_distparallel.parity.conclusion import CannotCompare
 from pytest_distparallel.parity.names import GRADIENT_NORM, OUTPUT, buffers_of, parameters_of, walk
-from pytest_distparallel.parity.output_hooks import recording
-from pytest_distparallel.parity.values import copy_with, inputs_in, tensors_in, texts_in
+from pytest_distparallel.parity.values import copy_with, inputs_in, recording, tensors_in, texts_in
 
 RETURNED = "."
 """Starts the names of what loss_fn returns, since a model may have a layer called "output"."""

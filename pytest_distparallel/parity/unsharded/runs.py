@@ -19,9 +19,13 @@ from pytest_distparallel.parity.conclusion import CannotCompare, describe_error,
 from pytest_distparallel.parity.measures import CPU, exact
 from pytest_distparallel.parity.names import parameters_of
 from pytest_distparallel.parity.unsharded.choices import Choices
-from pytest_distparallel.parity.unsharded.modes import InFloat64, Rounding, Watching
+from pytest_distparallel.parity.unsharded.modes import (
+    InFloat64,
+    Rounding,
+    Watching,
+    plain_higher_order_operators,
+)
 from pytest_distparallel.parity.unsharded.programs import Program, Results, Run, weights
-from pytest_distparallel.parity.unsharded.substitutes import plain_higher_order_operators
 from pytest_distparallel.parity.values import copy_with, inputs_in
 
 
