@@ -26,7 +26,7 @@ class Kind:
     variation: int | None = None
     may_die: frozenset[int] = frozenset()
     # They are all forks of the pytest process, which alone could collect their tests.
-    is_bound: bool = False
+    needs_one_template: bool = False
 
     @property
     def upkeep(self) -> Upkeep:

@@ -12,7 +12,7 @@ from dataclasses import dataclass, replace
 
 from pytest_distparallel.controller.pool import Pool, new_run_id
 from pytest_distparallel.protocol import messages as m
-from pytest_distparallel.verdict import aftermath, deadlock
+from pytest_distparallel.verdict import aftermath, teardown
 from pytest_distparallel.verdict.aftermath import Aftermath
 from pytest_distparallel.verdict.explain.narrator import Narrator
 from pytest_distparallel.verdict.fate import Fate
@@ -61,12 +61,12 @@ class Retirement:
         pool.wait_until(lambda: not self._busy(lambda r: r.exit_request), _INTERRUPT_PATIENCE)
         self._locate(self._busy())
         heard = Aftermath()
-        if in_step := len(pool.living) == pool.size and deadlock.stopped_in_step(pool.records):
+        if in_step := len(pool.living) == pool.size and teardown.stopped_in_step(pool.records):
             pool.tell(self._busy(), m.Unwind(alone=False))
             heard = self._cut(self._wait(self._busy, alone=False))
             news = aftermath.news_since_interruption(before, pool.records, (), pool.run.late)
             heard += aftermath.of_lone_teardown(news, self.narrator)
-            in_step = not self._busy() and deadlock.stopped_in_step(pool.records)
+            in_step = not self._busy() and teardown.stopped_in_step(pool.records)
         return heard + self.carry_out(Fate("drain", in_step=in_step))
 
     def cut_at_once(self) -> Aftermath:
@@ -123,7 +123,7 @@ class Retirement:
         def is_at_work(record: RankRecord) -> bool:
             if record.rank in unwinding or record.is_unwinding:
                 return not (record.position and record.position.blocked)
-            return not is_late and deadlock.is_computing(record.position)
+            return not is_late and teardown.is_computing(record.position)
 
         # A rank that has not noticed, and has no wider fixture, is not worth the wait.
         self._locate(self._busy(lambda r: r.is_unwinding))
@@ -178,14 +178,14 @@ class Retirement:
             waited += _PROBE_INTERVAL
             living = [record for record in pool.records if record.rank in pool.living]
             records = [record for record in living if record.rank in pending()]
-            if any(map(is_at_work, records)) and not deadlock.are_stuck(records, living, alone):
+            if any(map(is_at_work, records)) and not teardown.are_stuck(records, living, alone):
                 worked = waited
             elif records and waited - worked >= _IDLE_PATIENCE:
                 self._is_stuck = True
                 return ()
             if waited >= self._deadline and worked == waited:
                 return records
-            if records and waited >= deadlock.NOTICE_AFTER and not announced:
+            if records and waited >= teardown.NOTICE_AFTER and not announced:
                 announced = True
                 self.announce(records, self._deadline)
         return ()

@@ -222,9 +222,9 @@ class _Controller:
         differ = items and (planned.sets_hash_seeds or template.drawn)
         if differ or fork_safety.may_have_looked_earlier(self._watch):
             placement.templates = start_method.settle(planned, items, template.drawn, collect_again)
-        for item in placement.templates.bound_tests:
+        for item in placement.templates.one_template_tests:
             plan = self._plans[item]
-            self._plans[item] = replace(plan, kind=replace(plan.kind, is_bound=True))
+            self._plans[item] = replace(plan, kind=replace(plan.kind, needs_one_template=True))
         self._method = placement.templates.method
         return None
 

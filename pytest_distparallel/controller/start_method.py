@@ -1,8 +1,9 @@
 """Chooses between fork, forkserver and spawn, and gives each rank its template and hash seed.
 
 A fork cannot change its hash seed, so half of the ranks come from a second interpreter. That
-collects before the first test, and its tests are compared with ours. It also sees the plugins load
-that came before this one, so it is started if one of those names `RANK`.
+collects before the first test, and its tests are compared with ours. We cannot see what a plugin
+read if it loaded before us, but that interpreter can, so it is also started if such a plugin's
+source names `RANK`. A worker here is a rank that stands in for a process of an adopted test.
 """
 
 from __future__ import annotations
@@ -33,7 +34,7 @@ class Templates:
     # Whether there is a second template even so, as the suite's modules draw random numbers.
     keeps_second: bool = False
     # The tests that only the pytest process could collect, and what the header says of them.
-    bound_tests: frozenset[pytest.Item] = field(default_factory=frozenset)
+    one_template_tests: frozenset[pytest.Item] = field(default_factory=frozenset)
     remark: str | None = None
 
     def source(self, kind: Kind, rank: int) -> tuple[str, int | None]:
@@ -41,7 +42,7 @@ class Templates:
         method = self.method.name
         if kind.is_worker and not self.method.is_for_workers_too:
             method = "fork"
-        if kind.is_bound:
+        if kind.needs_one_template:
             return method, None
         if kind.variation is not None:
             return method, variation.hash_seed(kind.variation, rank)
@@ -69,31 +70,33 @@ def settle(
     seed = hash_seed("fork", 1, is_worker=False)
     second = collect_again(seed if planned.sets_hash_seeds else planned.users_hash_seed)
     if isinstance(second, str):
-        return _bind(planned, items, f"a second process cannot collect the suite: {second}")
+        return _with_one_template(
+            planned, items, f"a second process cannot collect the suite: {second}"
+        )
     method = choose_start_method(None, second.hazards)
     if method.name != "fork":
         return replace(planned, method=method)
     own = checksums(items)
     if differing := [i for i in items if second.tests.get(key_of(i)) != own[key_of(i)]]:
         why = f"the id or the parameters of {differing[0].nodeid} differ from process to process"
-        return _bind(replace(planned, keeps_second=bool(drawn)), differing, why)
+        return _with_one_template(replace(planned, keeps_second=bool(drawn)), differing, why)
     if drawn:
         why = f"collection drew from {drawn[0]}'s unseeded generator, and each rank needs its own"
         return replace(planned, method=StartMethod("forkserver", why))
     return planned
 
 
-def _bind(planned: Templates, items: Sequence[pytest.Item], why: str) -> Templates:
+def _with_one_template(planned: Templates, items: Sequence[pytest.Item], why: str) -> Templates:
     remark = (
         f"all ranks of {count(len(items), 'test')} are forks of the pytest process, "
         f"with one hash order, because {why}"
     )
-    return replace(planned, bound_tests=frozenset(items), remark=remark)
+    return replace(planned, one_template_tests=frozenset(items), remark=remark)
 
 
 @dataclass(frozen=True)
 class StartMethod:
-    """Under `fork` all places share two templates, under `forkserver` each has one, else none."""
+    """Under `fork` all ranks share two templates, under `forkserver` each has one, else none."""
 
     name: str
     # Why `auto` did not choose fork.

@@ -1,4 +1,7 @@
-"""pytest-timeout: its alarm would break the controller, so it sets the ranks' deadline instead."""
+"""pytest-timeout: its alarm would break the controller, so it sets the ranks' deadline instead.
+
+`Limits.deadline` in verdict/waiting.py weighs it against the other limits.
+"""
 
 from __future__ import annotations
 
@@ -47,7 +50,7 @@ class TimeoutGuard:
                 signal.setitimer(signal.ITIMER_REAL, max(due - time.monotonic(), 1e-6), interval)
 
 
-class TimeLimits:
+class RankTimer:
     """A pytest plugin on a rank, which tells the controller in place of starting a timer."""
 
     def __init__(self, send: Callable[[TimeLimit], None], phase: Callable[[], str]) -> None:

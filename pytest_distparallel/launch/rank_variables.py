@@ -1,4 +1,7 @@
-"""Environment variables: torchrun's, as we set them and as it does, and pytest's own."""
+"""Environment variables: torchrun's, as we set them and as it does, and pytest's own.
+
+`Placement` in controller/new_ranks.py decides each rank's values.
+"""
 
 from __future__ import annotations
 

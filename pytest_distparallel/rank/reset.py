@@ -15,7 +15,7 @@ from pytest_distparallel.compat import interception, name_check, private_python,
 from pytest_distparallel.compat.originals import functools, sys, threading
 from pytest_distparallel.compat.patches import Patch, Where
 from pytest_distparallel.compat.torch_originals import dist, torch
-from pytest_distparallel.rank.switches import (
+from pytest_distparallel.rank.global_state import (
     Baseline,
     State,
     Switch,

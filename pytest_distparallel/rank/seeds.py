@@ -17,7 +17,7 @@ from pytest_distparallel.compat.torch_originals import torch
 from pytest_distparallel.integrations import randomly
 from pytest_distparallel.protocol.specs import RankSpec
 from pytest_distparallel.rank import variation
-from pytest_distparallel.rank.switches import Switch, value_of, write_switches
+from pytest_distparallel.rank.global_state import Switch, value_of, write_switches
 
 PYTHON, NUMPY, TORCH, DEVICE = "random", "numpy", "torch", "the device"
 ON_THE_CPU = (PYTHON, NUMPY, TORCH)

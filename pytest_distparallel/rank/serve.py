@@ -27,7 +27,7 @@ from pytest_distparallel.compat.originals import functools, gc, time
 from pytest_distparallel.integrations import benchmark, expecttest, hypothesis, plugins, session_end
 from pytest_distparallel.integrations.bookkeepers import leave_books_to_controller
 from pytest_distparallel.integrations.frameworks.join import bring_into_world
-from pytest_distparallel.integrations.timeout import TimeLimits
+from pytest_distparallel.integrations.timeout import RankTimer
 from pytest_distparallel.options import Options
 from pytest_distparallel.protocol import messages as m
 from pytest_distparallel.protocol.calls import Race
@@ -132,7 +132,7 @@ class Rank:
         examples = hypothesis.SameExamples(spec.seed)
         exits = ExitForReal(shutdown, self._reporter) if spec.rank in spec.may_die else None
         refusals = benchmark.LateRefusals()
-        limits = TimeLimits(link.send, lambda: self._responder.phase)
+        limits = RankTimer(link.send, lambda: self._responder.phase)
         resets = self._reset, seeding.streams
         for plugin in (*resets, self._reporter, teardowns, examples, exits, refusals, limits):
             if plugin is not None:

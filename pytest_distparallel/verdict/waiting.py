@@ -7,7 +7,7 @@ from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass, field, replace
 
 from pytest_distparallel.protocol import messages as m
-from pytest_distparallel.verdict import blame, deadlock, may_die
+from pytest_distparallel.verdict import blame, deadlock, may_die, teardown
 from pytest_distparallel.verdict.explain import stall
 from pytest_distparallel.verdict.findings import Breach
 from pytest_distparallel.verdict.records import Ending, RankRecord
@@ -42,7 +42,10 @@ class Limits:
     run_timeout: float | None = None
 
     def deadline(self, other: m.TimeLimit | None = None) -> float:
-        """The test's own limit, else pytest-timeout's, else the run's."""
+        """The test's own limit, else pytest-timeout's, else the run's.
+
+        A shorter one of the run's wins over pytest-timeout's, unless that came from a marker.
+        """
         if self.test_timeout or other is None or other.seconds is None:
             return self.test_timeout or self.run_timeout or self.default_timeout
         return min(other.seconds, math.inf if other.from_marker else self.run_timeout or math.inf)
@@ -183,7 +186,7 @@ def _wait(run: Run) -> Step:
     if asking := [r.rank for r in run.records if r.needs_input and not r.exited]:
         return _serve_debugger(run, asking)
     now = run.clock.elapsed
-    tearing_down = [r for r in run.records if deadlock.is_tearing_down(r, run.order)]
+    tearing_down = [r for r in run.records if teardown.is_tearing_down(r, run.order)]
     if any(record.ended_badly for record in run.records):
         grace, since = _grace(run), None if tearing_down else run.settled_at
         run = replace(
@@ -198,7 +201,7 @@ def _wait(run: Run) -> Step:
     has_deadline = run.settled_at is None or (tearing_down and ending_for > _TEARDOWN_GRACE)
     if has_deadline and (deadline := _passed_deadline(run)):
         return _end(run, Ending("deadline", deadline))
-    is_slow = is_ending and ending_for > deadlock.NOTICE_AFTER
+    is_slow = is_ending and ending_for > teardown.NOTICE_AFTER
     if is_slow and tearing_down and not run.has_told_of_teardown:
         told = _sleep(replace(run, has_told_of_teardown=True), 0)
         return replace(told, slow_teardowns=tearing_down)

@@ -12,7 +12,7 @@ import torch.distributed.tensor
 from pytest_distparallel import devices
 from pytest_distparallel.comms import operators, waits
 from pytest_distparallel.compat import private_pytest, private_torch
-from pytest_distparallel.rank import reset, switches
+from pytest_distparallel.rank import global_state, reset
 
 
 def test_every_c10d_operator_is_tracked():
@@ -39,7 +39,7 @@ def test_every_dtensor_cache_is_found():
 
 
 def test_every_backend_flag_is_found():
-    names = {switch.name for switch in switches.all_switches(torch.device("cpu"))}
+    names = {switch.name for switch in global_state.all_switches(torch.device("cpu"))}
     missing = {flag for flag in devices.BACKEND_FLAGS if f"torch.backends.{flag}" not in names}
     came_in_2_9 = {flag for flag in devices.BACKEND_FLAGS if flag.endswith("fp32_precision")}
     assert missing == (came_in_2_9 if torch.__version__ < "2.9" else set())

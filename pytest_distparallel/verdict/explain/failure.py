@@ -3,15 +3,15 @@
 from __future__ import annotations
 
 import signal
-import textwrap
 from collections.abc import Mapping, Sequence
 
 from pytest_distparallel.protocol.calls import Operation
 from pytest_distparallel.protocol.stacks import Frame, users_line
 from pytest_distparallel.verdict import pairing
 from pytest_distparallel.verdict.blame import Blame
-from pytest_distparallel.verdict.explain import last_calls, stall
-from pytest_distparallel.verdict.explain.deadlock import heart_of
+from pytest_distparallel.verdict.explain import stall
+from pytest_distparallel.verdict.explain.breaches import _last_calls, tell_breaches
+from pytest_distparallel.verdict.explain.deadlock import tell_deadlock
 from pytest_distparallel.verdict.explain.longrepr import LongRepr, message_of
 from pytest_distparallel.verdict.explain.narrator import (
     Narrator,
@@ -22,10 +22,7 @@ from pytest_distparallel.verdict.explain.narrator import (
 from pytest_distparallel.verdict.findings import Activity, Breach, describe
 from pytest_distparallel.verdict.records import Ending, RankRecord, Results
 from pytest_distparallel.verdict.rules.agreement import mismatch_of
-from pytest_distparallel.wording import DEADLOCK, TIMEOUT, describe_exit, fold, name_ranks
-
-_MOST_BREACHES = 3
-_WIDTH = 100
+from pytest_distparallel.wording import TIMEOUT, describe_exit, fold, name_ranks
 
 
 def explain(
@@ -37,7 +34,7 @@ def explain(
     breaches = _with_any_mismatch(ending, records)
     if not is_deadlock:
         # Wrong numbers, an error or a crash may well have come of it.
-        _tell_breaches(longrepr, breaches, records, narrator)
+        tell_breaches(longrepr, breaches, records, narrator)
     after = [cause for cause in causes if blame.may_follow(cause[1])]
     longrepr.tell_failures([cause for cause in causes if cause not in after])
     if ending.kind == "parameters":
@@ -57,7 +54,7 @@ def explain(
             place = users_line(frames_of(record))
             rows[record.rank] = Activity("did not get through teardown", place)
     if is_deadlock:
-        _tell_deadlock(longrepr, records, rows, ending, breaches, narrator)
+        tell_deadlock(longrepr, records, rows, ending, breaches, narrator)
     elif ending.kind == "deadline":
         title = f"{TIMEOUT} within {ending.seconds:g} s"
         longrepr.headline(title, site)
@@ -86,44 +83,6 @@ def _with_any_mismatch(ending: Ending, records: Sequence[RankRecord]) -> list[Br
     return [*breaches, mismatch_of(calls)]
 
 
-def _tell_deadlock(
-    longrepr: LongRepr,
-    records: Sequence[RankRecord],
-    rows: Mapping[int, Activity],
-    ending: Ending,
-    breaches: Sequence[Breach],
-    narrator: Narrator,
-) -> None:
-    heart, stuck = heart_of(records, rows, ending.stuck, narrator), ending.stuck
-    # Calls in a wrong order are the deadlock itself. Any other breach is likely to be its cause.
-    itself = "ungrouped-sends", "group-order", "call-mismatch"
-    cause = next((f"; {b.headline}" for b in breaches if b.rule not in itself), "")
-    site = next((rows[rank].site for rank in heart.ranks if rows[rank].site), None)
-    longrepr.headline(DEADLOCK + cause, site)
-    longrepr.tell(f"{DEADLOCK}\n{heart.text}")
-    at_heart = [record for rank in heart.ranks for record in records if record.rank == rank]
-    _tell_blocked_hosts(longrepr, at_heart, rows, narrator)
-    if _holds_up_a_transfer(records, ending):
-        breaches = [breach for breach in breaches if breach.rule != "ungrouped-sends"]
-        longrepr.tell(
-            "A group's calls run in order here, so a transfer holds up those behind it: "
-            "put the sends and receives in one batch_isend_irecv."
-        )
-    if any(row.doing.startswith("skipped") for row in rows.values()):
-        longrepr.tell("The ranks disagreed on whether to skip: skip on all of them or on none.")
-    for breach in breaches[: None if narrator.is_verbose else _MOST_BREACHES]:
-        is_shown = all(r in heart.ranks and stuck.get(r) == c for r, c in breach.paired.items())
-        if breach.rule == "call-mismatch" and is_shown:
-            paired = "These calls are paired with one another, and the ranks disagree on them."
-            longrepr.tell(f"{paired} [{breach.rule}]")
-        else:
-            _tell_breaches(longrepr, [breach], (), narrator)
-    for text in stall.story(records, [stuck[r] for r in heart.ranks if r in stuck], narrator):
-        longrepr.tell(text)
-    shown = records if narrator.is_verbose or narrator.is_full else at_heart
-    longrepr.tell(narrator.stacks((r for r in shown if r.is_busy), with_torch=False))
-
-
 def explain_start(records: Sequence[RankRecord], patience: float, narrator: Narrator) -> LongRepr:
     longrepr = LongRepr()
     errors = {record.rank: record.start_failure for record in records if record.start_failure}
@@ -148,66 +107,10 @@ def explain_start(records: Sequence[RankRecord], patience: float, narrator: Narr
     return longrepr
 
 
-def _tell_blocked_hosts(
-    longrepr: LongRepr,
-    records: Sequence[RankRecord],
-    rows: Mapping[int, Activity],
-    narrator: Narrator,
-) -> None:
-    sites = {
-        record.rank: users_line(frames_of(record))
-        for record in records
-        if record.rank in rows and record.position and record.position.synchronizing
-    }
-    later = {
-        r: Activity("blocked at", site)
-        for r, site in sites.items()
-        if site and site != rows[r].site
-    }
-    if later:
-        longrepr.tell(
-            f"The call only queued its work, and the host went on:\n{narrator.table(later)}"
-        )
-
-
-def _holds_up_a_transfer(records: Sequence[RankRecord], ending: Ending) -> bool:
-    """Whether a stuck send has a receive queued behind it, or a stuck receive a send."""
-    return any(
-        {stuck.name, later.name} == {"send", "recv"}
-        and later.queue == stuck.queue
-        and later.batch > stuck.batch
-        for record in records
-        if (stuck := ending.stuck.get(record.rank)) and stuck.queue
-        for later in record.recent_calls
-    )
-
-
-def _tell_breaches(
-    longrepr: LongRepr,
-    breaches: Sequence[Breach],
-    records: Sequence[RankRecord],
-    narrator: Narrator,
-) -> None:
-    for breach in breaches[: None if narrator.is_verbose else _MOST_BREACHES]:
-        steps = breach.steps[min(breach.steps)]
-        longrepr.headline(breach.headline, steps[-1].site or steps[0].site)
-        advice = textwrap.fill(f"{breach.advice} [{breach.rule}]", _WIDTH, break_on_hyphens=False)
-        longrepr.tell(f"{breach.title}\n{narrator.steps(breach.steps)}\n{advice}")
-        if breach.rule == "call-mismatch" or any(call.module for call in breach.paired.values()):
-            longrepr.tell(_last_calls(records, breach.paired, narrator))
-
-
 def _is_about(breach: Breach, calls: Mapping[int, Operation]) -> bool:
     return any(
         rank in calls and calls[rank].issued == call.issued for rank, call in breach.paired.items()
     )
-
-
-def _last_calls(
-    records: Sequence[RankRecord], at: Mapping[int, Operation], narrator: Narrator
-) -> str:
-    recent = {record.rank: record.recent_calls for record in records}
-    return last_calls.last_calls(recent, [at[min(at)]], narrator)
 
 
 def _activity(record: RankRecord, ending: Ending, blame: Blame) -> Activity:

@@ -1,4 +1,4 @@
-"""Puts into words the races that ranks have seen for themselves."""
+"""The rules on races. Ranks find these for themselves, in comms/races.py and thread_order.py."""
 
 from __future__ import annotations
 

@@ -1,15 +1,15 @@
-"""Which ranks of a deadlock are its heart."""
+"""Which ranks of a deadlock are its culprits."""
 
 from dataclasses import replace
 
 import pytest
 from sample_records import barrier
 
-from pytest_distparallel.verdict.explain.deadlock import knots, oddity_of
+from pytest_distparallel.verdict.explain.culprits import cycles, suspicion_of
 
 
 @pytest.mark.parametrize(
-    ("waits", "oddity", "found"),
+    ("waits", "suspicion", "found"),
     [
         ({0: {2}, 1: {3}, 2: {3}, 3: {2}}, {}, [{2, 3}]),
         ({0: {1}, 1: {2}, 3: {2}}, {}, [{1, 2, 3}]),
@@ -19,8 +19,8 @@ from pytest_distparallel.verdict.explain.deadlock import knots, oddity_of
         ({0: {1}, 1: set()}, {}, [{1}]),
     ],
 )
-def test_the_shortest_cycle_through_the_oddest_rank_comes_first(waits, oddity, found):
-    assert knots(waits, oddity) == found
+def test_the_shortest_cycle_through_the_most_suspect_rank_comes_first(waits, suspicion, found):
+    assert cycles(waits, suspicion) == found
 
 
 def test_a_rank_stands_out_by_a_call_of_its_own_or_one_that_it_skipped():
@@ -33,5 +33,5 @@ def test_a_rank_stands_out_by_a_call_of_its_own_or_one_that_it_skipped():
         ]
 
     for theirs, own in (("ab", "ac"), ("ab", "aa"), ("a", "b")):
-        oddity = oddity_of({0: calls(*theirs), 1: calls(*own), 2: calls(*theirs)}, {})
-        assert max(oddity, key=oddity.get) == 1, (own, oddity)
+        suspicion = suspicion_of({0: calls(*theirs), 1: calls(*own), 2: calls(*theirs)}, {})
+        assert max(suspicion, key=suspicion.get) == 1, (own, suspicion)
