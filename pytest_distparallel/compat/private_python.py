@@ -5,6 +5,7 @@ from __future__ import annotations
 import _thread
 import atexit
 import ctypes
+import functools
 import gc as real_gc
 import logging
 import os
@@ -229,4 +230,15 @@ def entropy_of(bit_generator: Any) -> Any:
 def freeze_garbage() -> Undo:
     """Keep all objects so far from the garbage collector."""
     real_gc.freeze()
-    return _FREEZE.undone_by(real_gc.unfreeze)
+    return _thaw()
+
+
+@functools.cache
+def _thaw() -> Undo:
+    """One for all freezes, of which a template makes one for each rank."""
+
+    def thaw() -> None:
+        _thaw.cache_clear()
+        real_gc.unfreeze()
+
+    return _FREEZE.undone_by(thaw)

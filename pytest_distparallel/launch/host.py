@@ -89,12 +89,11 @@ class Host:
         self._watch(self._wakeup.fileno(), self._on_signal)
         self._watch(self._controller.fileno(), self._on_controller)
         try:
-            while self._serving:
+            # A child of the controller may hold its socket open, so end-of-file is not enough.
+            while self._serving and lifetime.is_running(self._controller_pid):
                 next_check = time.monotonic() + _LIFE_CHECK_INTERVAL
                 while self._serving and (remaining := next_check - time.monotonic()) > 0:
                     self._turn(remaining)
-                # A child of the controller may hold its socket open, so end-of-file is not enough.
-                self._serving = self._serving and lifetime.is_running(self._controller_pid)
         finally:
             self._end_everything()
         return self._exit_status

@@ -8,6 +8,8 @@ import os
 import signal
 import sys
 
+from pytest_distparallel.protocol import proc
+
 # Every descendant of a rank inherits this variable, even one that starts its own session.
 OWNER_VARIABLE = "PYTEST_DISTPARALLEL_HOST"
 WORLD_VARIABLE = "PYTEST_DISTPARALLEL_WORLD"
@@ -68,32 +70,20 @@ def signal_main_thread(pid: int, number: int) -> None:
         send_signal(pid, number)
 
 
-# These import psutil late, since every rank and every pytest run imports this file.
-
-
 def is_running(pid: int) -> bool:
-    """False also for a process that has ended and that nothing has reaped."""
-    import psutil
-
-    try:
-        return bool(psutil.Process(pid).status() != psutil.STATUS_ZOMBIE)
-    except psutil.Error:
-        return exists(pid)
+    """False also for a process that has ended and that nothing has reaped, where /proc tells."""
+    state = proc.process_state(pid)
+    return exists(pid) if state is None else state != "Z"
 
 
 def world_of(pid: int) -> int | None:
     """The pool whose rank started a program, if its environment still says so."""
-    import psutil
-
-    with contextlib.suppress(psutil.Error, KeyError, ValueError):
-        return int(psutil.Process(pid).environ()[WORLD_VARIABLE])
-    return None
+    world = proc.variable_of(pid, WORLD_VARIABLE) or ""
+    return int(world) if world.isdecimal() else None
 
 
 def kill_descendants_of(owner: str) -> None:
     """End what the ranks of a dead host left behind."""
-    import psutil
-
-    for process in psutil.process_iter(["environ"]):
-        if (process.info["environ"] or {}).get(OWNER_VARIABLE) == owner:
-            send_signal(process.pid)
+    for pid, _ in proc.processes():
+        if proc.variable_of(pid, OWNER_VARIABLE) == owner:
+            send_signal(pid)

@@ -1,6 +1,7 @@
 """The one parser of Linux's /proc. Elsewhere each answer is empty. Every pytest run imports this.
 
-It is for a process that runs tests, where psutil would meet their mocks and give up the GIL.
+psutil would not do. Even the host is a fork of the process that imported the suite, which may have
+mocked that module, and on a rank it would give up the GIL for each process.
 """
 
 from __future__ import annotations
@@ -44,6 +45,20 @@ def processes() -> Iterator[tuple[int, Stat]]:
         _libc.close(descriptor)
         if stat := _parse_stat(buffer.raw[: max(size, 0)]):
             yield pid, stat
+
+
+def process_state(pid: int) -> str | None:
+    """The kernel's letter for it."""
+    stat = _parse_stat(_read("stat", pid) or b"")
+    return stat.state if stat else None
+
+
+def variable_of(pid: int, name: str) -> str | None:
+    """In the environment with which that process began its program."""
+    entries = (
+        entry.partition("=") for entry in os.fsdecode(_read("environ", pid) or b"").split("\0")
+    )
+    return next((value for key, _, value in entries if key == name), None)
 
 
 def children() -> list[int]:
@@ -107,10 +122,10 @@ def _numbers_in(folder: str) -> list[int]:
         return []
 
 
-def _read(name: str) -> bytes | None:
+def _read(name: str, process: int | str = "self") -> bytes | None:
     content = b""
     try:
-        descriptor = os.open(f"/proc/self/{name}", os.O_RDONLY)
+        descriptor = os.open(f"/proc/{process}/{name}", os.O_RDONLY)
         try:
             while part := os.read(descriptor, 1 << 16):
                 content += part

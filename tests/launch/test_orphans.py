@@ -130,3 +130,11 @@ def test_pytest_is_killed_and_never_reaped_while_its_child_holds_the_socket(proj
         for process in run.survivors():
             process.kill()
         run.process.wait()
+
+
+def test_a_suite_may_stub_psutil(project):
+    project.write(
+        conftest='import sys, types; sys.modules["psutil"] = types.ModuleType("psutil")',
+        test_it="import time\ndef test_it(world): time.sleep(0.5)",
+    )
+    assert project.run("--dist-device=cpu", "--dist-world-size=1").outcomes == {"test_it": "passed"}
