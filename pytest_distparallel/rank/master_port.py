@@ -53,17 +53,17 @@ class ReservedPorts:
 
     def __init__(self) -> None:
         # Each with the pool that had it last.
-        self._ports: dict[_Reservation, int] = {}
+        self._ports: dict[Reservation, int] = {}
 
     def take(self, pool: int, address: str, is_free: Callable[[int], bool]) -> int:
         """`is_free(pool)` says whether that pool's port can be given out again."""
         free = (port for port, last in self._ports.items() if is_free(last))
-        reservation = next(free, None) or _Reservation(address)
+        reservation = next(free, None) or Reservation(address)
         self._ports[reservation] = pool
         return reservation.port
 
 
-class _Reservation:
+class Reservation:
     """A port that the kernel gives only to a server that asks for it by number.
 
     It is held by a connection whose listener has closed, as when a server restarts.

@@ -13,7 +13,7 @@ from pytest_distparallel.protocol.calls import Module, Operation, Sharding, Tall
 from pytest_distparallel.protocol.codec import encode
 from pytest_distparallel.protocol.history import History
 from pytest_distparallel.protocol.messages import SpanBegan, SpanEnded
-from pytest_distparallel.verdict.explain.last_calls import parting
+from pytest_distparallel.verdict.explain.last_calls import first_difference
 from pytest_distparallel.verdict.explain.narrator import Narrator
 from pytest_distparallel.verdict.pairing import spoiled_groups, unpaired_lanes
 from pytest_distparallel.verdict.rules import order
@@ -211,7 +211,7 @@ def test_an_error_spoils_a_group_unless_every_member_had_it():
     ],
 )
 def test_where_callers_part(routes, place):
-    assert parting(routes) == place
+    assert first_difference(routes) == place
 
 
 def test_a_trace_keeps_both_ends_of_a_long_test():
