@@ -118,11 +118,12 @@ def become_child(data: Mapping[str, Any]) -> None:
 
 def run_as(process: Any, target: Callable[[], None]) -> int:
     """Be that process until `target` and its threads have ended. Returns the exit code."""
-    stdin, sys.stdin = sys.stdin, io.StringIO()
+    stdin = sys.stdin
+    _SPAWN.set(sys, "stdin", io.StringIO())
 
     def run() -> None:
         # multiprocessing has closed the stand-in. A debugger needs the rank's own.
-        sys.stdin = stdin
+        _SPAWN.set(sys, "stdin", stdin)
         target()
 
     process._target = run

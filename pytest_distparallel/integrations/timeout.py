@@ -7,13 +7,12 @@ from __future__ import annotations
 
 import contextlib
 import math
-import signal
-import time
 from collections.abc import Callable, Container, Iterator
 from typing import Any
 
 import pytest
 
+from pytest_distparallel.compat.originals import signal, time
 from pytest_distparallel.protocol.messages import TimeLimit
 
 

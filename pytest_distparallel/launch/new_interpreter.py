@@ -8,7 +8,6 @@ import io
 import os
 import random
 import socket
-import sys
 import warnings
 from collections.abc import Generator
 from pathlib import Path
@@ -22,7 +21,7 @@ from pytest_distparallel.launch import resources
 from pytest_distparallel.launch.collection_watch import CollectionWatch
 from pytest_distparallel.launch.forkserver import leave_server
 from pytest_distparallel.launch.parameter_order import ControllersOrder, OrderAnnouncer, checksums
-from pytest_distparallel.launch.recipe import LIKE_PYTEST, load_plugin, take_warning_filters
+from pytest_distparallel.launch.recipe import load_plugin, set_arguments, take_warning_filters
 from pytest_distparallel.protocol.codec import decode
 from pytest_distparallel.protocol.messages import Loaded, StartFailed
 from pytest_distparallel.protocol.specs import RankSpec, SpawnRecipe, WorkerRecipe
@@ -43,7 +42,7 @@ def main(
     assert isinstance(recipe, SpawnRecipe) and isinstance(spec, RankSpec)
     link = Link(spec, descriptors, host)
     variation.set_hash_order_of_children(spec, recipe.environment)
-    LIKE_PYTEST.set(sys, "argv", list(recipe.argv))
+    set_arguments(recipe.argv)
     try:
         status = (kind or Collector)(recipe, spec, link, host, server).run_pytest()
         link.send(StartFailed(f"pytest ended with status {int(status)} before running a test"))

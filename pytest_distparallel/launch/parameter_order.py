@@ -6,12 +6,12 @@ place. So cases are told apart by their values.
 
 from __future__ import annotations
 
-import functools
+import inspect
 import itertools
 import re
 import zlib
 from collections import Counter, defaultdict, deque
-from collections.abc import Callable, Generator, Iterable, Mapping, Sequence
+from collections.abc import Generator, Iterable, Mapping, Sequence
 from types import FunctionType
 from typing import TYPE_CHECKING, Any
 
@@ -156,20 +156,18 @@ def checksum(text: str) -> int:
 def show(value: object) -> str:
     """Like `repr`, but the same in every process."""
     # Late, since it imports torch.
-    from pytest_distparallel.tools.nests import attributes_of, walk
+    from pytest_distparallel.tools.nests import walk
 
     texts: dict[str, str] = {}
     try:
-        for node in walk(value, "", functools.partial(_open, attributes_of)):
+        for node in walk(value, "", _open):
             texts[node.path] = _text(node, [texts[path] for path in node.children or ()])
     except Exception:
         return type(value).__name__
     return re.sub(r" at 0x[0-9a-f]+", "", texts[""])
 
 
-def _open(
-    attributes_of: Callable[[Any], object], value: Any, path: str
-) -> dict[str, object] | None:
+def _open(value: Any, path: str) -> dict[str, object] | None:
     """Only what `repr` would show in another order, or not at all."""
     kind = type(value)
     if path.count("/") >= _DEEPEST:
@@ -181,7 +179,9 @@ def _open(
     elif kind is FunctionType and (value.__closure__ or value.__defaults__):
         members = [([cell.cell_contents for cell in value.__closure__ or ()], value.__defaults__)]
     elif kind.__repr__ is object.__repr__:
-        members = [attributes_of(value) or {}]
+        # As it is stored. Asking a sequence or a mapping for its items would run its code.
+        slots = [name for name, _ in inspect.getmembers(kind, inspect.ismemberdescriptor)]
+        members = [getattr(value, "__dict__", {}) | {n: getattr(value, n, None) for n in slots}]
     else:
         return None
     return {f"{path}/{place}": member for place, member in enumerate(members)}

@@ -119,7 +119,7 @@ def _pattern(matcher: re.Pattern[str] | str | None) -> str:
     return matcher.pattern if matcher else ""
 
 
-LIKE_PYTEST = Patch(
+_LIKE_PYTEST = Patch(
     Where.RANK,
     "On a spawned rank, `sys.argv`, and the script that called `pytest.main` as a module",
     "The rank is to be like the pytest process",
@@ -218,6 +218,12 @@ def _can_be_imported(script: str, name: str | None) -> bool:
     return is_guarded and (name is None or name in classes)
 
 
+def set_arguments(argv: Sequence[str]) -> None:
+    """In place, since a module may have imported the list."""
+    _LIKE_PYTEST.undone_by(functools.partial(sys.argv.__setitem__, slice(None), list(sys.argv)))
+    sys.argv[:] = argv
+
+
 def load_plugin(address: str | PluginAddress) -> object:
     """On a rank: what to give to `pytest.main`."""
     if isinstance(address, str):
@@ -239,7 +245,7 @@ def import_script(name: str, script: str) -> ModuleType:
     spec = importlib.util.spec_from_file_location(name, script, loader=loader)
     assert spec is not None
     module = importlib.util.module_from_spec(spec)
-    LIKE_PYTEST.set_item(sys.modules, name, module)
+    _LIKE_PYTEST.set_item(sys.modules, name, module)
     loader.exec_module(module)
     return module
 

@@ -1,5 +1,7 @@
 """A spawned rank runs a test as the pytest process would, or the run is refused."""
 
+import collections.abc
+import dataclasses
 import sys
 
 import pytest
@@ -217,3 +219,25 @@ def test_values_that_differ_only_in_slots_or_closures_are_told_apart():
 def test_a_lambda_within_a_lambda_is_shown_without_its_address():
     first, second = (eval("lambda: lambda: 1") for _ in range(2))
     assert show(first) == show(second)
+
+
+def test_an_object_is_shown_as_it_is_stored():
+    @dataclasses.dataclass(repr=False)
+    class Named:
+        name: str
+
+    class Rows(collections.abc.Sequence):
+        def __init__(self, *rows):
+            self._rows = rows
+
+        def __len__(self):
+            return len(self._rows)
+
+        def __getitem__(self, index):
+            read.append(index)
+            return self._rows[index]
+
+    read = []
+    for make in (Named, Rows):
+        assert show(make("a")) == show(make("a")) != show(make("b"))
+    assert read == []
