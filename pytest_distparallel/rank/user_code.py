@@ -40,7 +40,8 @@ def suite_modules() -> list[ModuleType]:
 def native_libraries() -> list[str]:
     """Those in this process that are not the system's, Python's, torch's or ours."""
     names = {name for _, permissions, name in proc.memory_maps() if "x" in permissions}
-    ours = {file_of(m) for name, m in list(sys.modules.items()) if name.startswith("distparallel")}
+    # By its file's name: as a rank ends, its module has been emptied with the suite's.
+    ours = {name for name in names if os.path.basename(name).startswith("distparallel")}
     return sorted(name for name in names - ours if ".so" in name and _is_foreign(name))
 
 

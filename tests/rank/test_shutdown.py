@@ -246,3 +246,17 @@ def nested(depth):
 def test_any_recorded_value_can_be_sent(value, arrives):
     message = decode(encode(Finished(properties=[("name", exact_or_text(value))])))
     assert message.properties == [["name", arrives]]
+
+
+def test_a_rank_with_no_library_of_the_users_does_not_finalise_python(project, two_ranks):
+    """The simulated device's threads outlive the interpreter, and could abort the rank there."""
+    project.write(
+        test_it="""
+            import ctypes
+
+            def test_it(world):
+                assert ctypes.pythonapi.Py_AtExit(ctypes.CDLL(None).abort) == 0
+        """
+    )
+    run = project.run(*two_ranks)
+    assert (run.status, run.outcomes) == (0, {"test_it": "passed"})
