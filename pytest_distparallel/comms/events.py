@@ -1,4 +1,4 @@
-"""The one stream of events about a rank's calls. The tracker emits them, and knows no listener."""
+"""The one stream of events about a rank's calls. The tracker emits them."""
 
 from __future__ import annotations
 

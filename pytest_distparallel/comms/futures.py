@@ -8,6 +8,7 @@ from typing import Any
 import torch as real_torch
 
 from pytest_distparallel.comms.callers import Callers
+from pytest_distparallel.comms.events import Events
 from pytest_distparallel.comms.ledger import Call, Ledger
 from pytest_distparallel.comms.races import PendingCalls
 from pytest_distparallel.comms.waits import Observer
@@ -24,8 +25,11 @@ _FUTURES = Patch(
 
 
 class Futures:
-    def __init__(self, ledger: Ledger, callers: Callers, rank: int, pending: PendingCalls) -> None:
-        self._ledger, self._callers, self._rank, self._pending = ledger, callers, rank, pending
+    def __init__(
+        self, ledger: Ledger, callers: Callers, rank: int, pending: PendingCalls, events: Events
+    ) -> None:
+        self._ledger, self._callers, self._rank = ledger, callers, rank
+        self._pending, self._events = pending, events
         # Those of works, and all that are made from them. RPC's, for one, are not among them.
         self._known: weakref.WeakSet[Any] = weakref.WeakSet()
         # The calls that are complete once a future is.
@@ -48,7 +52,7 @@ class Futures:
         return self._behind.get(future, ()) if is_future(future) else ()
 
     def _learn(self, future: object) -> None:
-        self._pending.calls_awaited(self._calls_of(future))
+        self._events.calls_awaited(self._calls_of(future))
 
     def _wait(self, proceed: Callable[[], Any], future: Any) -> Any:
         __tracebackhide__ = True

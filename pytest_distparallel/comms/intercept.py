@@ -67,7 +67,7 @@ class Tracker:
         self._creation = GroupCreation(ledger, callers, world)
         self._works = Works(pending)
         self._is_draining = False
-        self._futures = Futures(ledger, callers, world.rank, pending)
+        self._futures = Futures(ledger, callers, world.rank, pending, self._events)
         self._main_stream = self._current_stream()
         self._synchronize = aimed_at(world.device, "synchronize") if spec.asynchronous else None
 

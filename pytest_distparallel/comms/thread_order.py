@@ -3,7 +3,7 @@
 A thread is held before its call for as long as another might be on its way to one. If that other
 arrives, neither waited for the first, whatever means threads have of taking turns.
 
-Patching those means instead would make a false alarm of each that was missed.
+Patching locks and queues instead would raise a false alarm for each kind that it left out.
 """
 
 from __future__ import annotations

@@ -63,7 +63,7 @@ class Patch:
 
     def undone_by(self, put_back: Callable[[], object]) -> Undo:
         """For a change that is made in some other way, such as a kernel or a signal handler."""
-        undo = Undo(self, put_back)
+        undo = Undo(put_back)
         _in_force[undo] = None
         return undo
 
@@ -72,7 +72,6 @@ class Patch:
 class Undo:
     """Call it, or use it as a context. Only the first time counts."""
 
-    patch: Patch
     _put_back: Callable[[], object]
 
     def __call__(self) -> None:

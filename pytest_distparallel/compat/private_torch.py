@@ -44,7 +44,7 @@ def recomputes(frame: FrameType) -> bool:
 
 def is_in_backward_pass() -> bool:
     """Whether this thread is working for the autograd engine."""
-    return torch._C._current_graph_task_id() != -1
+    return backward_pass() is not None
 
 
 def is_in_bad_fork(device_type: str) -> bool:

@@ -157,7 +157,8 @@ def _survey(options: Options) -> Survey:
 def _misses_a_loaded_driver(survey: Survey) -> bool:
     device = survey.accelerator
     libraries = devices.DRIVER_LIBRARIES.get(device.type, ()) if device and not device.count else ()
-    return any(f"/{name}" in each.file for name in libraries for each in proc.memory_maps())
+    maps = proc.memory_maps() if libraries else ()
+    return any(f"/{name}" in each.file for each in maps for name in libraries)
 
 
 def _survey_elsewhere(options: Options, may_fork: bool) -> Survey | str:

@@ -236,16 +236,12 @@ def load_plugin(address: str | PluginAddress) -> object:
 
 @functools.cache
 def _import_script(script: str) -> ModuleType:
-    return import_script(_SCRIPT_MODULE, script)
-
-
-def import_script(name: str, script: str) -> ModuleType:
     """Under another name than `__main__`, so that its guarded part does not run."""
-    loader = importlib.machinery.SourceFileLoader(name, script)
-    spec = importlib.util.spec_from_file_location(name, script, loader=loader)
+    loader = importlib.machinery.SourceFileLoader(_SCRIPT_MODULE, script)
+    spec = importlib.util.spec_from_file_location(_SCRIPT_MODULE, script, loader=loader)
     assert spec is not None
     module = importlib.util.module_from_spec(spec)
-    _LIKE_PYTEST.set_item(sys.modules, name, module)
+    _LIKE_PYTEST.set_item(sys.modules, _SCRIPT_MODULE, module)
     loader.exec_module(module)
     return module
 

@@ -62,8 +62,9 @@ def _children() -> Iterator[Holding]:
 
 
 def _open_files() -> Iterator[tuple[int, Holding]]:
+    _, pipe_to_tracker = private_python.resource_tracker()
     for descriptor, what in proc.open_files():
-        if descriptor == private_python.resource_tracker()[1]:
+        if descriptor == pipe_to_tracker:
             continue
         with contextlib.suppress(OSError):
             status = os.fstat(descriptor)
@@ -78,8 +79,9 @@ def _open_files() -> Iterator[tuple[int, Holding]]:
 
 
 def _shared_memory() -> Iterator[Holding]:
+    progress_lock = private_python.progress_lock_address()
     for addresses, permissions, name in proc.memory_maps():
         address = addresses.start
-        is_shared = permissions[1::2] == "ws" and address != private_python.progress_lock_address()
+        is_shared = permissions[1::2] == "ws" and address != progress_lock
         if is_shared and not (os.path.exists(name) and stat.S_ISCHR(os.stat(name).st_mode)):
             yield Holding(("map", address), f"mapped shared memory from {name}")
