@@ -13,7 +13,7 @@ import zlib
 from collections import Counter, defaultdict, deque
 from collections.abc import Generator, Iterable, Mapping, Sequence
 from types import FunctionType
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 import pytest
 
@@ -23,9 +23,7 @@ from pytest_distparallel.protocol.keys import FUNCTIONS, function_key, key_of
 from pytest_distparallel.protocol.messages import Parameters
 from pytest_distparallel.protocol.specs import Case, Family
 from pytest_distparallel.rank.link import Link
-
-if TYPE_CHECKING:
-    from pytest_distparallel.tools.nests import Node
+from pytest_distparallel.tools.walking import Node, walk
 
 _DEEPEST = 4
 
@@ -155,9 +153,6 @@ def checksum(text: str) -> int:
 
 def show(value: object) -> str:
     """Like `repr`, but the same in every process."""
-    # Late, since it imports torch.
-    from pytest_distparallel.tools.nests import walk
-
     texts: dict[str, str] = {}
     try:
         for node in walk(value, "", _open):

@@ -19,7 +19,8 @@ from torch.overrides import TorchFunctionMode
 
 from pytest_distparallel.compat.private_models import CustomOpDef
 from pytest_distparallel.parity.names import INPUT, OUTPUT
-from pytest_distparallel.tools.nests import attributes_of, items_of, plain_text, walk
+from pytest_distparallel.tools.nests import attributes_of, items_of, plain_text
+from pytest_distparallel.tools.walking import walk
 
 T = TypeVar("T")
 NO_RESULTS: tuple[type, ...] = (

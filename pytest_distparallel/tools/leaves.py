@@ -18,14 +18,8 @@ from torch import Tensor, nn
 from torch.distributed.tensor import DTensor
 
 from pytest_distparallel.compat import private_models
-from pytest_distparallel.tools.nests import (
-    Node,
-    attributes_of,
-    full_name,
-    items_of,
-    plain_text,
-    walk,
-)
+from pytest_distparallel.tools.nests import attributes_of, full_name, items_of, plain_text
+from pytest_distparallel.tools.walking import Node, walk
 from pytest_distparallel.wording import count
 
 ORDER = ".keys()"

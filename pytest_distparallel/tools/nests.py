@@ -1,4 +1,4 @@
-"""Walking nested values: the containers and objects that `assert_same` and parity look into."""
+"""The containers and objects that `assert_same` and parity look into."""
 
 from __future__ import annotations
 
@@ -6,12 +6,12 @@ import dataclasses
 import datetime
 import inspect
 import uuid
-from collections.abc import Callable, Iterator, Mapping, Sequence
+from collections.abc import Mapping, Sequence
 from enum import Enum
 from numbers import Number
 from pathlib import PurePath
 from types import NoneType
-from typing import Any, NamedTuple
+from typing import Any
 
 import numpy
 import torch
@@ -21,28 +21,6 @@ _PLAIN = (
     *(NoneType, Number, str, bytes, bytearray, range, slice, Enum, PurePath, uuid.UUID),
     *(datetime.date, datetime.time, datetime.timedelta, torch.dtype, torch.device, numpy.dtype),
 )
-
-Opener = Callable[[Any, str], Mapping[str, object] | None]
-"""Given a value and its path: its children by their paths, or None if it is a leaf."""
-
-
-class Node(NamedTuple):
-    path: str
-    value: Any
-    children: Mapping[str, object] | None = None
-    is_cycle: bool = False
-    """It holds itself, and is not opened again."""
-
-
-def walk(value: object, path: str, open_: Opener, within: tuple[int, ...] = ()) -> Iterator[Node]:
-    """Every value in the nest, each container after what it holds."""
-    if id(value) in within:
-        yield Node(path, value, {}, is_cycle=True)
-        return
-    children = open_(value, path)
-    for place, child in (children or {}).items():
-        yield from walk(child, place, open_, (*within, id(value)))
-    yield Node(path, value, children)
 
 
 def plain_text(value: object) -> str | None:

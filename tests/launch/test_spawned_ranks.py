@@ -2,6 +2,7 @@
 
 import collections.abc
 import dataclasses
+import subprocess
 import sys
 
 import pytest
@@ -169,6 +170,14 @@ def test_which_case_each_id_gets(wanted, own, expected):
 def test_values_are_shown_alike_in_every_process():
     assert show([{0, 8}, object()]) == show([{8, 0}, object()])
     assert show(lambda: 1) != show(lambda: 2)
+
+
+def test_showing_a_value_leaves_the_pytest_process_without_torch():
+    program = (
+        f"import sys; from {show.__module__} import show; "
+        "print(show([1]), sorted({'torch', 'numpy'} & set(sys.modules)))"
+    )
+    assert subprocess.check_output([sys.executable, "-c", program], text=True) == "[1] []\n"
 
 
 def test_each_id_gets_the_controllers_values(project):
