@@ -1,52 +1,31 @@
-"""A rank's main loop: join the world, then run each test that the controller names."""
+"""A rank's main loop: it runs each test that the controller names, and says how it ended."""
 
 from __future__ import annotations
 
 import contextlib
 from collections.abc import Callable, Collection, Generator, Iterable, Mapping
 from dataclasses import replace
-from pathlib import Path
 from typing import Any, NoReturn, TypeVar
 
 import pytest
 
-from pytest_distparallel.comms import recorder
-from pytest_distparallel.comms.callers import Callers
 from pytest_distparallel.comms.describe import describe_group
-from pytest_distparallel.comms.events import Listener
-from pytest_distparallel.comms.intercept import Tracker
-from pytest_distparallel.comms.journal import Journal
-from pytest_distparallel.comms.ledger import Ledger
-from pytest_distparallel.comms.probe import FINISHED, STOPPING, Responder
-from pytest_distparallel.comms.races import PendingCalls, RaceReports
+from pytest_distparallel.comms.probe import FINISHED, STOPPING
 from pytest_distparallel.comms.recovery import roll_call
-from pytest_distparallel.comms.thread_order import ThreadOrder
-from pytest_distparallel.comms.trace import ReducerWaits
 from pytest_distparallel.compat import private_pytest, private_torch
 from pytest_distparallel.compat.originals import functools, gc, time
-from pytest_distparallel.integrations import benchmark, expecttest, hypothesis, plugins, session_end
-from pytest_distparallel.integrations.bookkeepers import leave_books_to_controller
-from pytest_distparallel.integrations.frameworks.join import bring_into_world
-from pytest_distparallel.integrations.timeout import RankTimer
-from pytest_distparallel.options import Options
+from pytest_distparallel.integrations import session_end
 from pytest_distparallel.protocol import messages as m
-from pytest_distparallel.protocol.calls import Race
 from pytest_distparallel.protocol.keys import key_of
 from pytest_distparallel.protocol.specs import RankSpec
-from pytest_distparallel.rank import PLUGIN_NAME, join, master_port, terminal
+from pytest_distparallel.rank import PLUGIN_NAME, join
 from pytest_distparallel.rank.errors import assertion_behind, format_error, start_failure
-from pytest_distparallel.rank.interrupts import Interruptible, Teardowns, skipped_by, tearing_down
+from pytest_distparallel.rank.interrupts import Interruptible, skipped_by, tearing_down
 from pytest_distparallel.rank.jobs import Worker, do_job, stand_in_for, take_job
-from pytest_distparallel.rank.may_die import ExitForReal, leave_broken_groups
-from pytest_distparallel.rank.report import Reporter, SessionState, leave_reporting_to_controller
-from pytest_distparallel.rank.reset import Reset
-from pytest_distparallel.rank.seeds import Seeding
+from pytest_distparallel.rank.may_die import leave_broken_groups
+from pytest_distparallel.rank.set_up import set_up
 from pytest_distparallel.rank.shutdown import Shutdown
-from pytest_distparallel.rank.terminal import welcome_debuggers
 from pytest_distparallel.rank.tmp_paths import SharedFolders
-from pytest_distparallel.rank.variation import Delays
-from pytest_distparallel.tools import record
-from pytest_distparallel.world import World
 
 Word = TypeVar("Word")
 
@@ -87,62 +66,20 @@ class Rank:
         seeded: Collection[str],
         save_coverage: Callable[[], None],
     ) -> None:
-        link = self._link = shutdown.link
         self._session, self._tests, self._shutdown = session, tests, shutdown
-        self._save_coverage = save_coverage
-        options, teardowns = Options(**spec.options), Teardowns(link)
-        journal, callers = Journal(link.descriptors.journal, link.send), Callers()
-        self._ledger = Ledger(journal, link.send if options.trace else None)
-        self._responder = Responder(
-            link.probes, link.send, self._ledger, callers, teardowns, spec, options
-        )
-        config = session.config
-        self._finishing = session_end.finishing_on_ranks(config, options.bookkeepers)
-        self._session_state = SessionState(session, link)
-        leave_reporting_to_controller(config, Path(spec.basetemp))
-        leave_books_to_controller(config, options.bookkeepers)
-        self._logs = terminal.forward(config, link, spec.logs, lambda: self._responder.phase)
-        welcome_debuggers(link)
-        self._frameworks = bring_into_world(spec)
-        self.world = join.bind_device(spec)
-        self.folders = SharedFolders()
+        self._link, self._spec, self._save_coverage = shutdown.link, spec, save_coverage
+        self._parts = set_up(session, spec, shutdown, seeded)
+        self.world, self.folders = self._parts.world, SharedFolders()
         self._has_done_job = self._has_failed = False
         # The last test that this rank began.
         self._item: pytest.Item | None = None
-        self._responder.watch_device(config, self.world)
-        self._seeding = seeding = Seeding(config, spec, self.world.device, seeded)
-        # A device that is at work could keep the probe waiting.
-        self._responder.unseeded = lambda: seeding.unseeded(self._responder.phase == FINISHED)
-        join.join(config, spec, self.world, link.descriptors.store)
-        self._tracker = _tracker(self._ledger, callers, self.world, spec, options, link.send)
-        if spec.checks != "off":
-            self._responder.learn_device_waits(self.world)
-            self._responder.meshes.install()
-            self._tracker.install(master_port.world_store if spec.may_die else None)
-        record.watch_with(functools.partial(recorder.watching, is_tracked=spec.checks != "off"))
-        self._asynchronous = spec.asynchronous
-        self._reset = None
-        if spec.reset_between_tests:
-            self._reset = Reset(self.world.device, may_patch=spec.checks != "off")
-        self._reporter = Reporter(config, link, self._ledger)
-        self._snapshots = expecttest.record_instead_of_writing()
-        self._couriers = plugins.couriers(config)
         self._parcels: dict[str, Any] = {}
-        self._may_die = spec.may_die
-        examples = hypothesis.SameExamples(spec.seed)
-        exits = ExitForReal(shutdown, self._reporter) if spec.rank in spec.may_die else None
-        refusals = benchmark.LateRefusals()
-        limits = RankTimer(link.send, lambda: self._responder.phase)
-        resets = self._reset, seeding.streams
-        for plugin in (*resets, self._reporter, teardowns, examples, exits, refusals, limits):
-            if plugin is not None:
-                private_pytest.register_hooks(config, plugin)
-        private_pytest.register_hooks(config, self, PLUGIN_NAME)
+        private_pytest.register_hooks(session.config, self, PLUGIN_NAME)
         self._interruptible = Interruptible()
 
     def obey(self) -> NoReturn:
         while True:
-            self._responder.phase = FINISHED
+            self._parts.responder.phase = FINISHED
             order = self._link.commands.receive()
             if not isinstance(order, m.Order):
                 continue
@@ -171,30 +108,31 @@ class Rank:
                 self._run(order)
             case m.LeaveScopes(keep=keep, alone=alone):
                 self._has_failed |= alone
-                self._ledger.refuses_calls |= alone
+                self._parts.ledger.refuses_calls |= alone
                 self._outside_a_test(functools.partial(self._leave_scopes, keep))
             case m.CheckBackend() if not self._backend_works():
                 return "the group runs no more calls"
         return None
 
     def _backend_works(self) -> bool:
-        if self._reset:
+        if self._parts.reset:
             return roll_call(self.world.device) == self.world.size
         # The suite's groups are its own, and there may be none. A device's error is lasting.
         try:
-            self._tracker.drain_device()
+            self._parts.tracker.drain_device()
         except RuntimeError:
             return False
         self._has_failed = False
         return not private_torch.groups_in_a_batch()
 
     def _begin(self, order: m.Order) -> None:
+        parts = self._parts
         is_test = isinstance(order, m.RunTest)
-        self._responder.phase = "setup" if is_test else "teardown"
-        self._ledger.begin(order.timeout if isinstance(order, m.RunTest) else self._ledger.deadline)
-        self._tracker.begin(order.allow)
-        self._frameworks.begin(order.allow)
-        self._reporter.begin()
+        parts.responder.phase = "setup" if is_test else "teardown"
+        parts.ledger.begin(order.timeout if isinstance(order, m.RunTest) else parts.ledger.deadline)
+        parts.tracker.begin(order.allow)
+        parts.frameworks.begin(order.allow)
+        parts.reporter.begin()
         self._parcels = {}
         self._link.run = order.run
 
@@ -212,9 +150,9 @@ class Rank:
         nextitem = self._tests.get(order.next_test or "", stand_in)
         self.folders.begin(order.shared_folder)
         self._item = item
-        if streams := self._seeding.streams:
+        if streams := self._parts.seeding.streams:
             streams.begin_test(item)
-        self._tracker.begin_test()
+        self._parts.tracker.begin_test()
         try:
             if order.is_job:
                 self._do_job(item)
@@ -228,11 +166,11 @@ class Rank:
     def _run_protocol(
         self, item: pytest.Item, nextitem: pytest.Item | None, parcels: Mapping[str, Any]
     ) -> None:
-        for name, courier in self._couriers.items():
+        for name, courier in self._parts.couriers.items():
             courier.unpack_on_rank(item, parcels.get(name))
-        self._reporter.tell_expectation(item)
+        self._parts.reporter.tell_expectation(item)
         item.config.hook.pytest_runtest_protocol(item=item, nextitem=nextitem)
-        self._parcels = {name: each.pack_on_rank() for name, each in self._couriers.items()}
+        self._parcels = {name: each.pack_on_rank() for name, each in self._parts.couriers.items()}
 
     def _give_up(
         self,
@@ -247,8 +185,8 @@ class Rank:
         self._link.send(request)
         # Only the controller can tell whether the ranks have stopped in step.
         if self._await(m.Unwind).alone:
-            self._ledger.refuses_calls = True
-        self._responder.phase = "teardown"
+            self._parts.ledger.refuses_calls = True
+        self._parts.responder.phase = "teardown"
         if (item := self._item) and item in private_pytest.set_up_scopes(self._session):
 
             def fail_as_it_was_failing() -> None:
@@ -261,20 +199,23 @@ class Rank:
             for step in steps:
                 # Even if nothing is raised: a unittest case's failure comes out with any report.
                 call = pytest.CallInfo.from_call(step, "teardown")
-                self._reporter.pytest_runtest_logreport(private_pytest.late_report(item, call))
+                report = private_pytest.late_report(item, call)
+                self._parts.reporter.pytest_runtest_logreport(report)
 
     def _stop(self, order: m.Stop) -> NoReturn:
         """Do what pytest does when a session ends, report what that raises, and end."""
         shutdown = self._shutdown
         self._has_failed = True
-        self._ledger.refuses_calls |= order.alone
+        self._parts.ledger.refuses_calls |= order.alone
         self._outside_a_test(functools.partial(self._leave_scopes, 0), gc.collect)
         if not self._has_done_job:
             shutdown.tell_of_overwrites()
         self._link.send(m.Closing("the hooks that end its session"))
-        finish = functools.partial(session_end.finish, self._session, self._finishing, self.world)
+        finish = functools.partial(
+            session_end.finish, self._session, self._parts.finishing, self.world
+        )
         self._outside_a_test(functools.partial(finish, order.status, bool(shutdown.unconfigure)))
-        self._responder.phase = STOPPING
+        self._parts.responder.phase = STOPPING
         shutdown.join_threads()
         self._outside_a_test()
         self._finish(then="exiting")
@@ -283,7 +224,7 @@ class Rank:
     def _let_go(self, order: m.Stop, has_destructors: bool) -> bool:
         """Returns whether they may run. They would wait for a device that is stuck."""
         self._save_coverage()
-        if may_run := has_destructors and not (order.alone and self._asynchronous):
+        if may_run := has_destructors and not (order.alone and self._spec.asynchronous):
             self._link.send(m.Closing("the closing of its process groups"))
             join.leave(is_in_step=not order.alone)
         self._link.send(m.Closing("native destructors", has_let_go=True))
@@ -306,7 +247,7 @@ class Rank:
                 call = pytest.CallInfo.from_call(step, "teardown", KeyboardInterrupt)
                 self._link.end_if_child(call.excinfo and call.excinfo.value)
                 if call.excinfo and self._item:
-                    self._reporter.report_call(self._item, call)
+                    self._parts.reporter.report_call(self._item, call)
 
     def _do_job(self, item: pytest.Item) -> None:
         """The test's fixtures and hooks are running in the pytest process, so none runs here."""
@@ -314,14 +255,14 @@ class Rank:
         def work() -> None:
             __tracebackhide__ = True
             folder = self.folders.of_the_test
-            is_new, seed = not self._has_done_job, self._seeding.seed_anew
+            is_new, seed = not self._has_done_job, self._parts.seeding.seed_anew
             do_job(take_job(folder), Worker(self.world, folder, self._shutdown, is_new, seed))
-            self._tracker.drain_device()
+            self._parts.tracker.drain_device()
 
-        self._responder.phase = "call"
+        self._parts.responder.phase = "call"
         call = pytest.CallInfo.from_call(work, "call", (KeyboardInterrupt, pytest.exit.Exception))
         self._has_done_job = True
-        self._reporter.report_call(item, call)
+        self._parts.reporter.report_call(item, call)
 
     def _leave_scopes(self, keep: int) -> None:
         __tracebackhide__ = True
@@ -330,42 +271,43 @@ class Rank:
             private_pytest.leave_scopes(self._session, kept[-1] if kept else None)
         # A device's error is lasting, and has been charged to the test that failed of it.
         if not self._has_failed:
-            self._tracker.drain_device()
+            self._parts.tracker.drain_device()
 
     def _fail(self, when: str, text: str) -> None:
-        self._reporter.failed = True
+        self._parts.reporter.failed = True
         self._link.send(m.PhaseResult(when, "failed", time.time(), 0, text))
 
     def _finish(self, spoiled: str | None = None, then: str = FINISHED) -> None:
-        ledger, reporter = self._ledger, self._reporter
-        self._tracker.finish(not (reporter.failed or reporter.skipped or ledger.refuses_calls))
+        parts = self._parts
+        ledger, reporter = parts.ledger, parts.reporter
+        parts.tracker.finish(not (reporter.failed or reporter.skipped or ledger.refuses_calls))
         self._has_failed |= reporter.failed
-        if self._may_die:
-            leave_broken_groups(ledger, self._may_die)
-        for each in (self._reset, self._seeding.streams):
+        if self._spec.may_die:
+            leave_broken_groups(ledger, self._spec.may_die)
+        for each in (parts.reset, parts.seeding.streams):
             if each and not (spoiled or self._has_failed):
                 spoiled = each.put_back()
         transfers = (call.operation.peer is not None for call in ledger.unwaited.values())
-        if self._reset and not self._asynchronous and any(transfers):
+        if parts.reset and not self._spec.asynchronous and any(transfers):
             spoiled = "a transfer was never waited for"
         tally = ledger.tally(*private_torch.group_name_seeds())
-        if not self._reset:
+        if not parts.reset:
             # Ranks that stay out of a group hold fewer, which only our own groups would mind.
             tally = replace(tally, step=private_torch.group_name_seeds()[:1])
         self._save_coverage()
         self._link.flush_output()
-        self._session_state.tell_changes()
-        self._responder.phase = then
+        parts.session_state.tell_changes()
+        parts.responder.phase = then
         self._link.send(
             m.Finished(
                 reporter.passed,
                 tally,
                 list(reporter.warnings),
                 reporter.properties,
-                self._snapshots(),
-                spoiled or self._responder.failure,
+                parts.snapshots(),
+                spoiled or parts.responder.failure,
                 # A backend written in Python refuses unseen, but the suites then say so.
-                refused=self._reset is not None and (ledger.refusals > 0 or reporter.unsupported),
+                refused=parts.reset is not None and (ledger.refusals > 0 or reporter.unsupported),
                 groups=_lanes_of_groups() if reporter.failed else None,
                 journal=ledger.journal.unsent(),
                 needs_journal=ledger.needs_journal,
@@ -384,43 +326,23 @@ class Rank:
     @pytest.hookimpl(wrapper=True)
     def pytest_runtest_call(self, item: pytest.Item) -> Generator[None, None, None]:
         __tracebackhide__ = True
-        self._responder.phase = "call"
+        self._parts.responder.phase = "call"
         # A fixture may have added a marker.
-        self._reporter.tell_expectation(item)
-        with self._frameworks.despite_handlers():
+        self._parts.reporter.tell_expectation(item)
+        with self._parts.frameworks.despite_handlers():
             yield
-        self._tracker.drain_device()
+        self._parts.tracker.drain_device()
 
     @pytest.hookimpl(wrapper=True)
     def pytest_runtest_teardown(self) -> Generator[None, None, None]:
         __tracebackhide__ = True
-        self._responder.phase = "teardown"
+        self._parts.responder.phase = "teardown"
         with tearing_down():
             yield
-        if not (self._reporter.failed or self._ledger.refuses_calls):
-            self._frameworks.raise_failure()
-            self._tracker.drain_device()
-        self._tracker.catch_up()
-
-
-def _tracker(
-    ledger: Ledger,
-    callers: Callers,
-    world: World,
-    spec: RankSpec,
-    options: Options,
-    send: Callable[[Race], None],
-) -> Tracker:
-    """With the listeners that this run needs."""
-    races, is_strict = RaceReports(send), spec.checks == "all"
-    listeners: list[Listener] = [races]
-    if is_strict:
-        listeners.append(ThreadOrder(ledger, races.tell))
-    if spec.variation is not None:
-        listeners.append(Delays(spec.variation, spec.rank, spec.size))
-    if options.trace:
-        listeners.append(ReducerWaits(ledger))
-    return Tracker(ledger, callers, world, spec, PendingCalls(races.tell, is_strict), listeners)
+        if not (self._parts.reporter.failed or self._parts.ledger.refuses_calls):
+            self._parts.frameworks.raise_failure()
+            self._parts.tracker.drain_device()
+        self._parts.tracker.catch_up()
 
 
 def _lanes_of_groups() -> list[str]:
