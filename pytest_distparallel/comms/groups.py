@@ -32,7 +32,7 @@ _GROUPS = Patch(
 _MESHES = Patch(
     Where.CHECKS,
     "`DeviceMesh.__init__` and `from_group`",
-    "A deadlock's report gives each rank's coordinates",
+    "To give ranks' coordinates in a deadlock's report, and to clear DTensor's caches in time",
 )
 
 
@@ -175,8 +175,8 @@ class Meshes:
         # By the lane of each of a mesh's groups. The mesh itself would keep those alive.
         self._coordinates: dict[str, str] = {}
 
-    def install(self) -> None:
-        watch_meshes(self._note)
+    def install(self, before_each: Callable[[], None] | None) -> None:
+        watch_meshes(before_each, self._note)
 
     def _note(self, mesh: Any) -> None:
         groups = private_torch.groups_of_mesh(mesh)
@@ -195,22 +195,25 @@ class Meshes:
         return next(filter(None, found), "")
 
 
-def watch_meshes(observer: Callable[[Any], None]) -> None:
-    """Call `observer(mesh)` for each that has made its groups, or has been made from groups."""
+def watch_meshes(before: Callable[[], None] | None, after: Callable[[Any], None]) -> None:
+    """Around each mesh that makes groups, as a slice does not, and after one made from groups."""
     mesh: Any = importlib.import_module("torch.distributed.device_mesh").DeviceMesh
     initialise, from_group = mesh.__init__, mesh.from_group
 
     @functools.wraps(initialise)
     def initialised(self: object, /, *arguments: Any, **keywords: Any) -> None:
         __tracebackhide__ = True
+        makes_groups = keywords.get("_init_backend", True)
+        if makes_groups and before:
+            before()
         initialise(self, *arguments, **keywords)
-        if keywords.get("_init_backend", True):
-            observer(self)
+        if makes_groups:
+            after(self)
 
     @functools.wraps(from_group)
     def made(*arguments: Any, **keywords: Any) -> object:
         __tracebackhide__ = True
-        observer(result := from_group(*arguments, **keywords))
+        after(result := from_group(*arguments, **keywords))
         return result
 
     _MESHES.set(mesh, "__init__", initialised)

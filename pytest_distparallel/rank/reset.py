@@ -2,17 +2,16 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Generator, Sequence
+from collections.abc import Generator, Sequence
 from dataclasses import dataclass, field
 from typing import Any
 
 import pytest
 from torch.compiler import is_compiling
-from torch.distributed.device_mesh import DeviceMesh
 
 from pytest_distparallel.comms.threads import active_threads
 from pytest_distparallel.compat import interception, name_check, private_python, private_torch
-from pytest_distparallel.compat.originals import functools, sys, threading
+from pytest_distparallel.compat.originals import sys, threading
 from pytest_distparallel.compat.patches import Patch, Where
 from pytest_distparallel.compat.torch_originals import dist, torch
 from pytest_distparallel.rank.global_state import (
@@ -24,10 +23,8 @@ from pytest_distparallel.rank.global_state import (
     read_state,
 )
 
-_DTENSOR = Patch(
-    Where.CHECKS,
-    "`DeviceMesh.__init__` and `MaskBuffer.materialize_mask`",
-    "To know when DTensor's caches must be cleared",
+_MASKS = Patch(
+    Where.CHECKS, "`MaskBuffer.materialize_mask`", "To know when DTensor's caches must be cleared"
 )
 
 # Groups are never destroyed, as meshes cache them. Each costs descriptors and threads.
@@ -48,10 +45,7 @@ class Reset:
         self._leaked_groups = 0
         self._made_mesh = False
         self._knows_dtensor = not name_check.problems(name_check.DTENSOR)
-        may_patch &= self._knows_dtensor
-        self._masks = EmbeddingMasks() if may_patch else None
-        if may_patch:
-            watch_new_meshes(self._before_new_mesh)
+        self._masks = EmbeddingMasks() if may_patch and self._knows_dtensor else None
 
     @pytest.hookimpl(wrapper=True)
     def pytest_fixture_setup(
@@ -95,19 +89,19 @@ class Reset:
         self._imports.drop_those_of_removed_modules()
         return self._baseline.restore()
 
-    def _group_timeouts(self) -> dict[dist.ProcessGroup, float | None]:
-        groups = private_torch.live_groups()
-        return {group: private_torch.group_timeout(group, self._device.type) for group in groups}
-
-    def _before_new_mesh(self) -> None:
+    def before_new_mesh(self) -> None:
         """DTensor's caches take equal meshes for one, and would hand a test another's mesh.
 
         Clearing them after every test would triple the time of a small training step, so they are
         cleared only when they could mislead.
         """
-        if dist.is_initialized():
+        if self._knows_dtensor and dist.is_initialized():
             self._made_mesh = True
             self._clear_sharding_caches()
+
+    def _group_timeouts(self) -> dict[dist.ProcessGroup, float | None]:
+        groups = private_torch.live_groups()
+        return {group: private_torch.group_timeout(group, self._device.type) for group in groups}
 
     def _clear_sharding_caches(self) -> None:
         caches = list(private_torch.sharding_caches())
@@ -120,20 +114,6 @@ class Reset:
         # Each thread has caches of its own.
         if caches and self._device.type != "cpu":
             private_torch.run_on_backward_thread(self._device, clear_all)
-
-
-def watch_new_meshes(observer: Callable[[], None]) -> None:
-    """Call a function before each mesh is made, unless that is a slice of another."""
-    initialise = DeviceMesh.__init__
-
-    @functools.wraps(initialise)
-    def watched(mesh: DeviceMesh, /, *arguments: Any, **keywords: Any) -> None:
-        __tracebackhide__ = True
-        if keywords.get("_init_backend", True):
-            observer()
-        initialise(mesh, *arguments, **keywords)
-
-    _DTENSOR.set(DeviceMesh, "__init__", watched)
 
 
 class EmbeddingMasks:
@@ -168,7 +148,7 @@ class EmbeddingMasks:
                 used[id(buffer)] = buffer
             return materialize(buffer, *arguments, **keywords)
 
-        _DTENSOR.set(buffer_class, "materialize_mask", materialize_mask)
+        _MASKS.set(buffer_class, "materialize_mask", materialize_mask)
 
 
 @dataclass(eq=False)

@@ -94,11 +94,12 @@ def set_up(
     tracker = _tracker(ledger, callers, world, spec, options, link.send)
     if is_checked:
         responder.learn_device_waits(world)
-        responder.meshes.install()
         tracker.install(master_port.world_store if spec.may_die else None)
     record.watch_with(functools.partial(recorder.watching, is_tracked=is_checked))
     # It takes the state that it finds for the one to go back to.
     reset = Reset(world.device, may_patch=is_checked) if spec.reset_between_tests else None
+    if is_checked:
+        responder.meshes.install(reset.before_new_mesh if reset else None)
 
     reporter = Reporter(config, link, ledger)
     snapshots, couriers = expecttest.record_instead_of_writing(), plugins.couriers(config)
