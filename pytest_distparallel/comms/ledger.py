@@ -13,14 +13,12 @@ from pytest_distparallel.comms.journal import Journal
 from pytest_distparallel.comms.order import Slot
 from pytest_distparallel.compat.originals import hashlib, threading, time
 from pytest_distparallel.protocol import history
-from pytest_distparallel.protocol.calls import Operation, Tally
+from pytest_distparallel.protocol.calls import WINDOW, Operation, Tally
 from pytest_distparallel.protocol.codec import Message
 from pytest_distparallel.protocol.messages import SpanBegan, SpanEnded
 
 T = TypeVar("T")
 
-# Older operations are taken to have completed.
-WINDOW = 1024
 _BROKEN_WAITS = 16
 # The shortest of torch's own timeouts. A test cannot be counting on one that long.
 _DEFAULT_GROUP_TIMEOUT = 600

@@ -11,7 +11,7 @@ from typing import Any
 import torch as real_torch
 
 from pytest_distparallel.comms.callers import Callers
-from pytest_distparallel.comms.ledger import WINDOW, Ledger
+from pytest_distparallel.comms.ledger import Ledger
 from pytest_distparallel.compat.originals import functools
 from pytest_distparallel.compat.patches import Patch, Where
 from pytest_distparallel.compat.private_torch import (
@@ -21,6 +21,7 @@ from pytest_distparallel.compat.private_torch import (
 )
 from pytest_distparallel.compat.torch_originals import dist
 from pytest_distparallel.protocol import lanes
+from pytest_distparallel.protocol.calls import WINDOW
 
 _WAITS = Patch(
     Where.CHECKS,

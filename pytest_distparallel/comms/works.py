@@ -5,11 +5,12 @@ from __future__ import annotations
 from collections.abc import Callable, Container, Iterable
 from typing import Any
 
-from pytest_distparallel.comms.ledger import WINDOW, Call
+from pytest_distparallel.comms.ledger import Call
 from pytest_distparallel.comms.tensor_access import storage_address
 from pytest_distparallel.compat import private_torch
 from pytest_distparallel.compat.originals import threading
 from pytest_distparallel.compat.torch_originals import dist, torch
+from pytest_distparallel.protocol.calls import WINDOW
 
 
 class Works:

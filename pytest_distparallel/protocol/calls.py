@@ -11,6 +11,8 @@ from pytest_distparallel.protocol.stacks import Frame
 
 # The thread of a call that a future's callback made, on one of the backend's own threads.
 CALLBACK = "a callback"
+# How many of a rank's calls count as recent. Older ones are taken to have completed.
+WINDOW = 1024
 
 # What one rank sends to another, or expects from it: the dtype, the shape and the bytes.
 Parcel = tuple[str, Sequence[int], int]

@@ -8,13 +8,12 @@ from functools import cached_property
 from typing import Literal
 
 from pytest_distparallel.protocol import messages as m
-from pytest_distparallel.protocol.calls import Operation, Race, Tally
+from pytest_distparallel.protocol.calls import WINDOW, Operation, Race, Tally
 from pytest_distparallel.protocol.codec import Message
 from pytest_distparallel.protocol.history import History
 from pytest_distparallel.verdict.findings import Breach
 from pytest_distparallel.wording import name_ranks
 
-_RECENT_CALLS = 1024
 # Each with the rank that reported it.
 Results = Sequence[tuple[int, m.PhaseResult]]
 
@@ -125,7 +124,7 @@ class RankRecord:
     def recent_calls(self) -> Sequence[Operation]:
         if self.position and self.position.detailed and not self.exited:
             return self.position.operations
-        return [call for call in self.history.operations[-_RECENT_CALLS:] if call.number]
+        return [call for call in self.history.operations[-WINDOW:] if call.number]
 
     @property
     def phases(self) -> list[m.PhaseResult]:
