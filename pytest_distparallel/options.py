@@ -206,7 +206,7 @@ class Options:
         "N",
         _parse_world_size,
         "the default number of ranks, and a cap: tests that need more are skipped "
-        "(default auto: every accelerator, or 4 with no cap on CPU)",
+        "(default auto: every accelerator; on CPU 4, and a test may ask for more)",
     )
     device: str | None = _value(
         "device",

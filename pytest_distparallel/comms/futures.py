@@ -19,7 +19,8 @@ from pytest_distparallel.protocol import lanes
 
 _FUTURES = Patch(
     Where.CHECKS,
-    "The methods of futures, and DDP's `_register_comm_hook`",
+    "`Future.wait`, `then`, `add_done_callback`, `done` and `value`; `collect_all`; DDP's "
+    "`_register_comm_hook`",
     "To follow a call through its futures",
 )
 

@@ -25,7 +25,8 @@ from pytest_distparallel.protocol.calls import WINDOW
 
 _WAITS = Patch(
     Where.CHECKS,
-    "The waits of works, stores and devices; `ProcessGroup`'s calls and batches",
+    "`Work.wait`, `is_completed`, `synchronize` and `get_future`; `Store`'s reads and writes; the "
+    "device's `synchronize`; `ProcessGroup`'s collectives, transfers and batches",
     "To see what a rank waits for, and which calls run together",
 )
 

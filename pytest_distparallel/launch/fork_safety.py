@@ -1,4 +1,7 @@
-"""The one question before a fork: did collection leave anything that a process owns?"""
+"""Finds what makes a fork unsafe: what collection left in the process, and its reads of `RANK`.
+
+Threads, files and children are listed in resources.py. controller/start_method.py decides.
+"""
 
 from __future__ import annotations
 

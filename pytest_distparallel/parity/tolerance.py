@@ -1,5 +1,8 @@
 """How far from its true value a tensor may be.
 
+The true value is that of a float64 run, and the noise is the unsharded run's distance from it. A
+tensor is allowed a small multiple of the noise, and a few roundings.
+
 Noise is measured in the Frobenius norm. For weights, the norm in the allowance is that of the
 update plus the largest weight. Where a tensor's sizes have a wide gap, as beside a mask of -1e9,
 the values below it must meet a bound of their own as well. The exception is a few values, under a

@@ -1,4 +1,7 @@
-"""The random generators: a rank's seeds, their reset for each test, and who has drawn from them."""
+"""The random generators: a rank's seeds, their reset for each test, and who has drawn from them.
+
+The numbers that seed them come from variation.py.
+"""
 
 from __future__ import annotations
 
@@ -249,7 +252,7 @@ class _Stream:
 class RandomStreams:
     """A pytest plugin. Each test starts from the same state of the generators.
 
-    Fixtures of a wider scope outlive it, so no two of them may.
+    Fixtures of a wider scope outlive a test, so each gets a seed of its own and no two draw alike.
     """
 
     def __init__(

@@ -47,6 +47,13 @@ def example_after(words):
 
 
 @pytest.mark.world(2)
+def test_the_recipe_for_fsdp2(world):
+    scope = {**IMPORTED, "make_model": make_mlp, "make_batch": make_rows, "loss_fn": squares}
+    exec(example_after("### Data parallelism and FSDP2"), scope)
+    scope["test_fsdp2"](world)
+
+
+@pytest.mark.world(2)
 def test_the_recipe_for_the_meta_device(world):
     def make_model():
         return nn.Sequential(nn.Linear(5, 12), nn.Tanh(), nn.Linear(12, 3))
