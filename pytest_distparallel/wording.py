@@ -29,13 +29,15 @@ def name_ranks(ranks: Iterable[int]) -> str:
     return f"rank{'s' if len(distinct) > 1 else ''} {list_numbers(distinct)}"
 
 
-def list_numbers(numbers: Iterable[int]) -> str:
+def list_numbers(numbers: Iterable[int], as_index: bool = False) -> str:
+    """Between brackets, "1, 2" would read as two dimensions, so an index gets "1-2"."""
+    shortest_range, comma = (2, ",") if as_index else (3, ", ")
     ordered = sorted(set(numbers))
     parts = []
     for _, group in itertools.groupby(enumerate(ordered), lambda pair: pair[1] - pair[0]):
         run = [str(number) for _, number in group]
-        parts += [f"{run[0]}-{run[-1]}"] if len(run) > 2 else run
-    return ", ".join(parts)
+        parts += [f"{run[0]}-{run[-1]}"] if len(run) >= shortest_range else run
+    return comma.join(parts)
 
 
 def count(number: int, noun: str) -> str:

@@ -55,6 +55,15 @@ def test_ties_do_not_hide_a_fault_in_one_expert(router, dtype):
             reference.assert_matches(model)
 
 
+def test_neighbouring_experts_are_named_as_a_range():
+    model, x = make_mixture()
+    reference = Reference(model, x, squares)
+    loss = backward(model, x)
+    model.experts.grad[1:3] *= 2
+    with pytest.raises(WrongResult, match=r"gradient is experts\[1-2\] on"):
+        reference.assert_matches(model, loss)
+
+
 @pytest.mark.parametrize("router", ROUTERS)
 def test_ties_broken_the_other_way_are_reported_and_the_check_stays_tight(router):
     model, x = make_mixture(tied=True, route=ROUTERS[router])

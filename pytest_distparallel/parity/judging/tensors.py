@@ -242,7 +242,7 @@ def _row(wrong: Sequence[Suspect]) -> Row:
     rows = [suspect.row() for suspect in experts.values()]
     return replace(
         rows[0],
-        name=f"{rows[0].name}[{list_numbers(experts)}]",
+        name=f"{rows[0].name}[{list_numbers(experts, as_index=True)}]",
         ranks=frozenset().union(*(row.ranks for row in rows)),
         is_systematic=all(row.is_systematic for row in rows),
     )
