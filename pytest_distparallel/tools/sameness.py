@@ -33,8 +33,14 @@ class Summary:
     digests: tuple[bytes, ...] = ()
 
 
-@torch.no_grad()
 def assert_same(peers: Peers, value: object) -> None:
+    __tracebackhide__ = True
+    # As a decorator, it would put a frame of torch's at the end of the failure.
+    with torch.no_grad():
+        _assert_same(peers, value)
+
+
+def _assert_same(peers: Peers, value: object) -> None:
     __tracebackhide__ = True
     leaves: dict[str, Leaf] = {}
 

@@ -1,8 +1,11 @@
 """assert_same, record, subworld and dist_tmp_path_factory, on real ranks."""
 
+from pathlib import Path
+
 import pytest
 from needs import needs_sim
 
+from pytest_distparallel import WrongResult
 from pytest_distparallel.tools.sameness import Summary, differences
 from pytest_distparallel.tools.subgroups import every_kind_of_rows, partition
 
@@ -14,6 +17,13 @@ def test_every_tool_works_and_keeps_the_ranks(project, device):
     run = project.run(f"--dist-device={device}", *options)
     assert list(run.outcomes.values()) == ["passed"] * 62
     assert "how many groups" not in run.output
+
+
+@pytest.mark.world(2)
+def test_a_difference_shows_no_frame_but_the_callers(world):
+    with pytest.raises(WrongResult) as caught:
+        world.assert_same(world.rank)
+    assert [entry.path for entry in caught.traceback.filter(caught)] == [Path(__file__)]
 
 
 def test_an_ordinary_test_gets_folders_too(dist_tmp_path_factory):
