@@ -238,6 +238,10 @@ class Responder:
         return bool(calls) and not any(map(self._ledger.is_timed, calls))
 
     def _cannot_act(self, ident: int, place: Place, others_wait: bool) -> bool:
+        # A spawned rank still has the threads that a forked one does without.
+        thread = private_python.listed_thread(ident)
+        if thread and private_python.is_needless_on_ranks(thread):
+            return True
         is_on_future = self._is_on_future(ident)
         parked = (place.parked or place.is_idle or is_on_future) and threads.is_asleep(ident)
         if ident != self._main or (parked and is_on_future):

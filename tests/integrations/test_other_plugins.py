@@ -101,6 +101,22 @@ def test_reruns_repeat_the_whole_world(project):
     assert counts == ["xxx", "xxx", "x"]
 
 
+def test_the_thread_of_rerunfailures_hides_no_deadlock_on_spawned_ranks(project):
+    project.write(
+        test_it="""
+            import threading, torch.distributed as dist
+
+            def test_it(world):
+                assert any("run_server" in thread.name for thread in threading.enumerate())
+                if world.rank == 0:
+                    dist.barrier()
+        """
+    )
+    plugins = "-p", "rerunfailures", "-p", "xdist"
+    run = project.run(*TWO, *plugins, "--dist-start-method=spawn", "--dist-timeout=30")
+    assert "deadlock: no rank can proceed" in run.output
+
+
 @each_costly_start_method
 def test_shuffled_tests_and_hypothesis_keep_ranks_in_step(project, method):
     project.write(
