@@ -9,7 +9,7 @@ from inner_run import each_costly_start_method
 def test_no_test_sees_what_another_left(project, method):
     project.copy("contamination")
     run = project.run("--dist-device=cpu", "--dist-world-size=2", f"--dist-start-method={method}")
-    assert list(run.outcomes.values()) == ["passed"] * 22
+    assert list(run.outcomes.values()) == ["passed"] * 24
 
 
 def test_resources_stay_bounded_over_2000_tests(project):

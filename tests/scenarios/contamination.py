@@ -93,6 +93,12 @@ def test_pair(world, spoil, step, request):
     assert seen == first.read_text()
 
 
+@pytest.mark.parametrize("turn", range(2))
+def test_equal_meshes_that_make_no_group(world, turn):
+    mesh = init_device_mesh("cpu", (2,), mesh_dim_names=("equal",))
+    assert (distribute_tensor(torch.ones(2), mesh, [Shard(0)]) + 1).device_mesh is mesh
+
+
 @pytest.mark.parametrize("token", [0, 3, 1])
 def test_unreduced_embedding(world, token):
     mesh = world.mesh(tp=-1)
