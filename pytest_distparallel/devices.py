@@ -79,6 +79,11 @@ class Device:
     asynchronous: bool = False
     # Whether it only stands in for hardware. Every report then says so.
     simulated: bool = False
+    # A simulated device can be made to measure: how many there can be if a world needs more than
+    # `count`, and the variables that give a process their number and each one's bytes of memory.
+    max_count: int | None = None
+    count_variable: str | None = None
+    memory_variable: str | None = None
     # The rest describe `backend`. Whether it wants `device_id=`, and makes groups by splitting.
     binds_groups: bool = False
     # Whether a group's calls run one after another, so that a send holds up a later receive.
@@ -94,6 +99,21 @@ class Device:
     @property
     def tensor_type(self) -> str:
         return self.torch_type or self.type
+
+    def count_for(self, ranks: int) -> int | None:
+        """How many a machine has, when it has this many ranks."""
+        if not (self.count and self.max_count):
+            return self.count
+        return max(self.count, min(ranks, self.max_count))
+
+    def as_detected(self, found: Device) -> Device:
+        """This device, with what detection has found of its torch type."""
+        return replace(
+            self,
+            count=found.count,
+            capabilities=found.capabilities,
+            asynchronous=found.asynchronous,
+        )
 
 
 CPU = Device("cpu", backend="gloo", name="CPU")
@@ -184,14 +204,16 @@ class Selection:
 
     def shares_devices(self, local_size: int) -> bool:
         """Whether a machine with this many ranks has more of them than devices."""
-        return self.device.count is not None and local_size > self.device.count
+        count = self.device.count_for(local_size)
+        return count is not None and local_size > count
 
     @property
     def capabilities(self) -> frozenset[str]:
         backend, found = self.device_backend, self.device.capabilities
         # XCCL got its recorder in torch 2.9.
         is_old_xccl = backend == "xccl" and self.torch_version.startswith("2.8.")
-        if (backend in ("gloo", "xccl") or _is_nccl(backend)) and not is_old_xccl:
+        records = (backend == "xccl" and not is_old_xccl) or _is_nccl(backend)
+        if backend == "gloo" or (records and not self.device.simulated):
             found |= {"flight_recorder"}
         if backend == "gloo" and self.device.tensor_type != "cpu":
             found -= {"point_to_point", "shard_all_to_all"}
@@ -232,29 +254,32 @@ def select(
         chosen = backend or _default_backend(candidate, survey, backends)
         name = _backend_for(chosen, candidate.tensor_type)
         if candidate.count == 0:
-            raise DeviceError(f"no {candidate.type} device is visible")
+            hidden = candidate.simulated and candidate.visibility_variable
+            raise DeviceError(
+                f"no {candidate.type} device is visible" + f", because of {hidden}" * bool(hidden)
+            )
         if name not in backends or candidate.tensor_type not in backends[name]:
             raise DeviceError(f"no available {chosen} backend serves {candidate.type}")
         shared = share or (may_share and name == "gloo" and candidate.tensor_type != "cpu")
         size = world_size or max(candidate.count or CPU_WORLD_SIZE, CPU_WORLD_SIZE * share)
         needed = machine_ranks or size
-        if candidate.count is not None and candidate.count < needed and not shared:
+        if (count := candidate.count_for(needed)) is not None and count < needed and not shared:
             raise _TooFewDevices(
                 f"{needed} ranks need {needed} {candidate.type} devices, "
-                f"and {candidate.count} {'is' if candidate.count == 1 else 'are'} visible"
+                f"and {count} {'is' if count == 1 else 'are'} visible"
             )
         # On CPU, IPEX does nothing until a test calls it, and it takes seconds to import.
         imports = (_IPEX,) if has_ipex and candidate.tensor_type == "xpu" else ()
         return Selection(
-            candidate,
+            replace(candidate, max_count=None) if share else candidate,
             chosen,
             size,
-            cap=world_size or (None if share else candidate.count),
+            cap=world_size or (None if share else candidate.max_count or candidate.count),
             exclusive=candidate.count is not None and not shared,
             rank_imports=(*imports, _CCL_BINDINGS) if name == "ccl" and imports else imports,
             torch_version=survey.torch_version,
             poses_as_machines=share,
-            is_lost_in_forks=candidate.type == survey.lost_in_forks,
+            is_lost_in_forks=candidate.tensor_type == survey.lost_in_forks,
         )
 
     accelerator = survey.accelerator

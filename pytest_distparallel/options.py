@@ -4,12 +4,14 @@ from __future__ import annotations
 
 import math
 import os
+import re
 from collections.abc import Callable, Collection, Sequence
 from dataclasses import MISSING, dataclass, field, fields, replace
 from typing import Any
 
 import pytest
 
+from pytest_distparallel.sim.plugin import inherited_name
 from pytest_distparallel.verdict.rule_names import parse_rules
 
 MAX_WORLD_SIZE = 256
@@ -66,6 +68,16 @@ def _parse_seconds(text: str, remedy: str = "give a number of seconds above 0") 
     if not 0 < seconds < math.inf:
         raise ValueError(f"not a duration; {remedy}")
     return seconds
+
+
+def _parse_size(text: str) -> int:
+    found = re.fullmatch(r"([0-9]+(?:\.[0-9]+)?)\s*(?:([kmgt])(i?)b|b)?", text.strip().lower())
+    if found:
+        base = 1024 if found[3] else 1000
+        size = float(found[1]) * base ** " kmgt".index(found[2] or " ")
+        if 1 <= size < 2**62:
+            return int(size)
+    raise ValueError("not a size; give one such as 64MiB, 24GiB or 16GB")
 
 
 def _parse_stall(text: str) -> float | None:
@@ -212,13 +224,17 @@ class Options:
         "device",
         "TYPE",
         _parse_name,
-        "cpu, cuda, xpu, sim (simulated) or a registered type (default auto)",
+        "cpu, cuda, xpu, a registered type, or a simulated one: sim:cuda, sim:xpu or sim "
+        "(default auto)",
     )
     backend: str | None = _value(
         "backend",
         "NAME",
         _parse_name,
         "the process group backend (default auto: torch's for the device)",
+    )
+    memory: int | None = _value(
+        "memory", "SIZE", _parse_size, "each simulated device's capacity (default 80GiB)"
     )
     timeout: float | None = _value(
         "timeout",
@@ -311,6 +327,10 @@ class Options:
             )
         if "seed" in given:
             given.setdefault("vary", 1)
+        # A simulated device that this process has inherited must not pass for hardware.
+        inherited = inherited_name()
+        if inherited and given.get("device") in (None, inherited.partition(":")[2]):
+            given["device"] = inherited
         return cls(**given)
 
 
@@ -321,7 +341,7 @@ def add_options(parser: pytest.Parser) -> None:
 
 MARKER_SIGNATURE = (
     "world(*sizes, min_size=1, init_process_group=True, isolate=False, timeout=None, checks=None, "
-    "may_die=(), allow=())"
+    "may_die=(), allow=(), memory=None)"
 )
 
 
@@ -341,6 +361,7 @@ class Demand:
     checks: str | None = None
     may_die: Collection[int] = ()
     allow: Collection[str] = ()
+    memory: int | None = None
 
     @classmethod
     def from_marker(cls, marker: pytest.Mark) -> Demand:
@@ -381,7 +402,15 @@ class Demand:
             raise MarkerError(
                 f"the world marker got may_die={ranks!r}: give a list of ranks, as in may_die=[1]"
             )
-        return replace(demand, allow=_rules_in_marker(demand.allow))
+        allow, memory = _rules_in_marker(demand.allow), _size_in_marker(demand.memory)
+        return replace(demand, allow=allow, memory=memory)
+
+
+def _size_in_marker(given: object) -> int | None:
+    try:
+        return None if given is None else _parse_size(str(given))
+    except ValueError as error:
+        raise MarkerError(f"the world marker got memory={given!r}: {error}") from None
 
 
 def _rules_in_marker(given: object) -> frozenset[str]:

@@ -12,6 +12,10 @@ if TYPE_CHECKING:
 
 UNSUPPORTED_PREFIX = "unsupported: "
 KNOWN_FAILURE_PREFIX = "known failure: "
+# On a skip's report: a simulated device refused something, which no test can foresee.
+REFUSED_FIELD = "distparallel_refused"
+# On a call's report: it gave a simulated device no work.
+UNUSED_FIELD = "distparallel_device_unused"
 # On a teardown's report: why ranks were replaced during the test.
 REPLACED_FIELD = "distparallel_replaced"
 

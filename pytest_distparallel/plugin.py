@@ -10,7 +10,7 @@ from typing import TYPE_CHECKING, Any
 import pytest
 
 from pytest_distparallel import hookspecs, rank
-from pytest_distparallel.controller import marks
+from pytest_distparallel.controller import loading, marks
 from pytest_distparallel.controller.marks import Guard, OutsideRank
 from pytest_distparallel.launch import rank_variables
 from pytest_distparallel.launch.collection_watch import COLLECTION_WATCH, CollectionWatch
@@ -22,12 +22,10 @@ from pytest_distparallel.results.summary import Summary
 from pytest_distparallel.sim import plugin as sim_plugin
 
 if TYPE_CHECKING:
-    from pytest_distparallel.devices import Device
     from pytest_distparallel.rank.tmp_paths import SharedFolders
     from pytest_distparallel.world import World
 
 _OPTIONS = pytest.StashKey[Options]()
-_LOADED_DEVICE: pytest.StashKey[Device | None] = pytest.StashKey()
 
 
 def pytest_addhooks(pluginmanager: pytest.PytestPluginManager) -> None:
@@ -49,19 +47,10 @@ def _is_spawned_rank(config: pytest.Config) -> bool:
     return config.pluginmanager.has_plugin(rank.SPAWNED_PLUGIN_NAME)
 
 
-def _load_device(config: pytest.Config, options: Options) -> None:
-    """Once, and as early as this plugin is there: conftest.py may already look for the device."""
-    wants_help = config.known_args_namespace.help
-    if options.device and _LOADED_DEVICE not in config.stash and not wants_help:
-        load = config.hook.pytest_distparallel_load_device
-        with config.stash[COLLECTION_WATCH].ignoring():
-            config.stash[_LOADED_DEVICE] = load(name=options.device, config=config)
-
-
 @pytest.hookimpl(wrapper=True, trylast=True)
 def pytest_load_initial_conftests(early_config: pytest.Config) -> Generator[None, None, None]:
     options = Options.read(early_config)
-    _load_device(early_config, options)
+    loading.load_device(early_config, options, _is_spawned_rank(early_config))
     if options.all_tests and not _is_spawned_rank(early_config) and Torchrun.detect() is None:
         from pytest_distparallel.adopt.torchrun_suites import pose_as_first_rank
 
@@ -72,7 +61,8 @@ def pytest_load_initial_conftests(early_config: pytest.Config) -> Generator[None
 def pytest_configure(config: pytest.Config) -> None:
     config.addinivalue_line("markers", f"{MARKER_SIGNATURE}: run the test on every rank of a world")
     config.stash[_OPTIONS] = options = Options.read(config)
-    _load_device(config, options)
+    loading.load_device(config, options, _is_spawned_rank(config))
+    loading.check_memory_option(config, options)
     if options.adopt:
         from pytest_distparallel.adopt.plugin import register
 
@@ -80,8 +70,8 @@ def pytest_configure(config: pytest.Config) -> None:
     if _is_spawned_rank(config):
         return
     config.pluginmanager.register(Guard(options), "distparallel-guard")
-    loaded = config.stash.get(_LOADED_DEVICE, None)
-    simulated = loaded.type if loaded and loaded.simulated else None
+    loaded = loading.loaded_device(config)
+    simulated = loaded.type if loaded and loaded.simulated else sim_plugin.inherited_name()
     known_failures.register(config, options, simulated is not None)
     if hasattr(config, "workerinput"):
         return

@@ -9,10 +9,10 @@ import torch
 
 from pytest_distparallel import devices
 from pytest_distparallel.controller.new_ranks import Placement, apparent_machines
-from pytest_distparallel.controller.plan import Kind
+from pytest_distparallel.controller.plan import Kind, plan_for
 from pytest_distparallel.controller.start_method import StartMethod, Templates
 from pytest_distparallel.devices import Device, DeviceError, Survey, select
-from pytest_distparallel.options import Options
+from pytest_distparallel.options import Demand, Options
 
 DEFAULTS = {"cpu": "gloo", "cuda": "nccl", "xpu": "xccl", "mps": "gloo", "hpu": "fake"}
 GLOO = {"gloo": ["cpu", "cuda"]}
@@ -389,3 +389,31 @@ def test_which_groups_have_a_queue_for_each_pair(backend, is_rewritten, unbound,
         for is_bound in (False, True)
     ]
     assert found == [unbound, bound]
+
+
+def simulated(count):
+    sizing = {"max_count": 127, "count_variable": "COUNT", "memory_variable": "MEMORY"}
+    device = Device("sim:cuda", count, torch_type="cuda", simulated=True, **sizing)
+    return replace(cuda(count), accelerator=device)
+
+
+def test_a_simulated_machine_grows_with_its_world(pytestconfig):
+    chosen = select(simulated(8), "sim:cuda", None, None)
+    assert (chosen.backend, chosen.world_size, chosen.cap) == ("nccl", 8, 127)
+    assert "flight_recorder" not in chosen.capabilities
+    for size, count in (2, "8"), (64, "64"):
+        specs = specs_for(chosen, size, pytestconfig)
+        assert [(s.device_index, s.variables["COUNT"]) for s in specs] == [
+            (rank, count) for rank in range(size)
+        ]
+    with pytest.raises(DeviceError, match="128 ranks need 128 sim:cuda devices, and 127 are"):
+        select(simulated(8), "sim:cuda", None, 128)
+
+
+def test_a_test_with_a_memory_limit_needs_a_simulated_device():
+    demand = Demand.from_marker(pytest.mark.world(memory="1KiB").mark)
+    plan = plan_for(demand, select(simulated(2), "sim:cuda", None, None), Options())
+    assert (plan.kind.memory, plan.skip) == (1024, None)
+    assert plan_for(demand, select(cuda(2), None, None, None), Options()).skip.startswith(
+        "unsupported"
+    )

@@ -18,6 +18,7 @@ from pytest_distparallel.world import World
         ("--dist-checks=most", "default, all or off"),
         *((f"--dist-vary={n}", "from 1 to 1000, or off") for n in (0, -1, "many", 1001)),
         *((f"--dist-seed={n}", "a whole number") for n in (-1, 1.5, "")),
+        *((f"--dist-memory={n}", "such as 64MiB") for n in (0, "", "-1GB", "1G", "inf", "9" * 30)),
         ("--dist-trace=", "give a folder"),
         ("--dist-start-method=clone", "fork, forkserver, spawn or auto"),
     ],
@@ -27,6 +28,14 @@ def test_bad_value(pytester, option, remedy):
         Options.read(pytester.parseconfig(option))
     assert str(caught.value).startswith(f"{option}: ")
     assert remedy in str(caught.value)
+
+
+@pytest.mark.parametrize(
+    ("text", "size"),
+    [("64MiB", 64 << 20), ("1.5 gib", 3 << 29), ("16GB", 16 * 10**9), ("512", 512), ("2B", 2)],
+)
+def test_sizes(pytester, text, size):
+    assert Options.read(pytester.parseconfig(f"--dist-memory={text}")).memory == size
 
 
 def test_the_command_line_wins_over_the_ini_file(pytester):

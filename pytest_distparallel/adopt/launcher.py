@@ -24,13 +24,14 @@ from pytest_distparallel.devices import Selection
 from pytest_distparallel.integrations import expecttest
 from pytest_distparallel.integrations.timeout import TimeoutGuard
 from pytest_distparallel.options import MAX_WORLD_SIZE, Demand, Options
-from pytest_distparallel.outcomes import RunFacts
+from pytest_distparallel.outcomes import REFUSED_FIELD, UNUSED_FIELD, RunFacts
 from pytest_distparallel.protocol.stacks import is_users
 from pytest_distparallel.rank import variation
 from pytest_distparallel.rank.jobs import Work
 from pytest_distparallel.verdict.explain.narrator import skip_reason
 from pytest_distparallel.verdict.judging import Verdict
 
+_WORKERS_USED_DEVICE = pytest.StashKey[bool]()
 _LAUNCHES = pytest.StashKey[int]()
 # Native code reads these as a process starts, where we cannot watch it.
 _READ_AT_START = re.compile(r"VISIBLE_|^(ATEN_|LD_|MKL_|OMP_|PYTHON|TORCH_DISTRIBUTED_DEBUG)")
@@ -134,6 +135,12 @@ class Launcher:
         if attempt.records:
             self.ran_on_ranks.add(item)
         self._snapshots += expecttest.proposals(attempt.records)
+        phases = [phase for record in attempt.records for phase in record.phases]
+        if any(phase.when == "call" and UNUSED_FIELD not in phase.extras for phase in phases):
+            item.stash[_WORKERS_USED_DEVICE] = True
+        is_refused = any(REFUSED_FIELD in phase.extras for phase in phases)
+        if is_refused and attempt.verdict.outcome == "skipped":
+            self._raise(item, attempt, RanksFailed)
         return attempt
 
     def raise_for_the_test(self, exception: Exception, verdict: Verdict) -> NoReturn:
@@ -182,6 +189,12 @@ class Launcher:
         if item not in self._sizes:
             return report
         exception, verdict = self._raised or (None, Verdict("passed"))
+        if vars(report).pop(REFUSED_FIELD, None) and (
+            verdict.fault or self._offered or self._stuck
+        ):
+            # One worker's exception was a refusal, but the ranks' verdict has more to it.
+            assert call.excinfo is not None
+            report.outcome, report.longrepr = "failed", item.repr_failure(call.excinfo)
         if verdict.fault and verdict.when == "setup":
             # The ranks never ran the test, so this is not the failure that anyone expected.
             write_verdict(item, report, replace(verdict, outcome="failed"))
@@ -201,6 +214,8 @@ class Launcher:
         elif not report.passed and (offered := self._offered_behind(raised)):
             exception, verdict = offered
             _add_verdict(item, call, report, verdict, is_uncaught=raised is exception)
+        if _WORKERS_USED_DEVICE in item.stash:
+            vars(report).pop(UNUSED_FIELD, None)
         if report.passed and self._snapshots:
             setattr(report, expecttest.REPORT_FIELD, self._snapshots)
         RunFacts(

@@ -58,8 +58,8 @@ class GroupCreation:
             members = list(range(size))
             self._ledger.worlds += 1
             renumber(())
-            if self.renumbered and self._survivors_store and rank is not None:
-                return self._shrink(proceed, self._survivors_store(), rank, size)
+            if self.renumbered and self._survivors_store and rank is not None and backend != "fake":
+                return self._shrink(proceed, self._survivors_store(), rank, size, timeout)
         if self.renumbered:
             self._ledger.lose_count()
             return proceed()
@@ -74,20 +74,28 @@ class GroupCreation:
             calls.append(self._issue(kind, lanes.group_lane(name, members), members, timeout))
         return self._meet(calls, proceed)
 
-    def _shrink(self, proceed: Callable[[], Any], store: Any, rank: int, size: int) -> Any:
+    def _shrink(
+        self,
+        proceed: Callable[[], Any],
+        store: Any,
+        rank: int,
+        size: int,
+        timeout: timedelta | None,
+    ) -> Any:
         """Survivors make a new default group. They say who is who, so that hangs can be proved."""
         __tracebackhide__ = True
         self._shrunk[size] += 1
-        key = f"survivors/{size}/{self._shrunk[size]}"
-        store.append(key, f"{rank}:{self._world.rank} ")
+        keys = [f"survivors/{size}/{self._shrunk[size]}/{each}" for each in range(size)]
+        store.set(keys[rank], str(self._world.rank))
         group = proceed()
-        pairs = sorted(tuple(map(int, pair.split(b":"))) for pair in store.get(key).split())
-        # A backend that connects on first use may not have waited for the others.
-        if [new for new, _ in pairs] == list(range(size)):
-            renumber([old for _, old in pairs])
-            self.renumbered = False
-        else:
+        try:
+            # A backend that connects on first use has not waited for the others.
+            store.wait(keys, timeout or store.timeout)
+        except RuntimeError:
             self._ledger.lose_count()
+        else:
+            renumber([int(store.get(key)) for key in keys])
+            self.renumbered = False
         return group
 
     def _note_members(self, name: str, members: Sequence[int]) -> None:

@@ -68,7 +68,12 @@ class Responder:
         self.unseeded: Callable[[], Sequence[str]] = tuple
         # Why this rank's deadlocks may go unseen, in words that fit a reason to replace it.
         self.failure: str | None = None
+        self._answering = threading.Lock()
         private_python.start_unlisted_thread(self._serve)
+
+    def stop(self) -> None:
+        """Before Python is finalised, when a thread that returns from torch aborts the process."""
+        self._answering.acquire()
 
     def watch_device(self, config: pytest.Config, world: World) -> None:
         """Probes are answered from before the rank has a device, since binding one can hang."""
@@ -83,13 +88,8 @@ class Responder:
         try:
             while True:
                 probe = self._probes.receive()
-                if isinstance(probe, Probe):
-                    self._send(self._answer(probe.detailed))
-                elif isinstance(probe, BreakOff):
-                    self._ledger.refuses_calls = True
-                    if probe.cuts_teardown:
-                        self._teardowns.cut_short()
-                    break_off_waits()
+                with self._answering:
+                    self._obey(probe)
         except BaseException as error:
             # The channel also ends if a test closes it, and then has the cause.
             cause = error.__cause__ or error
@@ -97,6 +97,15 @@ class Responder:
                 # The host has gone. Linux has killed us by now; other systems have not.
                 os.killpg(os.getpgrp(), signal.SIGKILL)
             self.failure = f"the thread that answers probes died of {cause!r}"
+
+    def _obey(self, probe: Message) -> None:
+        if isinstance(probe, Probe):
+            self._send(self._answer(probe.detailed))
+        elif isinstance(probe, BreakOff):
+            self._ledger.refuses_calls = True
+            if probe.cuts_teardown:
+                self._teardowns.cut_short()
+            break_off_waits()
 
     def _answer(self, detailed: bool) -> Position:
         try:

@@ -346,4 +346,23 @@ SIM = Feature(
         *_in(_C10D, "ProcessGroup._register_backend ProcessGroup._set_default_backend/2"),
     ],
 )
-FEATURES = (RANKS, CHECKS, FSDP, DTENSOR, PARITY, ADOPTION, SIM)
+POSING = Feature(
+    "sim:cuda and sim:xpu",
+    "pass --dist-device=sim",
+    [
+        *_in("torch._C", "_accelerator_getAccelerator _accelerator_setDeviceIndex", "2.13"),
+        *_in("torch._C", "_accelerator_getStream _accelerator_setStream", "2.13"),
+        *_in("torch._C", "_accelerator_synchronizeDevice _accelerator_emptyCache", "2.13"),
+        *_in("torch._C", "_accelerator_getDeviceStats _accelerator_getMemoryInfo", "2.13"),
+        *_in("torch._C", "_accelerator_resetPeakStats _accelerator_resetAccumulatedStats", "2.13"),
+        *_in("torch._C", "_DisableTorchDispatch _distributed_c10d._SymmetricMemory", "2.13"),
+        # We set these, and torch would go round us if it had renamed one.
+        *_in("torch.cuda", "_exchange_device _maybe_exchange_device _is_in_bad_fork", "2.13"),
+        *_in("torch.cuda", "_device_count_nvml _get_pynvml_handler _cudart", "2.13"),
+        *_in("torch.xpu", "_exchange_device _maybe_exchange_device _is_in_bad_fork", "2.13"),
+        *_in("torch.xpu", "_device_count_zes", "2.13"),
+        *_in("torch.distributed.distributed_c10d", "_NCCL_AVAILABLE _XCCL_AVAILABLE", "2.13"),
+        *_in("torch.utils.cpp_extension", "_jit_compile", "2.13"),
+    ],
+)
+FEATURES = (RANKS, CHECKS, FSDP, DTENSOR, PARITY, ADOPTION, SIM, POSING)

@@ -20,7 +20,8 @@ class Where(Enum):
     ADOPTION = "With `--dist-adopt` or `--dist-all`"
     LIBRARIES = "On a rank that uses another tool"
     PARITY = "While a parity reference runs"
-    SIM = "With `--dist-device=sim`"
+    SIM = "With a simulated device"
+    POSING = "With `sim:cuda` or `sim:xpu`, in every process"
 
 
 @dataclass(frozen=True)

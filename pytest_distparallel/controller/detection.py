@@ -21,6 +21,7 @@ import pytest
 
 from pytest_distparallel import devices
 from pytest_distparallel.compat import name_check
+from pytest_distparallel.controller.loading import loaded_device
 from pytest_distparallel.devices import Device, Selection, Survey
 from pytest_distparallel.launch import fork_safety
 from pytest_distparallel.launch.collection_watch import RANK_VARIABLES, CollectionWatch
@@ -88,7 +89,12 @@ def select_device(config: pytest.Config, options: Options, torchrun: Torchrun | 
         raise pytest.UsageError(
             f"pytest_distparallel_device returned {described!r}: return a Device or None"
         )
-    if described is None:
+    loaded = loaded_device(config)
+    if described is None and loaded and loaded.torch_type:
+        survey = _survey(replace(options, device=loaded.torch_type))
+        if survey.accelerator:
+            survey = replace(survey, accelerator=loaded.as_detected(survey.accelerator))
+    elif described is None:
         survey = _survey(options)
     else:
         _load_backends(described.backend)

@@ -33,7 +33,8 @@ class Lease:
         self.devices: list[int] = []
 
     def acquire(self, count: int) -> None:
-        """Wait for this many devices. Only one worker gathers at a time, so none can deadlock."""
+        """Wait for this many devices, or all. One worker gathers at a time, so none deadlocks."""
+        count = min(count, len(self._files))
         self.release()
         fcntl.flock(self._queue, fcntl.LOCK_EX)
         try:

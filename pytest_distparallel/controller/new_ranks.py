@@ -14,6 +14,7 @@ import pytest
 from pytest_distparallel import devices
 from pytest_distparallel.compat import private_pytest
 from pytest_distparallel.controller.hosts import Hosts
+from pytest_distparallel.controller.loading import sizing_variables
 from pytest_distparallel.controller.plan import Kind
 from pytest_distparallel.controller.start_method import StartMethod, Templates
 from pytest_distparallel.devices import Device, Selection
@@ -153,7 +154,11 @@ class Placement:
             variables = {}
         if apparent != machines and selection.host_id_variable:
             variables[selection.host_id_variable] = f"distparallel-rank{rank}"
-        index = local_rank % device.count if device.count else 0
+        count = device.count_for(local_size)
+        index = local_rank % count if count else 0
+        variables |= sizing_variables(device, count, kind.memory or self._options.memory)
+        # A world that has more devices than there are leases shares none with another.
+        leased = leased if count == device.count else None
         if leased and device.visibility_variable:
             # One mask for the whole world: backends fail or slow down on a mask for each rank.
             variable = device.visibility_variable

@@ -2,10 +2,11 @@
 
 from __future__ import annotations
 
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 from pytest_distparallel.devices import Selection
 from pytest_distparallel.options import Demand, Options
+from pytest_distparallel.outcomes import UNSUPPORTED_PREFIX
 from pytest_distparallel.verdict.fate import Upkeep
 from pytest_distparallel.wording import count
 
@@ -25,6 +26,8 @@ class Kind:
     # The seed of their variation, under --dist-vary.
     variation: int | None = None
     may_die: frozenset[int] = frozenset()
+    # Each simulated device's capacity, if a marker gives it.
+    memory: int | None = None
     # They are all forks of the pytest process, which alone could collect their tests.
     needs_one_template: bool = False
 
@@ -72,6 +75,11 @@ def plan_for(demand: Demand | None, selection: Selection, options: Options) -> P
                 kind, error=f"{shortage}: --dist-strict forbids the skip; deselect the test"
             )
         return Plan(kind, skip=shortage)
+    if demand.memory:
+        if not selection.device.memory_variable:
+            lack = f"world(memory=) needs a simulated device, and this is {selection.device.type}"
+            return Plan(kind, skip=UNSUPPORTED_PREFIX + lack)
+        kind = replace(kind, memory=demand.memory)
     if (last := max(kind.may_die, default=0)) >= size:
         return Plan(
             kind,

@@ -29,6 +29,8 @@ from pytest_distparallel.protocol.messages import (
 from pytest_distparallel.rank.errors import assertion_behind, leaves
 from pytest_distparallel.rank.interrupts import CutShort
 from pytest_distparallel.rank.link import Link
+from pytest_distparallel.sim.loading import loaded_type
+from pytest_distparallel.sim.reporting import note_if_unused, skip_if_refused
 
 # The controller fills these in itself.
 _STANDARD_FIELDS = frozenset(
@@ -142,6 +144,9 @@ class Reporter:
             and isinstance(call.excinfo.value, pytest.xfail.Exception)
         ):
             report.outcome, report.wasxfail = "skipped", call.excinfo.value.msg or ""
+        if loaded_type():
+            skip_if_refused(item, call, report)
+            note_if_unused(report)
         self._note_exception(call)
         self.pytest_runtest_logreport(report)
         if report.failed:

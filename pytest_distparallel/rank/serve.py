@@ -230,6 +230,8 @@ class Rank:
         self._link.send(m.Closing("native destructors", has_let_go=True))
         if self.world.rank == 0 and self.world.size > 1:
             self._await(m.Release)
+        if may_run:
+            self._parts.responder.stop()
         return may_run
 
     def _await(self, kind: type[Word]) -> Word:

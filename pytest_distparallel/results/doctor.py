@@ -115,7 +115,7 @@ def _found(options: Options, described: Device | None) -> Iterator[Row]:
     yield "python", f"{platform.python_version()} on {platform.system()} {platform.machine()}"
     try:
         # No more ranks will be forked, so this may initialise a driver.
-        survey = devices.survey_machine(options.device)
+        survey = devices.survey_machine(options.device and options.device.rpartition(":")[2])
     except Exception as error:
         yield "torch", f"cannot be asked: {type(error).__name__}: {error}"
     else:

@@ -48,7 +48,7 @@ class KnownFailure:
         if environment is None:
             return self.device is None and self.backend is None and self.torch is None
         return (
-            (self.device is None or environment.device in self.device)
+            (self.device is None or not self.device.isdisjoint(_devices(environment)))
             and (self.backend is None or not self.backend.isdisjoint(_backends(environment)))
             # A nightly or vendor build counts as the release that it leads to.
             and (self.torch is None or release_of(environment.torch_version) in self.torch)
@@ -119,10 +119,16 @@ def _composed(text: str) -> str:
     return unicodedata.normalize("NFC", text)
 
 
+def _devices(environment: Environment) -> list[str]:
+    """What is known of cuda holds on sim:cuda too, but not the other way round."""
+    return [environment.device, environment.device.rpartition(":")[2]]
+
+
 def _backends(environment: Environment) -> set[str]:
     """The backend as it was named and, of a "cpu:gloo,cuda:nccl", this device's part."""
     name = environment.backend.lower()
-    return {name, *(part.removeprefix(f"{environment.device}:") for part in name.split(","))}
+    prefix = f"{_devices(environment)[-1]}:"
+    return {name, *(part.removeprefix(prefix) for part in name.split(","))}
 
 
 def _entry(table: Mapping[str, object], origin: str) -> KnownFailure:

@@ -1,5 +1,4 @@
-"""A simulated accelerator, `sim`, and its backend, `simccl`, which keeps NCCL's rules.
+"""A simulated accelerator: `sim` with its backend `simccl`, or torch's own `cuda` or `xpu`.
 
 It reaches the rest of the package through the porting hooks alone, as a vendor's plugin would.
-What it needs of torch's private names is in loading.py.
 """

@@ -100,7 +100,8 @@ def _tool_variables() -> dict[str, str]:
         )
     if not shutil.which("ninja", path=path):
         raise Unavailable("building it needs ninja: pip install ninja")
-    return {**os.environ, "PATH": path, "CXX": compiler}
+    # The builder imports torch too, and must not ask for the device that it is building.
+    return {**os.environ, "PATH": path, "CXX": compiler, "TORCH_DEVICE_BACKEND_AUTOLOAD": "0"}
 
 
 def _build(library: Path, variables: dict[str, str]) -> None:

@@ -20,7 +20,7 @@ from torch.accelerator import (
     synchronize,
 )
 
-from pytest_distparallel.sim.extension import extension
+from pytest_distparallel.sim.extension import DEVICE_NAME, extension
 
 __all__ = [
     "current_stream",
@@ -58,7 +58,7 @@ def is_available() -> bool:
 
 
 def get_device_name(device: Where = None) -> str:
-    return "simulated accelerator"
+    return DEVICE_NAME
 
 
 def is_bf16_supported() -> bool:

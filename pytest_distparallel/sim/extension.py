@@ -9,33 +9,19 @@ from typing import Any
 
 from pytest_distparallel.sim.building import MODULE, Unavailable
 
+DEVICE_NAME = "simulated accelerator"
+
 
 def extension() -> Any:
     return sys.modules[MODULE]
 
 
-def is_imported() -> bool:
-    return MODULE in sys.modules
-
-
 def import_from(file: Path) -> None:
+    spec = importlib.util.spec_from_file_location(MODULE, file)
+    assert spec and spec.loader
     try:
-        import_extension(MODULE, file)
+        module = importlib.util.module_from_spec(spec)
+        spec.loader.exec_module(module)
     except ImportError as error:
         raise Unavailable(f"{error}; delete {file} to build it again") from None
-
-
-def outside_device() -> str | None:
-    """The device that has taken torch's one place for a device from outside, if any."""
-    import torch
-
-    name = torch._C._get_privateuse1_backend_name()
-    return None if name == "privateuseone" else name
-
-
-def import_extension(name: str, file: Path) -> None:
-    spec = importlib.util.spec_from_file_location(name, file)
-    assert spec and spec.loader
-    module = importlib.util.module_from_spec(spec)
-    spec.loader.exec_module(module)
-    sys.modules[name] = module
+    sys.modules[MODULE] = module

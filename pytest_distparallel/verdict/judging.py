@@ -6,7 +6,7 @@ from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, replace
 from typing import Any
 
-from pytest_distparallel.outcomes import Fault, WrongResult
+from pytest_distparallel.outcomes import REFUSED_FIELD, Fault, WrongResult
 from pytest_distparallel.protocol.messages import Expectation, PhaseOutcome, PhaseResult, Snapshot
 from pytest_distparallel.verdict import blame
 from pytest_distparallel.verdict.explain.failure import explain, explain_start, tell_leftovers
@@ -110,6 +110,8 @@ def _judge_fault(
     must_call: bool,
 ) -> Verdict:
     found = blame.assign(records, late, ending)
+    if refusal := _refusal_behind(records, ending, found):
+        return refusal
     is_excused = not found.is_red and found.excuse is not None and ending.kind != "parameters"
     causes = found.expected if is_excused else found.unexpected
     longrepr = explain(records, ending, found, causes, narrator).serialised()
@@ -128,6 +130,19 @@ def _judge_fault(
             f"Nothing seeded {' or '.join(unseeded)}, so each rank drew its own random numbers."
         )
     return verdict
+
+
+def _refusal_behind(
+    records: Sequence[RankRecord], ending: Ending, found: blame.Blame
+) -> Verdict | None:
+    """A skip, if the device refused some ranks and the others only missed them."""
+    refused = [
+        (r.rank, phase) for r in records for phase in r.phases if REFUSED_FIELD in phase.extras
+    ]
+    has_own_fault = any(not found.may_follow(failure) for _, failure in found.unexpected)
+    if found.deaths or ending.breaches or has_own_fault:
+        return None
+    return _skip(refused, len(records))
 
 
 def _first_causes(found: blame.Blame, ending: Ending) -> list[Cause]:

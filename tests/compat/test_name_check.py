@@ -48,7 +48,7 @@ def test_every_name_is_there_once_its_module_is_loaded():
 OPTIONAL = re.compile(r"integrations/|adopt/deepspeed")
 # Python's manual has these, or they are of a public class or an operator, or ours.
 NO_RISK = {"_exit", "_getframe", "_current_frames", "_fields", "_softmax", "_log_softmax"}
-NO_RISK |= {"_torchdynamo_disable", "_semlock"}
+NO_RISK |= {"_torchdynamo_disable", "_semlock", "_comm_ptr"}
 
 
 def others_names_in(tree):

@@ -260,3 +260,32 @@ def test_a_rank_with_no_library_of_the_users_does_not_finalise_python(project, t
     )
     run = project.run(*two_ranks)
     assert (run.status, run.outcomes) == (0, {"test_it": "passed"})
+
+
+def test_python_is_not_finalised_while_a_probe_is_answered(project):
+    """A thread that comes back from torch's C++ by then aborts the process."""
+    project.write(
+        test_it="""
+            import atexit, ctypes, threading, time, torch
+            from pytest_distparallel.comms.probe import Responder
+
+            def test_it(world):
+                is_asked, position = threading.Event(), Responder._position
+
+                # The module's globals are gone before it ends.
+                def slowly(responder, detailed, time=time, torch=torch):
+                    if responder.phase == "exiting" and not is_asked.is_set():
+                        is_asked.set()
+                        end = time.monotonic() + 2
+                        while time.monotonic() < end:
+                            torch.ones(100).sum()
+                    return position(responder, detailed)
+
+                Responder._position = slowly
+                atexit.register(is_asked.wait)
+                # It may now have a native exit handler, for which Python is finalised.
+                ctypes.CDLL(None).on_exit
+        """
+    )
+    run = project.run("--dist-device=cpu", "--dist-world-size=1")
+    assert (run.status, run.outcomes) == (0, {"test_it": "passed"})

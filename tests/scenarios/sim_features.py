@@ -281,16 +281,14 @@ def test_a_forked_child_cannot_use_the_device(world, capfd):
     child = multiprocessing.get_context("fork").Process(target=torch.ones(1).to, args=["sim"])
     child.start()
     child.join()
-    assert "Cannot re-initialize sim in a forked subprocess" in capfd.readouterr().err
+    assert "Cannot re-initialize sim in forked subprocess" in capfd.readouterr().err
 
 
 @pytest.mark.world(init_process_group=False)
 def test_two_ranks_on_one_device_are_refused(world):
-    dist.init_process_group(world.backend, device_id=torch.device("sim:0"))
-    x = torch.ones(1, device="sim:0")
+    """A group that is bound to a device connects as it is made."""
     with pytest.raises(RuntimeError, match="Duplicate GPU"):
-        dist.all_reduce(x)
-        x.item()
+        dist.init_process_group(world.backend, device_id=torch.device("sim:0"))
     pytest.xfail("the device is lost, as it should be")
 
 

@@ -44,9 +44,9 @@ def test_ranks_share_devices_evenly(project, visible, options, header, loads):
 
 def test_sharing_has_to_be_asked_for(project):
     project.write(test_it=ALL_REDUCE)
-    run = project.run(SIM, "--dist-world-size=9")
+    run = project.run(SIM, "--dist-world-size=3", env={"SIM_VISIBLE_DEVICES": "0,1"})
     assert run.status == pytest.ExitCode.USAGE_ERROR
-    assert "9 ranks need 9 sim devices, and 8 are visible" in run.output and SHARE in run.output
+    assert "3 ranks need 3 sim devices, and 2 are visible" in run.output and SHARE in run.output
 
 
 def test_gloo_serves_the_cpu_beside_simccl_but_not_the_device(project):

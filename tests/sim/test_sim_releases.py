@@ -137,7 +137,7 @@ def test_devices_that_were_never_seeded_draw_different_numbers():
     program = """if True:
         import torch
         from pytest_distparallel.sim.loading import load
-        load(lambda line: None)
+        load("sim", lambda line: None)
         print(*(torch.rand(4, device=f"sim:{index}").tolist() for index in range(2)), sep="\\n")
     """
     said = subprocess.run([sys.executable, "-c", program], capture_output=True, text=True)

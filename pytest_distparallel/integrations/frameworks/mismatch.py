@@ -54,7 +54,7 @@ def _has_another_index(setup: Setup, place: Place) -> bool:
 
 def _advice(setup: Setup, place: Place, is_elsewhere: bool) -> str:
     if is_elsewhere and setup.device_type == "cpu" and not setup.is_inherited:
-        return f"It does not find the device {place.device_type}: pass --dist-device=cpu."
+        return f"It does not find the device {place.device_type}: pass {_OTHER_DEVICES}."
     if setup.is_inherited:
         return (
             "It was set up before the ranks were forked: do that in a test or a fixture, "
@@ -69,10 +69,11 @@ def _advice(setup: Setup, place: Place, is_elsewhere: bool) -> str:
         return f"Set {USE_CPU}=1, and leave LOCAL_RANK set."
     if setup.processes == place.size:
         return "Set ACCELERATE_TORCH_DEVICE to world.device."
-    return f"It has no backend for {place.device_type}, or no LOCAL_RANK: pass --dist-device=cpu."
+    return f"It has no backend for {place.device_type}, or no LOCAL_RANK: pass {_OTHER_DEVICES}."
 
 
 ACCELERATE, LIGHTNING = "accelerate", "Lightning"
+_OTHER_DEVICES = "--dist-device=cpu or sim:cuda"
 USE_CPU = "ACCELERATE_USE_CPU"
 
 

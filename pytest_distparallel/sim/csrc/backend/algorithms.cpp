@@ -1,8 +1,9 @@
 #include "algorithms.h"
 
-#include <torch/version.h>
+#include <ATen/ATen.h>
 
 #include "../device/memory.h"
+#include "release.h"
 
 namespace simccl {
 namespace {
@@ -26,20 +27,22 @@ at::Tensor reduce_parts(const Buffers& parts, ReduceOp::RedOpType op, const at::
     at::Tensor term = factor.defined() ? part.to(working) * factor.to(working) : part.to(working);
     total = (total.defined() ? combine(total, term, op) : term).to(dtype).to(working);
   }
-  if (op == ReduceOp::AVG && !factor.defined()) return total.div(std::ssize(parts), "trunc");
-  return total;
+  if (op != ReduceOp::AVG || factor.defined()) return total;
+  return total.is_floating_point() ? total / std::ssize(parts)
+                                   : total.div(std::ssize(parts), "trunc");
 }
 
 // AVG scales floats first, and divides integers last (hostToDevRedOp in NCCL's enqueue.cc).
+// oneCCL divides both last.
 at::Tensor factor_of(const ReduceOp& op, const at::Tensor& output, size_t group_size) {
-  if (op == ReduceOp::AVG && output.is_floating_point()) {
+  if (op == ReduceOp::AVG && output.is_floating_point() && !is_xccl()) {
     return at::scalar_tensor(1.0 / group_size, at::kDouble);
   }
   if (op != ReduceOp::PREMUL_SUM) return {};
   auto& given = static_cast<const c10d::PreMulSumSupplement&>(*op.supplement_);
 #if TORCH_VERSION_MINOR < 14
   // unpackPreMulSum stores a float, of which NCCL reads the first two bytes (pytorch#190745).
-  if (output.scalar_type() == at::kBFloat16 && !given.tensor_factor.defined()) {
+  if (output.scalar_type() == at::kBFloat16 && !given.tensor_factor.defined() && !is_xccl()) {
     TORCH_WARN("simccl: as on NCCL before torch 2.14, PREMUL_SUM misreads a bfloat16 factor");
     return at::full({1}, given.double_factor, at::kFloat).view(at::kBFloat16)[0];
   }

@@ -1,6 +1,8 @@
 // Each collective as one exchange among all ranks. Tensors here are buffers on the host.
 #pragma once
 
+#include <torch/csrc/distributed/c10d/Types.hpp>
+
 #include "exchange.h"
 
 namespace simccl {

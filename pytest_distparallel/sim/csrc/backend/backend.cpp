@@ -10,13 +10,22 @@ namespace {
 
 thread_local int open_groups = 0;
 
-// A machine and one of its devices. SIMCCL_HOSTID stands for NCCL_HOSTID (NCCL's misc/utils.cc).
+// A machine and one of its devices (NCCL's misc/utils.cc). XCCL does not look for duplicates.
 size_t place_of(c10::Device device) {
+  int index = sim::physical_index(device.index());
+  if (is_xccl()) return 0;
   char name[256] = {};
   gethostname(name, sizeof(name) - 1);
-  const char* given = std::getenv("SIMCCL_HOSTID");
-  return std::hash<std::string>()(
-      c10::str(given ? given : name, "/", sim::physical_index(device.index())));
+  const char* given = std::getenv(sim::device_type == c10::kCUDA ? "NCCL_HOSTID" : "SIMCCL_HOSTID");
+  return std::hash<std::string>()(c10::str(given ? given : name, "/", index));
+}
+
+// checkForNan, whose assert loses the device.
+void check_for_nans(const std::vector<Message>& sends) {
+  for (auto& message : sends) {
+    TORCH_CHECK(!message.data.is_floating_point() || !message.data.isnan().any().item<bool>(),
+                "device-side assert triggered: a NaN was about to be sent to rank ", message.peer);
+  }
 }
 
 }  // namespace
@@ -26,25 +35,6 @@ void check_inside_group(const std::function<void()>& check) {
   ++open_groups;
   check();
   --open_groups;
-}
-
-Simccl::Simccl(Wire wire, Connect connect, int global_rank)
-    : Backend(wire->getRank(), wire->getSize()),
-      wire_(std::move(wire)),
-      connect_(std::move(connect)),
-      global_rank_(global_rank) {}
-
-void Simccl::join_split() { wire_->barrier()->wait(); }
-
-Wire Simccl::split(const Store& store, const std::vector<int>& ranks,
-                   const c10::intrusive_ptr<Options>& options) {
-  join_split();
-  auto self = std::ranges::find(ranks, rank_);
-  if (self == ranks.end()) return nullptr;
-  Wire wire = connect_(store, self - ranks.begin(), ranks.size(), options->timeout);
-  auto child = c10::make_intrusive<Simccl>(std::move(wire), connect_, global_rank_);
-  child->setBoundDeviceId(getBoundDeviceId());
-  return child;
 }
 
 void Simccl::Call::add(const Call& other) {
@@ -79,7 +69,7 @@ Handle Simccl::transfer(Tensors& tensors, int peer, bool is_send) {
   if (is_rewritten() && batch_) {
     batch_->transfers.push_back([=, this] { return transfer_call(tensors, peer, is_send); });
     // A placeholder that is finished from the start (CompletedWork).
-    return c10::make_intrusive<Work>(sim::Tasks(), only(tensors).device(), tensors, false);
+    return c10::make_intrusive<Work>(Progress(), only(tensors).device(), tensors, false);
   }
   lock.unlock();
   return launch(transfer_call(tensors, peer, is_send));
@@ -88,7 +78,7 @@ Handle Simccl::transfer(Tensors& tensors, int peer, bool is_send) {
 // guessDeviceId
 c10::Device Simccl::likely_device() const {
   std::lock_guard lock(mutex_);
-  c10::Device by_rank(sim::kDeviceType, global_rank_ % sim::device_count());
+  c10::Device by_rank(sim::device_type, global_rank_ % sim::device_count());
   return getBoundDeviceId().value_or(first_device_.value_or(by_rank));
 }
 
@@ -108,20 +98,21 @@ c10::Device Simccl::device_of(const Call& call) const {
     TORCH_CHECK(own == device, "Expected tensor on ", own, " but found tensor on ", device);
   }
   // initNCCLComm
-  TORCH_CHECK_WITH(DistBackendError, !bound || *bound == device,
+  TORCH_CHECK_WITH(DistBackendError, is_xccl() || !bound || *bound == device,
                    "Attempt to perform collective on tensor not on device passed to "
                    "init_process_group: it is on ",
                    device, ", and the group on ", *bound);
   return device;
 }
 
-// With no bound device, a communicator is made in its first call, and the host waits there until
-// all of its ranks have come (initNCCLComm).
+// Unless a bound device or a split has made it, a communicator is made in its first call, and the
+// host waits there until all of its ranks have come (initNCCLComm).
 void Simccl::connect_first(int communicator, c10::Device device) {
   {
     std::lock_guard lock(mutex_);
     if (!first_device_) first_device_ = device;
-    if (getBoundDeviceId() || !last_.try_emplace(communicator).second) return;
+    if ((was_split_off_ && communicator == kWholeGroup) || !last_.try_emplace(communicator).second)
+      return;
   }
   bool is_pair = communicator != kWholeGroup;
   Buffers greetings(size_);
@@ -129,12 +120,48 @@ void Simccl::connect_first(int communicator, c10::Device device) {
     if (!is_pair || rank == communicator) greetings[rank] = at::empty({0}, at::kByte);
   }
   Exchange exchange = all_to_all(is_pair ? kPairing : "a first call", greetings, greetings);
-  auto run = [exchange, wire = wire_, place = place_of(device)] { exchange.run(*wire, place); };
+  // The host is told of a failure here, so the device outlives it.
+  auto failure = std::make_shared<std::optional<std::string>>();
+  auto run = [exchange, failure, wire = wire_, place = place_of(device)] {
+    try {
+      exchange.run(*wire, place);
+    } catch (const Interruption& interruption) {
+      *failure = interruption.what();
+      wire->is_aborted = true;
+    }
+  };
   try {
     sim::wait({sim::launch(sim::Kind::kCommunication, device.index(), {}, run)});
   } catch (const c10::Error& error) {
-    C10_THROW_ERROR(DistBackendError, error.what_without_backtrace());
+    *failure = error.what_without_backtrace();
   }
+  TORCH_CHECK_WITH(DistBackendError, !*failure, **failure);
+}
+
+Progress Simccl::start(Exchange exchange, c10::Device device, const sim::Tasks& after) {
+  Progress progress;
+  if (refuses_nans_) exchange.before.push_back([sends = exchange.sends] { check_for_nans(sends); });
+  // An extension lasts until this call has ended.
+  bool ends_extension = std::exchange(extension_, {}).count() > 0 && watchdog_ != Watchdog::kNone;
+  auto run = [exchange = std::move(exchange), place = place_of(device), wire = wire_,
+              outcome = progress.interruption, error = error_, watchdog = watchdog_, ends_extension,
+              usual = options_->timeout] {
+    try {
+      exchange.run(*wire, place);
+      if (ends_extension) wire->timeout = usual;
+    } catch (const Interruption& interruption) {
+      if (interruption.cause != Interruption::kAborted) {
+        *error = interruption.cause == Interruption::kTimeout ? c10d::ErrorType::TIMEOUT
+                                                              : c10d::ErrorType::COMM_ERROR;
+        // Losing the device stands for the end of the process, or for a hang that nothing ends.
+        if (watchdog != Watchdog::kAbortsGroup) throw;
+      }
+      wire->is_aborted = true;
+      *outcome = interruption;
+    }
+  };
+  progress.tasks = {sim::launch(sim::Kind::kCommunication, device.index(), after, run)};
+  return progress;
 }
 
 bool Simccl::hold_back(const Call& call) {
@@ -147,33 +174,35 @@ bool Simccl::hold_back(const Call& call) {
 Handle Simccl::launch(Call call) {
   c10::Device device = device_of(call);
   c10::Stream stream = sim::current_stream(device.index());
+  TORCH_CHECK_WITH(DistBackendError, !wire_->is_aborted, library_label(),
+                   " communicator was aborted on rank ", rank_);
   if (hold_back(call)) {
     connect_first(kWholeGroup, device);
     return nullptr;
   }
   // A communicator runs its calls one after another. With no bound device, the old backend gives
-  // each pair of ranks another for its lone transfers (pointToPoint).
-  int communicator = getBoundDeviceId() || is_rewritten() ? kWholeGroup : call.peer;
+  // each pair of ranks another for its lone transfers (pointToPoint). XCCL always does.
+  bool has_one = !is_xccl() && (getBoundDeviceId() || is_rewritten());
+  int communicator = has_one ? kWholeGroup : call.peer;
   connect_first(communicator, device);
   std::unique_lock lock(mutex_);
-  sim::Tasks launched;
+  Progress launched;
   if (open_groups > 0) {
-    TORCH_WARN(
-        "simccl: as on NCCL, this call never runs, since an earlier error left a batch open");
+    TORCH_WARN("simccl: as on ", library_label(),
+               ", this call never runs, since an earlier error left a batch open");
   } else {
     sim::Tasks& last = last_[communicator];
     // A call also starts after the work on the current stream (syncStream).
     sim::Tasks after = sim::pending_on(stream);
     after.insert(after.end(), last.begin(), last.end());
-    auto run = [exchange = std::move(call.exchange), wire = wire_, place = place_of(device)] {
-      exchange.run(*wire, place);
-    };
-    launched = last = {sim::launch(sim::Kind::kCommunication, device.index(), after, run)};
+    launched = start(std::move(call.exchange), device, after);
+    last = launched.tasks;
     if (batch_) batch_->launched = launched;
     ++launches_;
   }
   lock.unlock();
-  auto work = c10::make_intrusive<Work>(launched, device, std::move(call.outputs), call.is_barrier);
+  auto work = c10::make_intrusive<Work>(launched, device, std::move(call.outputs),
+                                        call.is_barrier || blocks_host_);
   if (call.is_async) return work;
   // A synchronous call is only queued on the current stream. On the old backend it has no handle.
   work->wait(kNoTimeout);

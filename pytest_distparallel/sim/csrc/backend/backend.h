@@ -7,7 +7,7 @@
 
 #include <map>
 #include <mutex>
-#include <torch/csrc/distributed/c10d/Store.hpp>
+#include <torch/csrc/distributed/c10d/Backend.hpp>
 
 #include "algorithms.h"
 #include "release.h"
@@ -17,40 +17,57 @@
 namespace simccl {
 
 using Handle = c10::intrusive_ptr<c10d::Work>;
-using Wire = c10::intrusive_ptr<c10d::Backend>;
-using Store = c10::intrusive_ptr<c10d::Store>;
-// Makes a gloo backend from a store, a rank, a size and a timeout.
-using Connect = std::function<Wire(const Store&, int, int, std::chrono::milliseconds)>;
 
 // ncclGroupStart counts for each thread, and nothing is launched until the count is back at 0
 // (NCCL's src/group.cc). ProcessGroupNCCL does not close a group when a check inside it raises.
 // Its rewrite does.
 void check_inside_group(const std::function<void()>& check);
 
-// A class of our own, so that Python can copy it, as split_group does.
+class Simccl;
+
+// ncclConfig_t. It changes only a real communicator's speed, so it is just kept.
+struct Tuning {
+  int blocking = INT_MIN, cga_cluster_size = INT_MIN, min_ctas = INT_MIN, max_ctas = INT_MIN;
+  std::optional<std::string> net_name;
+};
+
 struct GroupOptions final : c10d::Backend::Options {
-  explicit GroupOptions(std::chrono::milliseconds timeout) : Options("simccl", timeout) {}
+  explicit GroupOptions(bool high_priority = false)
+      : Options(backend_name(), std::chrono::minutes(10)), is_high_priority_stream(high_priority) {}
+
+  bool is_high_priority_stream;
+  Tuning config;
+  // The default group's backend, if that is bound to a device.
+  c10::intrusive_ptr<Simccl> split_from;
 };
 
 class Simccl final : public c10d::Backend {
  public:
-  Simccl(Wire wire, Connect connect, int global_rank);
+  Simccl(int rank, int size, int global_rank, const GroupOptions& options);
 
-  // backend.cpp: groups, and the order of their calls.
-  const std::string getBackendName() const override {
-    return is_rewritten() ? "simccl2" : "simccl";
-  }
-  c10::intrusive_ptr<Options> getBackendOptions() override {
-    return c10::make_intrusive<GroupOptions>(wire_->getBackendOptions()->timeout);
-  }
-  void setTimeout(std::chrono::milliseconds timeout) override { wire_->setTimeout(timeout); }
-  void setSequenceNumberForGroup() override {}
-  uint64_t getSequenceNumberForGroup() override { return launches_; }
-  bool supportsSplitting() const override { return true; }
-  Wire split(const Store& store, const std::vector<int>& ranks,
-             const c10::intrusive_ptr<Options>& options) override;
+  // groups.cpp: making, splitting and ending groups.
+  static c10::intrusive_ptr<Simccl> make(const Store& store, int rank, int size,
+                                         const GroupOptions& options);
+  const std::string getBackendName() const override { return backend_name(); }
+  c10::intrusive_ptr<Options> getBackendOptions() override { return options_; }
+  uint64_t uid() const { return wire_->mailbox().number; }
+  void eagerConnectSingleDevice(at::Device device) override;
+  bool is_connected() const;
+  bool supportsSplitting() const override { return !is_xccl(); }
+  c10::intrusive_ptr<c10d::Backend> split(const Store& store, const std::vector<int>& ranks,
+                                          const c10::intrusive_ptr<Options>& options) override;
   // Every rank of the parent takes part in a split, if only to stay out (performNocolorSplit).
-  void join_split();
+  void stay_out_of_split() { exchange_mailboxes({}); }
+  void setTimeout(std::chrono::milliseconds timeout) override;
+  // Until the next call has ended (addEphemeralTimeout).
+  void extend_timeout(std::chrono::milliseconds more);
+  void abort() override;
+  c10d::ErrorType getError() override { return *error_; }
+
+  // backend.cpp: the order of a group's calls.
+  void setSequenceNumberForGroup() override {}
+  void enableCollectivesTiming() override { sim::refuse("the timing of collectives"); }
+  uint64_t getSequenceNumberForGroup() override { return launches_; }
   bool supportsCoalescing() const override { return true; }
   void startCoalescing() override;
   Handle endCoalescing() override;
@@ -103,9 +120,16 @@ class Simccl final : public c10d::Backend {
     // The rewritten backend looks at a batch's transfers only as it ends, and launches its
     // collectives at once.
     std::vector<std::function<Call()>> transfers;
-    sim::Tasks launched;
+    Progress launched;
   };
 
+  // What a timeout or a dead peer leads to, by TORCH_NCCL_ASYNC_ERROR_HANDLING.
+  enum class Watchdog { kNone, kAbortsGroup, kEndsDevice };
+
+  c10::intrusive_ptr<Simccl> split_off(const std::vector<int>& ranks, const GroupOptions& options);
+  std::vector<Mailbox> exchange_mailboxes(const Mailbox& own);
+  void apply_timeout();
+  Progress start(Exchange exchange, c10::Device device, const sim::Tasks& after);
   Handle launch(Call call);
   bool hold_back(const Call& call);
   c10::Device device_of(const Call& call) const;
@@ -119,9 +143,18 @@ class Simccl final : public c10d::Backend {
   Buffers for_one(int64_t rank, const at::Tensor& tensor) const;
   Buffers parts_of(const at::Tensor& whole) const;
 
-  Wire wire_;
-  Connect connect_;
+  std::shared_ptr<Wire> wire_;
+  c10::intrusive_ptr<GroupOptions> options_;
   int global_rank_;
+  // TORCH_NCCL_BLOCKING_WAIT
+  bool blocks_host_;
+  // TORCH_NCCL_NAN_CHECK
+  bool refuses_nans_;
+  Watchdog watchdog_;
+  std::shared_ptr<std::atomic<c10d::ErrorType>> error_ =
+      std::make_shared<std::atomic<c10d::ErrorType>>(c10d::ErrorType::SUCCESS);
+  bool was_split_off_ = false;
+  std::chrono::milliseconds extension_{0};
   mutable std::mutex mutex_;
   std::optional<c10::Device> first_device_;
   // The last call of each communicator.

@@ -38,6 +38,15 @@ std::function<void()> copying(const Tensors& to, const Tensors& from) {
   };
 }
 
+// XCCL scales the caller's own tensor, and then sums (applyPreMulSumIfNeeded).
+c10d::ReduceOp scale_in_place(const at::Tensor& input, const c10d::ReduceOp& op) {
+  if (op != c10d::ReduceOp::PREMUL_SUM) return op;
+  auto& given = static_cast<const c10d::PreMulSumSupplement&>(*op.supplement_);
+  sim::BareOperators bare;
+  given.tensor_factor.defined() ? input.mul_(given.tensor_factor) : input.mul_(given.double_factor);
+  return c10d::ReduceOp::SUM;
+}
+
 std::string rooted(const char* call, int64_t root) { return c10::str(call, " with root ", root); }
 
 }  // namespace
@@ -117,9 +126,15 @@ Exchange Simccl::gather_list(const Tensors& outputs, const at::Tensor& input) co
                 "Input tensor must have the same size as the output tensor for its rank");
   } else if (have_one_shape(outputs)) {
     check_dtype(input);
-    Buffers own = staging_for({input}), staging = staging_for(outputs);
+    Buffers staging = staging_for(outputs);
+    // XCCL sends a channels_last input as it lies.
+    Buffers own = is_xccl() ? Buffers{buffer_of(input)} : staging_for({input});
     Exchange exchange = all_to_all("all_gather", Buffers(size_, own[0]), staging);
-    exchange.before.push_back(copying(own, {input}));
+    if (is_xccl()) {
+      warn_if_orders_differ({staging[0]}, input, "all_gather");
+    } else {
+      exchange.before.push_back(copying(own, {input}));
+    }
     exchange.after.push_back(copying(outputs, staging));
     return exchange;
   }
@@ -186,7 +201,9 @@ Handle Simccl::reduce_scatter(Tensors& outputs, std::vector<Tensors>& lists,
     Buffers staging = staging_for(inputs);
     at::Tensor result = buffer_of(output);
     // It reduces into output.contiguous(), which for channels_last is a copy that nobody reads.
-    if (!output.is_contiguous()) {
+    if (is_xccl()) {
+      warn_if_orders_differ({staging[0]}, output, "reduce_scatter");
+    } else if (!output.is_contiguous()) {
       TORCH_WARN("simccl: as on NCCL, reduce_scatter never writes an output with channels last");
       result = at::empty_like(result);
     }
@@ -207,7 +224,8 @@ Handle Simccl::_reduce_scatter_base(at::Tensor& output, at::Tensor& input,
   Tensors outputs{output}, inputs{input};
   // With one rank it copies between flattened tensors (pytorch#170922). A strided output is then
   // right if it can be viewed flat, and is left as it was if not.
-  if (!is_rewritten() && size_ == 1 && !(input.is_contiguous() && output.is_contiguous())) {
+  bool is_strided = !input.is_contiguous() || !output.is_contiguous();
+  if (!is_rewritten() && !is_xccl() && size_ == 1 && is_strided) {
     check_parts(input, output, size_);
     if (!output.is_contiguous())
       TORCH_WARN("simccl: as on NCCL, reduce_scatter may not write a strided output");
@@ -227,8 +245,8 @@ Handle Simccl::reduce_scatter_tensor_coalesced(Tensors& outputs, Tensors& inputs
     check_or_ignore_strides(inputs[i], "reduce_scatter");
     check_or_ignore_strides(outputs[i], "reduce_scatter");
     warn_if_orders_differ({outputs[i]}, inputs[i], "reduce_scatter");
-    exchange.add(
-        reduce_to("reduce_scatter", parts_of(inputs[i]), buffer_of(outputs[i]), options.reduceOp));
+    c10d::ReduceOp op = is_xccl() ? scale_in_place(inputs[i], options.reduceOp) : options.reduceOp;
+    exchange.add(reduce_to("reduce_scatter", parts_of(inputs[i]), buffer_of(outputs[i]), op));
   }
   return launch({exchange, inputs, outputs, options.asyncOp});
 }
@@ -294,7 +312,7 @@ Handle Simccl::scatter(Tensors& outputs, std::vector<Tensors>& lists,
 Handle Simccl::alltoall(Tensors& outputs, Tensors& inputs, const c10d::AllToAllOptions& options) {
   for (auto* tensors : {&outputs, &inputs}) {
     check_list(*tensors, size_);
-    std::ranges::for_each(*tensors, check_contiguous);
+    std::ranges::for_each(*tensors, is_xccl() ? check_transferable : check_contiguous);
   }
   if (is_rewritten()) {
     check_beside(inputs, inputs[0]);
@@ -318,7 +336,7 @@ Handle Simccl::alltoall_base(at::Tensor& output, at::Tensor& input,
   warn_if_orders_differ({output}, input, "all_to_all");
   bool is_even = output_rows.empty() && input_rows.empty();
   auto split = [&](const at::Tensor& whole, std::vector<int64_t> rows) {
-    if (!is_even || is_torch_from(2, 14)) c10d::checkSplitSizes(rows, whole, size_);
+    if (!is_even || is_torch_from(2, 14) || is_xccl()) c10d::checkSplitSizes(rows, whole, size_);
     if (rows.empty()) return parts_of(whole);
     for (auto& count : rows) count *= whole.size(0) ? whole.numel() / whole.size(0) : 0;
     sim::BareOperators bare;
@@ -326,7 +344,7 @@ Handle Simccl::alltoall_base(at::Tensor& output, at::Tensor& input,
   };
   TORCH_CHECK_VALUE(!is_even || is_torch_from(2, 14) || input.numel() % size_ == 0,
                     "Tensor's dim 0 does not divide equally across group size");
-  TORCH_CHECK(!(is_even && is_rewritten()) || input.numel() == output.numel(),
+  TORCH_CHECK(!(is_even && (is_rewritten() || is_xccl())) || input.numel() == output.numel(),
               "Input and output tensors must have same size");
   Exchange exchange =
       all_to_all("all_to_all", split(input, input_rows), split(output, output_rows));
@@ -337,8 +355,8 @@ Handle Simccl::alltoall_base(at::Tensor& output, at::Tensor& input,
 Simccl::Call Simccl::transfer_call(const Tensors& tensors, int peer, bool is_send) const {
   const at::Tensor& tensor = only(tensors);
   check_transferable(tensor);
-  // pointToPoint opens a group before it looks at the dtype.
-  check_inside_group([&] { check_dtype(tensor); });
+  // pointToPoint opens a group before it looks at the dtype. XCCL's closes it again.
+  is_xccl() ? check_dtype(tensor) : check_inside_group([&] { check_dtype(tensor); });
   Buffers one = for_one(peer, tensor);
   Exchange exchange = is_send ? all_to_all("", one, {}) : all_to_all("", {}, one);
   return {exchange, tensors, tensors, true, peer};

@@ -2,36 +2,31 @@
 
 #include <cstring>
 #include <deque>
+#include <ranges>
 
 #include "../device/memory.h"
+#include "release.h"
 #include "rules.h"
 
 namespace simccl {
 namespace {
 
-// A message opens with this. Small ones are whole in it, which halves the trips over the wire.
-struct Envelope {
-  size_t place, bytes;
-  char call[112];
-};
-constexpr size_t kEnclosedBytes = 1 << 16;
-
-using Works = std::vector<c10::intrusive_ptr<c10d::Work>>;
-
-// Transfers never pair up with collectives, nor a large message's data with an envelope.
-int tag_of(const Message& message, bool is_envelope) {
-  return 4 * (message.call == kPairing) + 2 * message.call.empty() + is_envelope;
+// Transfers never pair up with collectives, nor either with the making of a communicator.
+int channel_of(const Message& message) {
+  return message.call.empty()         ? 1
+         : message.call == kPairing   ? 2
+         : message.call == kSplitting ? 3
+                                      : 4;
 }
 
-at::Tensor seal(const Message& message, size_t place) {
-  Envelope envelope{place, message.data.nbytes(), {}};
-  message.call.copy(envelope.call, sizeof(envelope.call) - 1);
-  size_t enclosed = envelope.bytes <= kEnclosedBytes ? envelope.bytes : 0;
-  at::Tensor sealed = at::empty({static_cast<int64_t>(sizeof(Envelope) + enclosed)}, at::kByte);
-  std::memcpy(sealed.data_ptr(), &envelope, sizeof(Envelope));
-  auto* data = static_cast<const uint8_t*>(message.data.const_data_ptr());
-  std::copy_n(data, enclosed, sealed.data_ptr<uint8_t>() + sizeof(Envelope));
-  return sealed;
+// On this one a receiver tells that it has come to the call.
+int receipts_of(const Message& message) { return -channel_of(message); }
+
+// In a collective, the peer's own data tells that as well.
+bool is_answered(const Message& message, const std::vector<Message>& other_way) {
+  return !message.call.empty() && std::ranges::any_of(other_way, [&](const Message& other) {
+    return other.peer == message.peer && other.call == message.call;
+  });
 }
 
 // NCCL's guide leaves a disagreement undefined: "hangs, crashes, or data corruption". We raise.
@@ -41,22 +36,18 @@ void check_agreement(const Message& wanted, const std::string& call, size_t byte
   };
   TORCH_CHECK(call == wanted.call && bytes == wanted.data.nbytes(), "simccl: expected ",
               show(wanted.call, wanted.data.nbytes()), " from rank ", wanted.peer,
-              " of the group, which made ", show(call, bytes),
-              "; NCCL would hang or give wrong data");
+              " of the group, which made ", show(call, bytes), "; ", library_label(),
+              " would hang or give wrong data");
 }
 
-// Whether the data was enclosed.
-bool unseal(const Message& message, const at::Tensor& sealed, size_t place) {
-  Envelope envelope;
-  std::memcpy(&envelope, sealed.data_ptr(), sizeof(Envelope));
+void deliver(const Letter& letter, const Message& message, size_t place) {
   // initTransportsRank in NCCL's src/init.cc
-  TORCH_CHECK(envelope.place != place, "simccl: Duplicate GPU detected: this rank and rank ",
-              message.peer, " of the group use the same device; use world.device");
-  check_agreement(message, envelope.call, envelope.bytes);
-  if (envelope.bytes > kEnclosedBytes) return false;
-  std::copy_n(sealed.data_ptr<uint8_t>() + sizeof(Envelope), envelope.bytes,
-              static_cast<uint8_t*>(message.data.data_ptr()));
-  return true;
+  TORCH_CHECK(place == 0 || letter.envelope.place != place,
+              "simccl: Duplicate GPU detected: this rank and rank ", message.peer,
+              " of the group use the same device; give each rank its own with set_device");
+  check_agreement(message, letter.envelope.call, letter.envelope.bytes);
+  std::copy_n(letter.data.get(), letter.envelope.bytes,
+              static_cast<char*>(message.data.data_ptr()));
 }
 
 // Messages to oneself pair up in order within one batch (scheduleP2pTasksToPlan in enqueue.cc).
@@ -85,37 +76,29 @@ void Exchange::add(const Exchange& other) {
   after.insert(after.end(), other.after.begin(), other.after.end());
 }
 
-void Exchange::run(c10d::Backend& wire, size_t place) const {
+void Exchange::run(Wire& wire, size_t place) const {
   sim::BareOperators bare;
-  Works works;
-  auto post = [&](auto method, const Message& message, const at::Tensor& data, bool is_envelope) {
-    std::vector<at::Tensor> tensors{data};
-    return works.emplace_back((wire.*method)(tensors, message.peer, tag_of(message, is_envelope)));
-  };
+  auto start = Clock::now();
+  auto is_remote = [&](const Message& message) { return message.peer != wire.rank(); };
   for (auto& step : before) step();
 
-  std::vector<std::pair<const Message*, at::Tensor>> expected;
-  for (auto& message : receives) {
-    if (message.peer == wire.getRank()) continue;
-    at::Tensor sealed = at::empty({sizeof(Envelope) + kEnclosedBytes}, at::kByte);
-    expected.emplace_back(&message, sealed);
-    post(&c10d::Backend::recv, message, sealed, true);
+  for (auto& message : sends | std::views::filter(is_remote)) {
+    Envelope envelope{0, channel_of(message), message.data.nbytes(), place, {}};
+    message.call.copy(envelope.call, sizeof(envelope.call) - 1);
+    wire.send(message.peer, envelope, message.data.const_data_ptr(), start);
   }
-  for (auto& message : sends) {
-    if (message.peer == wire.getRank()) continue;
-    post(&c10d::Backend::send, message, seal(message, place), true);
-    if (message.data.nbytes() > kEnclosedBytes) {
-      post(&c10d::Backend::send, message, message.data, false);
-    }
+  for (auto& message : receives | std::views::filter(is_remote)) {
+    if (is_answered(message, sends)) continue;
+    wire.send(message.peer, {0, receipts_of(message), 0, 0, {}}, nullptr, start);
   }
-  deliver_locally(*this, wire.getRank());
-  for (size_t i = 0; i < expected.size(); ++i) {
-    auto& [message, sealed] = expected[i];
-    works[i]->wait();
-    if (!unseal(*message, sealed, place))
-      post(&c10d::Backend::recv, *message, message->data, false);
+  deliver_locally(*this, wire.rank());
+  for (auto& message : receives | std::views::filter(is_remote)) {
+    deliver(wire.receive(message.peer, channel_of(message), start), message, place);
   }
-  for (size_t i = expected.size(); i < works.size(); ++i) works[i]->wait();
+  // A send ends only once its receiver has come.
+  for (auto& message : sends | std::views::filter(is_remote)) {
+    if (!is_answered(message, receives)) wire.receive(message.peer, receipts_of(message), start);
+  }
 
   for (auto& step : after) step();
 }
@@ -125,8 +108,8 @@ at::Tensor buffer_of(const at::Tensor& tensor) {
   at::Tensor host = sim::on_host(tensor);
   size_t end = (host.storage_offset() + host.numel()) * host.itemsize();
   TORCH_CHECK(host.numel() == 0 || end <= host.storage().nbytes(),
-              "simccl: an illegal memory access: NCCL ignores strides here, and would run past the "
-              "tensor's memory; call .contiguous()");
+              "simccl: an illegal memory access: ", library_label(),
+              " ignores strides here, and would run past the tensor's memory; call .contiguous()");
   host.unsafeGetTensorImpl()->set_sizes_contiguous({host.numel()});
   return host;
 }

@@ -1,12 +1,16 @@
-// Moves bytes between ranks, over gloo's send and receive. Every collective is made of these.
+// Moves bytes between a group's ranks. Every collective is made of these.
 #pragma once
 
-#include <torch/csrc/distributed/c10d/Backend.hpp>
+#include <ATen/core/Tensor.h>
+
+#include "wire.h"
 
 namespace simccl {
 
 // The call in which two ranks make their own communicator.
 constexpr const char* kPairing = "a first transfer";
+// The call in which a group is split.
+constexpr const char* kSplitting = "a split";
 
 struct Message {
   int peer;
@@ -23,8 +27,9 @@ struct Exchange {
   std::vector<std::function<void()>> before, after;
 
   void add(const Exchange& other);
-  // Blocks until the peers have done their part. `place` identifies this rank's device.
-  void run(c10d::Backend& wire, size_t place) const;
+  // Blocks until the peers have done their part. `place` identifies this rank's device, or is 0
+  // if ranks may share one.
+  void run(Wire& wire, size_t place) const;
 };
 
 // The `numel` elements at a tensor's address, whatever its strides: all that NCCL is told of it.

@@ -52,8 +52,9 @@ at::Tensor as_real(const at::Tensor& tensor, const ReduceOp& op) {
 }
 
 void check_on_device(const at::Tensor& tensor) {
-  TORCH_CHECK_VALUE(tensor.is_privateuseone() && tensor.layout() == c10::kStrided,
-                    "Tensors must be sim and dense, but one is on ", tensor.device());
+  TORCH_CHECK_VALUE(sim::is_ours(tensor.device()) && tensor.layout() == c10::kStrided,
+                    "Tensors must be ", sim::device_label(), " and dense, but one is on ",
+                    tensor.device());
 }
 
 void check_contiguous(const at::Tensor& tensor) {
@@ -79,31 +80,33 @@ void check_coalesced(const Tensors& tensors) {
   for (auto& tensor : tensors) {
     check_on_device(tensor);
     TORCH_CHECK_TYPE(tensor.dtype() == tensors[0].dtype(), "Tensors must have identical type");
-    TORCH_CHECK_VALUE(tensor.is_non_overlapping_and_dense(),
-                      "Tensors must be non-overlapping and dense");
+    if (tensor.is_non_overlapping_and_dense()) continue;
+    TORCH_CHECK_VALUE(is_xccl(), "Tensors must be non-overlapping and dense");
+    check_or_ignore_strides(tensor, "all_reduce_coalesced");
   }
 }
 
 void check_dtype(const at::Tensor& tensor) {
   TORCH_CHECK(!is_rewritten() || has_nccl_type(tensor),
               "Unsupported tensor data type for NCCL: ", tensor.scalar_type());
-  TORCH_CHECK_TYPE(
-      has_nccl_type(tensor),
-      "Input tensor data type is not supported for NCCL process group: ", tensor.scalar_type());
+  TORCH_CHECK_TYPE(has_nccl_type(tensor), "Input tensor data type is not supported for ",
+                   library_label(), " process group: ", tensor.scalar_type());
 }
 
 void check_convertible(const at::Tensor& tensor) {
-  if (is_rewritten()) return check_dtype(tensor);
+  if (is_rewritten() || is_xccl()) return check_dtype(tensor);
   TORCH_CHECK(has_nccl_type(tensor), "Unconvertible NCCL type ", tensor.scalar_type());
 }
 
 void check_reduction(const at::Tensor& tensor, const ReduceOp& op) {
+  TORCH_CHECK(!is_xccl() || !c10::isFloat8Type(tensor.scalar_type()),
+              "Float8 dtypes are not currently supported for XCCL reductions");
   TORCH_CHECK(!is_foreign_float8(tensor), "Unsupported Float8 type for NCCL reduction");
   check_dtype(tensor);
   TORCH_CHECK(!is_float4(tensor), "Unsupported Float4 type for NCCL reduction");
-  TORCH_CHECK_VALUE(op != ReduceOp::BAND, "Cannot use ReduceOp.BAND with NCCL");
-  TORCH_CHECK_VALUE(op != ReduceOp::BOR, "Cannot use ReduceOp.BOR with NCCL");
-  TORCH_CHECK_VALUE(op != ReduceOp::BXOR, "Cannot use ReduceOp.BXOR with NCCL");
+  TORCH_CHECK_VALUE(op != ReduceOp::BAND, "Cannot use ReduceOp.BAND with ", library_label());
+  TORCH_CHECK_VALUE(op != ReduceOp::BOR, "Cannot use ReduceOp.BOR with ", library_label());
+  TORCH_CHECK_VALUE(op != ReduceOp::BXOR, "Cannot use ReduceOp.BXOR with ", library_label());
   TORCH_CHECK_TYPE(op != ReduceOp::AVG || tensor.scalar_type() != at::kBool,
                    "Cannot use ReduceOp.AVG with boolean inputs");
   TORCH_CHECK_TYPE(op != ReduceOp::PREMUL_SUM || is_wide_float(tensor),
@@ -158,14 +161,16 @@ void check_beside(const Tensors& tensors, const at::Tensor& other) {
 void check_or_ignore_strides(const at::Tensor& tensor, const char* call) {
   if (is_rewritten()) return check_contiguous(tensor);
   if (is_packed(tensor)) return;
-  TORCH_WARN("simccl: as on NCCL, ", call, " ignores strides, and this tensor of shape ",
-             tensor.sizes(), " has strides ", tensor.strides());
+  TORCH_WARN("simccl: as on ", library_label(), ", ", call,
+             " ignores strides, and this tensor of shape ", tensor.sizes(), " has strides ",
+             tensor.strides());
 }
 
 void warn_if_orders_differ(const Tensors& tensors, const at::Tensor& other, const char* call) {
   auto differs = [&](auto& t) { return t.numel() && t.is_contiguous() != other.is_contiguous(); };
   if (!other.numel() || std::ranges::none_of(tensors, differs)) return;
-  TORCH_WARN("simccl: as on NCCL, ", call, " ignores that its tensors differ in memory format");
+  TORCH_WARN("simccl: as on ", library_label(), ", ", call,
+             " ignores that its tensors differ in memory format");
 }
 
 }  // namespace simccl

@@ -9,10 +9,14 @@
 
 namespace simccl {
 
-bool Work::isCompleted() { return sim::wait_for(tasks_, {}); }
+bool Work::isCompleted() { return sim::wait_for(progress_.tasks, {}); }
+
+std::optional<Interruption> Work::interruption() const {
+  return sim::unfinished(progress_.tasks).empty() ? *progress_.interruption : std::nullopt;
+}
 
 void Work::synchronize() {
-  sim::make_wait(sim::current_stream(device_.index()), tasks_);
+  sim::make_wait(sim::current_stream(device_.index()), progress_.tasks);
   if (c10d::allow_inflight_collective_as_graph_input()) {
     c10d::unregister_work(c10::intrusive_ptr<c10d::Work>::unsafe_reclaim_from_nonowning(this));
   }
@@ -21,17 +25,22 @@ void Work::synchronize() {
 bool Work::wait(std::chrono::milliseconds timeout) {
   synchronize();
   if (timeout != kNoTimeout) {
-    TORCH_CHECK_WITH(DistBackendError, sim::wait_for(tasks_, timeout), "simccl: the work ran for ",
-                     timeout.count(), " milliseconds before timing out");
+    TORCH_CHECK_WITH(DistBackendError, sim::wait_for(progress_.tasks, timeout),
+                     "simccl: the work ran for ", timeout.count(),
+                     " milliseconds before timing out");
   } else if (blocks_host_) {
     sim::synchronize(sim::current_stream(device_.index()));
+  }
+  // As on NCCL, a wait that does not block tells nothing of how the call ends.
+  if (auto cause = timeout != kNoTimeout || blocks_host_ ? interruption() : std::nullopt) {
+    C10_THROW_ERROR(DistBackendError, cause->what());
   }
   return true;
 }
 
 c10::intrusive_ptr<c10::ivalue::Future> Work::getFuture() {
   c10::Stream stream = sim::new_stream(device_.index());
-  sim::make_wait(stream, tasks_);
+  sim::make_wait(stream, progress_.tasks);
   c10::StreamGuard guard(stream);
   auto future =
       c10::make_intrusive<c10::ivalue::Future>(c10::ListType::ofTensors(), std::vector{device_});
@@ -41,11 +50,15 @@ c10::intrusive_ptr<c10::ivalue::Future> Work::getFuture() {
 
 c10::intrusive_ptr<c10::ivalue::Future> Work::getFutureResult() {
   auto future = c10::make_intrusive<c10::ivalue::Future>(c10::AnyEnumType::get());
-  auto watch = [future, tasks = tasks_] {
+  auto watch = [future, progress = progress_] {
     auto result = c10d::WorkResult::SUCCESS;
     try {
       // A wait with no end would count as one of the host's.
-      while (!sim::wait_for(tasks, std::chrono::hours(1))) {
+      while (!sim::wait_for(progress.tasks, std::chrono::hours(1))) {
+      }
+      if (auto& cause = *progress.interruption) {
+        result = cause->cause == Interruption::kTimeout ? c10d::WorkResult::TIMEOUT
+                                                        : c10d::WorkResult::COMM_ERROR;
       }
     } catch (const c10::Error&) {
       result = c10d::WorkResult::COMM_ERROR;
@@ -53,7 +66,7 @@ c10::intrusive_ptr<c10::ivalue::Future> Work::getFutureResult() {
     future->markCompleted(static_cast<int64_t>(result));
   };
   // On a thread of its own, as on the watchdog's, so that a callback may wait for the device.
-  sim::unfinished(tasks_).empty() ? watch() : std::thread(watch).detach();
+  sim::unfinished(progress_.tasks).empty() ? watch() : std::thread(watch).detach();
   return future;
 }
 

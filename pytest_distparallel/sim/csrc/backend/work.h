@@ -4,24 +4,33 @@
 #include <torch/csrc/distributed/c10d/Work.hpp>
 
 #include "../device/tasks.h"
+#include "wire.h"
 
 namespace simccl {
 
+// A call on its way. One with no task has nothing left to do.
+struct Progress {
+  sim::Tasks tasks;
+  // Set before the task ends, if the call was cut short and the device is still usable.
+  std::shared_ptr<std::optional<Interruption>> interruption =
+      std::make_shared<std::optional<Interruption>>();
+};
+
 class Work final : public c10d::Work {
  public:
-  Work(sim::Tasks tasks, c10::Device device, std::vector<at::Tensor> outputs, bool blocks_host)
-      : tasks_(std::move(tasks)),
+  Work(Progress progress, c10::Device device, std::vector<at::Tensor> outputs, bool blocks_host)
+      : progress_(std::move(progress)),
         device_(device),
         outputs_(std::move(outputs)),
         blocks_host_(blocks_host) {}
 
   bool isCompleted() override;
-  bool isSuccess() const override { return true; }
+  bool isSuccess() const override { return !interruption(); }
   std::vector<at::Tensor> result() override { return outputs_; }
   // Only the current stream waits (WorkNCCL::synchronize).
   void synchronize() override;
   void blockCurrentStream() override { synchronize(); }
-  // The host waits too for a barrier, or if there is a timeout (WorkNCCL::wait).
+  // The host waits too for a barrier, in blocking mode, or if there is a timeout (WorkNCCL::wait).
   bool wait(std::chrono::milliseconds timeout) override;
   // Complete from the start, with an event that its users' streams wait for (`collective`).
   c10::intrusive_ptr<c10::ivalue::Future> getFuture() override;
@@ -29,7 +38,9 @@ class Work final : public c10d::Work {
   c10::intrusive_ptr<c10::ivalue::Future> getFutureResult() override;
 
  private:
-  sim::Tasks tasks_;
+  std::optional<Interruption> interruption() const;
+
+  Progress progress_;
   c10::Device device_;
   std::vector<at::Tensor> outputs_;
   bool blocks_host_;

@@ -98,18 +98,18 @@ c10::DeviceIndex check_call(const c10::FunctionSchema& schema, const torch::jit:
         agree(tensor.device(), argument.name());
       }
     }
-    if (value.isDevice() && value.toDevice().is_privateuseone()) {
-      agree({kDeviceType, resolve(value.toDevice().index())}, argument.name());
+    if (value.isDevice() && is_ours(value.toDevice())) {
+      agree({device_type, resolve(value.toDevice().index())}, argument.name());
     }
     if (value.isGenerator()) {
       auto type = value.toGenerator().device().type();
-      TORCH_CHECK(type == kDeviceType, "Expected a 'sim' device type for generator but found '",
-                  type, "'");
+      TORCH_CHECK(type == device_type, "Expected a '", device_type,
+                  "' device type for generator but found '", type, "'");
     }
   }
   // Only its generator brought the call here.
-  TORCH_CHECK(device && device->is_privateuseone(),
-              "Expected a 'cpu' device type for generator but found 'sim'");
+  TORCH_CHECK(device && is_ours(*device), "Expected a 'cpu' device type for generator but found '",
+              device_type, "'");
   check_norm(schema, arguments);
   check_product(schema, arguments);
   return device->index();

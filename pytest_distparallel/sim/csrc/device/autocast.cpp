@@ -3,14 +3,15 @@
 #include <torch/library.h>
 
 #include "arguments.h"
-#include "context.h"
+#include "identity.h"
+#include "kernels.h"
 
 namespace sim {
 namespace {
 
 enum class Policy { kLowerPrecision, kFloat, kFloatResult, kWidest };
 
-bool is_cast(const at::Tensor& tensor) { return at::autocast::is_eligible(tensor, kDeviceType); }
+bool is_cast(const at::Tensor& tensor) { return at::autocast::is_eligible(tensor, device_type); }
 
 at::ScalarType dtype_for(Policy policy, c10::ArrayRef<c10::IValue> arguments) {
   if (policy == Policy::kFloat) return at::kFloat;
@@ -19,7 +20,7 @@ at::ScalarType dtype_for(Policy policy, c10::ArrayRef<c10::IValue> arguments) {
       if (is_cast(tensor) && tensor.scalar_type() == at::kFloat) return at::kFloat;
     }
   }
-  return at::autocast::get_autocast_dtype(kDeviceType);
+  return at::autocast::get_autocast_dtype(device_type);
 }
 
 template <Policy policy>
@@ -33,7 +34,7 @@ void call_with_casts(const c10::OperatorHandle& op, torch::jit::Stack* stack) {
   } else {
     at::ScalarType dtype = dtype_for(policy, torch::jit::last(*stack, count));
     auto cast = [&](const at::Tensor& t) {
-      return at::autocast::cached_cast(dtype, t, kDeviceType);
+      return at::autocast::cached_cast(dtype, t, device_type);
     };
     for (size_t i = 0; i < count; ++i) arguments[i] = map_tensors(arguments[i], cast);
   }
@@ -55,17 +56,16 @@ void refuse_unsafe(const c10::OperatorHandle& op, torch::jit::Stack*) {
 
 #define SIM_OPERATOR(name, ...) #name __VA_OPT__("." #__VA_ARGS__),
 
-TORCH_LIBRARY_IMPL(aten, AutocastPrivateUse1, library) {
+void register_autocast() {
+  auto& library = library_for(c10::DispatchKey::AutocastPrivateUse1);
   apply<Policy::kLowerPrecision>(library, {AT_FORALL_LOWER_PRECISION_FP(SIM_OPERATOR)});
   apply<Policy::kFloat>(library, {AT_FORALL_FP32(SIM_OPERATOR)});
   apply<Policy::kFloat>(library, {"norm.Scalar", "norm.ScalarOpt_dim"});
   apply<Policy::kFloatResult>(library, {AT_FORALL_FP32_SET_OPT_DTYPE(SIM_OPERATOR)});
   apply<Policy::kWidest>(library, {AT_FORALL_PROMOTE(SIM_OPERATOR)});
   library.impl("binary_cross_entropy", torch::CppFunction::makeFromBoxedFunction<&refuse_unsafe>());
-}
-
-TORCH_LIBRARY_IMPL(_, AutocastPrivateUse1, library) {
-  library.fallback(torch::CppFunction::makeFallthrough());
+  library_for(c10::DispatchKey::AutocastPrivateUse1, "_")
+      .fallback(torch::CppFunction::makeFallthrough());
 }
 
 }  // namespace sim

@@ -1,7 +1,11 @@
-// The steps of SyncBatchNorm, which torch has for accelerators only.
+// The steps of SyncBatchNorm, which torch has for accelerators only, and the mixed dtypes that a
+// GPU's batch norm takes.
 #include <ATen/ATen.h>
 #include <ATen/OpMathType.h>
-#include <torch/library.h>
+
+#include "arguments.h"
+#include "identity.h"
+#include "kernels.h"
 
 namespace sim {
 namespace {
@@ -68,9 +72,52 @@ at::Tensor input_gradient(const at::Tensor& gradient, const at::Tensor& input,
   return shaped_like(input, (rows * scale_of(invstd, weight)).contiguous());
 }
 
+// batch_norm_backward_cuda's fused kernel wants the statistics in the weight's dtype.
+bool is_one_kernel(const at::Tensor& input, bool trains, const c10::List<bool>& wanted) {
+  bool has_channels_last = input.is_contiguous(at::MemoryFormat::ChannelsLast) ||
+                           input.is_contiguous(at::MemoryFormat::ChannelsLast3d) ||
+                           (input.is_contiguous() && input.stride(1) == 1);
+  return wanted[0] && (trains || wanted[1] || wanted[2]) && !has_channels_last;
+}
+
+// FSDP casts a weight and leaves the running statistics in float32. The CPU wants one dtype for
+// all.
+void with_wide_weight(const c10::OperatorHandle& op, torch::jit::Stack* stack) {
+  const c10::FunctionSchema& schema = op.schema();
+  auto first = stack->end() - schema.arguments().size();
+  auto dtype_of = [&](const char* name) {
+    auto found = tensors_in(first[*schema.argumentIndexWithName(name)]);
+    return found.empty() ? at::ScalarType::Undefined : found[0].scalar_type();
+  };
+  at::ScalarType narrow = dtype_of("weight");
+  if (!c10::isReducedFloatingType(narrow) || dtype_of("running_mean") != at::kFloat) {
+    return run_operator(op, stack);
+  }
+  bool is_backward = schema.name().ends_with("_backward");
+  TORCH_CHECK(
+      !is_backward || !is_one_kernel(first[1].toTensor(), first[7].toBool(), first[9].toBoolList()),
+      "Expected running_mean to have type ", narrow, " but got Float");
+  for (const char* name : {"weight", "bias"}) {
+    if (auto index = schema.argumentIndexWithName(name)) {
+      first[*index] =
+          map_tensors(first[*index], [](auto& tensor) { return tensor.to(at::kFloat); });
+    }
+  }
+  run_operator(op, stack);
+  if (!is_backward) return;
+  for (auto gradient = stack->end() - 2; gradient != stack->end(); ++gradient) {
+    *gradient = map_tensors(*gradient, [&](auto& tensor) { return tensor.to(narrow); });
+  }
+}
+
 }  // namespace
 
-TORCH_LIBRARY_IMPL(aten, PrivateUse1, library) {
+void register_batch_norm() {
+  auto& library = library_for(dispatch_key());
+  for (const char* name :
+       {"native_batch_norm", "_native_batch_norm_legit", "native_batch_norm_backward"}) {
+    library.impl(name, torch::CppFunction::makeFromBoxedFunction<&with_wide_weight>());
+  }
   library.impl("batch_norm_stats", local_statistics);
   library.impl("batch_norm_gather_stats_with_counts", merge_statistics);
   library.impl("batch_norm_elemt", normalize);

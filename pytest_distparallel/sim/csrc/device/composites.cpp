@@ -1,6 +1,8 @@
 // Operators that torch calls on an accelerator, and for which the CPU's kernels will not do.
 #include <ATen/ATen.h>
-#include <torch/library.h>
+
+#include "identity.h"
+#include "kernels.h"
 
 namespace sim {
 namespace {
@@ -44,6 +46,57 @@ std::tuple<at::Tensor, at::Tensor> gru_cell(const at::Tensor& input, const at::T
   return {candidate + (x[1] + h[1]).sigmoid() * (state - candidate), state.new_empty({0})};
 }
 
+// A GPU's softmax reads float16 and writes float32 in one kernel (half_to_float).
+void softmax(const c10::OperatorHandle& op, torch::jit::Stack* stack) {
+  c10::IValue& input = torch::jit::peek(*stack, 0, 3);
+  if (std::exchange(stack->back(), false).toBool()) input = input.toTensor().to(at::kFloat);
+  run_operator(op, stack);
+}
+
+void softmax_backward(const c10::OperatorHandle& op, torch::jit::Stack* stack) {
+  at::ScalarType wide = torch::jit::peek(*stack, 0, 4).toTensor().scalar_type();
+  at::ScalarType of_input = std::exchange(stack->back(), wide).toScalarType();
+  run_operator(op, stack);
+  stack->back() = stack->back().toTensor().to(of_input);
+}
+
+// CUDA's takes integers too, with which routers count their tokens.
+void histogram(const c10::OperatorHandle& op, torch::jit::Stack* stack) {
+  c10::IValue& input = torch::jit::peek(*stack, 0, 4);
+  at::ScalarType dtype = input.toTensor().scalar_type();
+  if (c10::isIntegralType(dtype, false)) input = input.toTensor().to(at::kDouble);
+  run_operator(op, stack);
+  stack->back() = stack->back().toTensor().to(dtype);
+}
+
+void answer_no(const c10::OperatorHandle& op, torch::jit::Stack* stack) {
+  torch::jit::drop(*stack, op.schema().arguments().size());
+  stack->emplace_back(false);
+}
+
+// A product with `out_dtype`, which is that of its inputs, or float32 for narrower ones.
+void product_as(const c10::OperatorHandle& op, torch::jit::Stack* stack) {
+  const c10::FunctionSchema& schema = op.schema();
+  auto first = stack->end() - schema.arguments().size();
+  auto wanted = first + *schema.argumentIndexWithName("out_dtype");
+  at::ScalarType dtype = wanted->toScalarType(), given = wanted[-1].toTensor().scalar_type();
+  TORCH_CHECK(wanted[-2].toTensor().scalar_type() == given, "input dtypes must be the same");
+  TORCH_CHECK(dtype == given || (dtype == at::kFloat && c10::isReducedFloatingType(given)),
+              "out_dtype must be the same as input dtype or fp32 for fp16/bf16 inputs");
+  for (auto input = first; input != wanted; ++input) *input = input->toTensor().to(dtype);
+  stack->erase(wanted);
+  const char* overload = schema.overload_name() == "dtype" ? "" : "out";
+  run_operator(c10::Dispatcher::singleton().findSchemaOrThrow(schema.name().c_str(), overload),
+               stack);
+}
+
+template <void (*kernel)(const c10::OperatorHandle&, torch::jit::Stack*)>
+void serve(torch::Library& library, std::initializer_list<const char*> operators) {
+  for (const char* name : operators) {
+    library.impl(name, torch::CppFunction::makeFromBoxedFunction<kernel>());
+  }
+}
+
 void register_cells(torch::Library& library) {
   library.impl("_thnn_fused_lstm_cell", lstm_cell);
   library.impl("_thnn_fused_gru_cell", gru_cell);
@@ -51,15 +104,22 @@ void register_cells(torch::Library& library) {
 
 }  // namespace
 
-TORCH_LIBRARY_IMPL(aten, PrivateUse1, library) {
+void register_composites() {
+  auto& library = library_for(dispatch_key());
   library.impl("native_dropout", dropout);
   library.impl("fill_.Tensor", fill);
+  serve<histogram>(library, {"histc"});
+  serve<softmax>(library, {"_softmax", "_log_softmax"});
+  serve<softmax_backward>(library, {"_softmax_backward_data", "_log_softmax_backward_data"});
+  serve<product_as>(library,
+                    {"mm.dtype", "bmm.dtype", "addmm.dtype", "baddbmm.dtype", "mm.dtype_out",
+                     "bmm.dtype_out", "addmm.dtype_out", "baddbmm.dtype_out"});
+  serve<answer_no>(library, {"_use_cudnn_ctc_loss", "_use_cudnn_ctc_loss.Tensor",
+                             "_use_miopen_ctc_loss", "_use_miopen_ctc_loss.Tensor"});
   // There are no nested tensors here, and this answer keeps TransformerEncoder from making any.
-  library.impl("_nested_tensor_from_mask_left_aligned",
-               [](const at::Tensor&, const at::Tensor&) { return false; });
+  serve<answer_no>(library, {"_nested_tensor_from_mask_left_aligned"});
   register_cells(library);
+  register_cells(library_for(autograd_key()));
 }
-
-TORCH_LIBRARY_IMPL(aten, AutogradPrivateUse1, library) { register_cells(library); }
 
 }  // namespace sim

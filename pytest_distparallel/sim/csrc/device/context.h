@@ -1,16 +1,20 @@
 // Which devices a process sees, which one is current, and whether the process has used any.
 #pragma once
 
-#include <c10/core/Device.h>
+#include "identity.h"
 
 namespace sim {
 
-constexpr auto kDeviceType = c10::DeviceType::PrivateUse1;
-constexpr int kInstalledDevices = 8;
+// torch's device index is a signed byte.
+constexpr int kMostDevices = 127;
 
+// Works as CUDA_VISIBLE_DEVICES does.
+const char* visibility_variable();
 c10::DeviceIndex device_count();
-// The installed device behind a visible one. SIM_VISIBLE_DEVICES works as CUDA's variable does.
+// The installed device behind a visible one.
 int physical_index(c10::DeviceIndex index);
+// Each device's memory, in bytes.
+size_t capacity();
 
 c10::DeviceIndex current_device();
 void set_device(c10::DeviceIndex index);

@@ -14,39 +14,52 @@ namespace {
 class CountingGenerator final : public c10::GeneratorImpl {
  public:
   explicit CountingGenerator(c10::DeviceIndex device)
-      : GeneratorImpl({kDeviceType, device}, c10::DispatchKeySet(c10::DispatchKey::PrivateUse1)) {}
+      : GeneratorImpl({device_type, device}, c10::DispatchKeySet(dispatch_key())) {}
 
-  void set_current_seed(uint64_t seed) override { state_ = {seed, 0}; }
-  uint64_t current_seed() const override { return state_.seed; }
+  void set_current_seed(uint64_t seed) override { *state_ = {seed, 0}; }
+  uint64_t current_seed() const override { return state_->seed; }
   uint64_t seed() override {
     set_current_seed(c10::detail::getNonDeterministicRandom());
-    return state_.seed;
+    return state_->seed;
   }
-  void set_offset(uint64_t offset) override { state_.offset = offset; }
-  uint64_t get_offset() const override { return state_.offset; }
+  void set_offset(uint64_t offset) override { state_->offset = offset; }
+  uint64_t get_offset() const override { return state_->offset; }
 
   void set_state(const c10::TensorImpl& bytes) override {
     at::detail::check_rng_state(bytes);
     TORCH_CHECK(bytes.numel() == sizeof(State), "RNG state is wrong size");
-    std::memcpy(&state_, bytes.data(), sizeof(State));
+    std::memcpy(state_.get(), bytes.data(), sizeof(State));
   }
   c10::intrusive_ptr<c10::TensorImpl> get_state() const override {
     auto bytes = at::detail::empty_cpu({sizeof(State)}, at::kByte);
-    std::memcpy(bytes.mutable_data_ptr(), &state_, sizeof(State));
+    std::memcpy(bytes.mutable_data_ptr(), state_.get(), sizeof(State));
     return bytes.getIntrusivePtr();
+  }
+
+  // Generators that share a state, which CUDA has for its graphs.
+  void graphsafe_set_state(const c10::intrusive_ptr<c10::GeneratorImpl>& other) override {
+    auto* source = dynamic_cast<CountingGenerator*>(other.get());
+    TORCH_CHECK(source, "Expected a ", device_label(), " Generator");
+    state_ = source->state_;
+  }
+  c10::intrusive_ptr<c10::GeneratorImpl> graphsafe_get_state() const override {
+    auto twin = c10::make_intrusive<CountingGenerator>(device().index());
+    twin->state_ = state_;
+    return twin;
   }
 
  private:
   CountingGenerator* clone_impl() const override {
     auto* clone = new CountingGenerator(device().index());
-    clone->state_ = state_;
+    *clone->state_ = *state_;
     return clone;
   }
 
   // DTensor edits these 16 bytes to give each shard its own numbers (OffsetBasedRNGTracker).
   struct State {
-    uint64_t seed, offset;
-  } state_{c10::default_rng_seed_val, 0};
+    uint64_t seed = c10::default_rng_seed_val, offset = 0;
+  };
+  std::shared_ptr<State> state_ = std::make_shared<State>();
 };
 
 }  // namespace
@@ -56,10 +69,10 @@ at::Generator new_generator(c10::DeviceIndex device) {
 }
 
 const at::Generator& default_generator(c10::DeviceIndex device) {
-  // For every installed device, since seeding may come before the visible ones are known.
+  // For every device that there could be, since seeding may come before the visible ones are known.
   static const auto& generators = *[] {
     auto* all = new std::vector<at::Generator>;
-    for (int index = 0; index < kInstalledDevices; ++index) {
+    for (int index = 0; index < kMostDevices; ++index) {
       all->push_back(at::make_generator<CountingGenerator>(index));
       // Until they are seeded, devices draw different numbers (getDefaultCUDAGenerator).
       all->back().seed();

@@ -1,13 +1,13 @@
 #include "kernels.h"
 
 #include <ATen/CPUGeneratorImpl.h>
-#include <ATen/core/dispatch/Dispatcher.h>
 #include <ATen/ops/empty_strided.h>
-#include <torch/library.h>
 
+#include <atomic>
 #include <set>
 
 #include "arguments.h"
+#include "context.h"
 #include "generator.h"
 #include "memory.h"
 #include "streams.h"
@@ -17,9 +17,7 @@ namespace {
 
 using torch::jit::Stack;
 
-void call_cpu_kernel(const c10::OperatorHandle& op, Stack* stack) {
-  op.redispatchBoxed(c10::DispatchKeySet(c10::DispatchKey::CPU), stack);
-}
+std::atomic<uint64_t> launches = 0;
 
 // One call of an operator, with arguments that the CPU's kernel takes.
 struct Kernel {
@@ -54,7 +52,9 @@ struct Kernel {
       if (op.schema().name().find(family) != std::string::npos) return true;
     }
     // Other libraries' operators need not say so, and may have side effects.
-    return !op.schema().name().starts_with("aten::") || op.hasTag(at::Tag::dynamic_output_shape) ||
+    std::string_view name = op.schema().name();
+    bool is_foreign = !name.starts_with("aten::") && !name.starts_with("distparallel::");
+    return is_foreign || op.hasTag(at::Tag::dynamic_output_shape) ||
            op.hasTag(at::Tag::data_dependent_output);
   }
 
@@ -91,11 +91,29 @@ struct Kernel {
     return std::ranges::all_of(results, holds_tensors) ? std::optional(results) : std::nullopt;
   }
 
+  // Raises something else for an error that says nothing of a GPU. None has a type of its own.
+  void explain(const c10::Error& error) const {
+    const std::string &text = error.msg(), &name = op.schema().name();
+    auto has = [](const std::string& whole, const char* part) {
+      return whole.find(part) != whole.npos;
+    };
+    if (std::string_view asked = "you tried to allocate "; has(text, asked.data())) {
+      host_lacks(std::atoll(text.c_str() + text.find(asked) + asked.size()), current_device());
+    }
+    // A GPU has nearly every kernel for these, but for linear algebra.
+    bool is_narrow =
+        has(text, "not implemented for 'Half'") || has(text, "not implemented for 'BFloat16'");
+    if (is_narrow && !has(name, "linalg") && !has(name, "cholesky") && !has(name, "solve")) {
+      refuse(c10::str(name, " in this dtype, which the CPU lacks: ", text));
+    }
+  }
+
   // An error that the data causes, and not the shapes, is an assert inside a GPU's kernel.
   Stack run_on_device(const char* advice = "") const {
     try {
       return run();
     } catch (const c10::Error& error) {
+      explain(error);
       if (op.schema().name() != "aten::_assert_async" && !rehearse()) throw;
       lose_device(c10::str("device-side assert triggered in ", op.schema().name(), ": ",
                            error.what_without_backtrace(), advice));
@@ -156,12 +174,29 @@ const c10::IValue& aliased(const c10::FunctionSchema& schema, const c10::Argumen
   return given.at(found - schema.arguments().begin());
 }
 
+}  // namespace
+
+void call_cpu_kernel(const c10::OperatorHandle& op, Stack* stack) {
+  op.redispatchBoxed(c10::DispatchKeySet(c10::DispatchKey::CPU), stack);
+}
+
+uint64_t launch_count() { return launches; }
+
+void count_launch() { ++launches; }
+
 void run_operator(const c10::OperatorHandle& op, Stack* stack) {
   const c10::FunctionSchema& schema = op.schema();
   Stack given = torch::jit::pop(*stack, schema.arguments().size());
   c10::DeviceIndex device = check_call(schema, given);
-  TORCH_CHECK_NOT_IMPLEMENTED(op.hasComputedKernelForDispatchKey(c10::DispatchKey::CPU),
-                              "sim does not model ", schema.name(), ", which has no CPU kernel");
+  // A compiled library has other kernels in its build for a GPU. Python's are all that there are.
+  TORCH_CHECK_NOT_IMPLEMENTED(
+      device_type == c10::kPrivateUse1 || op.debug().find(".py:") == std::string::npos,
+      "Could not run '", schema.name(), "' with arguments from the '", device_label(),
+      "' backend: it has no kernel for that device");
+  if (!op.hasComputedKernelForDispatchKey(c10::DispatchKey::CPU)) {
+    refuse(c10::toString(op.operator_name()) + ", which has no CPU kernel");
+  }
+  count_launch();
   c10::Stream stream = current_stream(device);
   Kernel kernel = prepare(op, given, device);
 
@@ -184,37 +219,6 @@ void run_operator(const c10::OperatorHandle& op, Stack* stack) {
     stack->push_back(is_written(result) ? aliased(schema, result, given)
                                         : map_tensors((*results)[i], to_device));
   }
-}
-
-bool makes_a_view(const c10::FunctionSchema& schema) {
-  return std::ranges::any_of(
-      schema.returns(), [](auto& result) { return result.alias_info() && !is_written(result); });
-}
-
-}  // namespace
-
-void register_kernels() {
-  constexpr auto key = c10::DispatchKey::PrivateUse1;
-  using torch::CppFunction;
-  auto& aten = *new torch::Library(torch::Library::IMPL, "aten", key, __FILE__, __LINE__);
-  auto& dispatcher = c10::Dispatcher::singleton();
-  for (const c10::OperatorName& name : dispatcher.getAllOpNames()) {
-    auto op = name.name.starts_with("aten::") ? dispatcher.findSchema(name) : std::nullopt;
-    if (!op || op->hasKernelForDispatchKey(key)) continue;
-    // These pick a library by the device, and know of none for ours.
-    bool is_convolution = name.name == "aten::convolution" || name.name == "aten::_convolution" ||
-                          name.name == "aten::convolution_backward";
-    if (!op->hasKernelForDispatchKey(c10::DispatchKey::CPU) && !is_convolution) continue;
-    if (makes_a_view(op->schema())) {
-      aten.impl(c10::toString(name).c_str(),
-                CppFunction::makeFromBoxedFunction<&call_cpu_kernel>());
-    } else if (op->hasComputedKernelForDispatchKey(key)) {
-      // torch's composite would come before the fallback, and is slower than the CPU's kernel.
-      aten.impl(c10::toString(name).c_str(), CppFunction::makeFromBoxedFunction<&run_operator>());
-    }
-  }
-  auto& others = *new torch::Library(torch::Library::IMPL, "_", key, __FILE__, __LINE__);
-  others.fallback(CppFunction::makeFromBoxedFunction<&run_operator>());
 }
 
 }  // namespace sim

@@ -1,9 +1,24 @@
 // Runs operators in stream order, with the CPU's kernels.
 #pragma once
 
+#include <ATen/core/dispatch/Dispatcher.h>
+
 namespace sim {
 
-// Call after the operators that have kernels of their own are registered.
-void register_kernels();
+void run_operator(const c10::OperatorHandle& op, torch::jit::Stack* stack);
+// With the arguments as they are, which will do for a view or a composite.
+void call_cpu_kernel(const c10::OperatorHandle& op, torch::jit::Stack* stack);
+// How many kernels and copies this process has asked of any device.
+uint64_t launch_count();
+void count_launch();
+
+// Each is in the file of its name. Call the first one first, since it gives every operator a
+// kernel, and a later kernel takes the place of an earlier one.
+void register_fallbacks();
+void register_attention();
+void register_autocast();
+void register_batch_norm();
+void register_composites();
+void register_tensors();
 
 }  // namespace sim

@@ -1,5 +1,6 @@
 #include "memory.h"
 
+#include <ATen/EmptyTensor.h>
 #include <c10/core/CPUAllocator.h>
 #include <c10/core/CachingDeviceAllocator.h>
 #include <c10/core/impl/alloc_cpu.h>
@@ -20,10 +21,11 @@ using c10::CachingDeviceAllocator::DeviceStats;
 // CUDA's caching allocator rounds each block up to this (kMinBlockSize).
 constexpr size_t kBlockSize = 512;
 constexpr std::array kByteCounts = {&DeviceStats::allocated_bytes, &DeviceStats::active_bytes,
-                                    &DeviceStats::reserved_bytes};
+                                    &DeviceStats::reserved_bytes, &DeviceStats::requested_bytes};
 
 std::mutex memory_mutex;
-auto& statistics = *new std::array<DeviceStats, kInstalledDevices>;
+auto& statistics = *new std::array<DeviceStats, kMostDevices>;
+auto& fractions = *new std::vector<double>(kMostDevices, 1);
 auto& pinned_blocks = *new std::map<const char*, size_t, std::greater<>>;
 
 // Counts as allocated while a tensor has it, although queued work may keep `host` for longer.
@@ -44,11 +46,43 @@ struct Allocation {
   }
 };
 
-c10::DataPtr pointer_to(const c10::Storage& host, c10::DeviceIndex device) {
+size_t allocated_on(c10::DeviceIndex device) {
+  std::lock_guard lock(memory_mutex);
+  return statistics[device].allocated_bytes[0].current;
+}
+
+void check_room(size_t bytes, c10::DeviceIndex device) {
   initialize();
+  size_t allowed = capacity() * fractions[device], used = allocated_on(device);
+  if (bytes == 0 || bytes <= allowed - std::min(used, allowed)) return;
+  {
+    std::lock_guard lock(memory_mutex);
+    ++statistics[device].num_ooms;
+  }
+  using c10::CachingAllocator::format_size;
+  // Libraries that look for a batch size know these first words.
+  C10_THROW_ERROR(OutOfMemoryError, c10::str(device_label(), " out of memory. Tried to allocate ",
+                                             format_size(bytes), ". Simulated device ", +device,
+                                             " has a capacity of ", format_size(allowed),
+                                             ", of which ", format_size(used), " is allocated."));
+}
+
+// Checked before the host is asked, which may have less than the device.
+c10::Storage new_memory(size_t bytes, c10::DeviceIndex device) {
+  check_room(bytes, device);
+  try {
+    return c10::Storage(c10::Storage::use_byte_size_t(), bytes, c10::GetDefaultCPUAllocator(),
+                        true);
+  } catch (const c10::Error&) {
+    host_lacks(bytes, device);
+  }
+}
+
+c10::DataPtr pointer_to(const c10::Storage& host, c10::DeviceIndex device) {
+  check_room(host.nbytes(), device);
   auto* allocation = new Allocation{host, device};
   allocation->count(&c10::CachingAllocator::Stat::increase);
-  return {host.mutable_data(), allocation, &Allocation::release, {kDeviceType, device}};
+  return {host.mutable_data(), allocation, &Allocation::release, {device_type, device}};
 }
 
 c10::Storage host_storage(const c10::Storage& storage) {
@@ -72,8 +106,7 @@ at::Tensor tensor_like(const at::Tensor& model, c10::Storage storage, c10::Dispa
 
 struct DeviceMemory final : c10::DeviceAllocator {
   c10::DataPtr allocate(size_t bytes) override {
-    c10::Storage host(c10::Storage::use_byte_size_t(), bytes, c10::GetDefaultCPUAllocator(), true);
-    return pointer_to(host, current_device());
+    return pointer_to(new_memory(bytes, current_device()), current_device());
   }
   void copy_data(void* to, const void* from, size_t bytes) const override {
     synchronize(current_stream(-1));
@@ -84,6 +117,9 @@ struct DeviceMemory final : c10::DeviceAllocator {
   void emptyCache(c10::MempoolId_t) override {}
   void recordStream(const c10::DataPtr&, c10::Stream) override {}
 
+  std::pair<size_t, size_t> getMemoryInfo(c10::DeviceIndex device) override {
+    return {capacity() - std::min(capacity(), allocated_on(resolve(device))), capacity()};
+  }
   DeviceStats getDeviceStats(c10::DeviceIndex device) override {
     std::lock_guard lock(memory_mutex);
     return statistics[resolve(device)];
@@ -111,16 +147,14 @@ struct PinnedMemory final : at::HostAllocator {
   void reset_peak_stats() override {}
   c10::DataPtr allocate(size_t bytes) override {
     void* address = c10::alloc_cpu(bytes);
-    std::lock_guard lock(memory_mutex);
-    if (address) pinned_blocks[static_cast<char*>(address)] = bytes;
+    if (address) pin(address, bytes);
     return {address, address, &release, c10::kCPU};
   }
   void copy_data(void* to, const void* from, size_t bytes) const override {
     default_copy_data(to, from, bytes);
   }
   static void release(void* address) {
-    std::lock_guard lock(memory_mutex);
-    pinned_blocks.erase(static_cast<char*>(address));
+    unpin(address);
     c10::free_cpu(address);
   }
 };
@@ -144,20 +178,45 @@ bool is_pinned(const void* address) {
   return block != pinned_blocks.end() && byte < block->first + block->second;
 }
 
+double& memory_fraction(c10::DeviceIndex device) { return fractions[resolve(device)]; }
+
+void host_lacks(size_t bytes, c10::DeviceIndex device) {
+  check_room(bytes, device);
+  refuse(c10::str("a tensor of ", c10::CachingAllocator::format_size(bytes),
+                  ", for which this machine has too little memory"));
+}
+
+void pin(const void* address, size_t bytes) {
+  std::lock_guard lock(memory_mutex);
+  pinned_blocks[static_cast<const char*>(address)] = bytes;
+}
+
+void unpin(const void* address) {
+  std::lock_guard lock(memory_mutex);
+  pinned_blocks.erase(static_cast<const char*>(address));
+}
+
+size_t extent_of(const at::Tensor& tensor) {
+  return at::detail::computeStorageNbytes(tensor.sizes(), tensor.strides(), tensor.itemsize(),
+                                          tensor.storage_offset());
+}
+
 at::Tensor on_host(const at::Tensor& tensor) {
-  if (!tensor.defined() || !tensor.is_privateuseone()) return tensor;
-  TORCH_CHECK(tensor.numel() == 0 || tensor.storage().nbytes() > 0,
-              "sim error: an illegal memory access was encountered: the storage has been freed");
+  if (!tensor.defined() || !is_ours(tensor.device())) return tensor;
+  TORCH_CHECK(
+      tensor.numel() == 0 || tensor.storage().nbytes() >= extent_of(tensor), device_label(),
+      " error: an illegal memory access was encountered: the storage has been freed or shrunk");
   return tensor_like(tensor, host_storage(tensor.storage()), c10::DispatchKey::CPU);
 }
 
 at::Tensor adopt(const at::Tensor& host, c10::DeviceIndex device) {
   if (!host.defined()) return host;
-  TORCH_CHECK_NOT_IMPLEMENTED(host.layout() == c10::kStrided && !host.is_quantized(),
-                              "sim has only dense tensors, not ", host.toString());
+  if (host.layout() != c10::kStrided || host.is_quantized() || host.is_nested()) {
+    refuse("sparse, nested or quantized tensors");
+  }
   c10::Storage storage(c10::Storage::use_byte_size_t(), host.storage().nbytes(),
                        pointer_to(host.storage(), device), device_allocator(), true);
-  return tensor_like(host, std::move(storage), c10::DispatchKey::PrivateUse1);
+  return tensor_like(host, std::move(storage), dispatch_key());
 }
 
 void follow(const at::Tensor& tensor, const at::Tensor& host) {
@@ -174,9 +233,8 @@ void follow(const at::Tensor& tensor, const at::Tensor& host) {
 
 void resize_storage(const c10::Storage& storage, size_t bytes) {
   TORCH_CHECK(storage.resizable(), "Trying to resize storage that is not resizable");
-  c10::Storage from = host_storage(storage);
-  c10::Storage to(c10::Storage::use_byte_size_t(), bytes, c10::GetDefaultCPUAllocator(), true);
   c10::DeviceIndex device = resolve(storage.device().index());
+  c10::Storage from = host_storage(storage), to = new_memory(bytes, device);
   if (size_t kept = std::min(bytes, storage.nbytes())) {
     auto copy = [=] { std::memcpy(to.mutable_data(), from.data(), kept); };
     c10::Stream stream = current_stream(device);

@@ -10,6 +10,15 @@ namespace sim {
 c10::Allocator* device_allocator();
 at::HostAllocator* pinned_allocator();
 bool is_pinned(const void* address);
+// The part of its capacity that this process may use, as in set_per_process_memory_fraction.
+double& memory_fraction(c10::DeviceIndex device);
+// Out of memory if the device would be too, and otherwise a refusal.
+[[noreturn]] void host_lacks(size_t bytes, c10::DeviceIndex device);
+// As cudaHostRegister and cudaHostUnregister do.
+void pin(const void* address, size_t bytes);
+void unpin(const void* address);
+// How many bytes of its storage a tensor needs.
+size_t extent_of(const at::Tensor& tensor);
 
 // A CPU tensor over the same memory, which keeps that memory alive for queued work.
 at::Tensor on_host(const at::Tensor& tensor);

@@ -1,8 +1,11 @@
 // Makes the device known to torch.
 #pragma once
 
+#include <string>
+
 namespace sim {
 
-void register_device();
+// `type` is "sim", "cuda" or "xpu".
+void register_device(const std::string& type);
 
 }  // namespace sim

@@ -22,13 +22,13 @@ std::chrono::milliseconds grace() {
 // CUDA's launch queue is about this long, and a launch blocks while it is full.
 constexpr size_t kLaunchQueue = 1024;
 
-thread_local std::array<c10::StreamId, kInstalledDevices> current_stream_ids{};
+thread_local std::array<c10::StreamId, kMostDevices> current_stream_ids{};
 std::atomic<c10::StreamId> last_stream_id = 0;
 std::mutex streams_mutex;
 auto& busy_streams = *new std::unordered_map<c10::Stream, Tasks>;
 
 c10::Stream stream_of(c10::DeviceIndex device, c10::StreamId id) {
-  return c10::Stream(c10::Stream::UNSAFE, c10::Device(kDeviceType, resolve(device)), id);
+  return c10::Stream(c10::Stream::UNSAFE, c10::Device(device_type, resolve(device)), id);
 }
 
 struct Event {
@@ -58,10 +58,10 @@ struct GuardImpl final : c10::impl::DeviceGuardImplInterface {
   using Device = c10::Device;
   using Stream = c10::Stream;
 
-  c10::DeviceType type() const override { return kDeviceType; }
+  c10::DeviceType type() const override { return device_type; }
   c10::DeviceIndex deviceCount() const noexcept override { return device_count(); }
   c10::DeviceCapability getDeviceCapability(Device) const override { return {}; }
-  Device getDevice() const override { return {kDeviceType, current_device()}; }
+  Device getDevice() const override { return {device_type, current_device()}; }
   void setDevice(Device device) const override { set_device(device.index()); }
   void uncheckedSetDevice(Device device) const noexcept override {
     if (device.index() < device_count()) setDevice(device);
@@ -109,9 +109,9 @@ struct GuardImpl final : c10::impl::DeviceGuardImplInterface {
   }
 };
 
-C10_REGISTER_GUARD_IMPL(PrivateUse1, GuardImpl)
-
 }  // namespace
+
+void register_guard() { c10::impl::registerDeviceGuard(device_type, new GuardImpl); }
 
 c10::Stream current_stream(c10::DeviceIndex device) {
   return stream_of(device, current_stream_ids[resolve(device)]);

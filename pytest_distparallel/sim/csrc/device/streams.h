@@ -7,6 +7,8 @@
 
 namespace sim {
 
+void register_guard();
+
 c10::Stream current_stream(c10::DeviceIndex device);
 c10::Stream new_stream(c10::DeviceIndex device);
 

@@ -185,6 +185,6 @@ void lose_device(const std::string& cause) {
   scheduler.task_done.notify_all();
 }
 
-void check_not_lost() { TORCH_CHECK(!scheduler.lost, "sim error: ", scheduler.cause); }
+void check_not_lost() { TORCH_CHECK(!scheduler.lost, device_label(), " error: ", scheduler.cause); }
 
 }  // namespace sim

@@ -4,16 +4,16 @@
 #include <ATen/ops/empty.h>
 #include <ATen/ops/is_set_to_native.h>
 #include <c10/core/DeviceGuard.h>
-#include <torch/library.h>
 
 #include "context.h"
+#include "kernels.h"
 #include "memory.h"
 #include "streams.h"
 
 namespace sim {
 namespace {
 
-constexpr c10::DispatchKeySet kKeys(c10::DispatchKey::PrivateUse1);
+c10::DispatchKeySet keys() { return c10::DispatchKeySet(dispatch_key()); }
 
 void check_not_pinned(std::optional<bool> pin_memory) {
   TORCH_CHECK(!pin_memory.value_or(false), "Only dense CPU tensors can be pinned");
@@ -24,7 +24,7 @@ at::Tensor empty(at::IntArrayRef size, std::optional<at::ScalarType> dtype,
                  std::optional<bool> pin_memory, std::optional<at::MemoryFormat> format) {
   check_not_pinned(pin_memory);
   c10::OptionalDeviceGuard guard(device);
-  return at::detail::empty_generic(size, device_allocator(), kKeys, c10::dtype_or_default(dtype),
+  return at::detail::empty_generic(size, device_allocator(), keys(), c10::dtype_or_default(dtype),
                                    format);
 }
 
@@ -33,21 +33,22 @@ at::Tensor empty_strided(at::IntArrayRef size, at::IntArrayRef stride,
                          std::optional<at::Device> device, std::optional<bool> pin_memory) {
   check_not_pinned(pin_memory);
   c10::OptionalDeviceGuard guard(device);
-  return at::detail::empty_strided_generic(size, stride, device_allocator(), kKeys,
+  return at::detail::empty_strided_generic(size, stride, device_allocator(), keys(),
                                            c10::dtype_or_default(dtype));
 }
 
-void grow_to_fit(const at::Tensor& tensor) {
-  size_t needed = at::detail::computeStorageNbytes(tensor.sizes(), tensor.strides(),
-                                                   tensor.itemsize(), tensor.storage_offset());
+void grow(const at::Tensor& tensor, size_t needed) {
   if (needed > tensor.storage().nbytes()) resize_storage(tensor.storage(), needed);
 }
 
+// The memory comes first, so that a tensor for which there is none stays as it was.
 const at::Tensor& resize(const at::Tensor& tensor, at::IntArrayRef size,
                          std::optional<at::MemoryFormat> format) {
   if (tensor.sizes() != size) {
+    at::detail::check_size_nonnegative(size);
+    grow(tensor, at::detail::computeStorageNbytesContiguous(size, tensor.itemsize(),
+                                                            tensor.storage_offset()));
     tensor.unsafeGetTensorImpl()->set_sizes_contiguous(size);
-    grow_to_fit(tensor);
   }
   if (format) tensor.unsafeGetTensorImpl()->empty_tensor_restride(*format);
   return tensor;
@@ -59,7 +60,7 @@ at::Tensor& set_view(at::Tensor& tensor, c10::Storage storage, int64_t offset, a
   c10::TensorImpl& impl = *tensor.unsafeGetTensorImpl();
   impl.set_storage_offset(offset);
   stride.empty() ? impl.set_sizes_contiguous(size) : impl.set_sizes_and_strides(size, stride);
-  grow_to_fit(tensor);
+  grow(tensor, extent_of(tensor));
   return tensor;
 }
 
@@ -80,10 +81,11 @@ at::Tensor& set_nothing(at::Tensor& tensor) {
 
 // Blocks the host where CUDA's copy does (copy_kernel_cuda in Copy.cu).
 at::Tensor& copy(at::Tensor& to, const at::Tensor& from, bool non_blocking) {
+  count_launch();
   BareOperators bare;
   at::Tensor target = on_host(to), source = on_host(from);
-  c10::Stream stream = current_stream((to.is_privateuseone() ? to : from).device().index());
-  if (from.is_privateuseone() && from.device() != stream.device()) {
+  c10::Stream stream = current_stream((is_ours(to.device()) ? to : from).device().index());
+  if (is_ours(from.device()) && from.device() != stream.device()) {
     synchronize(current_stream(from.device().index()));
   }
   bool is_pageable = to.is_cpu() && !is_pinned(to.storage().data());
@@ -106,7 +108,7 @@ at::Tensor& copy(at::Tensor& to, const at::Tensor& from, bool non_blocking) {
 // shared weights; CUDA keeps them (TensorImpl::has_compatible_shallow_copy_type).
 bool is_shallow_copyable(const at::Tensor& one, const at::Tensor& other) {
   auto is_dense = [](const at::Tensor& tensor) {
-    return tensor.layout() == c10::kStrided && (tensor.is_cpu() || tensor.is_privateuseone());
+    return tensor.layout() == c10::kStrided && (tensor.is_cpu() || is_ours(tensor.device()));
   };
   return (is_dense(one) && is_dense(other)) ||
          one.unsafeGetTensorImpl()->has_compatible_shallow_copy_type(other.key_set());
@@ -114,7 +116,8 @@ bool is_shallow_copyable(const at::Tensor& one, const at::Tensor& other) {
 
 }  // namespace
 
-TORCH_LIBRARY_IMPL(aten, PrivateUse1, library) {
+void register_tensors() {
+  auto& library = library_for(dispatch_key());
   library.impl("empty.memory_format", empty);
   library.impl("empty_strided", empty_strided);
   library.impl("resize_", resize);
@@ -130,11 +133,9 @@ TORCH_LIBRARY_IMPL(aten, PrivateUse1, library) {
   });
   library.impl("copy_", copy);
   library.impl("record_stream", [](at::Tensor&, c10::Stream) {});
+  if (device_type != c10::kPrivateUse1) return;
   library.impl("_has_compatible_shallow_copy_type", is_shallow_copyable);
-}
-
-TORCH_LIBRARY_IMPL(aten, AutogradPrivateUse1, library) {
-  library.impl("_has_compatible_shallow_copy_type", is_shallow_copyable);
+  library_for(autograd_key()).impl("_has_compatible_shallow_copy_type", is_shallow_copyable);
 }
 
 }  // namespace sim

@@ -1,0 +1,60 @@
+"""What the device refuses is told from a failure, and from what is known of hardware."""
+
+from dataclasses import replace
+
+import pytest
+from report_samples import CPU
+
+from pytest_distparallel.results.known_failures import KnownFailure
+from pytest_distparallel.sim.refusals import refusal_in
+
+WORDS = "the simulated device does not model graphs"
+HANDLED = "During handling of the above exception, another exception occurred:"
+
+
+def linked(error, how, other):
+    setattr(error, how, other)
+    return error
+
+
+@pytest.mark.parametrize(
+    "error",
+    [
+        NotImplementedError(WORDS),
+        linked(NotImplementedError(WORDS), "__context__", ImportError("the first choice")),
+        linked(RuntimeError("the backend failed"), "__cause__", NotImplementedError(WORDS)),
+        Exception(f"Traceback of a worker\nNotImplementedError: {WORDS}\n\nTo repeat it, run"),
+    ],
+)
+def test_a_refusal_is_found(error):
+    assert refusal_in(error) == WORDS
+
+
+def test_a_library_that_needs_cuda_is_a_refusal():
+    assert "libc10_cuda.so" in refusal_in(ImportError("libc10_cuda.so: cannot open shared object"))
+
+
+@pytest.mark.parametrize(
+    "error",
+    [
+        NotImplementedError("graphs"),
+        ModuleNotFoundError("No module named 'cuda'"),
+        AssertionError(f"assert '{WORDS}' == ''"),
+        linked(ValueError("wrong"), "__context__", NotImplementedError(WORDS)),
+        linked(NotImplementedError(WORDS), "__context__", AssertionError("before a finally")),
+        RuntimeError(f"the child said:\n{WORDS}\nTraceback\nAssertionError"),
+        OSError("no permission to copy libcudart.so"),
+        Exception(f"NotImplementedError: {WORDS}\n\n{HANDLED}\n\nValueError: wrong"),
+    ],
+)
+def test_a_failure_stays_one(error):
+    assert refusal_in(error) is None
+
+
+@pytest.mark.parametrize(
+    ("known_on", "run_on", "holds"),
+    [("cuda", "sim:cuda", True), ("sim:cuda", "cuda", False), ("sim", "sim:cuda", False)],
+)
+def test_known_failures_pass_from_hardware_to_the_simulation_only(known_on, run_on, holds):
+    entry = KnownFailure("", "t.py", "fail", "why", frozenset([known_on]), frozenset(["nccl"]))
+    assert entry.holds_in(replace(CPU, device=run_on, backend="cpu:gloo,cuda:nccl")) is holds
