@@ -363,6 +363,8 @@ POSING = Feature(
         *_in("torch.xpu", "_device_count_zes", "2.13"),
         *_in("torch.distributed.distributed_c10d", "_NCCL_AVAILABLE _XCCL_AVAILABLE", "2.13"),
         *_in("torch.utils.cpp_extension", "_jit_compile", "2.13"),
+        *_in("multiprocessing.queues", "Queue._on_queue_feeder_error"),
+        *_on_instances("threading", "_args"),
     ],
 )
 FEATURES = (RANKS, CHECKS, FSDP, DTENSOR, PARITY, ADOPTION, SIM, POSING)

@@ -96,6 +96,15 @@ def listed_thread(ident: int) -> threading.Thread | None:
     return None if isinstance(thread, threading._DummyThread) else thread
 
 
+def feeds_a_queue() -> bool:
+    """Whether this thread pickles for a `multiprocessing.Queue` that only prints its errors."""
+    from multiprocessing.queues import Queue
+
+    handler = Queue._on_queue_feeder_error  # type: ignore[attr-defined]
+    thread: Any = listed_thread(originals.threading.get_ident())
+    return thread is not None and any(argument is handler for argument in thread._args)
+
+
 def listed_threads() -> set[threading.Thread]:
     return {thread for thread in originals.threading.enumerate() if thread.ident not in _unlisted}
 

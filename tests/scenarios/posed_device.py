@@ -383,6 +383,22 @@ def test_refused_function():
     gpu.memory_snapshot()
 
 
+@only_cuda
+def test_refused_in_a_queue():
+    queue = torch.multiprocessing.Queue()
+    queue.put({"loss": torch.ones(2, device=GPU)})
+    queue.get(timeout=60)
+
+
+@only_cuda
+def test_refused_in_a_pipe():
+    torch.multiprocessing.Pipe()[0].send(torch.ones(2, device=GPU))
+
+
+def test_refused_transform():
+    torch.fft.rfft(torch.ones(4, device=GPU, dtype=torch.float16))
+
+
 def refused_worker(rank, store):
     gpu.set_device(rank)
     dist.init_process_group(CCL, f"file://{store}", rank=rank, world_size=2)

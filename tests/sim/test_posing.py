@@ -24,6 +24,11 @@ REFUSED = {
     "test_refused_extension": "kernels, such as those of the extension fused",
     "test_refused_function": "_memorySnapshot",
     "test_refused_in_a_worker": "sparse",
+    "test_refused_transform": "aten::_fft_r2c in this dtype",
+}
+REFUSED_ON_CUDA = REFUSED | {
+    "test_refused_in_a_queue": "sharing tensors between processes",
+    "test_refused_in_a_pipe": "sharing tensors between processes",
 }
 ONLY_CUDA = "only torch.cuda has it", "XCCL has no watchdog"
 
@@ -48,7 +53,7 @@ def python(code, **variables):
 
 
 def test_ordinary_code_passes(ordinary, gpu):
-    cases = {name: case for name, case in ordinary.cases.items() if name not in REFUSED}
+    cases = {name: case for name, case in ordinary.cases.items() if name not in REFUSED_ON_CUDA}
     if gpu == "xpu":
         cases = {
             name: case for name, case in cases.items() if not case.message.startswith(ONLY_CUDA)
@@ -65,13 +70,14 @@ def test_ordinary_code_passes(ordinary, gpu):
     assert "aot_eager stands in for Inductor" in ordinary.output
 
 
-def test_what_is_not_modelled_is_unsupported(ordinary):
+def test_what_is_not_modelled_is_unsupported(ordinary, gpu):
     tests = json.loads(ordinary.log.with_name("run.json").read_text())["tests"]
     found = {
         t["id"].partition("::")[2]: t["message"] for t in tests if t["outcome"] == "unsupported"
     }
-    assert found.keys() == REFUSED.keys()
-    for name, what in REFUSED.items():
+    refused = REFUSED_ON_CUDA if gpu == "cuda" else REFUSED
+    assert found.keys() == refused.keys()
+    for name, what in refused.items():
         assert "the simulated device does not model" in found[name] and what in found[name]
 
 

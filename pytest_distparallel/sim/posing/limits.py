@@ -12,6 +12,7 @@ from typing import Any, NoReturn
 
 import torch
 
+from pytest_distparallel.compat import private_python
 from pytest_distparallel.compat.interception import once_imported
 from pytest_distparallel.compat.patches import Patch, Where
 from pytest_distparallel.sim.refusals import MissingName, refuse, refusing
@@ -31,6 +32,8 @@ _OF_CUDA = ("_cuda_", "_nccl_", "_gds_", "_scatter_out", "_gather_out", "_broadc
 _PREFIXES = {"cuda": (*_OF_CUDA, "_graph_pool_handle"), "xpu": ("_xpu_",)}
 _OF_FLIGHT_RECORDERS = ("_dump_nccl_", "_dump_xccl_", "_reset_fr_recording_")
 _GPU_SOURCES = (".cu", ".cuh", ".sycl")
+_SHARING = "sharing tensors between processes"
+_FIELDS_OF_A_SHARED_STORAGE = 8
 
 
 def refuse_the_rest(device_type: str) -> None:
@@ -50,7 +53,7 @@ def refuse_the_rest(device_type: str) -> None:
         getattr(module, f"{device_type.upper()}Graph"), "register_generator_state", no_graphs
     )
     _LIMITS.set(torch.cuda, "_get_pynvml_handler", refusing("NVML's sensors"))
-    _LIMITS.set(torch.UntypedStorage, "_share_cuda_", refusing("sharing tensors between processes"))
+    _LIMITS.set(torch.UntypedStorage, "_share_cuda_", _refuse_to_share)
     once_imported("torch.utils.cpp_extension", _refuse_to_compile)
     once_imported("triton", _refuse_to_launch)
     # So that torch's own code does without Triton, as it does where that is not installed.
@@ -76,6 +79,19 @@ def _is_in_a_gpu_build(name: str) -> bool:
     """A name that no build has is the caller's mistake. The stubs are the same in every build."""
     stubs = Path(torch.__file__).with_name("_C") / "__init__.pyi"
     return stubs.exists() and f"def {name}(" in stubs.read_text("utf-8")
+
+
+class _RefusedOnArrival:
+    def __reduce__(self) -> tuple[object, ...]:
+        return refuse, (_SHARING,)
+
+
+def _refuse_to_share(_storage: object) -> tuple[object, ...]:
+    __tracebackhide__ = True
+    if not private_python.feeds_a_queue():
+        refuse(_SHARING)
+    # The queue would drop the item, and its reader would wait for ever.
+    return (_RefusedOnArrival(),) * _FIELDS_OF_A_SHARED_STORAGE
 
 
 def _refuse_to_compile(builder: Any) -> None:

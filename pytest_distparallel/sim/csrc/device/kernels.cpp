@@ -101,8 +101,9 @@ struct Kernel {
       host_lacks(std::atoll(text.c_str() + text.find(asked) + asked.size()), current_device());
     }
     // A GPU has nearly every kernel for these, but for linear algebra.
-    bool is_narrow =
-        has(text, "not implemented for 'Half'") || has(text, "not implemented for 'BFloat16'");
+    bool is_narrow = has(text, "not implemented for 'Half'") ||
+                     has(text, "not implemented for 'BFloat16'") ||
+                     (has(name, "_fft_") && has(text, "Half"));
     if (is_narrow && !has(name, "linalg") && !has(name, "cholesky") && !has(name, "solve")) {
       refuse(c10::str(name, " in this dtype, which the CPU lacks: ", text));
     }
