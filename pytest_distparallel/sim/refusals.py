@@ -2,8 +2,12 @@
 
 from __future__ import annotations
 
+import ast
+import linecache
 import re
+import traceback
 from collections.abc import Callable
+from multiprocessing.pool import MaybeEncodingError
 from typing import NoReturn
 
 # The extension has the same words (identity.h). They alone survive the way back from a worker.
@@ -14,8 +18,9 @@ _GPU_LIBRARY = re.compile(
 )
 # A line of a worker's traceback that gives an exception.
 _EXCEPTION = re.compile(r"^\s*[\w.]*(?:Error|Exception|Failed|MissingName)\b:? ?(.*)", re.MULTILINE)
-# Code that has caught one of these is looking for another way, and has not failed.
+# Code that has caught one of these by name is looking for another way, and has not failed.
 _PROBES = ImportError, AttributeError, LookupError, NotImplementedError
+_CATCH_ALLS = "Exception", "BaseException"
 _HANDLED = "During handling of the above exception"
 
 
@@ -41,8 +46,27 @@ def refusal_in(error: BaseException | None) -> str | None:
     for each in _chain(error, "__cause__"):
         if refusal := _own_refusal(each):
             earlier = (e for e in _chain(each.__context__, "__context__") if not _own_refusal(e))
-            return refusal if all(isinstance(e, _PROBES) for e in earlier) else None
+            return refusal if all(_was_a_probe(e, each) for e in earlier) else None
     return None
+
+
+def _was_a_probe(earlier: BaseException, refusal: BaseException) -> bool:
+    """Only the source tells `except KeyError` from a `finally` that a KeyError passes through."""
+    if not isinstance(earlier, _PROBES) or not earlier.__traceback__:
+        return False
+    frame = earlier.__traceback__.tb_frame
+    line = dict(traceback.walk_tb(refusal.__traceback__)).get(frame, 0)
+    try:
+        tree = ast.parse("".join(linecache.getlines(frame.f_code.co_filename)))
+    except SyntaxError:
+        return False
+    return any(
+        isinstance(node, ast.ExceptHandler)
+        and node.lineno <= line <= (node.end_lineno or 0)
+        and node.type
+        and ast.unparse(node.type) not in _CATCH_ALLS
+        for node in ast.walk(tree)
+    )
 
 
 def _chain(error: BaseException | None, link: str) -> list[BaseException]:
@@ -54,6 +78,10 @@ def _chain(error: BaseException | None, link: str) -> list[BaseException]:
 
 
 def _own_refusal(error: BaseException) -> str | None:
+    if isinstance(error, MaybeEncodingError):
+        # A pool's worker has put the reason in quotes.
+        quoted = re.search(rf"{_WORDS}[\w ]+", str(error.args[0]))
+        return quoted[0] if quoted else None
     text = "".join(argument for argument in error.args if isinstance(argument, str))
     if isinstance(error, AssertionError) or _HANDLED in text:
         return None

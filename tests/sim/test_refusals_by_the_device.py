@@ -1,12 +1,14 @@
 """What the device refuses is told from a failure, and from what is known of hardware."""
 
+import pickle
 from dataclasses import replace
+from multiprocessing.pool import MaybeEncodingError
 
 import pytest
 from report_samples import CPU
 
 from pytest_distparallel.results.known_failures import KnownFailure
-from pytest_distparallel.sim.refusals import refusal_in
+from pytest_distparallel.sim.refusals import refusal_in, refuse
 
 WORDS = "the simulated device does not model graphs"
 HANDLED = "During handling of the above exception, another exception occurred:"
@@ -21,13 +23,43 @@ def linked(error, how, other):
     "error",
     [
         NotImplementedError(WORDS),
-        linked(NotImplementedError(WORDS), "__context__", ImportError("the first choice")),
+        pickle.loads(pickle.dumps(MaybeEncodingError(NotImplementedError(WORDS), "a result"))),
         linked(RuntimeError("the backend failed"), "__cause__", NotImplementedError(WORDS)),
         Exception(f"Traceback of a worker\nNotImplementedError: {WORDS}\n\nTo repeat it, run"),
     ],
 )
 def test_a_refusal_is_found(error):
     assert refusal_in(error) == WORDS
+
+
+def second_choice():
+    try:
+        {}["first"]
+    except KeyError:
+        refuse("graphs")
+
+
+def clean_up():
+    try:
+        {}["typo"]
+    finally:
+        refuse("graphs")
+
+
+def dump_on_any_error():
+    try:
+        {}["typo"]
+    except Exception:
+        refuse("graphs")
+
+
+@pytest.mark.parametrize(
+    ("code", "found"), [(second_choice, WORDS), (clean_up, None), (dump_on_any_error, None)]
+)
+def test_a_refusal_hides_only_an_error_that_was_expected(code, found):
+    with pytest.raises(NotImplementedError) as raised:
+        code()
+    assert refusal_in(raised.value) == found
 
 
 def test_a_library_that_needs_cuda_is_a_refusal():
