@@ -52,6 +52,7 @@ def pytest_distparallel_load_device(name: str, config: pytest.Config) -> Device 
         with private_pytest.uncaptured(config):
             print(f"distparallel: {line}", file=sys.stdout, flush=True)
 
+    is_inherited = bool(os.environ.get(SIMULATED_TYPE))
     try:
         _load(name, config, announce)
     except Unavailable as error:
@@ -61,9 +62,28 @@ def pytest_distparallel_load_device(name: str, config: pytest.Config) -> Device 
         announce("interrupted")
         raise SystemExit(pytest.ExitCode.INTERRUPTED) from None
     config.pluginmanager.register(Refusals())
+    if not is_inherited:
+        config.pluginmanager.register(_MustBeVisible(name))
     if name == NAME:
         config.pluginmanager.register(UnusedDevice())
     return _describe(name)
+
+
+class _MustBeVisible:
+    """Or ordinary tests would fall back to the CPU, and pass. A child may be meant to."""
+
+    def __init__(self, name: str) -> None:
+        self._name = name
+
+    @pytest.hookimpl(tryfirst=True)
+    def pytest_sessionstart(self) -> None:
+        from pytest_distparallel.sim.extension import extension
+
+        if not extension().device_count():
+            variable = extension().visibility_variable()
+            raise pytest.UsageError(
+                f"--dist-device={self._name}: no device is visible, because of {variable}"
+            )
 
 
 def _load(name: str, config: pytest.Config, announce: Callable[[str], None]) -> None:

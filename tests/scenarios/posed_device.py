@@ -353,6 +353,84 @@ def test_debugging_tools(capfd):
     assert objects == [0, 1]
 
 
+@pytest.mark.parametrize("kind", [torch.optim.AdamW, torch.optim.SGD])
+def test_a_fused_step_needs_one_layout(kind):
+    weight = nn.Parameter(torch.zeros(2, 3, device=GPU))
+    weight.grad = torch.ones(3, 2, device=GPU).t()
+    with pytest.raises(RuntimeError, match="same dtype, device, and layout"):
+        kind([weight], fused=True).step()
+
+
+def fused_adam_with(change):
+    weight = nn.Parameter(torch.zeros(2, device=GPU))
+    weight.grad = torch.ones_like(weight)
+    optimizer = torch.optim.AdamW([weight], fused=True)
+    optimizer.step()
+    optimizer.state[weight].update(change(optimizer.state[weight]))
+    return optimizer
+
+
+def test_a_fused_step_needs_its_count_on_the_device():
+    with pytest.raises(RuntimeError, match=r"cpu \(state_steps\)"):
+        fused_adam_with(lambda state: {"step": state["step"].cpu()}).step()
+
+
+def test_refused_optimizer_state():
+    names = "exp_avg", "exp_avg_sq"
+    fused_adam_with(lambda state: {name: state[name].bfloat16() for name in names}).step()
+
+
+def test_an_integer_divided_by_zero_is_no_error():
+    total, count = torch.tensor([[-7, 5], [2, 0]], device=GPU)
+    assert (total // count).tolist() == [-4, 0]
+    assert torch.where(count > 0, total % count, 9).tolist() == [1, 9]
+    assert (total / count).tolist() == [-3.5, float("inf")]
+    assert total.div_(count, rounding_mode="trunc")[0] == -3
+
+
+def test_a_check_on_the_host_leaves_the_device_usable():
+    ones = torch.ones(2, device=GPU)
+    with pytest.raises(RuntimeError, match=r"^normal expects all elements of std"):
+        torch.normal(ones, -ones)
+    assert ones.sum() == 2
+
+
+def test_a_dtype_that_a_gpu_lacks_too_is_an_error():
+    x = torch.ones(3, 6, device=GPU, dtype=torch.half)
+    with pytest.raises(RuntimeError, match=r"^.cdist. not implemented for 'Half'"):
+        torch.cdist(x, x, p=1)
+    with pytest.raises(RuntimeError, match="powers of two"):
+        torch.fft.rfft(x)
+
+
+@pytest.mark.parametrize(
+    ("function", "mebibytes"),
+    [
+        (lambda x: F.rms_norm(x, [512]), 0.5),
+        pytest.param(lambda x: x.softmax(1, dtype=torch.float32), 1, marks=only_cuda),
+    ],
+    ids=["rms_norm", "softmax"],
+)
+def test_a_fused_kernel_is_charged_for_its_result(function, mebibytes):
+    x = torch.ones(512, 512, device=GPU, dtype=torch.half, requires_grad=True)
+    gpu.reset_peak_memory_stats()
+    before = gpu.memory_allocated()
+    function(x)
+    assert (gpu.max_memory_allocated() - before) / 2**20 == pytest.approx(mebibytes, abs=0.01)
+
+
+def test_a_kernel_with_atomic_adds_is_not_deterministic():
+    x = torch.ones(1, 1, 4, 4, device=GPU, requires_grad=True)
+    F.adaptive_avg_pool2d(x, 3).sum().backward()
+    torch.use_deterministic_algorithms(True)
+    try:
+        F.adaptive_avg_pool2d(x, 1).sum().backward()
+        with pytest.raises(RuntimeError, match="does not have a deterministic implementation"):
+            F.adaptive_avg_pool2d(x, 3).sum().backward()
+    finally:
+        torch.use_deterministic_algorithms(False)
+
+
 def test_refused_dtype():
     F.avg_pool3d(torch.ones(1, 2, 2, 2, dtype=torch.half, device=GPU), 2)
 

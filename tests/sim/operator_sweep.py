@@ -123,6 +123,23 @@ def outcome(op, dtype, count):
     return compared
 
 
+def blames_the_wrong_side(op, dtype, count):
+    """Where the CPU lacks the dtype, that is our refusal only if CUDA has it."""
+    # Sparse tensors are refused in any dtype.
+    if dtype in op.supported_dtypes("cpu") or "sparse" in op.name:
+        return False
+    try:
+        samples = list(itertools.islice(op.sample_inputs("cpu", dtype), count))
+    except RuntimeError:
+        return False
+    for sample in samples:
+        try:
+            results(op, sample, GPU)
+        except Exception as error:
+            return bool(refusal_in(error)) != (dtype in op.supported_dtypes("cuda"))
+    return False
+
+
 def main(count, *dtypes):
     warnings.simplefilter("ignore")
     for op, name in itertools.product(op_db, dtypes):
@@ -133,6 +150,8 @@ def main(count, *dtypes):
         if dtype in op.supported_dtypes("cpu") & op.supported_dtypes("cuda"):
             print(f"{op.full_name}[{name}]", end=" ", flush=True)
             print(outcome(op, dtype, int(count)), flush=True)
+        elif dtype == torch.bfloat16 and blames_the_wrong_side(op, dtype, int(count)):
+            print(f"{op.full_name}[{name}] MISREPORTED", flush=True)
 
 
 if __name__ == "__main__":

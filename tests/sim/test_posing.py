@@ -24,6 +24,7 @@ REFUSED = {
     "test_refused_extension": "kernels, such as those of the extension fused",
     "test_refused_function": "_memorySnapshot",
     "test_refused_in_a_worker": "sparse",
+    "test_refused_optimizer_state": "fused Adam with bfloat16 states",
     "test_refused_transform": "aten::_fft_r2c in this dtype",
 }
 REFUSED_ON_CUDA = REFUSED | {
@@ -240,6 +241,16 @@ def test_a_bad_request_is_one_line(project, options, variables, cause):
     run = project.run(*options, env=variables)
     assert run.status == pytest.ExitCode.USAGE_ERROR and "Traceback" not in run.output
     assert [line for line in run.output.splitlines() if line.startswith("ERROR") and cause in line]
+
+
+def test_ordinary_tests_do_not_pass_with_the_devices_hidden(project):
+    project.write(test_it="import torch\ndef test_it(): assert not torch.cuda.is_available()")
+    hidden = {"CUDA_VISIBLE_DEVICES": ""}
+    run = project.run("--dist-device=sim:cuda", env=hidden)
+    assert run.status == pytest.ExitCode.USAGE_ERROR and "of CUDA_VISIBLE_DEVICES" in run.output
+    # A test may hide them from its child.
+    child = project.run(env=hidden | {"DISTPARALLEL_SIM": "cuda"}, new_interpreter=True)
+    assert child.outcomes == {"test_it": "passed"}
 
 
 @pytest.mark.slow

@@ -1,5 +1,10 @@
 #include "arguments.h"
 
+#include <ATen/Context.h>
+#include <ATen/core/Reduction.h>
+#include <ATen/native/ForeachUtils.h>
+
+#include <bit>
 #include <set>
 
 #include "context.h"
@@ -14,10 +19,15 @@ bool is_product(const c10::FunctionSchema& schema) {
   return products.contains(out_of_place_name(schema));
 }
 
+bool is_fused_adam(const c10::FunctionSchema& schema) {
+  return schema.name().starts_with("aten::_fused_adam");
+}
+
 bool may_be_on_cpu(const c10::FunctionSchema& schema, const c10::Argument& argument,
                    const c10::IValue& value, const at::Tensor& tensor) {
   // Kernels read these from the device's memory, however small they are.
   if (argument.name() == "index" || argument.name() == "mask" ||
+      (argument.name() == "state_steps" && is_fused_adam(schema)) ||
       schema.name().starts_with("aten::nll_loss") || is_product(schema)) {
     return false;
   }
@@ -51,6 +61,59 @@ void check_product(const c10::FunctionSchema& schema, const torch::jit::Stack& a
   const at::Tensor& first = arguments[0].toTensor();
   TORCH_CHECK_NOT_IMPLEMENTED(first.is_floating_point() || first.is_complex(), schema.name(),
                               " is not implemented for '", first.scalar_type(), "' on a GPU");
+}
+
+// A fused optimizer walks over its tensors' memory side by side. CUDA's checks that they lie alike
+// (FusedAdamKernel.cu), and the CPU's gives wrong values.
+void check_fused_step(const c10::FunctionSchema& schema, const torch::jit::Stack& arguments) {
+  std::string_view name = out_of_place_name(schema);
+  if (!is_fused_adam(schema) && name != "aten::_fused_sgd" && name != "aten::_fused_adagrad")
+    return;
+  std::vector<std::vector<at::Tensor>> lists;
+  for (size_t i = 0; arguments[i].isList() && schema.arguments()[i].name() != "state_steps"; ++i) {
+    if (auto list = tensors_in(arguments[i]); !list.empty()) lists.push_back(list);
+  }
+  if (is_fused_adam(schema) && lists.size() > 2 && lists[0][0].scalar_type() == at::kFloat &&
+      lists[2][0].scalar_type() == at::kBFloat16) {
+    refuse("fused Adam with bfloat16 states for float32 parameters");
+  }
+  auto is_as_long = [&](auto& list) { return list.size() == lists[0].size(); };
+  TORCH_CHECK(lists.empty() || (std::ranges::all_of(lists, is_as_long) &&
+                                at::native::check_fast_path_restrictions(
+                                    std::vector<at::TensorList>(lists.begin(), lists.end()))),
+              "params, grads and states must have same dtype, device, and layout, in ", name);
+}
+
+// cuFFT's limit (CuFFTPlanCache.h).
+void check_transform(const c10::FunctionSchema& schema, const torch::jit::Stack& arguments) {
+  if (!schema.name().starts_with("aten::_fft_")) return;
+  const at::Tensor& signal = arguments[0].toTensor();
+  if (c10::toRealValueType(signal.scalar_type()) != at::kHalf) return;
+  std::vector<int64_t> sizes;
+  for (int64_t dim : arguments[1].toIntVector()) sizes.push_back(signal.size(dim));
+  if (auto last = schema.argumentIndexWithName("last_dim_size"))
+    sizes.back() = arguments[*last].toInt();
+  TORCH_CHECK(std::ranges::all_of(sizes, std::has_single_bit<uint64_t>),
+              "a float16 FFT needs sizes that are powers of two on a GPU, but got ",
+              c10::IntArrayRef(sizes));
+}
+
+// CUDA has only kernels with atomic adds for these (torch.use_deterministic_algorithms).
+void check_determinism(const c10::FunctionSchema& schema, const torch::jit::Stack& arguments) {
+  if (!at::globalContext().deterministicAlgorithms()) return;
+  static const std::set<std::string> unordered = {"aten::avg_pool3d_backward",
+                                                  "aten::_adaptive_avg_pool2d_backward",
+                                                  "aten::_adaptive_avg_pool3d_backward",
+                                                  "aten::adaptive_max_pool2d_backward",
+                                                  "aten::fractional_max_pool2d_backward",
+                                                  "aten::fractional_max_pool3d_backward",
+                                                  "aten::grid_sampler_2d_backward",
+                                                  "aten::grid_sampler_3d_backward"};
+  bool sums_losses =
+      schema.name() == "aten::nll_loss2d_forward" &&
+      arguments[*schema.argumentIndexWithName("reduction")].toInt() != at::Reduction::None;
+  if (sums_losses || unordered.contains(schema.name()))
+    at::globalContext().alertNotDeterministic(schema.name());
 }
 
 }  // namespace
@@ -112,6 +175,9 @@ c10::DeviceIndex check_call(const c10::FunctionSchema& schema, const torch::jit:
               device_type, "'");
   check_norm(schema, arguments);
   check_product(schema, arguments);
+  check_fused_step(schema, arguments);
+  check_transform(schema, arguments);
+  check_determinism(schema, arguments);
   return device->index();
 }
 

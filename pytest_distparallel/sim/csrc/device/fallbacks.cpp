@@ -25,7 +25,7 @@ void refuse_layout(const c10::OperatorHandle& op, torch::jit::Stack*) {
   refuse("sparse, nested or quantized tensors, as in " + op.schema().name());
 }
 
-template <void (*kernel)(const c10::OperatorHandle&, torch::jit::Stack*)>
+template <BoxedKernel* kernel>
 void lead(const c10::OperatorHandle& op, torch::Library& library) {
   library.impl(c10::toString(op.operator_name()).c_str(),
                torch::CppFunction::makeFromBoxedFunction<kernel>());
@@ -53,7 +53,9 @@ void register_fallbacks() {
       // A build for CUDA has this kernel. We do as a build without it would.
       bool has_composite = op.hasComputedKernelForDispatchKey(Key::CPU);
       has_composite ? lead<call_cpu_kernel>(op, dense) : lead<run_operator>(op, dense);
-      if (op.hasKernelForDispatchKey(Key::CompositeImplicitAutograd)) {
+      // RMSNorm stays fused, and so keeps its own derivative (composites.cpp).
+      if (op.hasKernelForDispatchKey(Key::CompositeImplicitAutograd) &&
+          op.schema().name() != "aten::_fused_rms_norm") {
         lead<call_cpu_kernel>(op, autograd);
       }
     }

@@ -3,8 +3,8 @@
 #include <ATen/CPUGeneratorImpl.h>
 #include <ATen/ops/empty_strided.h>
 
+#include <array>
 #include <atomic>
-#include <set>
 
 #include "arguments.h"
 #include "context.h"
@@ -21,18 +21,19 @@ std::atomic<uint64_t> launches = 0;
 
 // One call of an operator, with arguments that the CPU's kernel takes.
 struct Kernel {
+  BoxedKernel* function;
   c10::OperatorHandle op;
   Stack arguments;
 
   Stack run() const {
     BareOperators bare;
     Stack stack = arguments;
-    call_cpu_kernel(op, &stack);
+    function(op, &stack);
     return stack;
   }
 
   Kernel with_tensors(const TensorMap& map) const {
-    Kernel changed{op, {}};
+    Kernel changed{function, op, {}};
     for (auto& value : arguments) {
       changed.arguments.push_back(value.isGenerator() ? value.toGenerator().clone()
                                                       : map_tensors(value, map));
@@ -51,17 +52,12 @@ struct Kernel {
     for (const char* family : {"::_linalg_", "linalg_eig", "linalg_lstsq", "cholesky", "histc"}) {
       if (op.schema().name().find(family) != std::string::npos) return true;
     }
+    if (op.schema().name() == "aten::normal" && arguments[1].isTensor()) return true;
     // Other libraries' operators need not say so, and may have side effects.
     std::string_view name = op.schema().name();
     bool is_foreign = !name.starts_with("aten::") && !name.starts_with("distparallel::");
     return is_foreign || op.hasTag(at::Tag::dynamic_output_shape) ||
            op.hasTag(at::Tag::data_dependent_output);
-  }
-
-  bool refuses_zeros() const {
-    static const std::set<std::string_view> names = {
-        "aten::div", "aten::floor_divide", "aten::fmod", "aten::multinomial", "aten::remainder"};
-    return names.contains(out_of_place_name(op.schema()));
   }
 
   // The results for blank inputs, unless they do not show the shapes of the real ones.
@@ -72,7 +68,7 @@ struct Kernel {
       if (tensor.unsafeGetTensorImpl()->is_wrapped_number()) return tensor;
       auto zeros = at::empty_strided(tensor.sizes(), tensor.strides(), tensor.options());
       std::fill_n(static_cast<char*>(zeros.mutable_data_ptr()), zeros.storage().nbytes(), 0);
-      return refuses_zeros() ? zeros.fill_(1) : zeros;
+      return op.schema().name() == "aten::multinomial" ? zeros.fill_(1) : zeros;
     });
     Stack results;
     try {
@@ -100,11 +96,16 @@ struct Kernel {
     if (std::string_view asked = "you tried to allocate "; has(text, asked.data())) {
       host_lacks(std::atoll(text.c_str() + text.find(asked) + asked.size()), current_device());
     }
-    // A GPU has nearly every kernel for these, but for linear algebra.
     bool is_narrow = has(text, "not implemented for 'Half'") ||
                      has(text, "not implemented for 'BFloat16'") ||
-                     (has(name, "_fft_") && has(text, "Half"));
-    if (is_narrow && !has(name, "linalg") && !has(name, "cholesky") && !has(name, "solve")) {
+                     (has(name, "_fft_") && (has(text, "Half") || has(text, "BFloat16")));
+    // Of torch's own, CUDA has only these in 16 bits where the CPU has not (its OpInfos).
+    static constexpr std::array only_on_gpu = {"_fft_", "d_aa", "avg_pool3d", "margin_loss",
+                                               "rrelu"};
+    bool gpu_may_have_it =
+        !name.starts_with("aten::") ||
+        std::ranges::any_of(only_on_gpu, [&](auto* family) { return has(name, family); });
+    if (is_narrow && gpu_may_have_it) {
       refuse(c10::str(name, " in this dtype, which the CPU lacks: ", text));
     }
   }
@@ -124,8 +125,9 @@ struct Kernel {
   }
 };
 
-Kernel prepare(const c10::OperatorHandle& op, const Stack& given, c10::DeviceIndex device) {
-  Kernel kernel{op, {}};
+Kernel prepare(BoxedKernel* function, const c10::OperatorHandle& op, const Stack& given,
+               c10::DeviceIndex device) {
+  Kernel kernel{function, op, {}};
   for (size_t i = 0; i < given.size(); ++i) {
     const c10::IValue& value = given[i];
     if (value.isGenerator() ||
@@ -186,6 +188,10 @@ uint64_t launch_count() { return launches; }
 void count_launch() { ++launches; }
 
 void run_operator(const c10::OperatorHandle& op, Stack* stack) {
+  run_with(call_cpu_kernel, op, stack);
+}
+
+void run_with(BoxedKernel* function, const c10::OperatorHandle& op, Stack* stack) {
   const c10::FunctionSchema& schema = op.schema();
   Stack given = torch::jit::pop(*stack, schema.arguments().size());
   c10::DeviceIndex device = check_call(schema, given);
@@ -194,12 +200,12 @@ void run_operator(const c10::OperatorHandle& op, Stack* stack) {
       device_type == c10::kPrivateUse1 || op.debug().find(".py:") == std::string::npos,
       "Could not run '", schema.name(), "' with arguments from the '", device_label(),
       "' backend: it has no kernel for that device");
-  if (!op.hasComputedKernelForDispatchKey(c10::DispatchKey::CPU)) {
+  if (function == call_cpu_kernel && !op.hasComputedKernelForDispatchKey(c10::DispatchKey::CPU)) {
     refuse(c10::toString(op.operator_name()) + ", which has no CPU kernel");
   }
   count_launch();
   c10::Stream stream = current_stream(device);
-  Kernel kernel = prepare(op, given, device);
+  Kernel kernel = prepare(function, op, given, device);
 
   std::optional<Stack> results;
   if (!kernel.synchronizes() && !catch_up(stream)) results = kernel.rehearse();

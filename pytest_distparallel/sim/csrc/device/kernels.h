@@ -5,7 +5,11 @@
 
 namespace sim {
 
+using BoxedKernel = void(const c10::OperatorHandle&, torch::jit::Stack*);
+
 void run_operator(const c10::OperatorHandle& op, torch::jit::Stack* stack);
+// With `function` for the CPU's kernel. It is one launch, and only its results take device memory.
+void run_with(BoxedKernel* function, const c10::OperatorHandle& op, torch::jit::Stack* stack);
 // With the arguments as they are, which will do for a view or a composite.
 void call_cpu_kernel(const c10::OperatorHandle& op, torch::jit::Stack* stack);
 // How many kernels and copies this process has asked of any device.
