@@ -7,7 +7,7 @@ import linecache
 import re
 import traceback
 from collections.abc import Callable
-from multiprocessing.pool import MaybeEncodingError
+from multiprocessing.pool import MaybeEncodingError  # type: ignore[attr-defined]
 from typing import NoReturn
 
 # The extension has the same words (identity.h). They alone survive the way back from a worker.
