@@ -457,6 +457,12 @@ def test_refused_extension(tmp_path):
     load("fused", [str(tmp_path / "fused.cu")], build_directory=str(tmp_path))
 
 
+def test_refused_linking(tmp_path):
+    from torch.utils.cpp_extension import load
+
+    load("offload", [str(tmp_path / "offload.cpp")], build_directory=str(tmp_path), with_cuda=True)
+
+
 def test_refused_function():
     gpu.memory_snapshot()
 

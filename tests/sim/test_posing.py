@@ -22,6 +22,7 @@ REFUSED = {
     "test_refused_operator": "aten::cudnn_convolution",
     "test_refused_on_one_rank": "sparse, nested or quantized tensors (rank 1)",
     "test_refused_extension": "kernels, such as those of the extension fused",
+    "test_refused_linking": "kernels, such as those of the extension offload",
     "test_refused_function": "_memorySnapshot",
     "test_refused_in_a_worker": "sparse",
     "test_refused_optimizer_state": "fused Adam with bfloat16 states",

@@ -101,7 +101,8 @@ def _refuse_to_compile(builder: Any) -> None:
     def checked(name: str, sources: Any, *rest: Any, **keywords: Any) -> Any:
         __tracebackhide__ = True
         files = [sources] if isinstance(sources, str) else sources
-        asks = keywords.get("with_cuda") or keywords.get("with_sycl")
+        given = inspect.signature(compile_and_load).bind(name, sources, *rest, **keywords).arguments
+        asks = given.get("with_cuda") or given.get("with_sycl")
         if asks or any(os.fspath(file).endswith(_GPU_SOURCES) for file in files):
             refuse(f"compiled GPU kernels, such as those of the extension {name}")
         return compile_and_load(name, sources, *rest, **keywords)
