@@ -125,8 +125,9 @@ def outcome(op, dtype, count):
 
 def blames_the_wrong_side(op, dtype, count):
     """Where the CPU lacks the dtype, that is our refusal only if CUDA has it."""
-    # Sparse tensors are refused in any dtype.
-    if dtype in op.supported_dtypes("cpu") or "sparse" in op.name:
+    # Sparse tensors, and operators that the CPU lacks altogether, are refused in any dtype.
+    on_cpu = op.supported_dtypes("cpu")
+    if dtype in on_cpu or not on_cpu or "sparse" in op.name:
         return False
     try:
         samples = list(itertools.islice(op.sample_inputs("cpu", dtype), count))

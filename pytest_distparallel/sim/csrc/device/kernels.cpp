@@ -2,6 +2,7 @@
 
 #include <ATen/CPUGeneratorImpl.h>
 #include <ATen/ops/empty_strided.h>
+#include <torch/version.h>
 
 #include <array>
 #include <atomic>
@@ -16,6 +17,9 @@ namespace sim {
 namespace {
 
 using torch::jit::Stack;
+
+// Whether CUDA has an FFT in that dtype.
+constexpr bool kTransformsBFloat16 = TORCH_VERSION_MAJOR > 2 || TORCH_VERSION_MINOR >= 14;
 
 std::atomic<uint64_t> launches = 0;
 
@@ -98,7 +102,8 @@ struct Kernel {
     }
     bool is_narrow = has(text, "not implemented for 'Half'") ||
                      has(text, "not implemented for 'BFloat16'") ||
-                     (has(name, "_fft_") && (has(text, "Half") || has(text, "BFloat16")));
+                     (has(name, "_fft_") &&
+                      (has(text, "Half") || (kTransformsBFloat16 && has(text, "BFloat16"))));
     // Of torch's own, CUDA has only these in 16 bits where the CPU has not (its OpInfos).
     static constexpr std::array only_on_gpu = {"_fft_", "d_aa", "avg_pool3d", "margin_loss",
                                                "rrelu"};
