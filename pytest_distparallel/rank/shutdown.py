@@ -128,7 +128,11 @@ class Shutdown:
         names = sorted(f'"{thread.name}"' for thread in others if not thread.daemon)
         if names and not self._is_sudden:
             self.link.send(m.Closing(f"the thread{'s' * (len(names) > 1)} {', '.join(names)}"))
-            private_python.join_threads()
+            try:
+                private_python.join_threads()
+            except Exception:
+                # Python prints it and goes on. Its process pools can raise here, as one closes.
+                traceback.print_exc()
 
     def run_exit_handlers(self) -> None:
         if self._is_sudden:

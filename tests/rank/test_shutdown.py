@@ -57,6 +57,26 @@ def test_a_thread_that_nothing_can_wake_is_not_waited_for_until_the_deadline(pro
     assert "nothing could end it" in run.cases["test_it"].text
 
 
+def test_an_error_as_executors_are_stopped_is_only_printed_as_python_prints_it(project):
+    project.write(
+        test_it="""
+            import atexit, concurrent.futures, os, pathlib, threading
+
+            def test_it(world):
+                pool = test_it.pool = concurrent.futures.ProcessPoolExecutor(1)
+                pool.submit(int).result()
+                atexit.register(pathlib.Path(f"handled{world.rank}").touch)
+                # As when a pool that was collected closes its pipe just as the exit writes to it.
+                descriptors = [-1]
+                threading._register_atexit(lambda: descriptors and os.write(descriptors.pop(), b""))
+        """
+    )
+    run = project.run(*TWO, "-s", "-W", "error::pytest.PytestWarning")
+    assert (run.status, run.outcomes) == (0, {"test_it": "passed"})
+    assert run.output.count("OSError: [Errno 9] Bad file descriptor") == 2
+    assert len(list(project.folder.glob("handled*"))) == 2
+
+
 INTERRUPTED = """
     import pathlib, time, pytest, torch.distributed as dist
 
