@@ -65,6 +65,7 @@ def _was_a_probe(earlier: BaseException, refusal: BaseException) -> bool:
         and node.lineno <= line <= (node.end_lineno or 0)
         and node.type
         and ast.unparse(node.type) not in _CATCH_ALLS
+        and not any(isinstance(step, ast.Raise) for step in node.body)
         for node in ast.walk(tree)
     )
 

@@ -53,8 +53,17 @@ def dump_on_any_error():
         refuse("graphs")
 
 
+def dump_and_raise():
+    try:
+        {}["typo"]
+    except KeyError:
+        refuse("graphs")
+        raise
+
+
 @pytest.mark.parametrize(
-    ("code", "found"), [(second_choice, WORDS), (clean_up, None), (dump_on_any_error, None)]
+    ("code", "found"),
+    [(second_choice, WORDS), (clean_up, None), (dump_on_any_error, None), (dump_and_raise, None)],
 )
 def test_a_refusal_hides_only_an_error_that_was_expected(code, found):
     with pytest.raises(NotImplementedError) as raised:
