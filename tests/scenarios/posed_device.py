@@ -1,5 +1,6 @@
 """Code that is written for a GPU, on two ranks. `GPU` is cuda or xpu."""
 
+import contextlib
 import copy
 import io
 import os
@@ -419,14 +420,57 @@ def test_a_fused_kernel_is_charged_for_its_result(function, mebibytes):
     assert (gpu.max_memory_allocated() - before) / 2**20 == pytest.approx(mebibytes, abs=0.01)
 
 
-def test_a_kernel_with_atomic_adds_is_not_deterministic():
+def zeros(*shape):
+    return torch.zeros(shape, dtype=torch.long, device=GPU)
+
+
+def bag(x, mode):
+    return F.embedding_bag(zeros(1, 2), x[0, 0], mode=mode)
+
+
+ORDERED_FROM_2_16 = GPU == "cuda" and torch.__version__ >= "2.16"
+# Each takes a batch of images. The flag says whether it and its gradient can be deterministic.
+DETERMINISM = {
+    "global_pool": (lambda x: F.adaptive_avg_pool2d(x, 1), True),
+    "adaptive_pool": (lambda x: F.adaptive_avg_pool2d(x, 3), False),
+    "max_pool2d": (lambda x: F.max_pool2d(x, 2), True),
+    "max_pool3d": (lambda x: torch.max_pool3d(x, 1), False),
+    "reflect1d": (lambda x: F.pad(x[0], (1, 1), "reflect"), False),
+    "reflect2d": (lambda x: F.pad(x, (1, 1, 1, 1), "reflect"), True),
+    "replicate": (lambda x: F.pad(x, (1, 1, 1, 1), "replicate"), True),
+    "linear": (lambda x: F.interpolate(x[0], 7, mode="linear"), False),
+    "bilinear": (lambda x: F.interpolate(x, 7, mode="bilinear"), True),
+    "antialias": (lambda x: F.interpolate(x, 3, mode="bilinear", antialias=True), False),
+    "losses": (lambda x: F.nll_loss(x, zeros(1, 4, 4), reduction="none"), True),
+    "mean_loss": (lambda x: F.nll_loss(x, zeros(1, 4, 4)), False),
+    "ctc": (lambda x: F.ctc_loss(x[0], zeros(4, 1) + 1, [1] * 4, [1] * 4), ORDERED_FROM_2_16),
+    "bag_sum": (lambda x: bag(x, "sum"), True),
+    "bag_max": (lambda x: bag(x, "max"), False),
+    "cumsum": (lambda x: x.cumsum(2), True),
+    "median": (lambda x: x.median(), True),
+    "median_dim": (lambda x: x.median(2).values, ORDERED_FROM_2_16),
+    "kthvalue": (lambda x: x.kthvalue(1).values, GPU == "cuda"),
+    "histc": (lambda x: x + x.detach().histc(4), False),
+    "count": (lambda x: x + zeros(4).bincount(), True),
+    "weighted_count": (lambda x: x + zeros(4).bincount(x.detach()[0, 0, 0]), False),
+    "put": (lambda x: x.put(zeros(16), x, accumulate=True), False),
+    "scatter": (lambda x: x.scatter(2, zeros(*x.shape), x), True),
+    "scatter_sum": (lambda x: x.scatter_reduce(2, zeros(*x.shape), x, "sum"), True),
+    "scatter_product": (lambda x: x.scatter_reduce(2, zeros(*x.shape), x, "prod"), False),
+    "index_reduce": (lambda x: x.index_reduce(2, zeros(4), x, "mean"), False),
+}
+
+
+@pytest.mark.parametrize("name", DETERMINISM)
+def test_deterministic_mode_refuses_what_a_gpu_refuses(name):
+    function, is_deterministic = DETERMINISM[name]
     x = torch.ones(1, 1, 4, 4, device=GPU, requires_grad=True)
-    F.adaptive_avg_pool2d(x, 3).sum().backward()
+    function(x).sum().backward()
+    refusal = pytest.raises(RuntimeError, match="does not have a deterministic implementation")
     torch.use_deterministic_algorithms(True)
     try:
-        F.adaptive_avg_pool2d(x, 1).sum().backward()
-        with pytest.raises(RuntimeError, match="does not have a deterministic implementation"):
-            F.adaptive_avg_pool2d(x, 3).sum().backward()
+        with contextlib.nullcontext() if is_deterministic else refusal:
+            function(x).sum().backward()
     finally:
         torch.use_deterministic_algorithms(False)
 

@@ -12,10 +12,7 @@
 
 namespace simccl {
 
-constexpr bool is_torch_from(int major, int minor) {
-  return TORCH_VERSION_MAJOR > major ||
-         (TORCH_VERSION_MAJOR == major && TORCH_VERSION_MINOR >= minor);
-}
+using sim::is_torch_from;
 
 constexpr bool kIsRewrittenByDefault = is_torch_from(2, 15);
 

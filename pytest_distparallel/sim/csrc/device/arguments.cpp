@@ -1,13 +1,12 @@
 #include "arguments.h"
 
-#include <ATen/Context.h>
-#include <ATen/core/Reduction.h>
 #include <ATen/native/ForeachUtils.h>
 
 #include <bit>
 #include <set>
 
 #include "context.h"
+#include "determinism.h"
 
 namespace sim {
 namespace {
@@ -96,24 +95,6 @@ void check_transform(const c10::FunctionSchema& schema, const torch::jit::Stack&
   TORCH_CHECK(std::ranges::all_of(sizes, std::has_single_bit<uint64_t>),
               "a float16 FFT needs sizes that are powers of two on a GPU, but got ",
               c10::IntArrayRef(sizes));
-}
-
-// CUDA has only kernels with atomic adds for these (torch.use_deterministic_algorithms).
-void check_determinism(const c10::FunctionSchema& schema, const torch::jit::Stack& arguments) {
-  if (!at::globalContext().deterministicAlgorithms()) return;
-  static const std::set<std::string> unordered = {"aten::avg_pool3d_backward",
-                                                  "aten::_adaptive_avg_pool2d_backward",
-                                                  "aten::_adaptive_avg_pool3d_backward",
-                                                  "aten::adaptive_max_pool2d_backward",
-                                                  "aten::fractional_max_pool2d_backward",
-                                                  "aten::fractional_max_pool3d_backward",
-                                                  "aten::grid_sampler_2d_backward",
-                                                  "aten::grid_sampler_3d_backward"};
-  bool sums_losses =
-      schema.name() == "aten::nll_loss2d_forward" &&
-      arguments[*schema.argumentIndexWithName("reduction")].toInt() != at::Reduction::None;
-  if (sums_losses || unordered.contains(schema.name()))
-    at::globalContext().alertNotDeterministic(schema.name());
 }
 
 }  // namespace

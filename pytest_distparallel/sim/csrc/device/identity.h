@@ -1,10 +1,16 @@
-// Which of torch's device types the simulated device is, and registering kernels under it.
+// Which device type the simulated device is, in which torch, and registering kernels under it.
 #pragma once
 
 #include <c10/core/Device.h>
 #include <torch/library.h>
+#include <torch/version.h>
 
 namespace sim {
+
+constexpr bool is_torch_from(int major, int minor) {
+  return TORCH_VERSION_MAJOR > major ||
+         (TORCH_VERSION_MAJOR == major && TORCH_VERSION_MINOR >= minor);
+}
 
 // PrivateUse1 for `sim`, or CUDA or XPU. Set once, before anything is registered.
 inline c10::DeviceType device_type = c10::kPrivateUse1;

@@ -2,7 +2,6 @@
 
 #include <ATen/CPUGeneratorImpl.h>
 #include <ATen/ops/empty_strided.h>
-#include <torch/version.h>
 
 #include <array>
 #include <atomic>
@@ -19,7 +18,7 @@ namespace {
 using torch::jit::Stack;
 
 // Whether CUDA has an FFT in that dtype.
-constexpr bool kTransformsBFloat16 = TORCH_VERSION_MAJOR > 2 || TORCH_VERSION_MINOR >= 14;
+constexpr bool kTransformsBFloat16 = is_torch_from(2, 14);
 
 std::atomic<uint64_t> launches = 0;
 
