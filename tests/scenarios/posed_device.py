@@ -4,8 +4,10 @@ import contextlib
 import copy
 import io
 import os
+import re
 import subprocess
 import sys
+from pathlib import Path
 
 import pytest
 import torch
@@ -418,6 +420,13 @@ def test_a_fused_kernel_is_charged_for_its_result(function, mebibytes):
     before = gpu.memory_allocated()
     function(x)
     assert (gpu.max_memory_allocated() - before) / 2**20 == pytest.approx(mebibytes, abs=0.01)
+
+
+def test_the_device_has_each_property_that_torch_declares():
+    stub = (Path(torch.__file__).parent / "_C/__init__.pyi").read_text()
+    body = stub.partition(f"class _{GPU.title()}DeviceProperties:")[2].partition("\n\n")[0]
+    declared = set(re.findall(r"^    (\w+):", body, re.MULTILINE))
+    assert declared and not declared - set(dir(gpu.get_device_properties(0)))
 
 
 def zeros(*shape):
