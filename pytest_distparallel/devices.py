@@ -323,6 +323,11 @@ def runs_on_host(backends: str, device_type: str) -> bool:
     return f"{device_type}:gloo" in backends.split(",")
 
 
+def ignores_timeouts(backends: str, device_type: str) -> bool:
+    """XCCL has no watchdog. Only a timeout that is given to `wait()` ends a wait."""
+    return f"{device_type}:xccl" in backends.split(",")
+
+
 def has_queues_for_pairs(
     backends: str, device_type: str, is_bound: bool, follows_rewrite: bool
 ) -> bool:

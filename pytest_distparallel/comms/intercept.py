@@ -232,9 +232,11 @@ class Tracker:
         # gloo fills the output of such a call only inside its wait().
         ends_in_wait = name == "reduce_scatter" and not buffers.listed
         lane = f"{operation['lane']} on {device_type}"
+        limit = functools.partial(_timeout, timeout, weakref.ref(process_group), device_type)
+        is_endless = devices.ignores_timeouts(group.backends, device_type)
         call = self._ledger.issue(
             operation,
-            timeout=functools.partial(_timeout, timeout, weakref.ref(process_group), device_type),
+            timeout=(lambda: None) if is_endless else limit,
             streamed=streamed,
             origins=caller.origins,
             slot=order.slot_of(name, lane, operation.get("queue"), is_on_device, ends_in_wait),
