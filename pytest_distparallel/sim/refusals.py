@@ -3,10 +3,11 @@
 from __future__ import annotations
 
 import ast
+import functools
 import linecache
 import re
 import traceback
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from multiprocessing.pool import MaybeEncodingError  # type: ignore[attr-defined]
 from typing import NoReturn
 
@@ -20,7 +21,7 @@ _GPU_LIBRARY = re.compile(
 _EXCEPTION = re.compile(r"^\s*[\w.]*(?:Error|Exception|Failed|MissingName)\b:? ?(.*)", re.MULTILINE)
 # Code that has caught one of these by name is looking for another way, and has not failed.
 _PROBES = ImportError, AttributeError, LookupError, NotImplementedError
-_CATCH_ALLS = "Exception", "BaseException"
+_CATCH_ALLS = re.compile(r"\b(Base)?Exception\b")
 _HANDLED = "During handling of the above exception"
 
 
@@ -46,28 +47,58 @@ def refusal_in(error: BaseException | None) -> str | None:
     for each in _chain(error, "__cause__"):
         if refusal := _own_refusal(each):
             earlier = (e for e in _chain(each.__context__, "__context__") if not _own_refusal(e))
-            return refusal if all(_was_a_probe(e, each) for e in earlier) else None
+            is_alone = all(_was_a_probe(e, each) for e in earlier) and not _is_in_a_message(each)
+            return refusal if is_alone else None
     return None
 
 
 def _was_a_probe(earlier: BaseException, refusal: BaseException) -> bool:
     """Only the source tells `except KeyError` from a `finally` that a KeyError passes through."""
-    if not isinstance(earlier, _PROBES) or not earlier.__traceback__:
+    if not isinstance(earlier, _PROBES) or not (caught := earlier.__traceback__):
         return False
-    frame = earlier.__traceback__.tb_frame
-    line = dict(traceback.walk_tb(refusal.__traceback__)).get(frame, 0)
-    try:
-        tree = ast.parse("".join(linecache.getlines(frame.f_code.co_filename)))
-    except SyntaxError:
-        return False
+    line = dict(traceback.walk_tb(refusal.__traceback__)).get(caught.tb_frame, 0)
     return any(
-        isinstance(node, ast.ExceptHandler)
-        and node.lineno <= line <= (node.end_lineno or 0)
-        and node.type
-        and ast.unparse(node.type) not in _CATCH_ALLS
-        and not any(isinstance(step, ast.Raise) for step in node.body)
-        for node in ast.walk(tree)
+        _spans([handler], line) and _goes_on(handler, line)
+        for node in _nodes(caught.tb_frame.f_code.co_filename)
+        if isinstance(node, ast.Try) and _spans(node.body, caught.tb_lineno)
+        for handler in node.handlers
     )
+
+
+def _goes_on(handler: ast.ExceptHandler, line: int) -> bool:
+    """Whether it names what it catches, and would not have failed after this line."""
+    if not handler.type or _CATCH_ALLS.search(ast.unparse(handler.type)):
+        return False
+    return not any(
+        isinstance(node, ast.Raise) or ast.unparse(node.func).rpartition(".")[2] == "fail"
+        for node in ast.walk(handler)
+        if isinstance(node, ast.Raise | ast.Call) and (node.end_lineno or 0) >= line
+    )
+
+
+def _is_in_a_message(refusal: BaseException) -> bool:
+    """Python makes an assert's message only if it has failed. Frames have columns from 3.11 on."""
+    return any(
+        (message.lineno, message.col_offset)
+        <= (frame.lineno, getattr(frame, "colno", None) or 0)
+        < (message.end_lineno, message.end_col_offset)
+        for frame in traceback.extract_tb(refusal.__traceback__)
+        for node in _nodes(frame.filename)
+        if isinstance(node, ast.Assert) and (message := node.msg)
+    )
+
+
+def _spans(nodes: Sequence[ast.stmt | ast.ExceptHandler], line: int) -> bool:
+    return nodes[0].lineno <= line <= (nodes[-1].end_lineno or 0)
+
+
+@functools.cache
+def _nodes(file: str) -> list[ast.Try | ast.Assert]:
+    try:
+        tree = ast.parse("".join(linecache.getlines(file)))
+    except SyntaxError:
+        return []
+    return [node for node in ast.walk(tree) if isinstance(node, ast.Try | ast.Assert)]
 
 
 def _chain(error: BaseException | None, link: str) -> list[BaseException]:

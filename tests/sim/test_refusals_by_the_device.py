@@ -1,6 +1,7 @@
 """What the device refuses is told from a failure, and from what is known of hardware."""
 
 import pickle
+import sys
 from dataclasses import replace
 from multiprocessing.pool import MaybeEncodingError
 
@@ -46,29 +47,84 @@ def clean_up():
         refuse("graphs")
 
 
-def dump_on_any_error():
+def second_choice_if_allowed(is_strict=False):
     try:
-        {}["typo"]
-    except Exception:
+        {}["first"]
+    except KeyError:
+        if is_strict:
+            raise
         refuse("graphs")
 
 
-def dump_and_raise():
+def condition():
+    assert refuse("graphs"), "a message"
+
+
+def dump_on_any_error():
+    try:
+        {}["typo"]
+    except (Exception, KeyboardInterrupt):
+        refuse("graphs")
+
+
+def dump_and_raise(is_strict=True):
     try:
         {}["typo"]
     except KeyError:
         refuse("graphs")
-        raise
+        if is_strict:
+            raise
+
+
+def dump_and_fail():
+    try:
+        {}["typo"]
+    except KeyError:
+        refuse("graphs")
+        pytest.fail("no such key")
+
+
+def clean_up_after_second_choice():
+    try:
+        {}["first"]
+    except KeyError:
+        try:
+            {}["typo"]
+        finally:
+            refuse("graphs")
+
+
+def dump_in_a_message(loss=1):
+    assert loss == 0, refuse("graphs")
+
+
+def refusal_of(code):
+    with pytest.raises(NotImplementedError) as raised:
+        code()
+    return refusal_in(raised.value)
+
+
+@pytest.mark.parametrize("code", [second_choice, second_choice_if_allowed, condition])
+def test_a_refusal_is_found_where_nothing_had_failed(code):
+    assert refusal_of(code) == WORDS
 
 
 @pytest.mark.parametrize(
-    ("code", "found"),
-    [(second_choice, WORDS), (clean_up, None), (dump_on_any_error, None), (dump_and_raise, None)],
+    "code",
+    [
+        clean_up,
+        dump_on_any_error,
+        dump_and_raise,
+        dump_and_fail,
+        clean_up_after_second_choice,
+        pytest.param(
+            dump_in_a_message,
+            marks=pytest.mark.skipif(sys.version_info < (3, 11), reason="frames have no columns"),
+        ),
+    ],
 )
-def test_a_refusal_hides_only_an_error_that_was_expected(code, found):
-    with pytest.raises(NotImplementedError) as raised:
-        code()
-    assert refusal_in(raised.value) == found
+def test_a_refusal_hides_no_failure(code):
+    assert refusal_of(code) is None
 
 
 def test_a_library_that_needs_cuda_is_a_refusal():
