@@ -10,6 +10,7 @@ import torch
 import torch.distributed as dist
 import torch.nn.functional as F
 from torch import nn
+from torch.distributed.tensor import Shard, distribute_tensor
 
 MODELS = {
     "convolution": (lambda: nn.Sequential(nn.Conv1d(3, 4, 3), nn.BatchNorm1d(4), nn.MaxPool1d(2))),
@@ -290,6 +291,16 @@ def test_two_ranks_on_one_device_are_refused(world):
     with pytest.raises(RuntimeError, match="Duplicate GPU"):
         dist.init_process_group(world.backend, device_id=torch.device("sim:0"))
     pytest.xfail("the device is lost, as it should be")
+
+
+def test_attention_with_shared_heads_trains_on_dtensors(world):
+    torch.manual_seed(0)
+    given = [torch.randn(1, heads, 8, 8, dtype=torch.bfloat16) for heads in (4, 2, 2)]
+    whole = [x.to(world.device).requires_grad_() for x in given]
+    parts = [distribute_tensor(x, world.mesh(tp=-1), [Shard(1)]).requires_grad_() for x in given]
+    for inputs in (whole, parts):
+        F.scaled_dot_product_attention(*inputs, enable_gqa=True).sum().backward()
+    torch.testing.assert_close(parts[1].grad.full_tensor(), whole[1].grad)
 
 
 @pytest.mark.world(isolate=True)

@@ -133,7 +133,7 @@ def test_what_the_device_models(tmp_path_factory):
     assert outcomes.pop("test_an_assert_in_a_queued_kernel_is_raised_later") == "xfailed"
     assert outcomes.pop("test_sampling_from_nans_is_an_assert") == "xfailed"
     assert outcomes.pop("test_two_ranks_on_one_device_are_refused") == "xfailed"
-    assert list(outcomes.values()) == ["passed"] * 31
+    assert list(outcomes.values()) == ["passed"] * 32
 
 
 @needs_sim

@@ -190,9 +190,15 @@ Four efficient_backward(const Tensor& gradient, const Tensor& q, const Tensor& k
   return {dq, dk, dv, of_mask ? dmask : Tensor()};
 }
 
-// select_sdp_backend in transformers/cuda/sdp_utils.cpp, for compute capability 8.0.
+bool trains(const Tensor& q, const Tensor& k, const Tensor& v, Mask mask) {
+  return at::GradMode::is_enabled() && (q.requires_grad() || k.requires_grad() ||
+                                        v.requires_grad() || (mask && mask->requires_grad()));
+}
+
+// select_sdp_backend in transformers/cuda/sdp_utils.cpp, for compute capability 8.0. XPU has
+// oneDNN's kernel for inference too, which torch calls overrideable (xpu/Attention.cpp).
 at::SDPBackend choose_kernel(const Tensor& q, const Tensor& k, const Tensor& v, Mask mask,
-                             bool is_causal, bool shares_heads) {
+                             double dropout, bool is_causal, bool shares_heads) {
   auto is_like_query = [&](const Tensor& t) {
     return !t.is_nested() && t.dim() == 4 && t.dtype() == q.dtype() && t.sym_stride(3) == 1 &&
            t.sym_size(0) == q.sym_size(0) && t.sym_size(2) > 0;
@@ -202,12 +208,10 @@ at::SDPBackend choose_kernel(const Tensor& q, const Tensor& k, const Tensor& v, 
       k.sym_size(1) == v.sym_size(1) && k.sym_size(2) == v.sym_size(2)) {
     bool is_narrow = q.dtype() == at::kHalf || q.dtype() == at::kBFloat16;
     bool has_mask = mask && mask->defined(), has_all_heads = q.sym_size(1) == k.sym_size(1);
+    bool heads_fit = has_all_heads || (shares_heads && q.sym_size(1) % k.sym_size(1) == 0);
     if (flags.userEnabledFlashSDP() && is_narrow && !has_mask && q.sym_size(3) == v.sym_size(3) &&
-        q.sym_size(3) <= 256 && (!is_causal || q.sym_size(2) == k.sym_size(2)) &&
-        (has_all_heads || (shares_heads && q.sym_size(1) % k.sym_size(1) == 0))) {
-      // For a device from outside, torch takes flash attention to mean the CPU's.
-      return device_type == c10::kCUDA ? at::SDPBackend::flash_attention
-                                       : at::SDPBackend::efficient_attention;
+        q.sym_size(3) <= 256 && (!is_causal || q.sym_size(2) == k.sym_size(2)) && heads_fit) {
+      return at::SDPBackend::flash_attention;
     }
     int64_t alignment = is_narrow ? 8 : 4;
     if (flags.userEnabledMemEfficientSDP() && (is_narrow || q.dtype() == at::kFloat) &&
@@ -215,20 +219,32 @@ at::SDPBackend choose_kernel(const Tensor& q, const Tensor& k, const Tensor& v, 
         (!has_mask || mask->sym_stride(-1) == 1)) {
       return at::SDPBackend::efficient_attention;
     }
+    if (q.is_xpu() && flags.userEnabledOverrideableSDP() &&
+        (is_narrow || q.dtype() == at::kFloat) && heads_fit && q.sym_size(3) <= 576 &&
+        v.sym_size(3) <= 576 && dropout == 0 && !trains(q, k, v, mask)) {
+      return at::SDPBackend::overrideable;
+    }
   }
   if (flags.userEnabledMathSDP()) return at::SDPBackend::math;
-  if (flags.userEnabledCuDNNSDP()) refuse("cuDNN's attention");
+  if (flags.userEnabledCuDNNSDP() && !q.is_xpu()) refuse("cuDNN's attention");
   TORCH_CHECK(false, "No available kernel. Aborting execution.");
 }
 
-int64_t choice(const Tensor& q, const Tensor& k, const Tensor& v, Mask mask, double, bool is_causal,
-               Scale, bool shares_heads) {
-  return static_cast<int64_t>(choose_kernel(q, k, v, mask, is_causal, shares_heads));
+int64_t choice(const Tensor& q, const Tensor& k, const Tensor& v, Mask mask, double dropout,
+               bool is_causal, Scale, bool shares_heads) {
+  return static_cast<int64_t>(choose_kernel(q, k, v, mask, dropout, is_causal, shares_heads));
 }
 
-// torch's own asks a DispatchStub, which has no place for XPU unless torch was built for it.
-Tensor with_xpu(const Tensor& q, const Tensor& k, const Tensor& v, Mask mask, double dropout,
-                bool is_causal, Scale scale, bool shares_heads) {
+// torch's own takes flash attention to mean the CPU's for a device from outside. It also asks a
+// DispatchStub, which has no place for XPU unless torch was built for it.
+Tensor without_cuda(const Tensor& q, const Tensor& k, const Tensor& v, Mask mask, double dropout,
+                    bool is_causal, Scale scale, bool shares_heads) {
+  auto chosen = is_ours(q.device()) ? choose_kernel(q, k, v, mask, dropout, is_causal, shares_heads)
+                                    : at::SDPBackend::error;
+  if (chosen == at::SDPBackend::flash_attention) {
+    return std::get<0>(
+        at::_scaled_dot_product_flash_attention(q, k, v, dropout, is_causal, false, scale));
+  }
   if (!q.is_xpu()) {
     return at::native::scaled_dot_product_attention(q, k, v, mask, dropout, is_causal, scale,
                                                     shares_heads);
@@ -242,21 +258,18 @@ Tensor with_xpu(const Tensor& q, const Tensor& k, const Tensor& v, Mask mask, do
   if (bias && bias->dtype() == at::kBool) {
     bias = at::zeros_like(*bias, q.scalar_type()).masked_fill(bias->logical_not(), -INFINITY);
   }
-  bool trains =
-      at::GradMode::is_enabled() && (q.requires_grad() || k.requires_grad() || v.requires_grad() ||
-                                     (bias && bias->requires_grad()));
+  bool with_sums = trains(q, k, v, bias);
   // XPU trains float32 with the math kernel (xpu/Attention.cpp), whose causal mask DTensor
   // refuses. Plain tensors would differ only in memory, of which we give a lower bound.
-  bool needs_math = trains && q.dtype() == at::kFloat && at::isTensorSubclassLike(q);
-  if (needs_math || (bias && is_causal) ||
-      choose_kernel(q, k, v, bias, is_causal, shares_heads) == at::SDPBackend::math) {
+  bool needs_math = with_sums && q.dtype() == at::kFloat && at::isTensorSubclassLike(q);
+  if (needs_math || (bias && is_causal) || chosen == at::SDPBackend::math) {
     return std::get<0>(at::_scaled_dot_product_attention_math(q, k, v, bias, dropout, is_causal, {},
                                                               scale, shares_heads));
   }
   if (bias) {
     bias = bias->expand_symint({q.sym_size(0), q.sym_size(1), q.sym_size(2), k.sym_size(2)});
   }
-  return std::get<0>(at::_scaled_dot_product_efficient_attention(q, k, v, bias, trains, dropout,
+  return std::get<0>(at::_scaled_dot_product_efficient_attention(q, k, v, bias, with_sums, dropout,
                                                                  is_causal, scale));
 }
 
@@ -275,11 +288,12 @@ void register_attention() {
   library.impl("_scaled_dot_product_efficient_attention", efficient);
   library.impl("_scaled_dot_product_efficient_attention_backward", efficient_backward);
   library.impl("_fused_sdp_choice", choice);
-  if (device_type == c10::kXPU) {
-    library_for(Key::CompositeImplicitAutograd).impl("scaled_dot_product_attention", with_xpu);
-  } else if (device_type == c10::kCUDA) {
+  if (device_type == c10::kCUDA) {
     at::native::_fused_sdp_choice_stub.set_cuda_dispatch_ptr(choice);
-  } else {
+    return;
+  }
+  library_for(Key::CompositeImplicitAutograd).impl("scaled_dot_product_attention", without_cuda);
+  if (device_type == c10::kPrivateUse1) {
     at::native::_fused_sdp_choice_stub.set_privateuse1_dispatch_ptr(choice);
   }
 }
