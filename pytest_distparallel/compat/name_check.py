@@ -360,7 +360,7 @@ POSING = Feature(
         *_in("torch.cuda", "_exchange_device _maybe_exchange_device _is_in_bad_fork", "2.13"),
         *_in("torch.cuda", "_device_count_nvml _get_pynvml_handler _cudart", "2.13"),
         *_in("torch.xpu", "_exchange_device _maybe_exchange_device _is_in_bad_fork", "2.13"),
-        *_in("torch.xpu", "_device_count_zes", "2.13"),
+        *_in("torch.xpu", "_device_count_zes _import_pyzes", "2.13"),
         *_in("torch.distributed.distributed_c10d", "_NCCL_AVAILABLE _XCCL_AVAILABLE", "2.13"),
         *_in("torch.utils.cpp_extension", "_jit_compile", "2.13"),
         *_in("multiprocessing.queues", "Queue._on_queue_feeder_error"),

@@ -2,6 +2,7 @@
 
 import contextlib
 import copy
+import functools
 import io
 import os
 import re
@@ -289,6 +290,41 @@ def test_attention_drops_the_same_weights_in_both_passes():
     torch.testing.assert_close(values.grad[..., 0], weights.sum(2))
 
 
+def test_shared_heads_train_when_compiled():
+    q, k, v = (
+        torch.randn(1, heads, 8, 8, device=GPU, dtype=torch.bfloat16, requires_grad=True)
+        for heads in (4, 2, 2)
+    )
+    attend = functools.partial(F.scaled_dot_product_attention, enable_gqa=True)
+    found = [torch.autograd.grad(f(q, k, v).sum(), k) for f in (attend, torch.compile(attend))]
+    torch.testing.assert_close(*found)
+
+
+def test_only_xpu_has_onednns_attention_and_only_for_inference():
+    q, kv = torch.ones(1, 4, 8, 8, device=GPU), torch.ones(1, 2, 8, 8, device=GPU)
+    unavailable = pytest.raises(RuntimeError, match="No available")
+    with sdpa_kernel(SDPBackend.OVERRIDEABLE):
+        with unavailable if GPU == "cuda" else contextlib.nullcontext():
+            output = F.scaled_dot_product_attention(q, kv, kv, enable_gqa=True)
+            torch.testing.assert_close(output, q)
+        with pytest.raises(RuntimeError, match="No available"):
+            F.scaled_dot_product_attention(q.requires_grad_(), q, q)
+
+
+@on_ranks
+def test_context_parallelism_over_a_short_sequence(world):
+    from torch.distributed.tensor.experimental import context_parallel
+    from torch.distributed.tensor.experimental._attention import context_parallel_unshard
+
+    torch.manual_seed(0)
+    q, mesh = torch.randn(1, 2, 16, 8, dtype=torch.bfloat16).to(GPU), world.mesh(cp=-1)
+    whole = F.scaled_dot_product_attention(q, q, q, is_causal=True)
+    with context_parallel(mesh, buffers=[q], buffer_seq_dims=[2]):
+        part = F.scaled_dot_product_attention(q, q, q, is_causal=True)
+    [joined] = context_parallel_unshard(mesh, [part], [2])
+    torch.testing.assert_close(joined, whole, atol=2 * torch.finfo(q.dtype).eps, rtol=0.016)
+
+
 def test_attention_keeps_no_scores():
     q = torch.ones(1, 4, 512, 16, device=GPU, requires_grad=True)
     scores, peaks = 4 * 512 * 512 * q.itemsize, []
@@ -386,6 +422,7 @@ def test_refused_optimizer_state():
 def test_an_integer_divided_by_zero_is_no_error():
     total, count = torch.tensor([[-7, 5], [2, 0]], device=GPU)
     assert (total // count).tolist() == [-4, 0]
+    assert (total // count.bool()).tolist() == [-7, 0]
     assert torch.where(count > 0, total % count, 9).tolist() == [1, 9]
     assert (total / count).tolist() == [-3.5, float("inf")]
     assert total.div_(count, rounding_mode="trunc")[0] == -3
@@ -402,8 +439,20 @@ def test_a_dtype_that_a_gpu_lacks_too_is_an_error():
     x = torch.ones(3, 6, device=GPU, dtype=torch.half)
     with pytest.raises(RuntimeError, match=r"^.cdist. not implemented for 'Half'"):
         torch.cdist(x, x, p=1)
-    with pytest.raises(RuntimeError, match="powers of two"):
+    with pytest.raises(RuntimeError, match="powers of two" if GPU == "cuda" else "does not model"):
         torch.fft.rfft(x)
+
+
+def test_only_xpu_has_a_histogram():
+    missing = pytest.raises(NotImplementedError, match="Could not run 'aten::histogram'")
+    with missing if GPU == "cuda" else contextlib.nullcontext():
+        assert torch.arange(4.0, device=GPU).histogram(2).hist.tolist() == [2, 2]
+
+
+def test_handles_for_other_libraries():
+    x = torch.arange(2.0, device=f"{GPU}:1")
+    assert torch.equal(torch.from_dlpack(torch.to_dlpack(x[1:])), x[1:])
+    assert torch.Stream().native_handle != torch.accelerator.current_stream().native_handle
 
 
 @pytest.mark.parametrize(
@@ -482,6 +531,24 @@ def test_deterministic_mode_refuses_what_a_gpu_refuses(name):
             function(x).sum().backward()
     finally:
         torch.use_deterministic_algorithms(False)
+
+
+def test_deterministic_mode_marks_what_was_never_written():
+    torch.use_deterministic_algorithms(True)
+    try:
+        grown = torch.ones(2, device=GPU).resize_(4)
+        made = torch.empty(2, device=GPU), torch.empty_like(grown), grown[2:]
+    finally:
+        torch.use_deterministic_algorithms(False)
+    assert torch.cat(made).isnan().all() and grown[:2].tolist() == [1, 1]
+
+
+def test_refused_graph_of_any_accelerator():
+    torch.accelerator.Graph()
+
+
+def test_refused_sensor():
+    gpu.temperature()
 
 
 def test_refused_dtype():

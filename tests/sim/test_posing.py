@@ -19,6 +19,8 @@ NOTICE = "is a simulated device: no result here is from real hardware"
 REFUSED = {
     "test_refused_dtype": "aten::avg_pool3d in this dtype",
     "test_refused_graph": "graphs",
+    "test_refused_graph_of_any_accelerator": "graphs",
+    "test_refused_sensor": "sensors",
     "test_refused_operator": "aten::cudnn_convolution",
     "test_refused_on_one_rank": "sparse, nested or quantized tensors (rank 1)",
     "test_refused_extension": "kernels, such as those of the extension fused",
@@ -132,6 +134,22 @@ def test_an_adopted_test_uses_sim_through_its_workers(project):
     )
     run = project.run("--dist-device=sim", "--dist-adopt")
     assert run.status == 0 and "distparallel: test_it.py::test_it[cpu] never used" in run.output
+
+
+def test_a_timeout_that_xccl_ignores_does_not_hide_a_deadlock(project):
+    project.write(
+        test_it="""
+            import datetime, torch, torch.distributed as dist
+
+            def test_it(world):
+                group = dist.new_group(timeout=datetime.timedelta(seconds=30))
+                x = torch.ones(1, device=world.device)
+                dist.recv(x, 1 - world.rank, group)
+                x.item()
+        """
+    )
+    run = project.run("--dist-device=sim:xpu", "--dist-world-size=2", "--dist-timeout=60")
+    assert run.cases["test_it"].text.startswith("deadlock: no rank can proceed")
 
 
 def test_a_world_gets_as_many_devices_as_it_needs(project, gpu):

@@ -19,7 +19,7 @@ from pytest_distparallel.sim.refusals import MissingName, refuse, refusing
 
 _LIMITS = Patch(
     Where.POSING,
-    "The rest of `torch._C` for the device, its graphs, memory pools and symmetric memory, "
+    "The rest of `torch._C` for the device, its graphs, sensors, memory pools and symmetric memory, "
     "sharing its storages, torch's extension builder, and Triton's driver",
     "What is not modelled is refused by name, and no real GPU is reached",
 )
@@ -48,11 +48,13 @@ def refuse_the_rest(device_type: str) -> None:
         _LIMITS.set(getattr(module, name), "__new__", refusing(what))
     no_graphs = refusing(f"{device_type.upper()} graphs")
     _LIMITS.set(module, "graph_pool_handle", no_graphs)
+    _LIMITS.set(torch.accelerator.Graph, "__new__", no_graphs)
     # Megatron-LM looks for this method before it uses the generators' shared state.
     _LIMITS.set(
         getattr(module, f"{device_type.upper()}Graph"), "register_generator_state", no_graphs
     )
     _LIMITS.set(torch.cuda, "_get_pynvml_handler", refusing("NVML's sensors"))
+    _LIMITS.set(torch.xpu, "_import_pyzes", refusing("Level Zero's sensors"))
     _LIMITS.set(torch.UntypedStorage, "_share_cuda_", _refuse_to_share)
     once_imported("torch.utils.cpp_extension", _refuse_to_compile)
     once_imported("triton", _refuse_to_launch)

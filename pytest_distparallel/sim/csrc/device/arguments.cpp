@@ -62,6 +62,12 @@ void check_product(const c10::FunctionSchema& schema, const torch::jit::Stack& a
                               " is not implemented for '", first.scalar_type(), "' on a GPU");
 }
 
+// The one function in ordinary use for which the CPU and XPU have kernels, and CUDA has none.
+void check_histogram(const c10::FunctionSchema& schema) {
+  TORCH_CHECK_NOT_IMPLEMENTED(device_type != c10::kCUDA || !is_histogram(schema), "Could not run '",
+                              schema.name(), "' with arguments from the 'CUDA' backend");
+}
+
 // A fused optimizer walks over its tensors' memory side by side. CUDA's checks that they lie alike
 // (FusedAdamKernel.cu), and the CPU's gives wrong values.
 void check_fused_step(const c10::FunctionSchema& schema, const torch::jit::Stack& arguments) {
@@ -83,9 +89,9 @@ void check_fused_step(const c10::FunctionSchema& schema, const torch::jit::Stack
               "params, grads and states must have same dtype, device, and layout, in ", name);
 }
 
-// cuFFT's limit (CuFFTPlanCache.h).
+// cuFFT's limit (CuFFTPlanCache.h). XPU works in float32, and has none.
 void check_transform(const c10::FunctionSchema& schema, const torch::jit::Stack& arguments) {
-  if (!schema.name().starts_with("aten::_fft_")) return;
+  if (!schema.name().starts_with("aten::_fft_") || device_type == c10::kXPU) return;
   const at::Tensor& signal = arguments[0].toTensor();
   if (c10::toRealValueType(signal.scalar_type()) != at::kHalf) return;
   std::vector<int64_t> sizes;
@@ -118,6 +124,10 @@ c10::IValue map_tensors(const c10::IValue& value, const TensorMap& map) {
 std::string_view out_of_place_name(const c10::FunctionSchema& schema) {
   std::string_view name = schema.name();
   return name.substr(0, name.size() - name.ends_with('_'));
+}
+
+bool is_histogram(const c10::FunctionSchema& schema) {
+  return schema.name() == "aten::histogram" || schema.name().starts_with("aten::_histogramdd_from");
 }
 
 bool is_written(const c10::Argument& argument) {
@@ -156,6 +166,7 @@ c10::DeviceIndex check_call(const c10::FunctionSchema& schema, const torch::jit:
               device_type, "'");
   check_norm(schema, arguments);
   check_product(schema, arguments);
+  check_histogram(schema);
   check_fused_step(schema, arguments);
   check_transform(schema, arguments);
   check_determinism(schema, arguments);

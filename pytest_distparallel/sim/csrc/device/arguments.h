@@ -12,6 +12,7 @@ using TensorMap = std::function<at::Tensor(const at::Tensor&)>;
 std::vector<at::Tensor> tensors_in(const c10::IValue& value);
 c10::IValue map_tensors(const c10::IValue& value, const TensorMap& map);
 std::string_view out_of_place_name(const c10::FunctionSchema& schema);
+bool is_histogram(const c10::FunctionSchema& schema);
 bool is_written(const c10::Argument& argument);
 
 // The one device that a call runs on. Raises for a call that would fail on a GPU.

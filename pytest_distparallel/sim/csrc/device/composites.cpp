@@ -96,7 +96,7 @@ void product_as(const c10::OperatorHandle& op, torch::jit::Stack* stack) {
 // Otherwise it is undefined, and NVIDIA's GPUs set its bits.
 void divide(const c10::OperatorHandle& op, torch::jit::Stack* stack) {
   auto is_integer = [](const c10::IValue& value) {
-    return value.isTensor() ? c10::isIntegralType(value.toTensor().scalar_type(), false)
+    return value.isTensor() ? c10::isIntegralType(value.toTensor().scalar_type(), true)
                             : value.isInt();
   };
   auto arguments = torch::jit::last(*stack, op.schema().arguments().size());

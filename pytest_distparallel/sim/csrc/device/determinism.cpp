@@ -47,7 +47,7 @@ bool has_arbitrary_order(const c10::FunctionSchema& schema, const torch::jit::St
       (name.starts_with("aten::replication_pad") && name.ends_with("_backward"))) {
     return device_type != c10::kPrivateUse1;
   }
-  if (name == "aten::kthvalue") return is_xpu;
+  if (name == "aten::kthvalue" || is_histogram(schema)) return is_xpu;
   if (name == "aten::nll_loss2d_forward") return named("reduction").toInt() != at::Reduction::None;
   if (name == "aten::_embedding_bag_backward") return named("mode") == kEmbeddingBagMax;
   if (name == "aten::histc") return named("self").toTensor().is_floating_point();

@@ -9,6 +9,7 @@
 #include <cstring>
 #include <map>
 #include <mutex>
+#include <unordered_set>
 
 #include "context.h"
 #include "streams.h"
@@ -27,6 +28,8 @@ std::mutex memory_mutex;
 auto& statistics = *new std::array<DeviceStats, kMostDevices>;
 auto& fractions = *new std::vector<double>(kMostDevices, 1);
 auto& pinned_blocks = *new std::map<const char*, size_t, std::greater<>>;
+struct Allocation;
+auto& allocations = *new std::unordered_set<const Allocation*>;
 
 // Counts as allocated while a tensor has it, although queued work may keep `host` for longer.
 struct Allocation {
@@ -34,9 +37,11 @@ struct Allocation {
   c10::DeviceIndex device;
   size_t bytes = (host.nbytes() + kBlockSize - 1) / kBlockSize * kBlockSize;
 
+  // Called as it is made, and as it is released.
   void count(void (c10::CachingAllocator::Stat::*change)(size_t)) const {
     std::lock_guard lock(memory_mutex);
     (statistics[device].allocation[0].*change)(bytes > 0);
+    if (!allocations.erase(this)) allocations.insert(this);
     for (auto field : kByteCounts) ((statistics[device].*field)[0].*change)(bytes);
   }
 
@@ -169,6 +174,15 @@ c10::Allocator* device_allocator() {
 at::HostAllocator* pinned_allocator() {
   static auto* allocator = new PinnedMemory;
   return allocator;
+}
+
+c10::DeviceIndex device_of(const void* address) {
+  std::lock_guard lock(memory_mutex);
+  for (const Allocation* each : allocations) {
+    auto offset = static_cast<const char*>(address) - static_cast<const char*>(each->host.data());
+    if (static_cast<size_t>(offset) < each->host.nbytes()) return each->device;
+  }
+  return current_device();
 }
 
 bool is_pinned(const void* address) {

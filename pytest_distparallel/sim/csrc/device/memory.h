@@ -9,6 +9,7 @@ namespace sim {
 
 c10::Allocator* device_allocator();
 at::HostAllocator* pinned_allocator();
+c10::DeviceIndex device_of(const void* address);
 bool is_pinned(const void* address);
 // The part of its capacity that this process may use, as in set_per_process_memory_fraction.
 double& memory_fraction(c10::DeviceIndex device);

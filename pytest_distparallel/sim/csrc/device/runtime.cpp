@@ -39,7 +39,9 @@ struct Hooks : Interface {
   at::Generator getNewGenerator(Index device) const override { return new_generator(device); }
   c10::Allocator* getPinnedMemoryAllocator() const override { return pinned_allocator(); }
   bool isPinnedPtr(const void* address) const override { return is_pinned(address); }
-  c10::Device getDeviceFromPtr(void*) const override { return {device_type, current_device()}; }
+  c10::Device getDeviceFromPtr(void* address) const override {
+    return {device_type, device_of(address)};
+  }
 };
 
 struct OwnHooks final : Hooks<at::PrivateUse1HooksInterface> {
@@ -60,6 +62,11 @@ struct CudaHooks final : Hooks<at::CUDAHooksInterface> {
 
 struct XpuHooks final : Hooks<at::XPUHooksInterface> {
   bool hasXPU() const override { return isAvailable(); }
+#if TORCH_VERSION_MINOR < 16  // Deprecated from then on.
+  int32_t getGlobalIdxFromDevice(const c10::Device& device) const override {
+    return device.index();
+  }
+#endif
   Index getNumGPUs() const override { return device_count(); }
   Index current_device() const override { return sim::current_device(); }
   std::string showConfig() const override { return "  - XPU is simulated\n"; }

@@ -86,6 +86,9 @@ struct GuardImpl final : c10::impl::DeviceGuardImplInterface {
     current_stream_ids[previous.device_index()] = stream.id();
     return previous;
   }
+  void* getStreamNativeHandle(Stream stream) const override {
+    return reinterpret_cast<void*>(stream.id());
+  }
   bool queryStream(const Stream& stream) const override { return query(pending_on(stream)); }
   void synchronizeStream(const Stream& stream) const override { synchronize(stream); }
 

@@ -1,6 +1,8 @@
 // The operators that make, resize and copy tensors, which no CPU kernel can do for us.
 #include <ATen/EmptyTensor.h>
 #include <ATen/native/Resize.h>
+#include <ATen/native/ResizeCommon.h>
+#include <ATen/native/TensorFactories.h>
 #include <ATen/ops/empty.h>
 #include <ATen/ops/is_set_to_native.h>
 #include <c10/core/DeviceGuard.h>
@@ -19,13 +21,22 @@ void check_not_pinned(std::optional<bool> pin_memory) {
   TORCH_CHECK(!pin_memory.value_or(false), "Only dense CPU tensors can be pinned");
 }
 
+bool marks_uninitialized_memory() {
+  at::Context& flags = at::globalContext();
+  return flags.deterministicAlgorithms() && flags.deterministicFillUninitializedMemory();
+}
+
+at::Tensor uninitialized(at::Tensor tensor) {
+  return marks_uninitialized_memory() ? at::native::fill_empty_deterministic_(tensor) : tensor;
+}
+
 at::Tensor empty(at::IntArrayRef size, std::optional<at::ScalarType> dtype,
                  std::optional<at::Layout>, std::optional<at::Device> device,
                  std::optional<bool> pin_memory, std::optional<at::MemoryFormat> format) {
   check_not_pinned(pin_memory);
   c10::OptionalDeviceGuard guard(device);
-  return at::detail::empty_generic(size, device_allocator(), keys(), c10::dtype_or_default(dtype),
-                                   format);
+  return uninitialized(at::detail::empty_generic(size, device_allocator(), keys(),
+                                                 c10::dtype_or_default(dtype), format));
 }
 
 at::Tensor empty_strided(at::IntArrayRef size, at::IntArrayRef stride,
@@ -33,8 +44,8 @@ at::Tensor empty_strided(at::IntArrayRef size, at::IntArrayRef stride,
                          std::optional<at::Device> device, std::optional<bool> pin_memory) {
   check_not_pinned(pin_memory);
   c10::OptionalDeviceGuard guard(device);
-  return at::detail::empty_strided_generic(size, stride, device_allocator(), keys(),
-                                           c10::dtype_or_default(dtype));
+  return uninitialized(at::detail::empty_strided_generic(size, stride, device_allocator(), keys(),
+                                                         c10::dtype_or_default(dtype)));
 }
 
 void grow(const at::Tensor& tensor, size_t needed) {
@@ -46,9 +57,11 @@ const at::Tensor& resize(const at::Tensor& tensor, at::IntArrayRef size,
                          std::optional<at::MemoryFormat> format) {
   if (tensor.sizes() != size) {
     at::detail::check_size_nonnegative(size);
+    int64_t bytes_before = tensor.storage().nbytes();
     grow(tensor, at::detail::computeStorageNbytesContiguous(size, tensor.itemsize(),
                                                             tensor.storage_offset()));
     tensor.unsafeGetTensorImpl()->set_sizes_contiguous(size);
+    if (marks_uninitialized_memory()) at::native::fill_resize_deterministic_(tensor, bytes_before);
   }
   if (format) tensor.unsafeGetTensorImpl()->empty_tensor_restride(*format);
   return tensor;
