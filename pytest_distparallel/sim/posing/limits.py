@@ -19,8 +19,8 @@ from pytest_distparallel.sim.refusals import MissingName, refuse, refusing
 
 _LIMITS = Patch(
     Where.POSING,
-    "The rest of `torch._C` for the device, its graphs, sensors, memory pools and symmetric memory, "
-    "sharing its storages, torch's extension builder, and Triton's driver",
+    "The rest of `torch._C` for the device, its graphs, sensors, memory pools and symmetric "
+    "memory, sharing its storages, torch's extension builder, and Triton's driver",
     "What is not modelled is refused by name, and no real GPU is reached",
 )
 
