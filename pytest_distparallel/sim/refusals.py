@@ -7,7 +7,7 @@ import functools
 import linecache
 import re
 import traceback
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from multiprocessing.pool import MaybeEncodingError  # type: ignore[attr-defined]
 from typing import NoReturn
 
@@ -69,22 +69,48 @@ def _goes_on(handler: ast.ExceptHandler, line: int) -> bool:
     """Whether it names what it catches, and would not have failed after this line."""
     if not handler.type or _CATCH_ALLS.search(ast.unparse(handler.type)):
         return False
-    return not any(
-        isinstance(node, ast.Raise) or ast.unparse(node.func).rpartition(".")[2] == "fail"
-        for node in ast.walk(handler)
-        if isinstance(node, ast.Raise | ast.Call) and (node.end_lineno or 0) >= line
-    )
+    return not any(map(_fails, _yet_to_run(handler, line)))
+
+
+def _yet_to_run(node: ast.AST, line: int) -> Iterator[ast.AST]:
+    """What is at this line or follows it, without the branches that were not taken."""
+    blocks = (getattr(node, name, None) for name in ("body", "orelse", "finalbody", "handlers"))
+    block = next((each for each in blocks if each and _spans(each, line)), None)
+    if block is None:
+        yield from ast.walk(node)
+        return
+    for step in block:
+        if _spans([step], line):
+            yield from _yet_to_run(step, line)
+        elif step.lineno > line and not isinstance(step, ast.ExceptHandler):
+            yield from ast.walk(step)
+
+
+def _fails(node: ast.AST) -> bool:
+    if isinstance(node, ast.Call):
+        return ast.unparse(node.func).rpartition(".")[2] == "fail"
+    if isinstance(node, ast.Assert):
+        return isinstance(node.test, ast.Constant) and not node.test.value
+    return isinstance(node, ast.Raise)
+
+
+def _messages(node: ast.AST) -> Sequence[ast.expr]:
+    """The parts of a statement that Python works out only on its way to a failure."""
+    if isinstance(node, ast.Assert):
+        return [node.msg] if node.msg else []
+    call = node.exc if isinstance(node, ast.Raise) else node
+    return call.args if isinstance(call, ast.Call) else []
 
 
 def _is_in_a_message(refusal: BaseException) -> bool:
-    """Python makes an assert's message only if it has failed. Frames have columns from 3.11 on."""
+    """Frames have columns from Python 3.11 on."""
     return any(
         (message.lineno, message.col_offset)
         <= (frame.lineno, getattr(frame, "colno", None) or 0)
         < (message.end_lineno, message.end_col_offset)
         for frame in traceback.extract_tb(refusal.__traceback__)
         for node in _nodes(frame.filename)
-        if isinstance(node, ast.Assert) and (message := node.msg)
+        for message in _messages(node)
     )
 
 
@@ -93,12 +119,15 @@ def _spans(nodes: Sequence[ast.stmt | ast.ExceptHandler], line: int) -> bool:
 
 
 @functools.cache
-def _nodes(file: str) -> list[ast.Try | ast.Assert]:
+def _nodes(file: str) -> list[ast.AST]:
+    """Those that catch an error or make one."""
     try:
         tree = ast.parse("".join(linecache.getlines(file)))
     except SyntaxError:
         return []
-    return [node for node in ast.walk(tree) if isinstance(node, ast.Try | ast.Assert)]
+    return [
+        node for node in ast.walk(tree) if isinstance(node, ast.Try | ast.Assert) or _fails(node)
+    ]
 
 
 def _chain(error: BaseException | None, link: str) -> list[BaseException]:

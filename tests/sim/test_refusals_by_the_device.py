@@ -56,6 +56,19 @@ def second_choice_if_allowed(is_strict=False):
         refuse("graphs")
 
 
+def second_choice_or_error(is_allowed=True):
+    try:
+        {}["first"]
+    except KeyError:
+        if is_allowed:
+            try:
+                refuse("graphs")
+            except OSError:
+                raise ValueError from None
+        else:
+            raise
+
+
 def condition():
     assert refuse("graphs"), "a message"
 
@@ -98,30 +111,36 @@ def dump_in_a_message(loss=1):
     assert loss == 0, refuse("graphs")
 
 
+def dump_in_an_error():
+    raise ValueError(f"wrong: {refuse('graphs')}")
+
+
+def dump_in_a_failure():
+    pytest.fail(refuse("graphs"))
+
+
 def refusal_of(code):
     with pytest.raises(NotImplementedError) as raised:
         code()
     return refusal_in(raised.value)
 
 
-@pytest.mark.parametrize("code", [second_choice, second_choice_if_allowed, condition])
+@pytest.mark.parametrize(
+    "code", [second_choice, second_choice_if_allowed, second_choice_or_error, condition]
+)
 def test_a_refusal_is_found_where_nothing_had_failed(code):
     assert refusal_of(code) == WORDS
 
 
+@pytest.mark.skipif(sys.version_info < (3, 11), reason="frames have no columns")
+@pytest.mark.parametrize("code", [dump_in_a_message, dump_in_an_error, dump_in_a_failure])
+def test_a_refusal_in_a_failures_message_does_not_hide_it(code):
+    assert refusal_of(code) is None
+
+
 @pytest.mark.parametrize(
     "code",
-    [
-        clean_up,
-        dump_on_any_error,
-        dump_and_raise,
-        dump_and_fail,
-        clean_up_after_second_choice,
-        pytest.param(
-            dump_in_a_message,
-            marks=pytest.mark.skipif(sys.version_info < (3, 11), reason="frames have no columns"),
-        ),
-    ],
+    [clean_up, dump_on_any_error, dump_and_raise, dump_and_fail, clean_up_after_second_choice],
 )
 def test_a_refusal_hides_no_failure(code):
     assert refusal_of(code) is None
