@@ -300,6 +300,32 @@ def test_shared_heads_train_when_compiled():
     torch.testing.assert_close(*found)
 
 
+def test_attention_takes_no_gradient_for_its_output():
+    class Stop(torch.autograd.Function):
+        forward = staticmethod(lambda _, x: x.clone())
+        backward = staticmethod(lambda _, gradient: None)
+
+    q = torch.randn(1, 2, 4, 8, device=GPU, dtype=torch.bfloat16, requires_grad=True)
+    (Stop.apply(F.scaled_dot_product_attention(q, q, q)) + q).sum().backward()
+    assert torch.equal(q.grad, torch.ones_like(q))
+
+
+@on_ranks
+def test_shared_heads_that_the_mesh_does_not_divide(world):
+    from torch.distributed.tensor import Replicate, Shard, distribute_tensor
+
+    torch.manual_seed(0)
+    q, kv, mesh = torch.randn(2, 12, 6, 8), torch.randn(2, 3, 6, 8), world.mesh(tp=-1)
+    queries, shared = (
+        distribute_tensor(q, mesh, [Shard(1)]),
+        distribute_tensor(kv, mesh, [Replicate()]),
+    )
+    attend = functools.partial(F.scaled_dot_product_attention, enable_gqa=True)
+    torch.testing.assert_close(
+        attend(queries, shared, shared).full_tensor().cpu(), attend(q, kv, kv)
+    )
+
+
 def test_only_xpu_has_onednns_attention_and_only_for_inference():
     q, kv = torch.ones(1, 4, 8, 8, device=GPU), torch.ones(1, 2, 8, 8, device=GPU)
     unavailable = pytest.raises(RuntimeError, match="No available")

@@ -99,6 +99,13 @@ def test_a_nan_is_an_assert_where_that_is_asked_for(make_group):
     x.item()
 
 
+def test_a_barrier_sends_no_nan_of_its_own(make_group):
+    group = make_group(**{f"TORCH_{dist.get_backend().upper()}_NAN_CHECK": "1"})
+    torch.use_deterministic_algorithms(True)
+    dist.barrier(group)
+    assert torch.ones(1, device=GPU).item() == 1
+
+
 def test_with_no_watchdog_a_late_rank_is_waited_for(world, make_group):
     variables = {"TORCH_NCCL_ASYNC_ERROR_HANDLING": "0"} if GPU == "cuda" else {}
     group, x = make_group(**variables), torch.ones(1, device=GPU)

@@ -72,7 +72,7 @@ Handle Simccl::barrier(const c10d::BarrierOptions& options) {
   c10::Device device = likely_device();
   if (!options.device_ids.empty() && !(is_rewritten() && getBoundDeviceId()))
     device.set_index(options.device_ids[0]);
-  at::Tensor token = at::empty({1}, at::device(device).dtype(at::kFloat));
+  at::Tensor token = at::zeros({1}, at::device(device).dtype(at::kFloat));
   Exchange exchange =
       reduce_to("all_reduce", for_all(token), buffer_of(token), c10d::ReduceOp::SUM);
   return launch({exchange, {token}, {token}, options.asyncOp, kWholeGroup, true});

@@ -164,6 +164,7 @@ auto flash_backward(const Tensor& gradient, const Tensor& q, const Tensor& k, co
                     const Tensor& output, const Tensor& sums, const Tensor&, const Tensor&,
                     c10::SymInt, c10::SymInt, double dropout, bool is_causal, const Tensor& seed,
                     const Tensor&, Scale scale) {
+  if (!gradient.defined()) return std::tuple<Tensor, Tensor, Tensor>();
   auto [dq, dk, dv, _] = on_device<backward>(kBackward).call(
       gradient, q, k, v, {}, output, sums, seed, dropout, is_causal, scale, false);
   return std::tuple(dq, dk, dv);
@@ -261,7 +262,10 @@ Tensor without_cuda(const Tensor& q, const Tensor& k, const Tensor& v, Mask mask
   bool with_sums = trains(q, k, v, bias);
   // XPU trains float32 with the math kernel (xpu/Attention.cpp), whose causal mask DTensor
   // refuses. Plain tensors would differ only in memory, of which we give a lower bound.
-  bool needs_math = with_sums && q.dtype() == at::kFloat && at::isTensorSubclassLike(q);
+  // The efficient operator stands in for oneDNN's, but DTensor would split its shared heads
+  // wrongly.
+  bool needs_math = at::isTensorSubclassLike(q) && ((with_sums && q.dtype() == at::kFloat) ||
+                                                    chosen == at::SDPBackend::overrideable);
   if (needs_math || (bias && is_causal) || chosen == at::SDPBackend::math) {
     return std::get<0>(at::_scaled_dot_product_attention_math(q, k, v, bias, dropout, is_causal, {},
                                                               scale, shares_heads));
