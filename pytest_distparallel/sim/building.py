@@ -21,8 +21,8 @@ MODULE = "distparallel_sim"
 SOURCES = Path(__file__).with_name("csrc")
 # Older headers lack parts of the C++ interface that the extension uses. Any newer torch is tried.
 OLDEST_TORCH = (2, 13)
-# Optimising would double the build's time, and the CPU's kernels do the real work.
-FLAGS = ("-O0", "-g0", "-DUSE_DISTRIBUTED", "-DUSE_C10D_GLOO")
+# Small operators spend much of their time in our code, and torch's headers dominate the build's.
+FLAGS = ("-O1", "-g0", "-DUSE_DISTRIBUTED", "-DUSE_C10D_GLOO")
 
 
 class Unavailable(Exception):
