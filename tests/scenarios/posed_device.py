@@ -337,6 +337,13 @@ def test_only_xpu_has_onednns_attention_and_only_for_inference():
             F.scaled_dot_product_attention(q.requires_grad_(), q, q)
 
 
+def test_only_cuda_would_have_cudnns_attention():
+    q = torch.ones(1, 2, 8, 8, device=GPU, dtype=torch.half)
+    error = "does not model cuDNN" if GPU == "cuda" else "No available"
+    with sdpa_kernel(SDPBackend.CUDNN_ATTENTION), pytest.raises(RuntimeError, match=error):
+        F.scaled_dot_product_attention(q, q, q)
+
+
 @on_ranks
 def test_context_parallelism_over_a_short_sequence(world):
     from torch.distributed.tensor.experimental import context_parallel
@@ -539,10 +546,16 @@ DETERMINISM = {
     "weighted_count": (lambda x: x + zeros(4).bincount(x.detach()[0, 0, 0]), False),
     "put": (lambda x: x.put(zeros(16), x, accumulate=True), False),
     "scatter": (lambda x: x.scatter(2, zeros(*x.shape), x), True),
+    "scatter_multiply": (
+        lambda x: x + x.detach().scatter(2, zeros(*x.shape), x.detach(), reduce="multiply"),
+        False,
+    ),
     "scatter_sum": (lambda x: x.scatter_reduce(2, zeros(*x.shape), x, "sum"), True),
     "scatter_product": (lambda x: x.scatter_reduce(2, zeros(*x.shape), x, "prod"), False),
     "index_reduce": (lambda x: x.index_reduce(2, zeros(4), x, "mean"), False),
 }
+if GPU == "xpu":
+    DETERMINISM["histogram"] = (lambda x: x + x.detach().histogram(4).hist, False)
 
 
 @pytest.mark.parametrize("name", DETERMINISM)

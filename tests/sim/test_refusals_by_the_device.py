@@ -76,6 +76,21 @@ def condition():
 def dump_on_any_error():
     try:
         {}["typo"]
+    except Exception:
+        refuse("graphs")
+
+
+def dump_and_assert():
+    try:
+        {}["typo"]
+    except KeyError:
+        refuse("graphs")
+        assert 0
+
+
+def dump_on_any_error_or_interrupt():
+    try:
+        {}["typo"]
     except (Exception, KeyboardInterrupt):
         refuse("graphs")
 
@@ -140,7 +155,15 @@ def test_a_refusal_in_a_failures_message_does_not_hide_it(code):
 
 @pytest.mark.parametrize(
     "code",
-    [clean_up, dump_on_any_error, dump_and_raise, dump_and_fail, clean_up_after_second_choice],
+    [
+        clean_up,
+        dump_on_any_error,
+        dump_on_any_error_or_interrupt,
+        dump_and_assert,
+        dump_and_raise,
+        dump_and_fail,
+        clean_up_after_second_choice,
+    ],
 )
 def test_a_refusal_hides_no_failure(code):
     assert refusal_of(code) is None
