@@ -73,6 +73,10 @@ def pytest_configure(config: pytest.Config) -> None:
     loaded = loading.loaded_device(config)
     simulated = loaded.type if loaded and loaded.simulated else sim_plugin.inherited_name()
     known_failures.register(config, options, simulated is not None)
+    if simulated in sim_plugin.NAMES and options.checks != "off":
+        from pytest_distparallel.controller.own_hazards import OwnHazards
+
+        config.pluginmanager.register(OwnHazards(config, options))
     if hasattr(config, "workerinput"):
         return
     config.pluginmanager.register(Summary(config, simulated))

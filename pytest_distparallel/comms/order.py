@@ -1,4 +1,7 @@
-"""What a backend promises of the order of one rank's calls. Every rule on races asks here."""
+"""What a backend promises of the order of one rank's calls. Every rule on races asks here.
+
+The simulated device keeps that order itself, with its streams' (sim/csrc/races).
+"""
 
 from __future__ import annotations
 
@@ -16,10 +19,17 @@ class Slot:
     is_barrier: bool = False
     # Whether it runs on one of the device's streams, so that a synchronize waits for it.
     is_on_device: bool = False
+    # Whether the simulated backend runs it, and so watches its tensors.
+    is_simulated: bool = False
 
 
 def slot_of(
-    name: str, lane: str, queue: str | None, is_on_device: bool, ends_in_wait: bool
+    name: str,
+    lane: str,
+    queue: str | None,
+    is_on_device: bool,
+    ends_in_wait: bool,
+    is_simulated: bool,
 ) -> Slot:
     """`queue` is that of a backend which runs a group's calls in order, as NCCL does.
 
@@ -27,7 +37,7 @@ def slot_of(
     keeps the order of the transfers in one lane, which a barrier knows nothing of.
     """
     if queue is not None:
-        return Slot(queue, is_on_device=is_on_device)
+        return Slot(queue, is_on_device=is_on_device, is_simulated=is_simulated)
     if name in ("send", "recv"):
         return Slot(lane, is_on_device=is_on_device)
     return Slot(None, None if ends_in_wait else lane, name == "barrier", is_on_device)

@@ -2,6 +2,8 @@
 
 A call is in flight until then however soon the backend is done, so luck hides no race.
 
+Of the simulated backend's calls this only keeps count: the device watches those (hazards.py).
+
 A read goes unseen in a checkpoint's recomputation, and in another branch of the backward pass that
 started the call. Indexing by a tensor or a mask is seen only if the whole indexed tensor is in
 flight.
@@ -9,7 +11,6 @@ flight.
 
 from __future__ import annotations
 
-from collections import Counter
 from collections.abc import Callable, Collection, Iterable, Sequence
 from dataclasses import dataclass, replace
 from itertools import takewhile
@@ -134,10 +135,9 @@ class PendingCalls(Listener):
         way_in = PendingCalls._call_from_python.__code__
         if not (self._thread.is_in_group_call and callers.must_wait_itself(way_in)):
             return
+        is_alone = len(operation.members) < 2 and not self._is_strict
         with private_torch.unobserved():
-            claims = _claims_on(
-                buffers, is_alone=len(operation.members) < 2 and not self._is_strict
-            )
+            claims = [] if call.slot.is_simulated else _claims_on(buffers, is_alone)
         entry = _Pending(call, claims)
         with self._lock:
             self._pending[call] = entry
@@ -284,31 +284,3 @@ def _claims_on(buffers: Buffers, is_alone: bool) -> list[_Claim]:
         if not any(map(claim.meets, filled)):
             claim.checksum = claim.sum_now()
     return [*filled, *read]
-
-
-_MOST_OF_A_RULE = 4
-
-
-class RaceReports(Listener):
-    """Tells the controller of each race at once, so that it outlives the rank."""
-
-    def __init__(self, send: Callable[[Race], None]) -> None:
-        self._send = send
-        self.work_began(())
-
-    def work_began(self, allow: Collection[str]) -> None:
-        self._allow = allow
-        self._calls: set[int] = set()
-        self._places: set[object] = set()
-        self._told: Counter[str] = Counter()
-
-    def tell(self, race: Race) -> None:
-        """The first of each call, and of each rule at a line that launches; the rest follow."""
-        call, place = race.operation.issued, (race.rule, race.operation.site)
-        if race.rule in self._allow or call in self._calls:
-            return
-        self._calls.add(call)
-        if place not in self._places and self._told[race.rule] < _MOST_OF_A_RULE:
-            self._places.add(place)
-            self._told[race.rule] += 1
-            self._send(race)

@@ -6,21 +6,19 @@ kernels for a dispatch key that torch has no use for, and a thread has that key 
 
 from __future__ import annotations
 
-import copy
 import re
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import AbstractContextManager, suppress
 from dataclasses import dataclass
-from types import FunctionType
 from typing import Any, cast
 
 import torch as real_torch
 
+from pytest_distparallel.comms import readers
 from pytest_distparallel.comms.operators import overload_of
 from pytest_distparallel.compat.interception import once_imported
 from pytest_distparallel.compat.originals import functools, threading
 from pytest_distparallel.compat.patches import Patch, Where
-from pytest_distparallel.compat.private_python import frame_at
 from pytest_distparallel.compat.private_torch import (
     BACKWARD_FUNCTION,
     hide_from_compiler,
@@ -31,9 +29,8 @@ from pytest_distparallel.compat.torch_originals import torch
 
 _ACCESS = Patch(
     Where.CHECKS,
-    "From the first asynchronous call: aten's kernels for the key `DeferredInit`, "
-    "`Tensor.tolist` and other readers, and the ends of backward passes, inference mode and "
-    "compiled code",
+    "From the first asynchronous call: aten's kernels for the key `DeferredInit`, and the "
+    "ends of backward passes, inference mode and compiled code",
     "To see who touches a call's tensors before its wait",
 )
 
@@ -42,17 +39,6 @@ Access = tuple[real_torch.Tensor, bool, bool]
 
 # It comes before autograd, modes and subclasses, and right after PythonTLSSnapshot.
 _KEY_NAME = "DeferredInit"
-# These read a tensor's memory without any operator, or with more of it than they need.
-_READERS = {
-    "tolist": "tolist",
-    "__repr__": "printing",
-    "__reduce_ex__": "pickling",
-    "__deepcopy__": "deepcopy",
-    # torch.tensor() takes the elements of a list so, with our key turned off.
-    "__float__": "float",
-    "__index__": "int",
-}
-_SHALLOW_COPY = copy.copy.__code__
 # Operators that look at no element, although their schemas do not say so.
 _BLIND = (
     *("new_", "sym_", "is_", "_has_", "size", "stride", "dim", "numel", "storage_offset"),
@@ -140,7 +126,7 @@ class AccessWatch:
                 if not self._libraries:
                     self._register()
                 self._is_on = on
-                self._patch_readers(on)
+                readers.observe(self._read, readers.READING if on else ())
         if self._libraries:
             self._set_key()
 
@@ -200,34 +186,13 @@ class AccessWatch:
         )
         _ACCESS.set(context, "enter_exit_hooks", hooks)
 
-    def _patch_readers(self, on: bool) -> None:
-        """A test may patch the same names, and undo that, at any time. `_unregister` undoes it."""
-        for name in _READERS:
-            found: Any = vars(torch.Tensor).get(name)
-            stock = found.stock if getattr(found, "watch", None) is self else found
-            if on and isinstance(stock, FunctionType | None):
-                setattr(torch.Tensor, name, self._reader(name, stock))
-            elif stock is None and found is not None:
-                delattr(torch.Tensor, name)
-            elif stock is not found:
-                setattr(torch.Tensor, name, stock)
-
-    def _reader(self, name: str, stock: Any) -> Callable[..., Any]:
-        method = stock or getattr(torch.Tensor.__base__, name)
-
-        @functools.wraps(method)
-        def read(tensor: Any, *arguments: Any, **keywords: Any) -> Any:
-            __tracebackhide__ = True
-            if frame_at(1).f_code is not _SHALLOW_COPY:
-                self._observer(_READERS[name], [(tensor, False, False)])
-            if not has_own_memory(tensor):
-                return method(tensor, *arguments, **keywords)
-            with self.paused():
-                return method(tensor, *arguments, **keywords)
-
-        hide_from_compiler(read)
-        vars(read).update(watch=self, stock=stock)
-        return read
+    def _read(self, method: str, tensor: Any, proceed: Callable[[], Any]) -> Any:
+        __tracebackhide__ = True
+        self._observer(readers.READING[method], [(tensor, False, False)])
+        if not has_own_memory(tensor):
+            return proceed()
+        with self.paused():
+            return proceed()
 
     def run(self, operator: _Operator, keys: Any, /, *args: Any, **kwargs: Any) -> Any:
         """The kernel of each operator."""

@@ -35,6 +35,17 @@ def is_backward(code: CodeType) -> bool:
     return code is _BACKWARD_CODE
 
 
+def restores_a_storage(function: str) -> bool:
+    """Whether it is the one in which `torch.load` puts a tensor where it was saved from."""
+    return function == "default_restore_location"
+
+
+def manages_streams(file: str) -> bool:
+    """Whether it is a part of torch that has streams of its own, such as FSDP."""
+    within = file.rpartition("/torch/")[2]
+    return within.startswith(("distributed/", "nn/parallel/")) and "c10d" not in within
+
+
 def recomputes(frame: FrameType) -> bool:
     """In a backward pass: whether it is a checkpoint's, of the kind that may stop early."""
     module: Any = sys.modules.get("torch.utils.checkpoint")

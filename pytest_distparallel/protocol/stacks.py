@@ -129,6 +129,13 @@ def owner_of(file: str) -> Owner:
     return "user"
 
 
+def runner_files() -> list[str]:
+    """How the paths begin for which `is_runner` holds."""
+    ours = [_OURS + part for part, owner in _IN_OURS.items() if owner == "runner"]
+    packages = [name for name, owner in _PACKAGES.items() if owner == "runner"]
+    return [*ours, *(home for name in packages for home in _homes_of(name))]
+
+
 def is_test_file(file: str) -> bool:
     return bool(_TEST_FILE.fullmatch(file.rpartition(os.sep)[2]))
 

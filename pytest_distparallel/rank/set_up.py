@@ -9,14 +9,15 @@ from pathlib import Path
 
 import pytest
 
-from pytest_distparallel.comms import recorder
+from pytest_distparallel.comms import hazards, recorder
 from pytest_distparallel.comms.callers import Callers
 from pytest_distparallel.comms.events import Listener
 from pytest_distparallel.comms.intercept import Tracker
 from pytest_distparallel.comms.journal import Journal
 from pytest_distparallel.comms.ledger import Ledger
 from pytest_distparallel.comms.probe import FINISHED, Responder
-from pytest_distparallel.comms.races import PendingCalls, RaceReports
+from pytest_distparallel.comms.race_reports import RaceReports
+from pytest_distparallel.comms.races import PendingCalls
 from pytest_distparallel.comms.thread_order import ThreadOrder
 from pytest_distparallel.comms.trace import ReducerWaits
 from pytest_distparallel.compat import private_pytest
@@ -29,7 +30,7 @@ from pytest_distparallel.integrations.frameworks.observer import Frameworks
 from pytest_distparallel.integrations.timeout import RankTimer
 from pytest_distparallel.options import Options
 from pytest_distparallel.protocol import messages as m
-from pytest_distparallel.protocol.calls import Race
+from pytest_distparallel.protocol.hazards import Finding
 from pytest_distparallel.protocol.specs import RankSpec
 from pytest_distparallel.rank import join, master_port, terminal
 from pytest_distparallel.rank.interrupts import Teardowns
@@ -138,11 +139,13 @@ def _tracker(
     world: World,
     spec: RankSpec,
     options: Options,
-    send: Callable[[Race], None],
+    send: Callable[[Finding], None],
 ) -> Tracker:
     """With the listeners that this run needs."""
     races, is_strict = RaceReports(send), spec.checks == "all"
     listeners: list[Listener] = [races]
+    if hazards.is_simulated():
+        listeners.append(hazards.Hazards(races.tell, is_strict, hazards.Home.of(spec)))
     if is_strict:
         listeners.append(ThreadOrder(ledger, races.tell))
     if spec.variation is not None:

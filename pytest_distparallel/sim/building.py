@@ -22,7 +22,8 @@ SOURCES = Path(__file__).with_name("csrc")
 # Older headers lack parts of the C++ interface that the extension uses. Any newer torch is tried.
 OLDEST_TORCH = (2, 13)
 # Small operators spend much of their time in our code, and torch's headers dominate the build's.
-FLAGS = ("-O1", "-g0", "-DUSE_DISTRIBUTED", "-DUSE_C10D_GLOO")
+# NDEBUG is as in torch's releases, whose classes have other members without it.
+FLAGS = ("-O1", "-g0", "-DNDEBUG", "-DUSE_DISTRIBUTED", "-DUSE_C10D_GLOO")
 
 
 class Unavailable(Exception):
@@ -132,13 +133,13 @@ def _build(library: Path, variables: dict[str, str]) -> None:
 def _compile(scratch: Path) -> None:
     from torch.utils import cpp_extension
 
-    # Most of the time goes into torch's headers, so each folder is compiled as one unit.
+    # Most of the time goes into torch's headers, so there are only two units.
+    shutil.copytree(SOURCES, scratch, dirs_exist_ok=True)
     units = []
-    for part in ("device", "backend"):
-        shutil.copytree(SOURCES / part, scratch / part)
-        files = sorted((SOURCES / part).glob("*.cpp"))
-        units.append(scratch / f"{part}.cpp")
-        units[-1].write_text("".join(f'#include "{part}/{file.name}"\n' for file in files))
+    for folders in (("device", "races"), ("backend",)):
+        files = [file for folder in folders for file in sorted((scratch / folder).glob("*.cpp"))]
+        units.append(scratch / f"{folders[0]}.cpp")
+        units[-1].write_text("".join(f'#include "{f.parent.name}/{f.name}"\n' for f in files))
     cpp_extension.load(
         MODULE,
         list(map(str, units)),

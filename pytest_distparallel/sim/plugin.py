@@ -23,6 +23,7 @@ _VARIABLE = Patch(
 
 NAME = "sim"
 _TYPES = {NAME: NAME, "sim:cuda": "cuda", "sim:xpu": "xpu"}
+NAMES = tuple(_TYPES)
 _POSED_BACKENDS = "nccl", "xccl"
 # torch's device index is a signed byte.
 _MOST_DEVICES = 127

@@ -28,6 +28,8 @@ class Breach:
     advice: str
     # The calls, if they are paired with one another.
     paired: Mapping[int, Operation] = field(default_factory=dict)
+    # The two lines of a race, the one at fault last. Races at other lines are other mistakes.
+    places: tuple[Frame | None, ...] = ()
 
     @property
     def headline(self) -> str:

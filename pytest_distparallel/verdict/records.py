@@ -10,6 +10,7 @@ from typing import Literal
 from pytest_distparallel.protocol import messages as m
 from pytest_distparallel.protocol.calls import WINDOW, Operation, Race, Tally
 from pytest_distparallel.protocol.codec import Message
+from pytest_distparallel.protocol.hazards import Finding, Hazard, LeftDevice, OtherDevice
 from pytest_distparallel.protocol.history import History
 from pytest_distparallel.verdict.findings import Breach
 from pytest_distparallel.wording import name_ranks
@@ -30,7 +31,7 @@ class RankRecord:
 
     results: tuple[m.PhaseResult, ...] = ()
     warnings: tuple[m.Warned, ...] = ()
-    races: tuple[Race, ...] = ()
+    races: tuple[Finding, ...] = ()
     # The parts of its journal, and what it had yet to send when it was last looked at.
     journal: tuple[str, ...] = ()
     unsent: str = ""
@@ -65,7 +66,7 @@ class RankRecord:
                 return replace(self, results=(*self.results, message), is_reporting=False)
             case m.Recorded():
                 return replace(self, journal=(*self.journal, message.journal))
-            case Race():
+            case Race() | Hazard() | OtherDevice() | LeftDevice():
                 return replace(self, races=(*self.races, message))
             case m.Closing():
                 return replace(self, closing=message, position=None)

@@ -24,11 +24,16 @@ def tell_breaches(
 ) -> None:
     for breach in breaches[: None if narrator.is_verbose else MOST_BREACHES]:
         steps = breach.steps[min(breach.steps)]
-        longrepr.headline(breach.headline, steps[-1].site or steps[0].site)
-        advice = textwrap.fill(f"{breach.advice} [{breach.rule}]", _WIDTH, break_on_hyphens=False)
-        longrepr.tell(f"{breach.title}\n{narrator.steps(breach.steps)}\n{advice}")
+        sites = (*reversed(breach.places), steps[-1].site, steps[0].site)
+        longrepr.headline(breach.headline, next(filter(None, sites), None))
+        longrepr.tell(text_of(breach, narrator))
         if breach.rule == "call-mismatch" or any(call.module for call in breach.paired.values()):
             longrepr.tell(_last_calls(records, breach.paired, narrator))
+
+
+def text_of(breach: Breach, narrator: Narrator) -> str:
+    advice = textwrap.fill(f"{breach.advice} [{breach.rule}]", _WIDTH, break_on_hyphens=False)
+    return f"{breach.title}\n{narrator.steps(breach.steps)}\n{advice}"
 
 
 def _last_calls(

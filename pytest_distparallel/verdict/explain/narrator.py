@@ -38,6 +38,8 @@ class Narrator:
     style: str = "auto"
     is_full: bool = False
     is_verbose: bool = False
+    # Not for an ordinary test, which has none.
+    names_ranks: bool = True
 
     def place(self, frame: Frame) -> str:
         inside = frame.file.startswith(self.directory + os.sep)
@@ -75,7 +77,7 @@ class Narrator:
             for index, step in enumerate(steps):
                 verb, space, rest = step.doing.partition(" ")
                 doing = _PLURALS.get(verb, verb) + space + rest if len(ranks) > 1 else step.doing
-                who = "" if index else name_ranks(ranks)
+                who = "" if index or not self.names_ranks else name_ranks(ranks)
                 lines.append((who, doing, self.place(step.site) if step.site else ""))
         left = max((len(line[0]) for line in lines), default=0)
         middle = max((len(line[1]) for line in lines if line[2]), default=0)

@@ -11,7 +11,7 @@ from dataclasses import replace
 from pytest_distparallel.verdict.findings import Breach
 from pytest_distparallel.verdict.pairing import unpaired_lanes
 from pytest_distparallel.verdict.records import RankRecord
-from pytest_distparallel.verdict.rules import agreement, order, portability
+from pytest_distparallel.verdict.rules import agreement, hazards, order, portability
 from pytest_distparallel.verdict.rules.evidence import Evidence
 from pytest_distparallel.verdict.rules.races import races
 
@@ -19,6 +19,8 @@ from pytest_distparallel.verdict.rules.races import races
 # were recorded at a lower one.
 CHECKS: Sequence[Callable[[Evidence], Iterator[Breach]]] = (
     races,
+    hazards.hazards,
+    hazards.other_devices,
     agreement.group_members,
     agreement.fsdp_modules,
     portability.tags,
@@ -34,18 +36,19 @@ CHECKS: Sequence[Callable[[Evidence], Iterator[Breach]]] = (
 
 
 def breaches(evidence: Evidence) -> list[Breach]:
-    """The first of each rule, since one mistake leads to many."""
-    found: dict[str, Breach] = {}
+    """The first of each rule, since one mistake leads to many. Then those at other places."""
+    found: dict[tuple[str, object], Breach] = {}
     for check in CHECKS:
         for breach in check(evidence):
             if breach.rule in evidence.allow:
                 continue
-            first = found.setdefault(breach.rule, breach)
+            first = found.setdefault(key := (breach.rule, breach.places), breach)
             is_lone = len(breach.steps) == 1 and not breach.paired
             if is_lone and breach.title == first.title and breach.steps.keys() - first.steps.keys():
                 # A mistake that each rank makes by itself is told once, with all who make it.
-                found[breach.rule] = replace(first, steps={**first.steps, **breach.steps})
-    return list(found.values())
+                found[key] = replace(first, steps={**first.steps, **breach.steps})
+    firsts = {breach.rule: breach for breach in reversed(found.values())}
+    return sorted(found.values(), key=lambda breach: breach is not firsts[breach.rule])
 
 
 def breaches_in(records: Sequence[RankRecord], allow: Collection[str] = ()) -> list[Breach]:

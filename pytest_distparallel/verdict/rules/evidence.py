@@ -8,7 +8,8 @@ from dataclasses import dataclass, field, replace
 from functools import cached_property
 
 from pytest_distparallel.protocol import lanes
-from pytest_distparallel.protocol.calls import Operation, Race, Tally
+from pytest_distparallel.protocol.calls import Operation, Tally
+from pytest_distparallel.protocol.hazards import Finding
 from pytest_distparallel.protocol.history import History
 from pytest_distparallel.verdict.findings import Activity, Breach, describe
 from pytest_distparallel.verdict.pairing import calls_made, unpaired_lanes
@@ -28,7 +29,7 @@ def breach_by(rule: Rule, title: str, paired: Mapping[int, Operation], advice: s
 @dataclass(frozen=True)
 class Evidence:
     histories: Mapping[int, History]
-    races: Mapping[int, Sequence[Race]] = field(default_factory=dict)
+    races: Mapping[int, Sequence[Finding]] = field(default_factory=dict)
     # Whether every rank got to its end, so that no call is missing.
     is_complete: bool = True
     allow: Collection[str] = ()

@@ -40,7 +40,7 @@ _WORDS = {
 
 def races(evidence: Evidence) -> Iterator[Breach]:
     for rank, found in evidence.races.items():
-        for race in found:
+        for race in (each for each in found if isinstance(each, Race)):
             title, step, advice = _WORDS[race.rule]
             if race.is_overtaken:
                 advice += " A later call was waited for, but this backend may end that one first."

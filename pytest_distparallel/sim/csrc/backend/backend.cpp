@@ -41,6 +41,8 @@ void Simccl::Call::add(const Call& other) {
   exchange.add(other.exchange);
   inputs.insert(inputs.end(), other.inputs.begin(), other.inputs.end());
   outputs.insert(outputs.end(), other.outputs.begin(), other.outputs.end());
+  kept.insert(kept.end(), other.kept.begin(), other.kept.end());
+  uses.insert(uses.end(), other.uses.begin(), other.uses.end());
 }
 
 void Simccl::startCoalescing() {
@@ -65,14 +67,21 @@ Handle Simccl::endCoalescing() {
 }
 
 Handle Simccl::transfer(Tensors& tensors, int peer, bool is_send) {
+  sim::Use use = sim::describe_call(sim::Launch::kTransfer, is_send ? tensors : Tensors(),
+                                    is_send ? Tensors() : tensors, {});
+  auto make_call = [=, this] {
+    Call call = transfer_call(tensors, peer, is_send);
+    call.uses = {use};
+    return call;
+  };
   std::unique_lock lock(mutex_);
   if (is_rewritten() && batch_) {
-    batch_->transfers.push_back([=, this] { return transfer_call(tensors, peer, is_send); });
+    batch_->transfers.push_back(make_call);
     // A placeholder that is finished from the start (CompletedWork).
     return c10::make_intrusive<Work>(Progress(), only(tensors).device(), tensors, false);
   }
   lock.unlock();
-  return launch(transfer_call(tensors, peer, is_send));
+  return launch(make_call());
 }
 
 // guessDeviceId
@@ -111,7 +120,8 @@ void Simccl::connect_first(int communicator, c10::Device device) {
   {
     std::lock_guard lock(mutex_);
     if (!first_device_) first_device_ = device;
-    if ((was_split_off_ && communicator == kWholeGroup) || !last_.try_emplace(communicator).second)
+    if ((was_split_off_ && communicator == kWholeGroup) ||
+        !communicators_.try_emplace(communicator).second)
       return;
   }
   bool is_pair = communicator != kWholeGroup;
@@ -171,8 +181,16 @@ bool Simccl::hold_back(const Call& call) {
   return true;
 }
 
+// In a group of one, what is both input and output keeps its values.
+sim::Use Simccl::use_of(const Call& call) const {
+  bool is_harmless = size_ == 1 && !sim::is_strict();
+  return sim::describe_call(sim::Launch::kCollective, call.inputs, call.outputs,
+                            is_harmless ? call.inputs : call.kept);
+}
+
 Handle Simccl::launch(Call call) {
   c10::Device device = device_of(call);
+  if (call.uses.empty()) call.uses = {use_of(call)};
   c10::Stream stream = sim::current_stream(device.index());
   TORCH_CHECK_WITH(DistBackendError, !wire_->is_aborted, library_label(),
                    " communicator was aborted on rank ", rank_);
@@ -187,20 +205,25 @@ Handle Simccl::launch(Call call) {
   connect_first(communicator, device);
   std::unique_lock lock(mutex_);
   Progress launched;
+  std::vector<sim::Race> races;
   if (open_groups > 0) {
     TORCH_WARN("simccl: as on ", library_label(),
                ", this call never runs, since an earlier error left a batch open");
   } else {
-    sim::Tasks& last = last_[communicator];
+    auto& [last, order] = communicators_[communicator];
     // A call also starts after the work on the current stream (syncStream).
     sim::Tasks after = sim::pending_on(stream);
     after.insert(after.end(), last.begin(), last.end());
     launched = start(std::move(call.exchange), device, after);
     last = launched.tasks;
+    launched.past = sim::note_calls(order, stream, call.uses, races);
+    for (auto& use : call.uses) launched.calls.push_back(use.launch);
     if (batch_) batch_->launched = launched;
     ++launches_;
   }
   lock.unlock();
+  if (!call.is_async) sim::note_wait(launched.calls, stream);
+  for (auto& race : races) sim::report(race);
   auto work = c10::make_intrusive<Work>(launched, device, std::move(call.outputs),
                                         call.is_barrier || blocks_host_);
   if (call.is_async) return work;

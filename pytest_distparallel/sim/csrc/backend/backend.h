@@ -9,6 +9,7 @@
 #include <mutex>
 #include <torch/csrc/distributed/c10d/Backend.hpp>
 
+#include "../races/launches.h"
 #include "algorithms.h"
 #include "release.h"
 #include "rules.h"
@@ -108,9 +109,13 @@ class Simccl final : public c10d::Backend {
     Exchange exchange;
     Tensors inputs, outputs;
     bool is_async;
+    // Inputs that stay as they are, even where they are outputs too.
+    Tensors kept = {};
     // Set for a send or a receive.
     int peer = kWholeGroup;
     bool is_barrier = false;
+    // What it does to memory, with an entry for each call of a batch.
+    std::vector<sim::Use> uses = {};
 
     void add(const Call& other);
   };
@@ -130,6 +135,7 @@ class Simccl final : public c10d::Backend {
   std::vector<Mailbox> exchange_mailboxes(const Mailbox& own);
   void apply_timeout();
   Progress start(Exchange exchange, c10::Device device, const sim::Tasks& after);
+  sim::Use use_of(const Call& call) const;
   Handle launch(Call call);
   bool hold_back(const Call& call);
   c10::Device device_of(const Call& call) const;
@@ -157,8 +163,11 @@ class Simccl final : public c10d::Backend {
   std::chrono::milliseconds extension_{0};
   mutable std::mutex mutex_;
   std::optional<c10::Device> first_device_;
-  // The last call of each communicator.
-  std::map<int, sim::Tasks> last_;
+  struct Communicator {
+    sim::Tasks last_call;
+    sim::Timeline order;
+  };
+  std::map<int, Communicator> communicators_;
   std::optional<Batch> batch_;
   uint64_t launches_ = 0;
 };

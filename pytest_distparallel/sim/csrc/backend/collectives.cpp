@@ -75,7 +75,7 @@ Handle Simccl::barrier(const c10d::BarrierOptions& options) {
   at::Tensor token = at::zeros({1}, at::device(device).dtype(at::kFloat));
   Exchange exchange =
       reduce_to("all_reduce", for_all(token), buffer_of(token), c10d::ReduceOp::SUM);
-  return launch({exchange, {token}, {token}, options.asyncOp, kWholeGroup, true});
+  return launch({exchange, {token}, {token}, options.asyncOp, {}, kWholeGroup, true});
 }
 
 Handle Simccl::broadcast(Tensors& tensors, const c10d::BroadcastOptions& options) {
@@ -86,7 +86,7 @@ Handle Simccl::broadcast(Tensors& tensors, const c10d::BroadcastOptions& options
   Exchange exchange =
       all_to_all(rooted("broadcast", root), rank_ == root ? for_all(tensor) : Buffers(),
                  for_one(root, tensor));
-  return launch({exchange, tensors, tensors, options.asyncOp});
+  return launch({exchange, tensors, tensors, options.asyncOp, rank_ == root ? tensors : Tensors()});
 }
 
 Handle Simccl::allreduce(Tensors& tensors, const c10d::AllreduceOptions& options) {
@@ -114,7 +114,8 @@ Handle Simccl::reduce(Tensors& tensors, const c10d::ReduceOptions& options) {
   check_reduction(tensor, options.reduceOp);
   Buffers inputs = for_one(options.rootRank, tensor);
   Exchange exchange = reduce_to("reduce", inputs, inputs[rank_], options.reduceOp);
-  return launch({exchange, tensors, tensors, options.asyncOp});
+  Tensors kept = rank_ == options.rootRank ? Tensors() : tensors;
+  return launch({exchange, tensors, tensors, options.asyncOp, kept});
 }
 
 Exchange Simccl::gather_list(const Tensors& outputs, const at::Tensor& input) const {
@@ -146,7 +147,8 @@ Exchange Simccl::gather_list(const Tensors& outputs, const at::Tensor& input) co
 
 Handle Simccl::allgather(std::vector<Tensors>& lists, Tensors& inputs,
                          const c10d::AllgatherOptions& options) {
-  return launch({gather_list(lists.at(0), only(inputs)), inputs, lists[0], options.asyncOp});
+  return launch(
+      {gather_list(lists.at(0), only(inputs)), inputs, lists[0], options.asyncOp, inputs});
 }
 
 // The rewrite takes a list for each input, where torch documents one for each rank.
@@ -155,7 +157,7 @@ Handle Simccl::allgather_coalesced(std::vector<Tensors>& lists, Tensors& inputs,
   TORCH_CHECK_NOT_IMPLEMENTED(is_rewritten(), "simccl does not support allgather_coalesced");
   TORCH_CHECK(!inputs.empty() && lists.size() == inputs.size(),
               "Input and output tensor lists must have the same nonzero size");
-  Call call{{}, {}, {}, options.asyncOp};
+  Call call{{}, {}, {}, options.asyncOp, inputs};
   for (size_t i = 0; i < inputs.size(); ++i) {
     call.add({gather_list(lists[i], inputs[i]), {inputs[i]}, lists[i], options.asyncOp});
   }
@@ -181,7 +183,7 @@ Handle Simccl::allgather_into_tensor_coalesced(Tensors& outputs, Tensors& inputs
     warn_if_orders_differ({outputs[i]}, inputs[i], "all_gather");
     exchange.add(all_to_all("all_gather", for_all(inputs[i]), parts_of(outputs[i])));
   }
-  return launch({exchange, inputs, outputs, options.asyncOp});
+  return launch({exchange, inputs, outputs, options.asyncOp, inputs});
 }
 
 Handle Simccl::reduce_scatter(Tensors& outputs, std::vector<Tensors>& lists,
@@ -269,7 +271,7 @@ Handle Simccl::gather(std::vector<Tensors>& lists, Tensors& inputs,
   } else {
     exchange = all_to_all("gather", for_one(options.rootRank, input), {});
   }
-  return launch({exchange, inputs, outputs, options.asyncOp});
+  return launch({exchange, inputs, outputs, options.asyncOp, inputs});
 }
 
 #if TORCH_VERSION_MINOR >= 14
@@ -285,7 +287,8 @@ Handle Simccl::gather_single(at::Tensor& output, at::Tensor& input,
   check_dtype(input);
   Exchange exchange = all_to_all("gather", for_one(options.rootRank, input),
                                  is_root ? parts_of(output) : Buffers());
-  return launch({exchange, {input}, is_root ? Tensors{output} : Tensors(), options.asyncOp});
+  return launch(
+      {exchange, {input}, is_root ? Tensors{output} : Tensors(), options.asyncOp, {input}});
 }
 #endif
 
@@ -306,7 +309,7 @@ Handle Simccl::scatter(Tensors& outputs, std::vector<Tensors>& lists,
   } else {
     exchange = all_to_all("scatter", {}, for_one(options.rootRank, output));
   }
-  return launch({exchange, inputs, outputs, options.asyncOp});
+  return launch({exchange, inputs, outputs, options.asyncOp, inputs});
 }
 
 Handle Simccl::alltoall(Tensors& outputs, Tensors& inputs, const c10d::AllToAllOptions& options) {
@@ -359,7 +362,7 @@ Simccl::Call Simccl::transfer_call(const Tensors& tensors, int peer, bool is_sen
   is_xccl() ? check_dtype(tensor) : check_inside_group([&] { check_dtype(tensor); });
   Buffers one = for_one(peer, tensor);
   Exchange exchange = is_send ? all_to_all("", one, {}) : all_to_all("", {}, one);
-  return {exchange, tensors, tensors, true, peer};
+  return {exchange, tensors, tensors, true, {}, peer};
 }
 
 }  // namespace simccl

@@ -51,7 +51,7 @@ void Simccl::eagerConnectSingleDevice(at::Device device) {
 
 bool Simccl::is_connected() const {
   std::lock_guard lock(mutex_);
-  return was_split_off_ || !last_.empty();
+  return was_split_off_ || !communicators_.empty();
 }
 
 // On the calling thread, and beside whatever the group has queued.

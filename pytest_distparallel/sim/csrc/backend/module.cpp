@@ -9,6 +9,7 @@
 #include "../device/memory.h"
 #include "../device/runtime.h"
 #include "backend.h"
+#include "bind_races.h"
 #include "c10d.h"
 
 namespace py = pybind11;
@@ -103,4 +104,5 @@ void bind_backend(py::module_& module) {
 PYBIND11_MODULE(TORCH_EXTENSION_NAME, module) {
   bind_device(module);
   bind_backend(module);
+  sim::bind_races(module);
 }

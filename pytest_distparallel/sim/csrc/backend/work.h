@@ -4,6 +4,7 @@
 #include <torch/csrc/distributed/c10d/Work.hpp>
 
 #include "../device/tasks.h"
+#include "../races/findings.h"
 #include "wire.h"
 
 namespace simccl {
@@ -11,6 +12,9 @@ namespace simccl {
 // A call on its way. One with no task has nothing left to do.
 struct Progress {
   sim::Tasks tasks;
+  // What has ended once it has, and its calls.
+  sim::Past past;
+  std::vector<std::shared_ptr<sim::Launch>> calls;
   // Set before the task ends, if the call was cut short and the device is still usable.
   std::shared_ptr<std::optional<Interruption>> interruption =
       std::make_shared<std::optional<Interruption>>();

@@ -134,6 +134,11 @@ bool is_written(const c10::Argument& argument) {
   return argument.alias_info() && argument.alias_info()->isWrite();
 }
 
+bool makes_a_view(const c10::FunctionSchema& schema) {
+  return std::ranges::any_of(
+      schema.returns(), [](auto& result) { return result.alias_info() && !is_written(result); });
+}
+
 c10::DeviceIndex check_call(const c10::FunctionSchema& schema, const torch::jit::Stack& arguments) {
   std::optional<c10::Device> device;
   std::string first_name;

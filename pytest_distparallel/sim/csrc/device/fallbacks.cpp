@@ -1,6 +1,4 @@
 // Leads every operator to the CPU's kernel or to a refusal, and none to a real GPU's.
-#include <algorithm>
-
 #include "arguments.h"
 #include "identity.h"
 #include "kernels.h"
@@ -9,11 +7,6 @@ namespace sim {
 namespace {
 
 using Key = c10::DispatchKey;
-
-bool makes_a_view(const c10::FunctionSchema& schema) {
-  return std::ranges::any_of(
-      schema.returns(), [](auto& result) { return result.alias_info() && !is_written(result); });
-}
 
 // These pick a library by the device, and have none for ours.
 bool is_convolution(const std::string& name) {

@@ -6,6 +6,8 @@
 #include <array>
 #include <atomic>
 
+#include "../races/launches.h"
+#include "../races/pinned.h"
 #include "arguments.h"
 #include "context.h"
 #include "generator.h"
@@ -21,6 +23,10 @@ using torch::jit::Stack;
 constexpr bool kTransformsBFloat16 = is_torch_from(2, 14);
 
 std::atomic<uint64_t> launches = 0;
+
+bool is_mask(const at::Tensor& index) {
+  return index.scalar_type() == at::kBool || index.scalar_type() == at::kByte;
+}
 
 // One call of an operator, with arguments that the CPU's kernel takes.
 struct Kernel {
@@ -44,28 +50,30 @@ struct Kernel {
     return changed;
   }
 
+  // Other libraries' operators need not say whether they synchronize, and may have side effects.
+  bool is_foreign() const {
+    std::string_view name = op.schema().name();
+    return !name.starts_with("aten::") && !name.starts_with("distparallel::");
+  }
+
   // Whether the host needs the data to learn the result, or its shape.
   bool synchronizes() const {
     if (op.schema().name() == "aten::index") {
-      return std::ranges::any_of(tensors_in(arguments[1]), [](auto& index) {
-        return index.scalar_type() == at::kBool || index.scalar_type() == at::kByte;
-      });
+      return std::ranges::any_of(tensors_in(arguments[1]), is_mask);
     }
     // These check their data on the host, so that their errors are ordinary ones.
     for (const char* family : {"::_linalg_", "linalg_eig", "linalg_lstsq", "cholesky", "histc"}) {
       if (op.schema().name().find(family) != std::string::npos) return true;
     }
     if (op.schema().name() == "aten::normal" && arguments[1].isTensor()) return true;
-    // Other libraries' operators need not say so, and may have side effects.
-    std::string_view name = op.schema().name();
-    bool is_foreign = !name.starts_with("aten::") && !name.starts_with("distparallel::");
-    return is_foreign || op.hasTag(at::Tag::dynamic_output_shape) ||
-           op.hasTag(at::Tag::data_dependent_output);
+    return op.hasTag(at::Tag::dynamic_output_shape) || op.hasTag(at::Tag::data_dependent_output);
   }
+
+  bool may_queue() const { return !is_foreign() && !synchronizes(); }
 
   // The results for blank inputs, unless they do not show the shapes of the real ones.
   std::optional<Stack> rehearse() const {
-    if (synchronizes()) return std::nullopt;
+    if (!may_queue()) return std::nullopt;
     BareOperators bare;
     Kernel blank = with_tensors([this](const at::Tensor& tensor) {
       if (tensor.unsafeGetTensorImpl()->is_wrapped_number()) return tensor;
@@ -172,6 +180,39 @@ void queue(c10::Stream stream, Kernel kernel, const Stack& given, const Stack& r
   });
 }
 
+// Indexing copies the CPU's indices to the device, and counts a mask's elements unless it only
+// fills them with one number (canDispatchToMaskedFill).
+bool waits_for_indices(const c10::FunctionSchema& schema, const Stack& given) {
+  bool is_put = schema.name() == "aten::_index_put_impl_";
+  if (!is_put && schema.name() != "aten::index") return false;
+  auto indices = tensors_in(given[1]);
+  bool only_fills = is_put && indices.size() == 1 && given[2].toTensor().is_cpu();
+  return std::ranges::any_of(
+      indices, [&](auto& index) { return index.is_cpu() || (is_mask(index) && !only_fills); });
+}
+
+// A GPU reads the CPU's tensors at the launch, and fills the results after any wait.
+void note_launch(c10::Stream stream, const Kernel& kernel, const Stack& given,
+                 c10::ArrayRef<c10::IValue> results) {
+  const c10::FunctionSchema& schema = kernel.op.schema();
+  if (!is_watching()) return;
+  if (waits_for_indices(schema, given)) note_host_wait(past_of(stream));
+  Touches on_device, on_cpu;
+  for (Touch& touch : touches_of(schema, given)) {
+    (touch.storage.device_type() == c10::kCPU ? on_cpu : on_device).push_back(std::move(touch));
+  }
+  note_host_use(schema.name(), on_cpu);
+  if (kernel.synchronizes()) {
+    note_kernel(stream, schema.name(), std::exchange(on_device, {}));
+    note_host_wait(past_of(stream));
+  }
+  for (size_t i = 0; i < results.size(); ++i) {
+    if (is_written(schema.returns()[i])) continue;
+    for (auto& tensor : tensors_in(results[i])) add_touch(on_device, tensor, true);
+  }
+  note_kernel(stream, schema.name(), on_device);
+}
+
 // The argument that an in-place or `out=` operator gives back.
 const c10::IValue& aliased(const c10::FunctionSchema& schema, const c10::Argument& result,
                            const Stack& given) {
@@ -212,11 +253,12 @@ void run_with(BoxedKernel* function, const c10::OperatorHandle& op, Stack* stack
   Kernel kernel = prepare(function, op, given, device);
 
   std::optional<Stack> results;
-  if (!kernel.synchronizes() && !catch_up(stream)) results = kernel.rehearse();
+  bool may_queue = kernel.may_queue() && !waits_for_indices(schema, given);
+  if (may_queue && !catch_up(stream)) results = kernel.rehearse();
   if (results) {
     queue(stream, kernel, given, *results);
   } else {
-    synchronize(stream);
+    drain(stream);
     results = kernel.run_on_device();
     for (size_t i = 0; i < given.size(); ++i) {
       if (!is_written(schema.arguments()[i])) continue;
@@ -230,6 +272,7 @@ void run_with(BoxedKernel* function, const c10::OperatorHandle& op, Stack* stack
     stack->push_back(is_written(result) ? aliased(schema, result, given)
                                         : map_tensors((*results)[i], to_device));
   }
+  note_launch(stream, kernel, given, torch::jit::last(*stack, results->size()));
 }
 
 }  // namespace sim

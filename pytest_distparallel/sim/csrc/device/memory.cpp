@@ -11,6 +11,8 @@
 #include <mutex>
 #include <unordered_set>
 
+#include "../races/launches.h"
+#include "../races/pinned.h"
 #include "context.h"
 #include "streams.h"
 
@@ -36,18 +38,29 @@ struct Allocation {
   c10::Storage host;
   c10::DeviceIndex device;
   size_t bytes = (host.nbytes() + kBlockSize - 1) / kBlockSize * kBlockSize;
+  History history = new_history(current_stream(device));
 
-  // Called as it is made, and as it is released.
-  void count(void (c10::CachingAllocator::Stat::*change)(size_t)) const {
+  Allocation(c10::Storage memory, c10::DeviceIndex index) : host(std::move(memory)), device(index) {
     std::lock_guard lock(memory_mutex);
+    allocations.insert(this);
+    count(&c10::CachingAllocator::Stat::increase);
+  }
+
+  ~Allocation() {
+    note_free(history);
+    std::lock_guard lock(memory_mutex);
+    allocations.erase(this);
+    count(&c10::CachingAllocator::Stat::decrease);
+  }
+
+  void count(void (c10::CachingAllocator::Stat::*change)(size_t)) const {
     (statistics[device].allocation[0].*change)(bytes > 0);
-    if (!allocations.erase(this)) allocations.insert(this);
     for (auto field : kByteCounts) ((statistics[device].*field)[0].*change)(bytes);
   }
 
-  static void release(void* context) {
-    std::unique_ptr<Allocation> allocation(static_cast<Allocation*>(context));
-    allocation->count(&c10::CachingAllocator::Stat::decrease);
+  static void release(void* context) { delete static_cast<Allocation*>(context); }
+  static Allocation* of(const c10::DataPtr& memory) {
+    return memory.cast_context<Allocation>(&release);
   }
 };
 
@@ -85,15 +98,13 @@ c10::Storage new_memory(size_t bytes, c10::DeviceIndex device) {
 
 c10::DataPtr pointer_to(const c10::Storage& host, c10::DeviceIndex device) {
   check_room(host.nbytes(), device);
-  auto* allocation = new Allocation{host, device};
-  allocation->count(&c10::CachingAllocator::Stat::increase);
+  if (host.nbytes() > 0) note_allocation(device, false);
+  auto* allocation = new Allocation(host, device);
   return {host.mutable_data(), allocation, &Allocation::release, {device_type, device}};
 }
 
 c10::Storage host_storage(const c10::Storage& storage) {
-  if (auto* allocation = storage.data_ptr().cast_context<Allocation>(&Allocation::release)) {
-    return allocation->host;
-  }
+  if (auto* allocation = Allocation::of(storage.data_ptr())) return allocation->host;
   // Memory that somebody else owns, as after from_blob.
   return {c10::Storage::use_byte_size_t(), storage.nbytes(),
           c10::DataPtr(storage.mutable_data(), c10::kCPU)};
@@ -114,13 +125,15 @@ struct DeviceMemory final : c10::DeviceAllocator {
     return pointer_to(new_memory(bytes, current_device()), current_device());
   }
   void copy_data(void* to, const void* from, size_t bytes) const override {
-    synchronize(current_stream(-1));
+    drain(current_stream(-1));
     default_copy_data(to, from, bytes);
   }
   bool initialized() override { return true; }
-  // Nothing is cached, so memory is never reused while a stream still needs it.
+  // Nothing is cached: races/history.cpp finds what a cache would hand out too early.
   void emptyCache(c10::MempoolId_t) override {}
-  void recordStream(const c10::DataPtr&, c10::Stream) override {}
+  void recordStream(const c10::DataPtr& memory, c10::Stream stream) override {
+    record_stream(memory, stream);
+  }
 
   std::pair<size_t, size_t> getMemoryInfo(c10::DeviceIndex device) override {
     return {capacity() - std::min(capacity(), allocated_on(resolve(device))), capacity()};
@@ -151,6 +164,7 @@ struct PinnedMemory final : at::HostAllocator {
   void reset_accumulated_stats() override {}
   void reset_peak_stats() override {}
   c10::DataPtr allocate(size_t bytes) override {
+    if (bytes > 0 && !BareOperators::is_active()) note_allocation(current_device(), true);
     void* address = c10::alloc_cpu(bytes);
     if (address) pin(address, bytes);
     return {address, address, &release, c10::kCPU};
@@ -185,11 +199,22 @@ c10::DeviceIndex device_of(const void* address) {
   return current_device();
 }
 
-bool is_pinned(const void* address) {
+const void* pinned_block(const void* address) {
   auto* byte = static_cast<const char*>(address);
   std::lock_guard lock(memory_mutex);
   auto block = pinned_blocks.lower_bound(byte);
-  return block != pinned_blocks.end() && byte < block->first + block->second;
+  bool is_within = block != pinned_blocks.end() && byte < block->first + block->second;
+  return is_within ? block->first : nullptr;
+}
+
+History* history_of(const c10::Storage& storage) {
+  auto* allocation = Allocation::of(storage.data_ptr());
+  return allocation ? &allocation->history : nullptr;
+}
+
+void record_stream(const c10::DataPtr& memory, c10::Stream stream) {
+  std::lock_guard lock(order_mutex());
+  if (auto* allocation = Allocation::of(memory)) allocation->history.record_stream(stream);
 }
 
 double& memory_fraction(c10::DeviceIndex device) { return fractions[resolve(device)]; }
@@ -206,6 +231,7 @@ void pin(const void* address, size_t bytes) {
 }
 
 void unpin(const void* address) {
+  forget_pinned(address);
   std::lock_guard lock(memory_mutex);
   pinned_blocks.erase(static_cast<const char*>(address));
 }
@@ -249,13 +275,19 @@ void resize_storage(const c10::Storage& storage, size_t bytes) {
   TORCH_CHECK(storage.resizable(), "Trying to resize storage that is not resizable");
   c10::DeviceIndex device = resolve(storage.device().index());
   c10::Storage from = host_storage(storage), to = new_memory(bytes, device);
-  if (size_t kept = std::min(bytes, storage.nbytes())) {
-    auto copy = [=] { std::memcpy(to.mutable_data(), from.data(), kept); };
-    c10::Stream stream = current_stream(device);
-    catch_up(stream) ? copy() : queue_kernel(stream, copy);
-  }
+  c10::Stream stream = current_stream(device);
+  size_t kept = std::min(bytes, storage.nbytes());
+  auto note = [&](bool writes) {
+    Touch touch{storage, Region::of_bytes(storage.data(), kept), writes, at::kByte};
+    if (kept) note_kernel(stream, "resize_", {touch});
+  };
+  note_resize(storage);
+  note(false);
+  auto copy = [=] { std::memcpy(to.mutable_data(), from.data(), kept); };
+  if (kept) catch_up(stream) ? copy() : queue_kernel(stream, copy);
   storage.set_data_ptr_noswap(pointer_to(to, device));
   storage.set_nbytes(bytes);
+  note(true);
 }
 
 }  // namespace sim

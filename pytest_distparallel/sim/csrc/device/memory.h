@@ -7,10 +7,17 @@
 
 namespace sim {
 
+class History;
+
 c10::Allocator* device_allocator();
 at::HostAllocator* pinned_allocator();
 c10::DeviceIndex device_of(const void* address);
-bool is_pinned(const void* address);
+// Where the pinned block that has this address begins, if any has.
+const void* pinned_block(const void* address);
+inline bool is_pinned(const void* address) { return pinned_block(address); }
+// Null for memory that somebody else owns, as after from_blob.
+History* history_of(const c10::Storage& storage);
+void record_stream(const c10::DataPtr& memory, c10::Stream stream);
 // The part of its capacity that this process may use, as in set_per_process_memory_fraction.
 double& memory_fraction(c10::DeviceIndex device);
 // Out of memory if the device would be too, and otherwise a refusal.
@@ -30,9 +37,16 @@ void follow(const at::Tensor& tensor, const at::Tensor& host);
 void resize_storage(const c10::Storage& storage, size_t bytes);
 
 // Within this, operators on CPU tensors do nothing but compute.
-struct BareOperators {
-  c10::impl::ExcludeDispatchKeyGuard guard{c10::autograd_dispatch_keyset_with_ADInplaceOrView |
-                                           c10::autocast_dispatch_keyset};
+class BareOperators {
+ public:
+  BareOperators() { ++depth_; }
+  ~BareOperators() { --depth_; }
+  static bool is_active() { return depth_ > 0; }
+
+ private:
+  static inline thread_local int depth_ = 0;
+  c10::impl::ExcludeDispatchKeyGuard guard_{c10::autograd_dispatch_keyset_with_ADInplaceOrView |
+                                            c10::autocast_dispatch_keyset};
 };
 
 }  // namespace sim

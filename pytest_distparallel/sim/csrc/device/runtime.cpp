@@ -57,7 +57,7 @@ struct CudaHooks final : Hooks<at::CUDAHooksInterface> {
   Index current_device() const override { return sim::current_device(); }
   c10::Allocator* getCUDADeviceAllocator() const override { return device_allocator(); }
   std::string showConfig() const override { return "  - CUDA is simulated\n"; }
-  void deviceSynchronize(Index device) const override { wait(unfinished_on(resolve(device))); }
+  void deviceSynchronize(Index device) const override { synchronize_device(device); }
 };
 
 struct XpuHooks final : Hooks<at::XPUHooksInterface> {
@@ -70,7 +70,7 @@ struct XpuHooks final : Hooks<at::XPUHooksInterface> {
   Index getNumGPUs() const override { return device_count(); }
   Index current_device() const override { return sim::current_device(); }
   std::string showConfig() const override { return "  - XPU is simulated\n"; }
-  void deviceSynchronize(Index device) const override { wait(unfinished_on(resolve(device))); }
+  void deviceSynchronize(Index device) const override { synchronize_device(device); }
 };
 
 // With no CUPTI, the profiler times CUDA's work by events. Ours is done by the host, in its time.
@@ -94,7 +94,7 @@ struct HostTimes final : torch::profiler::impl::ProfilerStubs {
   void onEachDevice(std::function<void(int)> visit) const override {
     for (int device = 0; device < device_count(); ++device) visit(device);
   }
-  void synchronize() const override { wait(unfinished_on(current_device())); }
+  void synchronize() const override { synchronize_device(-1); }
 };
 
 // `import torch` has made its hooks and keeps their address, so ours are built in their place.

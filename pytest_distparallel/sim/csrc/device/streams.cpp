@@ -8,7 +8,9 @@
 #include <mutex>
 #include <unordered_map>
 
+#include "../races/launches.h"
 #include "context.h"
+#include "memory.h"
 
 namespace sim {
 namespace {
@@ -33,6 +35,7 @@ c10::Stream stream_of(c10::DeviceIndex device, c10::StreamId id) {
 
 struct Event {
   Tasks tasks;
+  Past past;
   Clock::time_point recorded;
 
   Clock::time_point time() const {
@@ -42,15 +45,24 @@ struct Event {
   }
 };
 
-const Tasks& tasks_of(void* event) {
-  static const Tasks never_recorded;
-  return event ? static_cast<Event*>(event)->tasks : never_recorded;
+Event now_on(c10::Stream stream) {
+  Past past = past_of(stream);
+  return {pending_on(stream), past, Clock::now()};
 }
 
-bool query(const Tasks& tasks) {
-  bool done = unfinished(tasks).empty();
+// A copy, since another thread may record it again during a wait.
+Event as_recorded(void* event) { return event ? *static_cast<Event*>(event) : Event(); }
+
+bool query(const Event& event) {
+  bool done = unfinished(event.tasks).empty();
   check_not_lost();
+  if (done) note_host_wait(event.past);
   return done;
+}
+
+void wait_on_host(const Event& event) {
+  wait(event.tasks);
+  note_host_wait(event.past);
 }
 
 // How torch's device-agnostic code reaches devices, streams and events.
@@ -71,13 +83,15 @@ struct GuardImpl final : c10::impl::DeviceGuardImplInterface {
     setDevice(device);
     return previous;
   }
-  void synchronizeDevice(c10::DeviceIndex device) const override {
-    wait(unfinished_on(resolve(device)));
-  }
+  void synchronizeDevice(c10::DeviceIndex device) const override { synchronize_device(device); }
 
   Stream getStream(Device device) const override { return current_stream(device.index()); }
   Stream getDefaultStream(Device device) const override { return stream_of(device.index(), 0); }
-  Stream getNewStream(Device device, int) const override { return new_stream(device.index()); }
+  Stream getNewStream(Device device, int) const override {
+    Stream stream = new_stream(device.index());
+    note_new_stream(stream);
+    return stream;
+  }
   Stream getStreamFromGlobalPool(Device device, bool) const override {
     return new_stream(device.index());
   }
@@ -89,21 +103,25 @@ struct GuardImpl final : c10::impl::DeviceGuardImplInterface {
   void* getStreamNativeHandle(Stream stream) const override {
     return reinterpret_cast<void*>(stream.id());
   }
-  bool queryStream(const Stream& stream) const override { return query(pending_on(stream)); }
+  bool queryStream(const Stream& stream) const override { return query(now_on(stream)); }
   void synchronizeStream(const Stream& stream) const override { synchronize(stream); }
+  void recordDataPtrOnStream(const c10::DataPtr& memory, const Stream& stream) const override {
+    record_stream(memory, stream);
+  }
 
   void record(void** event, const Stream& stream, c10::DeviceIndex, c10::EventFlag) const override {
     if (!*event) *event = new Event;
-    *static_cast<Event*>(*event) = {pending_on(stream), Clock::now()};
+    *static_cast<Event*>(*event) = now_on(stream);
   }
   void destroyEvent(void* event, c10::DeviceIndex) const noexcept override {
     delete static_cast<Event*>(event);
   }
   void block(void* event, const Stream& stream) const override {
-    make_wait(stream, tasks_of(event));
+    Event recorded = as_recorded(event);
+    make_wait(stream, recorded.tasks, recorded.past);
   }
-  bool queryEvent(void* event) const override { return query(tasks_of(event)); }
-  void synchronizeEvent(void* event) const override { wait(tasks_of(event)); }
+  bool queryEvent(void* event) const override { return query(as_recorded(event)); }
+  void synchronizeEvent(void* event) const override { wait_on_host(as_recorded(event)); }
   double elapsedTime(void* start, void* end, c10::DeviceIndex) const override {
     TORCH_CHECK(start && end && queryEvent(start) && queryEvent(end),
                 "Both events must be completed before calculating elapsed time.");
@@ -129,7 +147,8 @@ Tasks pending_on(c10::Stream stream) {
   return unfinished(found->second);
 }
 
-void make_wait(c10::Stream stream, const Tasks& tasks) {
+void make_wait(c10::Stream stream, const Tasks& tasks, const Past& past) {
+  order_after(stream, past);
   std::lock_guard lock(streams_mutex);
   Tasks& pending = busy_streams[stream];
   for (auto& task : tasks) {
@@ -139,7 +158,14 @@ void make_wait(c10::Stream stream, const Tasks& tasks) {
   std::erase_if(busy_streams, [](auto& entry) { return entry.second.empty(); });
 }
 
-void synchronize(c10::Stream stream) { wait(pending_on(stream)); }
+void synchronize(c10::Stream stream) { wait_on_host(now_on(stream)); }
+
+void synchronize_device(c10::DeviceIndex device) {
+  Past past = past_of_device(resolve(device));
+  wait_on_host({unfinished_on(resolve(device)), past, {}});
+}
+
+void drain(c10::Stream stream) { wait(pending_on(stream)); }
 
 bool catch_up(c10::Stream stream) {
   Tasks pending = pending_on(stream);

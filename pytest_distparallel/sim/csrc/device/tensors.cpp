@@ -7,6 +7,8 @@
 #include <ATen/ops/is_set_to_native.h>
 #include <c10/core/DeviceGuard.h>
 
+#include "../races/launches.h"
+#include "../races/pinned.h"
 #include "context.h"
 #include "kernels.h"
 #include "memory.h"
@@ -92,27 +94,52 @@ at::Tensor& set_nothing(at::Tensor& tensor) {
   return set_tensor(tensor, at::empty({0}, tensor.options()));
 }
 
+c10::Stream stream_for(const at::Tensor& tensor) { return current_stream(tensor.device().index()); }
+
+// Between two devices it runs on the source's stream, and each stream waits for the other.
+void note_copy(const at::Tensor& to, const at::Tensor& from) {
+  c10::Stream stream = stream_for(is_ours(from.device()) ? from : to);
+  bool crosses = is_ours(to.device()) && to.device() != stream.device();
+  if (crosses) order_after(stream, past_of(stream_for(to)));
+  Touches touches;
+  add_touch(touches, from, false);
+  add_touch(touches, to, true);
+  note_kernel(stream,
+              from.is_cpu() ? "a copy to the device"
+              : to.is_cpu() ? "a copy to the host"
+                            : "a copy",
+              touches);
+  if (crosses) order_after(stream_for(to), past_of(stream));
+}
+
 // Blocks the host where CUDA's copy does (copy_kernel_cuda in Copy.cu).
 at::Tensor& copy(at::Tensor& to, const at::Tensor& from, bool non_blocking) {
   count_launch();
   BareOperators bare;
   at::Tensor target = on_host(to), source = on_host(from);
-  c10::Stream stream = current_stream((is_ours(to.device()) ? to : from).device().index());
-  if (is_ours(from.device()) && from.device() != stream.device()) {
-    synchronize(current_stream(from.device().index()));
-  }
+  c10::Stream stream = stream_for(is_ours(to.device()) ? to : from);
+  if (is_ours(from.device()) && from.device() != stream.device()) drain(stream_for(from));
+  bool is_within_reach =
+      from.device() == stream.device() || (from.has_storage() && is_pinned(from.storage().data()));
   bool is_pageable = to.is_cpu() && !is_pinned(to.storage().data());
-  bool may_queue = to.device() == from.device() || (non_blocking && !is_pageable);
-  if (may_queue && !catch_up(stream)) {
-    at::Tensor staged = (from.device() == stream.device() ? source : source.clone());
-    at::Tensor expanded = staged.expand(target.sizes());
+  bool blocks = (to.is_cpu() || from.is_cpu()) && (!non_blocking || is_pageable);
+  if (!blocks && !catch_up(stream)) {
+    at::Tensor expanded = (is_within_reach ? source : source.clone()).expand(target.sizes());
     queue_kernel(stream, [target = target.alias(), expanded] {
       BareOperators bare;
       target.copy_(expanded);
     });
   } else {
-    synchronize(stream);
+    drain(stream);
     target.copy_(source);
+  }
+  // torch returns at once from these.
+  if (to.numel() == 0 || to.is_same(from)) return to;
+  note_copy(to, from);
+  if (blocks) {
+    note_host_wait(past_of(stream));
+  } else if (to.is_cpu() && is_watching()) {
+    note_download();
   }
   return to;
 }
@@ -145,7 +172,9 @@ void register_tensors() {
     return empty(size, dtype, layout, device, false, std::nullopt).zero_();
   });
   library.impl("copy_", copy);
-  library.impl("record_stream", [](at::Tensor&, c10::Stream) {});
+  library.impl("record_stream", [](at::Tensor& tensor, c10::Stream stream) {
+    record_stream(tensor.storage().data_ptr(), stream);
+  });
   if (device_type != c10::kPrivateUse1) return;
   library.impl("_has_compatible_shallow_copy_type", is_shallow_copyable);
   library_for(autograd_key()).impl("_has_compatible_shallow_copy_type", is_shallow_copyable);

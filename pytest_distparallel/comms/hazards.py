@@ -1,0 +1,188 @@
+"""Hears what the simulated device finds, and puts it into the protocol's terms.
+
+The device keeps the order of its streams and of its groups' calls (sim/csrc/races). So for those
+calls it also finds what races.py looks for elsewhere.
+"""
+
+from __future__ import annotations
+
+import itertools
+from collections.abc import Callable, Collection, Sequence
+from dataclasses import dataclass
+from typing import Any
+
+from pytest_distparallel.comms import callers, readers, tensor_access
+from pytest_distparallel.comms.describe import Buffers
+from pytest_distparallel.comms.events import Listener
+from pytest_distparallel.comms.ledger import Call
+from pytest_distparallel.compat import private_torch
+from pytest_distparallel.compat.originals import os, sys, threading, weakref
+from pytest_distparallel.protocol import stacks
+from pytest_distparallel.protocol.calls import Line, Race, RaceRule
+from pytest_distparallel.protocol.hazards import (
+    Finding,
+    Hazard,
+    LeftDevice,
+    OtherDevice,
+    Stream,
+    Use,
+)
+from pytest_distparallel.protocol.specs import RankSpec
+from pytest_distparallel.protocol.stacks import TELLS_CALLS_APART, Frame
+from pytest_distparallel.sim.building import MODULE
+
+_MOST_FRAMES = 3
+_ACTIONS = {"_local_scalar_dense": "item"}
+
+
+def is_simulated() -> bool:
+    return MODULE in sys.modules
+
+
+@dataclass(frozen=True)
+class Home:
+    """A rank's own device."""
+
+    device_type: str
+    index: int
+    # The rank that each device of its node was given to.
+    owners: Sequence[int]
+
+    @classmethod
+    def of(cls, spec: RankSpec) -> Home | None:
+        if spec.device_index is None:
+            return None
+        first = spec.rank - spec.local_rank
+        ranks = range(first, first + int(spec.variables["LOCAL_WORLD_SIZE"]))
+        return cls(spec.device_type, spec.device_index, ranks)
+
+
+class Hazards(Listener):
+    """One for a process. It watches from `work_began` to `work_ended`."""
+
+    def __init__(
+        self, tell: Callable[[Finding], None], is_strict: bool, home: Home | None = None
+    ) -> None:
+        self._tell, self._is_strict, self._home = tell, is_strict, home
+        self._sim: Any = sys.modules[MODULE]
+        self._is_installed = self._has_strayed = False
+        self._mask = self._current_mask()
+
+    def install(self) -> None:
+        for method in (Hazards.on_race, Hazards.on_other_device, Hazards.on_download):
+            private_torch.hide_from_compiler(method)
+        self._sim.listen(self, stacks.runner_files(), private_torch.BACKWARD_FUNCTION)
+        self._is_installed = True
+
+    def work_began(self, allow: Collection[str]) -> None:
+        if self._is_installed:
+            self._has_strayed = False
+            own = self._home.index if self._home and self._is_strict else -1
+            self._sim.begin_watching(own, self._is_strict)
+
+    def call_recorded(self, call: Call, buffers: Buffers) -> None:
+        if call.slot.is_simulated:
+            self._sim.label_next_call(call.operation)
+
+    def work_ended(self, is_clean: bool) -> None:
+        if not self._is_installed:
+            return
+        self._sim.forget_launches()
+        readers.observe(self._read, ())
+        has_used_own = self._sim.end_watching()
+        if self._has_strayed and not has_used_own:
+            self._tell(LeftDevice())
+
+    def on_race(self, race: Any) -> None:
+        earlier, later = _use(race.earlier), _use(race.later)
+        allocated_on = race.allocated_on and _stream(*race.allocated_on)
+        if earlier.call and earlier.is_in_flight and not allocated_on:
+            rule: RaceRule = "changed-in-flight" if later.writes else "read-before-wait"
+            self._tell(Race(rule, earlier.call, later.action, later.site))
+        else:
+            self._tell(Hazard(earlier, later, allocated_on, _place(race.freed_at)[0]))
+
+    def on_other_device(self, index: int, pins: bool, lines: Sequence[Line]) -> None:
+        home = self._home
+        # A test that narrows its devices has numbered them anew.
+        if home is None or self._current_mask() != self._mask:
+            return
+        site, through = _place(lines)
+        if site is None or site.owner not in TELLS_CALLS_APART:
+            # torch's own threads pin under whichever context the process has.
+            if pins:
+                return
+            site = callers.origin() or site
+        self._has_strayed = True
+        thread = threading.current_thread()
+        is_main = callers.acting_for() == threading.main_thread().ident
+        self._tell(
+            OtherDevice(
+                f"{home.device_type}:{index}",
+                f"{home.device_type}:{home.index}",
+                home.owners[index] if index < len(home.owners) else None,
+                pins,
+                site,
+                through,
+                "" if is_main else thread.name,
+                any(private_torch.restores_a_storage(function) for _, _, function in lines),
+            )
+        )
+
+    def on_download(self) -> None:
+        readers.observe(self._read, (*readers.READING, "numpy"))
+
+    def _read(self, method: str, tensor: Any, proceed: Callable[[], Any]) -> Any:
+        __tracebackhide__ = True
+        race = None
+        if tensor_access.has_own_memory(tensor):
+            race = self._sim.race_in_reading(readers.READING.get(method, method), tensor)
+        if race is None:
+            return proceed()
+        if method != "numpy":
+            self.on_race(race)
+            return proceed()
+        # An array may be made early and read late, but not once it is gone.
+        weakref.finalize(array := proceed(), self._report_if_under_way, race).atexit = False
+        return array
+
+    def _report_if_under_way(self, race: Any) -> None:
+        if self._sim.is_under_way(race.earlier):
+            self.on_race(race)
+
+    def _current_mask(self) -> str | None:
+        return os.environ.get(self._sim.visibility_variable())
+
+
+def _use(access: Any) -> Use:
+    call, waited_on = access.label, access.waited_on
+    name = access.action.rpartition("::")[2]
+    elements = access.nbytes // access.dtype.itemsize
+    stream = waited_on or access.stream
+    return Use(
+        call.name if call else _ACTIONS.get(name, name),
+        access.writes,
+        f"{str(access.dtype).removeprefix('torch.')}[{elements}]",
+        stream and _stream(*stream),
+        *_place(access.lines),
+        access.in_backward_pass,
+        call,
+        access.is_call and not waited_on,
+    )
+
+
+def _stream(device: int, number: int, made_at: Sequence[Line] | None) -> Stream:
+    site, through = _place(made_at or ())
+    return Stream(device, number, made_at is None and number != 0, next(iter(through), site))
+
+
+def _place(lines: Sequence[Line]) -> tuple[Frame | None, Sequence[Frame]]:
+    """The user's line, and the frames inside it of the library that may be at fault."""
+    frames = [Frame(*line) for line in lines]
+    inner = list(itertools.takewhile(lambda frame: frame.owner != "user", frames))
+    through = [frame for frame in inner if frame.owner == "library"][:_MOST_FRAMES]
+    through = through or [f for f in inner if private_torch.manages_streams(f.file)][:1]
+    if len(inner) < len(frames):
+        return frames[len(inner)], through
+    site, *outer = through or [next((f for f in inner if f.owner == "torch"), None)]
+    return site, [frame for frame in outer if frame]

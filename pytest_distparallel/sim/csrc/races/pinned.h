@@ -1,0 +1,22 @@
+// The host's use of pinned memory while a copy to or from it may be under way.
+#pragma once
+
+#include "history.h"
+#include "touches.h"
+
+namespace sim {
+
+// These take the GIL.
+void note_host_use(std::string_view action, const Touches& touches);
+// The race that reading the tensor now would be.
+std::optional<Race> race_in_reading(std::string_view action, const at::Tensor& tensor);
+void forget_pinned(const void* block);
+
+// These need `order_mutex`. Null unless the memory is pinned.
+History* pinned_history(const Region& region);
+// Before the access is added to the history.
+void note_pinned_copy(const History& history, const Access& access, const c10::Storage& storage);
+// Returns the copies to the device whose source has changed in a way that no operator showed.
+std::vector<Access> end_known_copies();
+
+}  // namespace sim
