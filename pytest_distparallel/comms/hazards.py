@@ -78,7 +78,7 @@ class Hazards(Listener):
         if self._is_installed:
             self._has_strayed = False
             own = self._home.index if self._home and self._is_strict else -1
-            self._sim.begin_watching(own, self._is_strict)
+            self._sim.begin_watching(own, self._is_strict, "host-race" not in allow)
 
     def call_recorded(self, call: Call, buffers: Buffers) -> None:
         if call.slot.is_simulated:
@@ -95,6 +95,8 @@ class Hazards(Listener):
 
     def on_race(self, race: Any) -> None:
         earlier, later = _use(race.earlier), _use(race.later)
+        if _is_torchs_handshake(earlier, later):
+            return
         allocated_on = race.allocated_on and _stream(*race.allocated_on)
         if earlier.call and earlier.is_in_flight and not allocated_on:
             rule: RaceRule = "changed-in-flight" if later.writes else "read-before-wait"
@@ -109,8 +111,8 @@ class Hazards(Listener):
             return
         site, through = _place(lines)
         if site is None or site.owner not in TELLS_CALLS_APART:
-            # torch's own threads pin under whichever context the process has.
-            if pins:
+            # torch pins under any context that the process has. Its loader would make a new one.
+            if pins and not any(private_torch.pins_for_a_loader(name) for *_, name in lines):
                 return
             site = callers.origin() or site
         self._has_strayed = True
@@ -154,6 +156,13 @@ class Hazards(Listener):
         return os.environ.get(self._sim.visibility_variable())
 
 
+def _is_torchs_handshake(earlier: Use, later: Use) -> bool:
+    """Pipelining connects its stages by receiving into one tensor twice, and never reads that."""
+    is_one_batch = earlier.call and later.call and earlier.call.batch == later.call.batch
+    is_torchs = later.through and later.through[0].owner == "torch"
+    return bool(is_one_batch and is_torchs and earlier.writes and later.writes)
+
+
 def _use(access: Any) -> Use:
     call, waited_on = access.label, access.waited_on
     name = access.action.rpartition("::")[2]
@@ -180,8 +189,9 @@ def _place(lines: Sequence[Line]) -> tuple[Frame | None, Sequence[Frame]]:
     """The user's line, and the frames inside it of the library that may be at fault."""
     frames = [Frame(*line) for line in lines]
     inner = list(itertools.takewhile(lambda frame: frame.owner != "user", frames))
-    through = [frame for frame in inner if frame.owner == "library"][:_MOST_FRAMES]
-    through = through or [f for f in inner if private_torch.manages_streams(f.file)][:1]
+    torchs = itertools.takewhile(lambda frame: frame.owner != "library", inner)
+    through = [frame for frame in torchs if private_torch.manages_streams(frame.file)][:1]
+    through += [frame for frame in inner if frame.owner == "library"][:_MOST_FRAMES]
     if len(inner) < len(frames):
         return frames[len(inner)], through
     site, *outer = through or [next((f for f in inner if f.owner == "torch"), None)]

@@ -40,6 +40,11 @@ def restores_a_storage(function: str) -> bool:
     return function == "default_restore_location"
 
 
+def pins_for_a_loader(function: str) -> bool:
+    """Whether it is the thread of a `DataLoader`'s, which takes on its maker's current device."""
+    return function == "_pin_memory_loop"
+
+
 def manages_streams(file: str) -> bool:
     """Whether it is a part of torch that has streams of its own, such as FSDP."""
     within = file.rpartition("/torch/")[2]

@@ -104,23 +104,20 @@ def _race(hazard: Hazard, name: _StreamNames) -> _Words:
 def _early_free(hazard: Hazard, name: _StreamNames) -> _Words:
     earlier, later, owner = hazard.earlier, hazard.later, hazard.allocated_on
     assert owner and earlier.stream and later.stream
-    steps = [
-        *_steps(earlier, earlier.data, name),
-        Activity(f"and freed it, so that {name(owner)} may reuse its memory", hazard.freed_at),
-        *_steps(later, f"a new {later.data}", name, "and "),
-    ]
+    used, reused = _steps(earlier, earlier.data, name), f"a new {later.data}"
     if earlier.stream == owner:
         return (
             "a new tensor's memory may still be in use by the stream that allocated it",
-            steps,
+            [*used, *_steps(later, reused, name, "and freed it, and ")],
             "Even torch.empty comes after that stream's earlier work: call "
             f"{name.wait(later.stream, earlier)} after the allocation, or allocate on the stream "
             "that fills the tensor.",
         )
+    freed = Activity(f"and freed it, so that {name(owner)} may reuse its memory", hazard.freed_at)
     user = "current_stream()" if earlier.stream.is_pooled else name.variable(earlier.stream)
     return (
         "a tensor was freed while another stream may still use it",
-        steps,
+        [*used, freed, *_steps(later, reused, name, "and ")],
         "The allocator knows only the stream that a tensor was allocated on: call "
         f"tensor.record_stream({user}), or {name.wait(owner, earlier)} before the free.",
     )
@@ -143,11 +140,9 @@ def _host_race(hazard: Hazard, name: _StreamNames) -> _Words:
 
 
 def _steps(use: Use, what: str, name: _StreamNames, lead: str = "") -> list[Activity]:
-    action = f"{use.action} of the backward pass" if use.in_backward_pass else use.action
-    where = name(use.stream)
-    if use.is_in_flight:
-        where = f"its process group's stream, after {where}"
-    doing = f"{lead}{'wrote' if use.writes else 'read'} {what} in {action}, on {where}"
+    where = f"{'launched from' if use.is_in_flight else 'on'} {name(use.stream)}"
+    doing = f"{lead}{'wrote' if use.writes else 'read'} {what} in {use.action}, {where}"
+    doing += ", in the backward pass" * use.in_backward_pass
     return [Activity(doing, use.site), *_through(use.through)]
 
 

@@ -80,7 +80,9 @@ void listen(py::object listener, std::vector<std::string> runners, std::string b
 void bind_races(py::module_& module) {
   bind_findings(module);
   module.def("listen", listen);
-  module.def("begin_watching", [](int own, bool is_strict) { begin_watching(own, is_strict); });
+  module.def("begin_watching", [](int own, bool is_strict, bool guards_pages) {
+    begin_watching(own, is_strict, guards_pages);
+  });
   module.def("end_watching", end_watching);
   // As if the host had waited for all, which a test that has broken off has not.
   module.def("forget_launches", [] { note_host_wait(all_launches()); });

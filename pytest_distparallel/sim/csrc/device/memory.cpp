@@ -3,7 +3,6 @@
 #include <ATen/EmptyTensor.h>
 #include <c10/core/CPUAllocator.h>
 #include <c10/core/CachingDeviceAllocator.h>
-#include <c10/core/impl/alloc_cpu.h>
 
 #include <array>
 #include <cstring>
@@ -11,6 +10,7 @@
 #include <mutex>
 #include <unordered_set>
 
+#include "../races/guard_pages.h"
 #include "../races/launches.h"
 #include "../races/pinned.h"
 #include "context.h"
@@ -29,7 +29,7 @@ constexpr std::array kByteCounts = {&DeviceStats::allocated_bytes, &DeviceStats:
 std::mutex memory_mutex;
 auto& statistics = *new std::array<DeviceStats, kMostDevices>;
 auto& fractions = *new std::vector<double>(kMostDevices, 1);
-auto& pinned_blocks = *new std::map<const char*, size_t, std::greater<>>;
+auto& pinned_blocks = *new std::map<const char*, PinnedBlock, std::greater<>>;
 struct Allocation;
 auto& allocations = *new std::unordered_set<const Allocation*>;
 
@@ -130,7 +130,7 @@ struct DeviceMemory final : c10::DeviceAllocator {
   }
   bool initialized() override { return true; }
   // Nothing is cached: races/history.cpp finds what a cache would hand out too early.
-  void emptyCache(c10::MempoolId_t) override {}
+  void emptyCache(c10::MempoolId_t) override { note_empty_cache(); }
   void recordStream(const c10::DataPtr& memory, c10::Stream stream) override {
     record_stream(memory, stream);
   }
@@ -164,9 +164,11 @@ struct PinnedMemory final : at::HostAllocator {
   void reset_accumulated_stats() override {}
   void reset_peak_stats() override {}
   c10::DataPtr allocate(size_t bytes) override {
-    if (bytes > 0 && !BareOperators::is_active()) note_allocation(current_device(), true);
-    void* address = c10::alloc_cpu(bytes);
-    if (address) pin(address, bytes);
+    if (bytes == 0) return {nullptr, c10::kCPU};
+    if (!BareOperators::is_active()) note_allocation(current_device(), true);
+    void* address = std::aligned_alloc(page_size(), in_whole_pages(bytes));
+    TORCH_CHECK(address, "this machine cannot pin ", c10::CachingAllocator::format_size(bytes));
+    pin(address, bytes, true);
     return {address, address, &release, c10::kCPU};
   }
   void copy_data(void* to, const void* from, size_t bytes) const override {
@@ -174,7 +176,7 @@ struct PinnedMemory final : at::HostAllocator {
   }
   static void release(void* address) {
     unpin(address);
-    c10::free_cpu(address);
+    std::free(address);
   }
 };
 
@@ -199,12 +201,12 @@ c10::DeviceIndex device_of(const void* address) {
   return current_device();
 }
 
-const void* pinned_block(const void* address) {
+std::optional<PinnedBlock> pinned_block(const void* address) {
   auto* byte = static_cast<const char*>(address);
   std::lock_guard lock(memory_mutex);
   auto block = pinned_blocks.lower_bound(byte);
-  bool is_within = block != pinned_blocks.end() && byte < block->first + block->second;
-  return is_within ? block->first : nullptr;
+  bool is_within = block != pinned_blocks.end() && byte < block->first + block->second.bytes;
+  return is_within ? std::optional(block->second) : std::nullopt;
 }
 
 History* history_of(const c10::Storage& storage) {
@@ -225,13 +227,14 @@ void host_lacks(size_t bytes, c10::DeviceIndex device) {
                   ", for which this machine has too little memory"));
 }
 
-void pin(const void* address, size_t bytes) {
+void pin(const void* address, size_t bytes, bool is_ours) {
+  auto* start = static_cast<const char*>(address);
   std::lock_guard lock(memory_mutex);
-  pinned_blocks[static_cast<const char*>(address)] = bytes;
+  pinned_blocks[start] = {start, bytes, is_ours};
 }
 
 void unpin(const void* address) {
-  forget_pinned(address);
+  if (auto block = pinned_block(address)) forget_pinned(*block);
   std::lock_guard lock(memory_mutex);
   pinned_blocks.erase(static_cast<const char*>(address));
 }

@@ -12,9 +12,14 @@ class History;
 c10::Allocator* device_allocator();
 at::HostAllocator* pinned_allocator();
 c10::DeviceIndex device_of(const void* address);
-// Where the pinned block that has this address begins, if any has.
-const void* pinned_block(const void* address);
-inline bool is_pinned(const void* address) { return pinned_block(address); }
+struct PinnedBlock {
+  const char* start;
+  size_t bytes;
+  // Unlike memory that the program has registered, it has its pages to itself.
+  bool is_ours;
+};
+std::optional<PinnedBlock> pinned_block(const void* address);
+inline bool is_pinned(const void* address) { return pinned_block(address).has_value(); }
 // Null for memory that somebody else owns, as after from_blob.
 History* history_of(const c10::Storage& storage);
 void record_stream(const c10::DataPtr& memory, c10::Stream stream);
@@ -23,7 +28,7 @@ double& memory_fraction(c10::DeviceIndex device);
 // Out of memory if the device would be too, and otherwise a refusal.
 [[noreturn]] void host_lacks(size_t bytes, c10::DeviceIndex device);
 // As cudaHostRegister and cudaHostUnregister do.
-void pin(const void* address, size_t bytes);
+void pin(const void* address, size_t bytes, bool is_ours = false);
 void unpin(const void* address);
 // How many bytes of its storage a tensor needs.
 size_t extent_of(const at::Tensor& tensor);

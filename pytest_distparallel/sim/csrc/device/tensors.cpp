@@ -123,7 +123,9 @@ at::Tensor& copy(at::Tensor& to, const at::Tensor& from, bool non_blocking) {
       from.device() == stream.device() || (from.has_storage() && is_pinned(from.storage().data()));
   bool is_pageable = to.is_cpu() && !is_pinned(to.storage().data());
   bool blocks = (to.is_cpu() || from.is_cpu()) && (!non_blocking || is_pageable);
-  if (!blocks && !catch_up(stream)) {
+  for (auto* side : {&std::as_const(to), &from}) open_for_copy(*side);
+  bool is_queued = !blocks && !catch_up(stream);
+  if (is_queued) {
     at::Tensor expanded = (is_within_reach ? source : source.clone()).expand(target.sizes());
     queue_kernel(stream, [target = target.alias(), expanded] {
       BareOperators bare;
@@ -140,6 +142,7 @@ at::Tensor& copy(at::Tensor& to, const at::Tensor& from, bool non_blocking) {
     note_host_wait(past_of(stream));
   } else if (to.is_cpu() && is_watching()) {
     note_download();
+    if (!is_queued && guards_pages()) guard_download(to);
   }
   return to;
 }

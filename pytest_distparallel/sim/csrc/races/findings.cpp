@@ -9,7 +9,8 @@
 namespace sim {
 namespace {
 
-std::atomic<bool> watching = false, strict = false, has_used_own = false, has_downloaded = false;
+std::atomic<bool> watching = false, strict = false, guarding = false, has_used_own = false,
+                  has_downloaded = false;
 std::atomic<c10::DeviceIndex> own_index = -1;
 auto& told = *new std::set<std::tuple<std::string, Lines, Lines>>;
 auto& stream_origins = *new std::unordered_map<c10::Stream, Lines>;
@@ -26,11 +27,12 @@ Listeners& listeners() {
   return only;
 }
 
-void begin_watching(c10::DeviceIndex own_device, bool is_strict) {
+void begin_watching(c10::DeviceIndex own_device, bool is_strict, bool guards_pages) {
   std::lock_guard lock(order_mutex());
   told.clear();
   own_index = own_device;
   strict = is_strict;
+  guarding = guards_pages;
   has_used_own = has_downloaded = false;
   watching = true;
 }
@@ -44,6 +46,8 @@ bool end_watching() {
 bool is_watching() { return watching && !is_in_bad_fork(); }
 
 bool is_strict() { return strict; }
+
+bool guards_pages() { return guarding; }
 
 void report(const Race& race) {
   const Launch &earlier = *race.earlier.launch, &later = *race.later.launch;

@@ -62,12 +62,13 @@ struct Listeners {
 
 Listeners& listeners();
 // Nothing is recorded or reported outside these two. `own_device` is -1 if any will do.
-void begin_watching(c10::DeviceIndex own_device, bool is_strict);
+void begin_watching(c10::DeviceIndex own_device, bool is_strict, bool guards_pages);
 // Returns whether the own device was allocated on.
 bool end_watching();
 bool is_watching();
 // Whether mistakes count that are harmless here and wrong on a cluster.
 bool is_strict();
+bool guards_pages();
 
 // Each only once for the same lines.
 void report(const Race& race);

@@ -124,9 +124,10 @@ void History::free(const Lines& lines) const {
   }
 }
 
-void drop_known_leftovers() {
-  for (auto& [_, open] : leftovers)
-    std::erase_if(open, [](auto& l) { return !is_open(l->access); });
+void drop_leftovers(const Past& ended) {
+  for (auto& [_, open] : leftovers) {
+    std::erase_if(open, [&](auto& left) { return ended.has(left->access.moment); });
+  }
   std::erase_if(leftovers, [](auto& entry) { return entry.second.empty(); });
 }
 

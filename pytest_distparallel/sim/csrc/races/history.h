@@ -51,6 +51,6 @@ class History {
   std::vector<std::shared_ptr<const Leftover>> inherited_;
 };
 
-void drop_known_leftovers();
+void drop_leftovers(const Past& ended);
 
 }  // namespace sim

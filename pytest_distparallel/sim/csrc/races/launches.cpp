@@ -2,6 +2,7 @@
 
 #include "../device/memory.h"
 #include "../device/streams.h"
+#include "guard_pages.h"
 #include "pinned.h"
 
 namespace sim {
@@ -130,13 +131,21 @@ void note_free(const History& history) {
   history.free(lines);
 }
 
+void note_empty_cache() {
+  if (!is_watching()) return;
+  std::lock_guard lock(order_mutex());
+  drop_leftovers(all_launches());
+}
+
 void note_host_wait(const Past& past) {
   std::unique_lock lock(order_mutex());
   if (known_to_host().has(past)) return;
   add_to_host(past);
-  drop_known_leftovers();
+  drop_leftovers(past);
   std::vector<Access> changed = end_known_copies();
+  std::vector<Race> reads = end_known_guards();
   lock.unlock();
+  for (const Race& read : reads) report(read);
   for (const Access& upload : changed) {
     Access write = upload;
     write.writes = true;

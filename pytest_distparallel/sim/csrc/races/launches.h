@@ -27,6 +27,8 @@ void note_wait(const std::vector<std::shared_ptr<Launch>>& calls, c10::Stream st
 void note_resize(const c10::Storage& storage);
 History new_history(c10::Stream owner);
 void note_free(const History& history);
+// cudaFree waits for the device, so what has been freed is safe to reuse.
+void note_empty_cache();
 // The host has waited, or has seen that it need not.
 void note_host_wait(const Past& past);
 

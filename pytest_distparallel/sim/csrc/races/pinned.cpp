@@ -7,7 +7,7 @@
 
 #include "../device/arguments.h"
 #include "../device/context.h"
-#include "../device/memory.h"
+#include "guard_pages.h"
 
 namespace sim {
 namespace {
@@ -22,14 +22,20 @@ struct Upload {
 struct Block {
   History history;
   std::vector<Upload> uploads;
+  std::optional<Access> last_download;
 };
 
 // Only those with a copy under way, by their addresses.
 auto& busy_blocks = *new std::map<const void*, Block>;
 std::optional<at::CallbackHandle> observer;
 
+const void* block_of(const void* address) {
+  auto block = pinned_block(address);
+  return block ? block->start : nullptr;
+}
+
 const void* block_of(const Region& region) {
-  return pinned_block(reinterpret_cast<const void*>(region.start));
+  return block_of(reinterpret_cast<const void*>(region.start));
 }
 
 Block* busy_block(const Region& region) {
@@ -66,7 +72,7 @@ bool is_in_busy_block(const at::Tensor& tensor) {
   auto& memory = tensor.storage().unsafeGetStorageImpl()->_mutable_data_ptr_no_checks();
   if (!memory.device().is_cpu()) return false;
   std::lock_guard lock(order_mutex());
-  return busy_blocks.contains(pinned_block(memory.get()));
+  return busy_blocks.contains(block_of(memory.get()));
 }
 
 // Any other operator makes a view, or calls those that do the work.
@@ -122,20 +128,37 @@ bool has_changed(const Upload& upload) {
 
 void note_host_use(std::string_view action, const Touches& touches) {
   if (!is_watching() || touches.empty()) return;
-  if (auto race = race_on_host(action, touches)) report(*race);
+  auto race = race_on_host(action, touches);
+  if (!race) return;
+  for (auto& touch : touches) unguard(touch.region);
+  report(*race);
 }
 
 std::optional<Race> race_in_reading(std::string_view action, const at::Tensor& tensor) {
   if (!is_watching() || !is_in_busy_block(tensor)) return std::nullopt;
   Touches touches;
   add_touch(touches, tensor, false);
+  // Saving a view writes its whole storage, perhaps by a system call.
+  if (action != "numpy")
+    unguard(Region::of_bytes(tensor.storage().data(), tensor.storage().nbytes()));
   return race_on_host(action, touches);
 }
 
-void forget_pinned(const void* block) {
+void open_for_copy(const at::Tensor& on_host) {
+  if (on_host.numel() > 0 && is_in_busy_block(on_host)) unguard(Region::of(on_host));
+}
+
+void guard_download(const at::Tensor& target) {
+  std::lock_guard lock(order_mutex());
+  Block* block = busy_block(Region::of(target));
+  if (block && block->last_download) guard(*std::exchange(block->last_download, std::nullopt));
+}
+
+void forget_pinned(const PinnedBlock& block) {
+  unguard(Region::of_bytes(block.start, block.bytes));
   if (is_in_bad_fork()) return;
   std::lock_guard lock(order_mutex());
-  busy_blocks.erase(block);
+  busy_blocks.erase(block.start);
   observe_while_busy();
 }
 
@@ -149,7 +172,10 @@ History* pinned_history(const Region& region) {
 
 void note_pinned_copy(const History& history, const Access& access, const c10::Storage& storage) {
   Block& block = *busy_block(access.region);
-  if (access.writes) return stop_comparing(block, access.region);
+  if (access.writes) {
+    block.last_download = access;
+    return stop_comparing(block, access.region);
+  }
   // Unless an earlier copy may still be filling it.
   if (!history.race_with(access, {})) {
     block.uploads.push_back({access, storage.getWeakStorageImpl(), access.region.checksum()});

@@ -1,6 +1,7 @@
 // The host's use of pinned memory while a copy to or from it may be under way.
 #pragma once
 
+#include "../device/memory.h"
 #include "history.h"
 #include "touches.h"
 
@@ -10,7 +11,10 @@ namespace sim {
 void note_host_use(std::string_view action, const Touches& touches);
 // The race that reading the tensor now would be.
 std::optional<Race> race_in_reading(std::string_view action, const at::Tensor& tensor);
-void forget_pinned(const void* block);
+// Before the simulated copy runs, and after one to the host if its data is in place.
+void open_for_copy(const at::Tensor& on_host);
+void guard_download(const at::Tensor& target);
+void forget_pinned(const PinnedBlock& block);
 
 // These need `order_mutex`. Null unless the memory is pinned.
 History* pinned_history(const Region& region);
