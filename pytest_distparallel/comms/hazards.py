@@ -95,7 +95,7 @@ class Hazards(Listener):
 
     def on_race(self, race: Any) -> None:
         earlier, later = _use(race.earlier), _use(race.later)
-        if _is_torchs_handshake(earlier, later):
+        if _is_torchs_handshake(earlier, later) or _may_be_of_another_view(race):
             return
         allocated_on = race.allocated_on and _stream(*race.allocated_on)
         if earlier.call and earlier.is_in_flight and not allocated_on:
@@ -163,6 +163,16 @@ def _is_torchs_handshake(earlier: Use, later: Use) -> bool:
     return bool(is_one_batch and is_torchs and earlier.writes and later.writes)
 
 
+def _may_be_of_another_view(race: Any) -> bool:
+    """`deepcopy` copies a view's whole storage, of which the view shows only a part."""
+    return any(
+        not one.writes
+        and one.nbytes > other.nbytes
+        and any(function == "__deepcopy__" for *_, function in one.lines)
+        for one, other in itertools.permutations((race.earlier, race.later))
+    )
+
+
 def _use(access: Any) -> Use:
     call, waited_on = access.label, access.waited_on
     name = access.action.rpartition("::")[2]
@@ -194,5 +204,5 @@ def _place(lines: Sequence[Line]) -> tuple[Frame | None, Sequence[Frame]]:
     through += [frame for frame in inner if frame.owner == "library"][:_MOST_FRAMES]
     if len(inner) < len(frames):
         return frames[len(inner)], through
-    site, *outer = through or [next((f for f in inner if f.owner == "torch"), None)]
-    return site, [frame for frame in outer if frame]
+    through = through or [frame for frame in inner if frame.owner == "torch"][:1]
+    return (through[-1], through[:-1]) if through else (None, ())

@@ -137,7 +137,9 @@ def rules_in(case):
 def test_each_finding_ends_with_a_name_and_each_name_is_used(at_all):
     named = {test: rules_in(at_all.cases[f"{test}[faulty]"]) for test in EVERY_RULE}
     assert all(named.values())
-    assert set().union(*named.values()) == set(RULES) - {"unmatched-call", "framework-mismatch"}
+    elsewhere = {"unmatched-call", "framework-mismatch", "other-device"}
+    elsewhere |= {"stream-race", "early-free", "host-race"}
+    assert set().union(*named.values()) == set(RULES) - elsewhere
 
 
 def test_allow_turns_off_that_rule_alone(project):

@@ -69,11 +69,9 @@ struct Kernel {
     return op.hasTag(at::Tag::dynamic_output_shape) || op.hasTag(at::Tag::data_dependent_output);
   }
 
-  bool may_queue() const { return !is_foreign() && !synchronizes(); }
-
   // The results for blank inputs, unless they do not show the shapes of the real ones.
   std::optional<Stack> rehearse() const {
-    if (!may_queue()) return std::nullopt;
+    if (is_foreign() || synchronizes()) return std::nullopt;
     BareOperators bare;
     Kernel blank = with_tensors([this](const at::Tensor& tensor) {
       if (tensor.unsafeGetTensorImpl()->is_wrapped_number()) return tensor;
@@ -192,23 +190,20 @@ bool waits_for_indices(const c10::FunctionSchema& schema, const Stack& given) {
 }
 
 // A GPU reads the CPU's tensors at the launch, and fills the results after any wait.
-void note_launch(c10::Stream stream, const Kernel& kernel, const Stack& given,
-                 c10::ArrayRef<c10::IValue> results) {
-  const c10::FunctionSchema& schema = kernel.op.schema();
+void note_launch(c10::Stream stream, const c10::FunctionSchema& schema, const Stack& given,
+                 c10::ArrayRef<c10::IValue> results, bool synchronizes) {
   if (!is_watching()) return;
-  if (waits_for_indices(schema, given)) note_host_wait(past_of(stream));
-  Touches on_device, on_cpu;
-  for (Touch& touch : touches_of(schema, given)) {
-    (touch.storage.device_type() == c10::kCPU ? on_cpu : on_device).push_back(std::move(touch));
-  }
-  note_host_use(schema.name(), on_cpu);
-  if (kernel.synchronizes()) {
+  Touches on_device = touches_of(schema, given);
+  auto on_cpu = std::ranges::partition(on_device, [](auto& touch) { return !touch.is_on_cpu(); });
+  note_host_use(schema.name(), Touches(on_cpu.begin(), on_cpu.end()));
+  on_device.erase(on_cpu.begin(), on_cpu.end());
+  if (synchronizes) {
     note_kernel(stream, schema.name(), std::exchange(on_device, {}));
     note_host_wait(past_of(stream));
   }
   for (size_t i = 0; i < results.size(); ++i) {
     if (is_written(schema.returns()[i])) continue;
-    for (auto& tensor : tensors_in(results[i])) add_touch(on_device, tensor, true);
+    add_touches(on_device, results[i], true);
   }
   note_kernel(stream, schema.name(), on_device);
 }
@@ -253,8 +248,9 @@ void run_with(BoxedKernel* function, const c10::OperatorHandle& op, Stack* stack
   Kernel kernel = prepare(function, op, given, device);
 
   std::optional<Stack> results;
-  bool may_queue = kernel.may_queue() && !waits_for_indices(schema, given);
-  if (may_queue && !catch_up(stream)) results = kernel.rehearse();
+  if (waits_for_indices(schema, given)) synchronize(stream);
+  bool synchronizes = kernel.synchronizes();
+  if (!synchronizes && !kernel.is_foreign() && !catch_up(stream)) results = kernel.rehearse();
   if (results) {
     queue(stream, kernel, given, *results);
   } else {
@@ -272,7 +268,7 @@ void run_with(BoxedKernel* function, const c10::OperatorHandle& op, Stack* stack
     stack->push_back(is_written(result) ? aliased(schema, result, given)
                                         : map_tensors((*results)[i], to_device));
   }
-  note_launch(stream, kernel, given, torch::jit::last(*stack, results->size()));
+  note_launch(stream, schema, given, torch::jit::last(*stack, results->size()), synchronizes);
 }
 
 }  // namespace sim

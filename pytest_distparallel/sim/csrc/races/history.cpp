@@ -1,18 +1,22 @@
 #include "history.h"
 
 #include <algorithm>
-#include <set>
 #include <unordered_map>
 
 namespace sim {
 namespace {
 
 // For each stream that tensors were allocated on, the last of each chain.
-auto& leftovers =
-    *new std::unordered_map<c10::Stream, std::vector<std::shared_ptr<const Leftover>>>;
+auto& leftovers = *new std::unordered_map<c10::Stream, Leftovers>;
 
 bool is_open(const Access& access, const Past& past = {}) {
   return !past.has(access.moment) && !known_to_host().has(access.moment);
+}
+
+// Whatever comes after an access also comes after the earlier ones of its chain, so it can stand
+// for those that are the same in this.
+std::tuple<const Region&, bool, bool> identity_of(const Access& access) {
+  return {access.region, access.writes, access.picks};
 }
 
 bool conflict(const Access& one, const Access& other) {
@@ -45,21 +49,22 @@ std::optional<Race> History::race_with(const Access& access, const Past& past) c
   return std::nullopt;
 }
 
-void History::add(const Access& access) {
+void History::add(Access access) {
   auto chain = std::ranges::find(chains_, access.moment.chain, &Chain::index);
   if (chain == chains_.end()) chain = &chains_.emplace_back(Chain{access.moment.chain, {}});
+  if (!chain->accesses.empty() && identity_of(chain->accesses.back()) == identity_of(access)) {
+    chain->accesses.pop_back();
+  }
   if (chain->accesses.size() >= chain->tidy_at) chain->tidy();
-  chain->accesses.push_back(access);
+  chain->accesses.push_back(std::move(access));
 }
 
-// Whatever comes after an access also comes after the earlier ones of its chain.
 void History::Chain::tidy() {
-  std::set<std::tuple<Region, bool, bool>> seen;
-  std::vector<Access> kept;
-  for (auto each = accesses.rbegin(); each != accesses.rend() && is_open(*each); ++each) {
-    if (seen.emplace(each->region, each->writes, each->picks).second) kept.push_back(*each);
-  }
-  accesses.assign(kept.rbegin(), kept.rend());
+  std::erase_if(accesses, [](auto& each) { return !is_open(each); });
+  std::ranges::reverse(accesses);
+  std::ranges::stable_sort(accesses, {}, identity_of);
+  accesses.erase(std::ranges::unique(accesses, {}, identity_of).begin(), accesses.end());
+  std::ranges::sort(accesses, {}, [](auto& each) { return each.moment.tick; });
   tidy_at = 2 * accesses.size() + 8;
 }
 
@@ -126,7 +131,8 @@ void History::free(const Lines& lines) const {
 
 void drop_leftovers(const Past& ended) {
   for (auto& [_, open] : leftovers) {
-    std::erase_if(open, [&](auto& left) { return ended.has(left->access.moment); });
+    auto has_ended = [&](auto& left) { return ended.has(left->access.moment); };
+    open.erase(std::remove_if(open.begin(), open.end(), has_ended), open.end());
   }
   std::erase_if(leftovers, [](auto& entry) { return entry.second.empty(); });
 }

@@ -12,6 +12,8 @@ struct Leftover {
   Lines freed_at;
 };
 
+using Leftovers = c10::SmallVector<std::shared_ptr<const Leftover>, 2>;
+
 class History {
  public:
   // For pinned memory, which torch does not reuse while a copy needs it.
@@ -22,7 +24,7 @@ class History {
 
   // `past` is what the access comes after, besides all that the host knows.
   std::optional<Race> race_with(const Access& access, const Past& past) const;
-  void add(const Access& access);
+  void add(Access access);
   // Returns whether any access is left.
   bool drop_known();
   std::vector<Access> calls_in_flight(const Past& past) const;
@@ -48,7 +50,7 @@ class History {
   c10::SmallVector<Chain, 1> chains_;
   std::optional<c10::Stream> owner_;
   std::vector<c10::Stream> recorded_;
-  std::vector<std::shared_ptr<const Leftover>> inherited_;
+  Leftovers inherited_;
 };
 
 void drop_leftovers(const Past& ended);

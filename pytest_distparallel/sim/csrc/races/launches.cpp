@@ -21,17 +21,19 @@ void cut_out(const Touch& part, Touches& touches) {
     whole.region = {part.region.end(), whole.region.end() - part.region.end()};
     touches.insert(touches.begin() + ++i, whole);
   }
-  std::erase_if(touches, [](auto& touch) { return touch.region.run == 0; });
+  auto is_empty = [](auto& touch) { return touch.region.run == 0; };
+  touches.erase(std::remove_if(touches.begin(), touches.end(), is_empty), touches.end());
 }
 
-void record(const Use& use, const Past& before, Moment moment, std::vector<Race>& races) {
-  std::vector<std::tuple<History*, Access, const Touch*>> accesses;
+void record(const std::shared_ptr<Launch>& launch, const Touches& touches, const Past& before,
+            Moment moment, std::vector<Race>& races) {
+  c10::SmallVector<std::tuple<History*, Access, const Touch*>, 4> accesses;
   std::optional<Race> race;
-  for (const Touch& touch : use.touches) {
-    bool is_on_host = touch.storage.device_type() == c10::kCPU;
+  for (const Touch& touch : touches) {
+    bool is_on_host = touch.is_on_cpu();
     History* history = is_on_host ? pinned_history(touch.region) : history_of(touch.storage);
     if (!history) continue;
-    Access access{touch.region, touch.writes, touch.picks, touch.dtype, use.launch, moment};
+    Access access{touch.region, touch.writes, touch.picks, touch.dtype, launch, moment};
     // Memory that may have been reused is the lesser news.
     if (!race || race->allocated_on) {
       if (auto found = history->race_with(access, before)) race = found;
@@ -40,7 +42,7 @@ void record(const Use& use, const Past& before, Moment moment, std::vector<Race>
   }
   for (auto& [history, access, on_host] : accesses) {
     if (on_host) note_pinned_copy(*history, access, on_host->storage);
-    history->add(access);
+    history->add(std::move(access));
   }
   if (race) races.push_back(*race);
 }
@@ -55,7 +57,7 @@ void note_kernel(c10::Stream stream, std::string_view action, const Touches& tou
     std::lock_guard lock(order_mutex());
     Timeline& timeline = timeline_of(stream);
     Past before = timeline.past;
-    record({launch, touches}, before, advance(timeline, stream.device_index()), races);
+    record(launch, touches, before, advance(timeline, stream.device_index()), races);
   }
   for (auto& race : races) report(race);
 }
@@ -88,7 +90,7 @@ Past note_calls(Timeline& communicator, c10::Stream stream, const std::vector<Us
     if (!call.launch) continue;
     call.launch->stream = stream;
     call.launch->past = after;
-    record(call, before, moment, races);
+    record(call.launch, call.touches, before, moment, races);
   }
   return after;
 }

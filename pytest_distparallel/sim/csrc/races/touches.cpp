@@ -1,6 +1,6 @@
 #include "touches.h"
 
-#include <set>
+#include <unordered_set>
 
 #include "../device/arguments.h"
 #include "../device/memory.h"
@@ -8,35 +8,36 @@
 namespace sim {
 namespace {
 
+using namespace std::string_view_literals;
 using Arguments = c10::ArrayRef<c10::IValue>;
 
 // They use the elements of their first argument that an index or a mask names.
 bool picks_elements(const c10::FunctionSchema& schema) {
-  static const std::set<std::string_view> names = {"aten::index",
-                                                   "aten::index_select",
-                                                   "aten::gather",
-                                                   "aten::take",
-                                                   "aten::masked_select",
-                                                   "aten::_embedding_bag",
-                                                   "aten::index_copy_",
-                                                   "aten::index_add_",
-                                                   "aten::index_fill_",
-                                                   "aten::index_reduce_",
-                                                   "aten::_index_put_impl_",
-                                                   "aten::scatter_",
-                                                   "aten::scatter_add_",
-                                                   "aten::scatter_reduce_",
-                                                   "aten::put_",
-                                                   "aten::masked_fill_",
-                                                   "aten::masked_scatter_",
-                                                   "aten::embedding_renorm_",
-                                                   "aten::_embedding_bag_forward_only"};
+  static const std::unordered_set<std::string_view> names = {"aten::index",
+                                                             "aten::index_select",
+                                                             "aten::gather",
+                                                             "aten::take",
+                                                             "aten::masked_select",
+                                                             "aten::_embedding_bag",
+                                                             "aten::index_copy_",
+                                                             "aten::index_add_",
+                                                             "aten::index_fill_",
+                                                             "aten::index_reduce_",
+                                                             "aten::_index_put_impl_",
+                                                             "aten::scatter_",
+                                                             "aten::scatter_add_",
+                                                             "aten::scatter_reduce_",
+                                                             "aten::put_",
+                                                             "aten::masked_fill_",
+                                                             "aten::masked_scatter_",
+                                                             "aten::embedding_renorm_",
+                                                             "aten::_embedding_bag_forward_only"};
   return names.contains(schema.name());
 }
 
 bool needs_only_shape(const c10::FunctionSchema& schema, const c10::Argument& argument) {
   std::string_view name = schema.name();
-  return argument.name() == "self" && name.ends_with("_backward") &&
+  return name.ends_with("_backward") && argument.name() == "self" &&
          (name.find("pool") != name.npos || name.find("_pad") != name.npos);
 }
 
@@ -46,10 +47,10 @@ bool writes(const c10::FunctionSchema& schema, const c10::Argument& argument, Ar
     auto index = schema.argumentIndexWithName(name);
     return index ? given[*index] : c10::IValue();
   };
-  if (schema.name() == "aten::native_batch_norm" && argument.name().starts_with("running_")) {
+  if (schema.name() == "aten::native_batch_norm"sv && argument.name().starts_with("running_")) {
     return named("training").toBool();
   }
-  if (argument.name() == "grads" && schema.name().starts_with("aten::_fused_")) {
+  if (argument.name() == "grads"sv && schema.name().starts_with("aten::_fused_")) {
     return !tensors_in(named("grad_scale")).empty();
   }
   return is_written(argument);
@@ -69,15 +70,24 @@ void add_touch(Touches& touches, const at::Tensor& tensor, bool writes, bool pic
   touches.push_back({tensor.storage(), Region::of(tensor), writes, tensor.scalar_type(), picks});
 }
 
+void add_touches(Touches& touches, const c10::IValue& value, bool writes, bool picks) {
+  for (auto& element : value.isList() ? value.toListRef() : c10::ArrayRef(value)) {
+    if (element.isTensor()) add_touch(touches, element.toTensor(), writes, picks);
+  }
+}
+
 Touches touches_of(const c10::FunctionSchema& schema, Arguments arguments) {
   Touches touches;
   for (size_t i = 0; i < arguments.size(); ++i) {
     const c10::Argument& argument = schema.arguments()[i];
-    std::vector<at::Tensor> tensors = tensors_in(arguments[i]);
-    if (tensors.empty() || needs_only_shape(schema, argument)) continue;
-    bool is_changed = writes(schema, argument, arguments), picks = i == 0 && picks_elements(schema);
-    if (i == 0 && schema.name() == "aten::narrow_copy") tensors[0] = narrowed(arguments);
-    for (auto& tensor : tensors) add_touch(touches, tensor, is_changed, picks);
+    const c10::IValue& value = arguments[i];
+    if (!(value.isTensor() || value.isList()) || needs_only_shape(schema, argument)) continue;
+    if (i == 0 && schema.name() == "aten::narrow_copy"sv) {
+      add_touch(touches, narrowed(arguments), false);
+    } else {
+      add_touches(touches, value, writes(schema, argument, arguments),
+                  i == 0 && picks_elements(schema));
+    }
   }
   return touches;
 }
