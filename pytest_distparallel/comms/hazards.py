@@ -53,7 +53,8 @@ class Home:
         if spec.device_index is None:
             return None
         first = spec.rank - spec.local_rank
-        ranks = range(first, first + int(spec.variables["LOCAL_WORLD_SIZE"]))
+        # Another harness's workers get no such variable, and are on one machine.
+        ranks = range(first, first + int(spec.variables.get("LOCAL_WORLD_SIZE", spec.size)))
         return cls(spec.device_type, spec.device_index, ranks)
 
 

@@ -271,7 +271,8 @@ def test_the_docs_show_real_output(at_all):
 
     page = (Path(__file__).parents[2] / "docs/failures.md").read_text()
     section = page.partition("\n## Checks\n")[2].partition("\n## ")[0]
-    assert set(RULES) <= set(re.findall(r"^\| `([a-z-]+)` \|", section, re.M))
+    listed = "".join(re.findall(r"^\| (`.*?`) \|", section, re.M))
+    assert set(RULES) <= set(re.findall(r"`([a-z-]+)`", listed))
     shown = re.findall(r"^```text\n(.*?)^```", section, re.M | re.S)
     assert len(shown) >= 3
     for text in shown:
