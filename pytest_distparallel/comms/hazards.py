@@ -122,7 +122,6 @@ class Hazards(Listener):
         self._tell(
             OtherDevice(
                 f"{home.device_type}:{index}",
-                f"{home.device_type}:{home.index}",
                 home.owners[index] if index < len(home.owners) else None,
                 pins,
                 site,

@@ -62,7 +62,6 @@ class OtherDevice(Message):
     """A rank has allocated or pinned memory on a device that it was not given."""
 
     device: str
-    own: str
     # The rank that was given it, if any was.
     owner: int | None
     pins: bool

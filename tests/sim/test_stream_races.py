@@ -1,4 +1,4 @@
-"""Races of streams, of the allocator and of the host fail with their lines, and nothing else does."""
+"""Races of streams, the allocator and the host fail with their lines, and nothing else does."""
 
 import re
 import signal
