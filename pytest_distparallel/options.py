@@ -28,6 +28,15 @@ def _parse_world_size(text: str) -> int | None:
     return int(text)
 
 
+def _parse_nodes(text: str) -> int | None:
+    try:
+        return _parse_world_size(text)
+    except ValueError:
+        raise ValueError(
+            f"not a number of nodes; give one from 1 to {MAX_WORLD_SIZE}, or auto"
+        ) from None
+
+
 def _parse_name(text: str) -> str | None:
     if not text:
         raise ValueError("the name is empty; give one, or auto")
@@ -220,6 +229,13 @@ class Options:
         "the default number of ranks, and a cap: tests that need more are skipped "
         "(default auto: every accelerator; on CPU 4, and a test may ask for more)",
     )
+    nodes: int | None = _value(
+        "nodes",
+        "N",
+        _parse_nodes,
+        "lay the ranks out as N nodes, each with its own local ranks and devices "
+        "(default auto: one for each machine)",
+    )
     device: str | None = _value(
         "device",
         "TYPE",
@@ -325,6 +341,12 @@ class Options:
             raise pytest.UsageError(
                 "--dist-trace needs the ranks' calls, which --dist-checks=off leaves unseen"
             )
+        size, nodes = given.get("world_size"), given.get("nodes")
+        if size and nodes and size % nodes:
+            raise pytest.UsageError(
+                f"--dist-nodes={nodes} does not divide --dist-world-size={size}: nodes have "
+                f"equal numbers of ranks, so give a world size that is a multiple of {nodes}"
+            )
         if "seed" in given:
             given.setdefault("vary", 1)
         # A simulated device that this process has inherited must not pass for hardware.
@@ -341,7 +363,7 @@ def add_options(parser: pytest.Parser) -> None:
 
 MARKER_SIGNATURE = (
     "world(*sizes, min_size=1, init_process_group=True, isolate=False, timeout=None, checks=None, "
-    "may_die=(), allow=(), memory=None)"
+    "may_die=(), allow=(), memory=None, nodes=None)"
 )
 
 
@@ -362,6 +384,7 @@ class Demand:
     may_die: Collection[int] = ()
     allow: Collection[str] = ()
     memory: int | None = None
+    nodes: int | None = None
 
     @classmethod
     def from_marker(cls, marker: pytest.Mark) -> Demand:
@@ -402,8 +425,23 @@ class Demand:
             raise MarkerError(
                 f"the world marker got may_die={ranks!r}: give a list of ranks, as in may_die=[1]"
             )
+        _check_nodes_in_marker(demand.nodes, demand.sizes)
         allow, memory = _rules_in_marker(demand.allow), _size_in_marker(demand.memory)
         return replace(demand, allow=allow, memory=memory)
+
+
+def _check_nodes_in_marker(nodes: object, sizes: Sequence[int]) -> None:
+    if nodes is None:
+        return
+    if type(nodes) is not int or not 1 <= nodes <= MAX_WORLD_SIZE:
+        raise MarkerError(
+            f"the world marker got nodes={nodes!r}: give a number from 1 to {MAX_WORLD_SIZE}"
+        )
+    if uneven := [size for size in sizes if size % nodes]:
+        raise MarkerError(
+            f"the world marker asks for size {uneven[0]} and for nodes={nodes}: "
+            f"give sizes that are multiples of {nodes}"
+        )
 
 
 def _size_in_marker(given: object) -> int | None:

@@ -7,6 +7,8 @@ from dataclasses import asdict, dataclass
 from enum import Enum
 from typing import TYPE_CHECKING, NoReturn
 
+from pytest_distparallel.wording import count
+
 if TYPE_CHECKING:
     import pytest
 
@@ -60,6 +62,16 @@ class Environment:
     shared_devices: int | None = None
     # Which tests have ranks that are all forks of the pytest process, and why.
     one_hash_order: str | None = None
+    # How many nodes --dist-nodes has laid one machine out as.
+    nodes: int | None = None
+
+    @property
+    def layout(self) -> str:
+        """The words that follow the world's size."""
+        machines = f" on {self.machines} machines" * (self.machines > 1)
+        nodes = f" laid out as {self.nodes} nodes" * bool(self.nodes)
+        shared = self.shared_devices
+        return machines + nodes + (f" sharing {count(shared, 'device')}" if shared else "")
 
 
 @dataclass(frozen=True)

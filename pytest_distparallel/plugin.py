@@ -140,6 +140,16 @@ def dist_tmp_path(request: pytest.FixtureRequest) -> Path:
     return folder
 
 
+@pytest.fixture
+def dist_node_tmp_path(request: pytest.FixtureRequest) -> Path:
+    """A fresh folder for this test, which only the ranks of this node share."""
+    if (this_rank := _rank_of(request.config)) is None:
+        return request.getfixturevalue("tmp_path_factory").mktemp("node")
+    folder: Path = this_rank.folders.of_the_node
+    folder.mkdir(parents=True, exist_ok=True)
+    return folder
+
+
 @pytest.fixture(scope="session")
 def dist_tmp_path_factory(request: pytest.FixtureRequest) -> SharedFolders | pytest.TempPathFactory:
     """Its `mktemp(name)` gives a fresh folder, the same on all ranks."""

@@ -38,6 +38,7 @@ class World:
     rank: int
     size: int
     local_rank: int
+    node: int = field(default=0, kw_only=True)
     device: torch.device
     backend: str
     capabilities: frozenset[str] = field(default=frozenset(), repr=False)

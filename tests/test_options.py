@@ -14,6 +14,7 @@ from pytest_distparallel.world import World
     [
         *((f"--dist-world-size={n}", "from 1 to 256") for n in (0, -1, "four", 10000, "", 2.5)),
         *((f"--dist-timeout={n}", "seconds above 0") for n in (0, "soon", "nan", "inf")),
+        *((f"--dist-nodes={n}", "not a number of nodes") for n in (0, -1, "two", 257, "", 1.5)),
         ("--dist-stall=-1", "or off"),
         ("--dist-checks=most", "default, all or off"),
         *((f"--dist-vary={n}", "from 1 to 1000, or off") for n in (0, -1, "many", 1001)),
@@ -74,6 +75,8 @@ def test_native_toml_numbers(pytester):
     [
         (["--dist-world-size=0"], "--dist-world-size=0: not a world size"),
         (["-o", "dist_world_size=four"], "ini key dist_world_size=four: not a world size"),
+        (["--dist-world-size=3", "--dist-nodes=2"], "--dist-nodes=2 does not divide"),
+        (["--dist-world-size=2", "-o", "dist_nodes=4"], "a multiple of 4"),
         (["-o", "dist_all=maybe"], "ini key dist_all: invalid truth value"),
         (["--dist-device=abacus"], "has no such device here; use cpu"),
         (["--dist-backend=pigeon"], "has no pigeon backend here; use gloo"),

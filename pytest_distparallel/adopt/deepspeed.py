@@ -228,7 +228,7 @@ def _set_up_rank(instance: Any, world: World) -> None:
     import torch.distributed as dist
 
     backend, init_distributed, set_dist_env = _set_up_of(instance)
-    variables = rank_variables.for_rank(world.rank, world.size, world.rank, world.size, 0)
+    variables = rank_variables.for_rank(world.rank, world.size, world.rank, world.size, 0, 1)
     variables |= master_port.own_variables()
     os.environ.update(variables, LOCAL_SIZE=str(world.size))
     if init_distributed:

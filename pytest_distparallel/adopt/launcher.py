@@ -116,8 +116,11 @@ class Launcher:
         seed = variation.random_seed(earlier, 0) if earlier or not launch.seeds_by_rank else 0
         job = pickle.dumps(Job(work, self._changes(launch), launch.directory, sys.path, seed))
         limits = (launch.timeout, self._options.timeout, self.timeouts.limits.get(item))
-        demand = Demand((launch.size,), init_process_group=False, timeout=min(filter(None, limits)))
-        plan = plan_for(demand, self._selection, self._options)
+        timeout = min(filter(None, limits))
+        demand = Demand((launch.size,), init_process_group=False, timeout=timeout)
+        # Their harness starts them on one machine, and may rightly take the rank for the device.
+        options = replace(self._options, nodes=None)
+        plan = plan_for(demand, self._selection, options)
         plan = replace(
             plan,
             kind=replace(

@@ -11,6 +11,7 @@ import pytest
 from pytest_distparallel import devices
 from pytest_distparallel.compat.patches import Patch, Where
 from pytest_distparallel.controller import detection
+from pytest_distparallel.controller.nodes import default_size
 from pytest_distparallel.launch import rank_variables
 from pytest_distparallel.options import Options
 from pytest_distparallel.protocol.channel import LOOPBACK
@@ -26,14 +27,15 @@ _FAKE_WORLD = Patch(
 def pose_as_first_rank(config: pytest.Config, options: Options) -> None:
     """Until the tests start, look like rank 0 of a world whose collectives do nothing."""
     detection.import_requirements(config, options)
-    size = options.world_size
+    size, nodes = options.world_size, options.nodes or 1
     if size is None:
         try:
-            size = detection.select_device(config, options, None).world_size
+            selection = detection.select_device(config, options, None)
+            size = default_size(selection, nodes) if options.nodes else selection.world_size
         except pytest.UsageError:
             # A conftest.py may yet describe the device. If not, the error comes again later.
-            size = devices.CPU_WORLD_SIZE
-    variables = rank_variables.for_rank(0, size, 0, size, 0)
+            size = nodes * max(devices.CPU_WORLD_SIZE // nodes, 1)
+    variables = rank_variables.for_rank(0, size, 0, size // nodes, 0, nodes)
     for name, value in (variables | master_port.variables(LOOPBACK, 0)).items():
         config.add_cleanup(_FAKE_WORLD.set_item(os.environ, name, value))
     make_default_groups_fake(config, size)

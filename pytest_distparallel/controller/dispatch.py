@@ -12,7 +12,7 @@ from pathlib import Path
 import pytest
 
 from pytest_distparallel.compat import private_pytest
-from pytest_distparallel.controller import vary
+from pytest_distparallel.controller import nodes, vary
 from pytest_distparallel.controller.lookahead import Lookahead
 from pytest_distparallel.controller.other_plugins import LateMarks, OtherPlugins, skipped
 from pytest_distparallel.controller.plan import Plan
@@ -34,7 +34,7 @@ from pytest_distparallel.outcomes import RunFacts
 from pytest_distparallel.protocol.keys import key_of
 from pytest_distparallel.protocol.messages import ExitRequested, Expectation, RunTest
 from pytest_distparallel.rank.jobs import leave_job
-from pytest_distparallel.verdict import may_die
+from pytest_distparallel.verdict import blame, may_die
 from pytest_distparallel.verdict.explain.narrator import Narrator
 from pytest_distparallel.verdict.fate import FAILED
 from pytest_distparallel.verdict.judging import Cause, Verdict, judge
@@ -74,6 +74,8 @@ class Dispatcher:
             work = self._plan(item, nextitem, plan, late)
             ran = self.scheduler.run(work)
             verdict = judge_run(ran, self.scheduler.narrator)
+            if verdict.outcome == "failed" and plan.kind.nodes > 1 and not work.refusal:
+                verdict = verdict.with_remark(self._describe_nodes(work, ran))
             return self._retire(item, ran, verdict)
 
         self._report(item, nextitem, self._repeat(item, attempt))
@@ -122,6 +124,14 @@ class Dispatcher:
         traces = None if plan.kind.checks == "off" else self._traces
         trace = traces.path_for(key_of(item), bool(job)) if traces else None
         return Work(item.nodeid, plan, order, scopes, late, must_call, trace)
+
+    def _describe_nodes(self, work: Work, ran: Ran) -> str:
+        failed: set[int] = set()
+        if not isinstance(ran, NeverRan):
+            found = blame.assign(ran.records, work.late, ran.ending)
+            failed = {*found.deaths, *(r for r, f in found.unexpected if not found.may_follow(f))}
+        kind = work.plan.kind
+        return nodes.describe(kind.size, kind.nodes, failed, self.scheduler.new_ranks.holds_devices)
 
     def _retire(self, item: pytest.Item, ran: Ran, verdict: Verdict) -> Attempt:
         """Keep or end the ranks, and end the session too if they ask for that or are lost."""

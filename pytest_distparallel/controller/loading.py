@@ -34,6 +34,11 @@ def load_device(config: pytest.Config, options: Options, is_rank: bool) -> None:
         if device and not is_rank:
             for name, value in sizing_variables(device, options.world_size, options.memory).items():
                 config.add_cleanup(_SIZING.set_item(os.environ, name, value))
+            if device.simulated and device.visibility_variable:
+                import torch
+
+                module = torch.get_device_module(device.tensor_type)
+                config.stash[COLLECTION_WATCH].watch_counting(module, device.visibility_variable)
 
 
 def loaded_device(config: pytest.Config) -> Device | None:

@@ -13,6 +13,7 @@ import pytest
 
 from pytest_distparallel import devices
 from pytest_distparallel.compat import private_pytest
+from pytest_distparallel.controller import nodes
 from pytest_distparallel.controller.hosts import Hosts
 from pytest_distparallel.controller.loading import sizing_variables
 from pytest_distparallel.controller.plan import Kind
@@ -66,10 +67,13 @@ class NewRanks:
             replace(s, master_port=port) for s in self.placement.specs(pool, kind, machines, leased)
         ]
 
+    def _method(self, kind: Kind) -> str:
+        return self.placement.templates.source(kind, 0)[0]
+
     def _master_port(self, pool: int, kind: Kind) -> int | None:
         """None where it is that of the world's store."""
         # A fork server's ranks have the port that it collected with.
-        is_fixed = self.environment.start_method == "forkserver" and not kind.is_worker
+        is_fixed = self._method(kind) == "forkserver" and not kind.is_worker
         if kind.init_process_group and not is_fixed:
             return None
         hosts = self.hosts
@@ -77,7 +81,7 @@ class NewRanks:
 
     def start_allowance(self, kind: Kind) -> float:
         size = kind.size
-        is_forked = self.environment.start_method == "fork" and not kind.is_worker
+        is_forked = self._method(kind) == "fork" and not kind.is_worker
         each = 0.25 if is_forked else 4 * max(self.own_start_up, _LEAST_START_UP)
         turns = math.ceil(size / (os.cpu_count() or 1))
         on_cpu = self.device.tensor_type == "cpu"
@@ -135,7 +139,10 @@ class Placement:
         """`machines` has each rank's machine; `leased` the devices to keep to, if not all."""
         selection = self._selection
         per_machine = selection.device.count if selection.poses_as_machines else None
-        apparent = apparent_machines(machines, per_machine)
+        if kind.nodes > 1:
+            apparent: Sequence[int] = nodes.layout(kind.size, kind.nodes)
+        else:
+            apparent = apparent_machines(machines, per_machine)
         return [self._spec(pool, kind, r, machines, apparent, leased) for r in range(kind.size)]
 
     def _spec(
@@ -148,21 +155,28 @@ class Placement:
         leased: Sequence[int] | None,
     ) -> RankSpec:
         selection, device = self._selection, self._selection.device
-        local_rank, local_size = _local_place(rank, apparent)
-        variables = rank_variables.for_rank(rank, kind.size, local_rank, local_size, apparent[rank])
+        node, (local_rank, local_size) = apparent[rank], _local_place(rank, apparent)
+        variables = rank_variables.for_rank(
+            rank, kind.size, local_rank, local_size, node, len(set(apparent))
+        )
         if kind.is_worker:
             variables = {}
         if apparent != machines and selection.host_id_variable:
-            variables[selection.host_id_variable] = f"distparallel-rank{rank}"
-        count = device.count_for(local_size)
+            is_shared = kind.nodes == 1 or selection.shares_devices(kind.size)
+            host = f"rank{rank}" if is_shared else f"node{node}"
+            variables[selection.host_id_variable] = f"distparallel-{host}"
+        count = device.count_for(kind.size if kind.nodes > 1 else local_size)
         index = local_rank % count if count else 0
         variables |= sizing_variables(device, count, kind.memory or self._options.memory)
         # A world that has more devices than there are leases shares none with another.
         leased = leased if count == device.count else None
-        if leased and device.visibility_variable:
-            # One mask for the whole world: backends fail or slow down on a mask for each rank.
+        visible = leased
+        if count and kind.nodes > 1:
+            visible = nodes.devices_of(node, local_size, leased or range(count))
+        if visible and device.visibility_variable:
+            # One mask for a whole node: backends fail or slow down on a mask for each rank.
             variable = device.visibility_variable
-            variables[variable] = devices.visibility_mask(variable, leased, os.environ)
+            variables[variable] = devices.visibility_mask(variable, visible, os.environ)
         elif leased:
             index = leased[local_rank]
         for added in reversed(
@@ -175,6 +189,8 @@ class Placement:
         defaults = devices.default_variables(
             selection, *_local_place(rank, machines), one_machine=is_one_machine
         )
+        if not kind.is_worker:
+            defaults |= rank_variables.DEFAULT_ROLE
         if device.tensor_type == "cpu" and not kind.is_worker:
             # Without it accelerate takes each CPU rank for a process of its own.
             defaults[USE_CPU] = "1"
@@ -183,6 +199,7 @@ class Placement:
             rank=rank,
             size=kind.size,
             local_rank=local_rank,
+            node=node,
             variables=variables,
             default_variables=defaults,
             device_type=device.tensor_type,

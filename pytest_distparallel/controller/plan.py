@@ -2,8 +2,10 @@
 
 from __future__ import annotations
 
+from collections.abc import Sequence
 from dataclasses import dataclass, replace
 
+from pytest_distparallel.controller import nodes
 from pytest_distparallel.devices import Selection
 from pytest_distparallel.options import Demand, Options
 from pytest_distparallel.outcomes import UNSUPPORTED_PREFIX
@@ -30,6 +32,8 @@ class Kind:
     memory: int | None = None
     # They are all forks of the pytest process, which alone could collect their tests.
     needs_one_template: bool = False
+    # How many nodes their one machine is laid out as.
+    nodes: int = 1
 
     @property
     def upkeep(self) -> Upkeep:
@@ -55,13 +59,27 @@ def check_level(marked: str | None, selection: Selection, options: Options) -> s
     return marked or options.checks or ("all" if selection.device.simulated else "default")
 
 
-def plan_for(demand: Demand | None, selection: Selection, options: Options) -> Plan:
-    """`demand` is None for a test that only --dist-all makes distributed."""
+def plan_for(
+    demand: Demand | None, selection: Selection, options: Options, machines: Sequence[int] = ()
+) -> Plan:
+    """`demand` is None for a test that only --dist-all makes distributed.
+
+    `machines` has the machine of each of torchrun's processes.
+    """
     checks = check_level(demand.checks if demand else None, selection, options)
     if demand is None:
         kind = Kind(selection.world_size, False, False, checks=checks)
+        kind = _as_nodes(kind, options.nodes, machines)
         return Plan(kind, options.isolate, allow=frozenset(options.allow))
-    size = demand.sizes[0] if demand.sizes else max(selection.world_size, demand.min_size)
+    wanted = demand.nodes or options.nodes
+    if demand.sizes:
+        size = demand.sizes[0]
+        # Only the option can exceed a size. A rank for each node is the nearest to it.
+        wanted = wanted and min(wanted, size)
+    elif wanted and len(set(machines)) < 2:
+        size = nodes.default_size(selection, wanted, demand.min_size)
+    else:
+        size = max(selection.world_size, demand.min_size)
     kind = Kind(size, demand.init_process_group, checks=checks, may_die=frozenset(demand.may_die))
     if selection.cap is not None and size > selection.cap:
         limit = (
@@ -69,12 +87,11 @@ def plan_for(demand: Demand | None, selection: Selection, options: Options) -> P
             if options.world_size
             else f"only {selection.cap} can run here"
         )
-        shortage = f"needs {size} ranks, and {limit}"
-        if options.strict:
-            return Plan(
-                kind, error=f"{shortage}: --dist-strict forbids the skip; deselect the test"
-            )
-        return Plan(kind, skip=shortage)
+        on_nodes = f" for {wanted} nodes" if wanted and wanted > 1 else ""
+        return _lacking(kind, f"needs {size} ranks{on_nodes}, and {limit}", options)
+    if wanted and (obstacle := nodes.obstacle(selection, size, wanted, machines)):
+        return _lacking(kind, obstacle, options)
+    kind = _as_nodes(kind, wanted, machines)
     if demand.memory:
         if not selection.device.memory_variable:
             lack = f"world(memory=) needs a simulated device, and this is {selection.device.type}"
@@ -88,3 +105,14 @@ def plan_for(demand: Demand | None, selection: Selection, options: Options) -> P
         )
     isolate = any((options.isolate, demand.isolate, not demand.init_process_group, kind.may_die))
     return Plan(kind, isolate, demand.timeout, allow=frozenset((*options.allow, *demand.allow)))
+
+
+def _as_nodes(kind: Kind, wanted: int | None, machines: Sequence[int]) -> Kind:
+    """Ranks on several machines have those for their nodes."""
+    return replace(kind, nodes=wanted) if wanted and len(set(machines[: kind.size])) < 2 else kind
+
+
+def _lacking(kind: Kind, shortage: str, options: Options) -> Plan:
+    if options.strict and not shortage.startswith(UNSUPPORTED_PREFIX):
+        return Plan(kind, error=f"{shortage}: --dist-strict forbids the skip; deselect the test")
+    return Plan(kind, skip=shortage)

@@ -17,7 +17,7 @@ import pytest
 
 from pytest_distparallel.compat import private_pytest
 from pytest_distparallel.compat.private_python import freeze_garbage
-from pytest_distparallel.controller import detection, hosts, marks, start_method
+from pytest_distparallel.controller import detection, hosts, marks, nodes, start_method
 from pytest_distparallel.controller.adoption import adoption_of
 from pytest_distparallel.controller.console import Console
 from pytest_distparallel.controller.dispatch import Dispatcher
@@ -30,7 +30,7 @@ from pytest_distparallel.controller.pool import Pool
 from pytest_distparallel.controller.reports import SessionState, notify, report_at_the_end
 from pytest_distparallel.controller.schedule import Scheduler
 from pytest_distparallel.controller.scopes import Scopes
-from pytest_distparallel.devices import Selection
+from pytest_distparallel.devices import DeviceError, Selection
 from pytest_distparallel.integrations import benchmark, session_end
 from pytest_distparallel.integrations.timeout import TimeoutGuard
 from pytest_distparallel.launch import fork_safety, host, parameter_order, processes, recipe
@@ -125,6 +125,7 @@ class _Controller:
         if selection is None:
             raise pytest.UsageError(problem)
         if problem is None:
+            self._plan_for_machines(selection)
             self._take_over(selection)
 
     def _look_around(self) -> Selection:
@@ -134,6 +135,14 @@ class _Controller:
         finally:
             self._watch.stop()
         selection = detection.select_device(config, options, self._torchrun)
+        # Whether torchrun's machines are enough is known once they have all come.
+        is_spread = self._torchrun and selection.world_size > self._torchrun.local_size
+        if options.nodes and not is_spread:
+            is_size_given = bool(options.world_size or self._torchrun)
+            try:
+                selection = nodes.fit_run(selection, options.nodes, is_size_given)
+            except DeviceError as error:
+                raise pytest.UsageError(str(error)) from None
         self._hazards = detection.find_hazards(config, options, self._watch, selection)
         if self._only_workers and self._hazards.owned != fork_safety.NO_FORKS_HERE:
             self._hazards = Hazards()
@@ -228,6 +237,32 @@ class _Controller:
         self._method = placement.templates.method
         return None
 
+    def _settle_nodes(self, placement: Placement, selection: Selection) -> str | None:
+        """Has nodes collect for themselves if they must. Gives what the header is to say."""
+        variable = selection.device.visibility_variable
+        look = variable and fork_safety.look_at_devices(self._config, self._watch, variable)
+        has_nodes = any(plan.kind.nodes > 1 for plan in self._plans.values())
+        if not (look and has_nodes and self._method.name == "fork"):
+            return None
+        if self._options.start_method or self._recipe.refusal:
+            notify(self._config, f"nodes are forked with all the devices counted, although {look}")
+            return None
+        placement.templates = replace(placement.templates, collects_on_each_node=True)
+        self._share_parameters()
+        return f"ranks on nodes come from fork servers because {look}, and each node has its own"
+
+    def _plan_for_machines(self, selection: Selection) -> None:
+        machines = [self._hosts.machine_of(rank) for rank in range(selection.world_size)]
+        wanted, spanned = self._options.nodes, len(set(machines))
+        if spanned == 1:
+            return
+        if wanted and wanted != spanned:
+            raise pytest.UsageError(
+                f"--dist-nodes={wanted}: the ranks are on {spanned} machines, which are their "
+                "nodes; leave the option out"
+            )
+        self._plans = {item: self._plan(item, selection, machines) for item in self._items}
+
     def _gather(self, torchrun: Torchrun, agree: bool) -> None:
         def dismiss() -> None:
             # torchrun ends us as soon as one of them exits, so this waits for the reports.
@@ -251,6 +286,8 @@ class _Controller:
         planned = start_method.Templates(self._method, hash_seed, sets_hash_seeds=not is_set)
         placement = Placement(config, options, selection, basetemp, planned)
         self._settle_templates(placement, console, limits)
+        of_nodes = self._settle_nodes(placement, selection)
+        is_laid_out = (options.nodes or 1) > 1 and hosts.machine_of(selection.world_size - 1) == 0
         here = min(self._torchrun.local_size if self._torchrun else math.inf, selection.world_size)
         environment = Environment(
             selection.device.type,
@@ -265,10 +302,15 @@ class _Controller:
             selection.device.simulated,
             selection.device.count if selection.shares_devices(int(here)) else None,
             placement.templates.remark,
+            options.nodes if is_laid_out else None,
         )
         if terminal := config.pluginmanager.get_plugin("terminalreporter"):
             summary.announce(terminal, environment)
             summary.announce_checks(terminal, check_level(None, selection, options), options.vary)
+            if of_nodes:
+                terminal.write_line(f"distparallel: {of_nodes}")
+            if is_laid_out and options.adopt:
+                terminal.write_line("distparallel: adopted workers stay on one node")
         for warning in filter(None, [self._method.warning, *self._shortcomings]):
             notify(config, warning)
         narrator = Narrator(
@@ -316,11 +358,12 @@ class _Controller:
             config=config, environment=environment, world_sizes=sizes
         )
 
-    def _plan(self, item: pytest.Item, selection: Selection) -> Plan:
+    def _plan(self, item: pytest.Item, selection: Selection, machines: Sequence[int] = ()) -> Plan:
         if item not in self._adopted and (refusal := benchmark.refusal_of_test(item)):
             return Plan(Kind(selection.world_size), error=refusal)
+        options = replace(self._options, nodes=None) if item in self._adopted else self._options
         try:
-            return plan_for(marks.demand_of(item), selection, self._options)
+            return plan_for(marks.demand_of(item), selection, options, machines)
         except MarkerError as error:
             return Plan(Kind(selection.world_size), error=str(error))
 

@@ -36,6 +36,8 @@ class Templates:
     # The tests that only the pytest process could collect, and what the header says of them.
     one_template_tests: frozenset[pytest.Item] = field(default_factory=frozenset)
     remark: str | None = None
+    # Whether collection counted the devices, of which a node has fewer than the pytest process.
+    collects_on_each_node: bool = False
 
     def source(self, kind: Kind, rank: int) -> tuple[str, int | None]:
         """A rank's start method and hash seed."""
@@ -44,6 +46,8 @@ class Templates:
             method = "fork"
         if kind.needs_one_template:
             return method, None
+        if method == "fork" and kind.nodes > 1 and self.collects_on_each_node:
+            method = "forkserver"
         if kind.variation is not None:
             return method, variation.hash_seed(kind.variation, rank)
         seed = hash_seed(method, rank, kind.is_worker)

@@ -9,6 +9,7 @@ from __future__ import annotations
 
 import atexit
 import contextlib
+import functools
 import os
 import random
 import sys
@@ -42,6 +43,11 @@ _CHANCE = Patch(
     Where.PYTEST,
     "`os.urandom` and `random.Random.seed`, during collection",
     "Forks would share a value that was drawn by chance",
+)
+_COUNTING = Patch(
+    Where.SIM,
+    "The device's `device_count`, during collection",
+    "A node has fewer devices than the pytest process",
 )
 
 RANK_VARIABLES = rank_variables.PLACE | {"MASTER_ADDR", "MASTER_PORT"}
@@ -122,6 +128,23 @@ class CollectionWatch:
         before = resources.snapshot()
         yield
         self.held_before |= resources.snapshot() - before
+
+    def watch_counting(self, module: Any, variable: str) -> None:
+        """To count a module's devices is to look at their variable, which native code hides."""
+        device_count = module.device_count
+
+        @functools.wraps(device_count)
+        def watched() -> Any:
+            if is_watching:
+                self._look(variable, sys._getframe(1))
+            return device_count()
+
+        # Whoever imports the function by name keeps it.
+        is_watching = [True]
+        self._patches += [
+            _COUNTING.set(module, "device_count", watched),
+            _COUNTING.undone_by(is_watching.clear),
+        ]
 
     def looks(self) -> dict[str, Frame]:
         copies = self._copies()

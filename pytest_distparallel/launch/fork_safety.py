@@ -93,6 +93,12 @@ def _look_at(config: pytest.Config, watch: CollectionWatch, variables: Set[str])
     return None
 
 
+def look_at_devices(config: pytest.Config, watch: CollectionWatch, variable: str) -> str | None:
+    """Where collection counted the devices, or read the variable that selects them."""
+    site = watch.looks().get(variable)
+    return site and f"{_place(config, site)} looks at the devices during collection"
+
+
 def _variable_named_in(library: str) -> str | None:
     # A library can have hundreds of megabytes, and RANK finds LOCAL_RANK too.
     endings = {"RANK", "WORLD_SIZE"}

@@ -13,18 +13,23 @@ import pytest
 
 
 def for_rank(
-    rank: int, size: int, local_rank: int, local_size: int, machine: int
+    rank: int, size: int, local_rank: int, local_size: int, node: int, nodes: int
 ) -> dict[str, str]:
     return {
         "RANK": str(rank),
         "WORLD_SIZE": str(size),
         "LOCAL_RANK": str(local_rank),
         "LOCAL_WORLD_SIZE": str(local_size),
-        "GROUP_RANK": str(machine),
+        "GROUP_RANK": str(node),
+        "GROUP_WORLD_SIZE": str(nodes),
+        # torchrun gives all of its processes one role.
+        "ROLE_RANK": str(rank),
+        "ROLE_WORLD_SIZE": str(size),
     }
 
 
-PLACE = frozenset(for_rank(0, 1, 0, 1, 0))
+PLACE = frozenset(for_rank(0, 1, 0, 1, 0, 1))
+DEFAULT_ROLE = {"ROLE_NAME": "default"}
 
 
 class Torchrun(NamedTuple):

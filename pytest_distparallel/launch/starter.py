@@ -104,8 +104,9 @@ def _kind(spec: RankSpec) -> Hashable:
     """Ranks of one kind come from one server."""
     if spec.method == "fork":
         return spec.is_worker, spec.hash_seed
+    place = spec.size, spec.rank, spec.variables.get("GROUP_WORLD_SIZE")
     # A server keeps the patches that came before collection.
-    return spec.is_worker, spec.hash_seed, spec.size, spec.rank, spec.checks == "off"
+    return spec.is_worker, spec.hash_seed, place, spec.checks == "off"
 
 
 def _variables(spec: RankSpec) -> dict[str, str] | None:

@@ -105,6 +105,7 @@ class RankSpec(Message):
     method: str
     # None for that of the host's own template, or else of PYTHONHASHSEED.
     hash_seed: int | None
+    node: int = 0
     # It only leaves a template behind, and tells what that has collected.
     is_trial: bool = False
     # It stands in for another harness's worker, and so has no launcher's variables.

@@ -73,7 +73,9 @@ def bind_device(spec: RankSpec) -> World:
         module = torch.get_device_module(device)
         getattr(module, "set_device", torch.accelerator.set_device_index)(spec.device_index)
     capabilities = frozenset(spec.capabilities)
-    return World(spec.rank, spec.size, spec.local_rank, device, spec.backend, capabilities)
+    return World(
+        spec.rank, spec.size, spec.local_rank, device, spec.backend, capabilities, node=spec.node
+    )
 
 
 def join(config: pytest.Config, spec: RankSpec, world: World, listener: int) -> None:

@@ -69,7 +69,7 @@ class Rank:
         self._session, self._tests, self._shutdown = session, tests, shutdown
         self._link, self._spec, self._save_coverage = shutdown.link, spec, save_coverage
         self._parts = set_up(session, spec, shutdown, seeded)
-        self.world, self.folders = self._parts.world, SharedFolders()
+        self.world, self.folders = self._parts.world, SharedFolders(spec.node, spec.seed)
         self._has_done_job = self._has_failed = False
         # The last test that this rank began.
         self._item: pytest.Item | None = None

@@ -9,7 +9,10 @@ from pathlib import Path
 class SharedFolders:
     """The `dist_tmp_path_factory` fixture on a rank."""
 
-    def __init__(self) -> None:
+    def __init__(self, node: int, run: int) -> None:
+        """`run` is a number that all ranks of this run have, and no earlier run had."""
+        # pytest clears out --basetemp only on the first machine.
+        self._node_suffix = f"-node{node}-{run:08x}"
         self.begin("")
 
     def begin(self, folder: str) -> None:
@@ -21,6 +24,10 @@ class SharedFolders:
     def of_the_test(self) -> Path:
         # Made only on demand: pathlib calls functions that a wider fixture may have mocked.
         return Path(self._folder)
+
+    @property
+    def of_the_node(self) -> Path:
+        return Path(self._folder + self._node_suffix)
 
     def mktemp(self, basename: str) -> Path:
         """A new folder. The nth call with a name in a test gives the same one on every rank."""

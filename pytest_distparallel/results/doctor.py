@@ -107,6 +107,8 @@ def choices(chosen: Environment, options: Options, described: Device | None) -> 
     shared = chosen.device == "cpu" or chosen.shared_devices or (described and not described.count)
     size = "the default where ranks share a device" if shared else "one rank for each device"
     yield row("world size", chosen.world_size, options.world_size, size)
+    if chosen.nodes:
+        yield "nodes", f"{chosen.nodes} (as asked, on this one machine)"
     method = chosen.spawn_reason or "nothing loaded so far makes forking unsafe"
     yield row("start method", chosen.start_method, options.start_method, method)
 

@@ -21,7 +21,7 @@ from pytest_distparallel.results.files import (
     read_bytes,
     write_atomically,
 )
-from pytest_distparallel.wording import DEADLOCK, TIMEOUT, count
+from pytest_distparallel.wording import DEADLOCK, TIMEOUT
 
 FORMAT = "pytest-distparallel-report"
 # Raised only when a reader of the old version would misread the new. Keys may be added freely.
@@ -108,17 +108,15 @@ class Report:
         if (env := self.environment) is None:
             return "no distributed tests" + ", on a simulated device" * self.simulated
         ranks = f"{env.world_size} rank{'s' * (env.world_size != 1)}"
-        machines = f" on {env.machines} machines" * (env.machines > 1)
-        sharing = f" sharing {count(env.shared_devices, 'device')}" if env.shared_devices else ""
         device = env.device + " (simulated)" * env.simulated
-        return f"{device}, {env.backend}, torch {env.torch_version}, {ranks}{machines}{sharing}"
+        return f"{device}, {env.backend}, torch {env.torch_version}, {ranks}{env.layout}"
 
 
 def save(report: Report, path: Path) -> None:
     document = {"format": FORMAT, "version": VERSION, **asdict(report)}
     # Only where they apply, so that other runs' reports stay as the first release wrote them.
     for fields in (document, document["environment"] or {}):
-        for key in ("simulated", "shared_devices", "one_hash_order"):
+        for key in ("simulated", "shared_devices", "one_hash_order", "nodes"):
             if not fields.get(key):
                 fields.pop(key, None)
     document["tests"] = document.pop("tests")  # The long list goes last.
@@ -228,6 +226,7 @@ def _environment(fields: Mapping[str, Any]) -> Environment:
         simulated=_get(fields, "simulated", bool, False),
         shared_devices=_get(fields, "shared_devices", int, None),
         one_hash_order=_get(fields, "one_hash_order", str, None),
+        nodes=_get(fields, "nodes", int, None),
     )
 
 

@@ -18,11 +18,9 @@ def announce(terminal: Any, environment: Environment) -> None:
     device = environment.device
     if environment.device_name.lower() not in ("", device):
         device += f" ({environment.device_name})"
-    machines = f" on {environment.machines} machines" if environment.machines > 1 else ""
-    sharing = f" sharing {count(n, 'device')}" if (n := environment.shared_devices) else ""
     terminal.write_line(
         f"distparallel: device {device}, backend {environment.backend}, "
-        f"world size {environment.world_size}{machines}{sharing}, "
+        f"world size {environment.world_size}{environment.layout}, "
         f"start method {environment.start_method}, torch {environment.torch_version}"
     )
     # Here, as every pytest run imports this module.
@@ -74,8 +72,9 @@ class Summary:
         self._environment = environment = facts.environment
         for name in ("device", "backend", "world_size", "start_method", "torch_version"):
             self._add_to_junit(name, getattr(environment, name))
-        if environment.shared_devices:
-            self._add_to_junit("shared_devices", environment.shared_devices)
+        for name in ("shared_devices", "nodes"):
+            if value := getattr(environment, name):
+                self._add_to_junit(name, value)
         if environment.simulated and not self._simulated:
             self._simulated = environment.device
             self._add_to_junit("simulated", "true")

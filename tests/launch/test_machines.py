@@ -112,7 +112,7 @@ def test_faults_on_the_far_machine_and_a_stranger_at_the_door(machines):
             socket.create_connection = knock_first
         """,
         test_it="""
-            import os, torch, torch.distributed as dist
+            import os, pytest, torch, torch.distributed as dist
 
             def test_crash(world):
                 if world.rank == 1:
@@ -125,13 +125,23 @@ def test_faults_on_the_far_machine_and_a_stranger_at_the_door(machines):
             def test_after(world):
                 dist.barrier()
                 assert (world.local_rank, os.environ["GROUP_RANK"]) == (0, str(world.rank))
+
+            @pytest.mark.world(nodes=2)
+            def test_nodes(world, dist_node_tmp_path):
+                (dist_node_tmp_path / "own").touch(exist_ok=False)
+                assert (world.node, os.environ["GROUP_WORLD_SIZE"]) == (world.rank, "2")
+
+            @pytest.mark.world(nodes=1)
+            def test_one_node():
+                pass
         """,
     )
     first, second = machines.run()
     assert (machines.projects[1].folder / "knocked").exists()
     assert "rank 1 died: SIGABRT" in first.cases["test_crash"].text
     assert "deadlock: no rank can proceed" in first.cases["test_deadlock"].text
-    assert first.outcomes["test_after"] == "passed"
+    assert first.outcomes["test_after"] == first.outcomes["test_nodes"] == "passed"
+    assert "needs 1 node, and its 2 ranks are on 2 machines" in first.cases["test_one_node"].message
     assert (first.status, second.status) == (1, 1)
 
 
@@ -142,6 +152,14 @@ def test_machines_that_collected_different_tests(machines):
     assert "machine 1 (rank 1) alone has 1 test, such as test_extra.py::test_extra" in first.output
     assert "the run ended with status 4" in second.output
     assert first.status and second.status
+
+
+@pytest.mark.slow
+def test_machines_are_not_laid_out_as_other_nodes(machines):
+    machines.write(test_it="def test_it(world): pass")
+    first, second = machines.run("--dist-nodes=1")
+    assert "--dist-nodes=1: the ranks are on 2 machines" in first.output
+    assert "the run ended with status 4" in second.output
 
 
 def test_a_lost_machine_ends_the_run_with_the_results_so_far(machines):
