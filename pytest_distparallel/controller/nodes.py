@@ -63,7 +63,7 @@ def fit_run(selection: Selection, nodes: int, is_size_given: bool) -> Selection:
     if selection.cap is not None and size > selection.cap:
         raise DeviceError(
             f"--dist-nodes={nodes}: each node needs a {selection.device.type} device, and only "
-            f"{selection.cap} can run here; pass --dist-share-devices, or use a simulated device"
+            f"{selection.cap} can run here; pass --dist-share-devices, or change --dist-device"
         )
     if problem := obstacle(selection, size, nodes, ()):
         if problem.startswith(UNSUPPORTED_PREFIX):

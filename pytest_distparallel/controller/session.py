@@ -245,7 +245,7 @@ class _Controller:
         if not (look and has_nodes and self._method.name == "fork"):
             return None
         if self._options.start_method or self._recipe.refusal:
-            notify(self._config, f"nodes are forked with all the devices counted, although {look}")
+            notify(self._config, f"{look}, and forked ranks keep that answer on every node")
             return None
         placement.templates = replace(placement.templates, collects_on_each_node=True)
         self._share_parameters()

@@ -96,7 +96,7 @@ def _look_at(config: pytest.Config, watch: CollectionWatch, variables: Set[str])
 def look_at_devices(config: pytest.Config, watch: CollectionWatch, variable: str) -> str | None:
     """Where collection counted the devices, or read the variable that selects them."""
     site = watch.looks().get(variable)
-    return site and f"{_place(config, site)} looks at the devices during collection"
+    return f"{_place(config, site)} looks at the devices during collection" if site else None
 
 
 def _variable_named_in(library: str) -> str | None:
