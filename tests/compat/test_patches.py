@@ -92,7 +92,8 @@ ON_A_RANK = """
     from search import ours_in_others, patches
 
     def test_it(world):
-        dist.all_reduce(torch.ones(1, device=world.device), async_op=True).wait()
+        dist.all_reduce(torch.ones(1), group=dist.new_group(backend="gloo"), async_op=True).wait()
+        torch.ones(1, device=world.device).to("cpu", non_blocking=True)
         torch.optim.SGD([torch.ones(1, requires_grad=True)], lr=1)
         expected = {"threading.Thread.start", "os._exit", "c10d::allreduce_", "aten::mm"}
         assert expected <= ours_in_others()
