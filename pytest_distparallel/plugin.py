@@ -74,9 +74,9 @@ def pytest_configure(config: pytest.Config) -> None:
     simulated = loaded.type if loaded and loaded.simulated else sim_plugin.inherited_name()
     known_failures.register(config, options, simulated is not None)
     if simulated in sim_plugin.NAMES and options.checks != "off":
-        from pytest_distparallel.controller.own_hazards import OwnHazards
+        from pytest_distparallel.controller.ordinary_tests import OrdinaryTestChecks
 
-        config.pluginmanager.register(OwnHazards(config, options))
+        config.pluginmanager.register(OrdinaryTestChecks(config, options))
     if hasattr(config, "workerinput"):
         return
     config.pluginmanager.register(Summary(config, simulated))

@@ -15,7 +15,7 @@ from collections.abc import Callable, Collection, Iterable, Sequence
 from typing import Any
 
 from pytest_distparallel import devices
-from pytest_distparallel.comms import hazards, operators, order, recorder, waits
+from pytest_distparallel.comms import operators, order, recorder, streams, waits
 from pytest_distparallel.comms.callers import Caller, Callers, origin
 from pytest_distparallel.comms.describe import (
     Buffers,
@@ -233,7 +233,7 @@ class Tracker:
         ends_in_wait = name == "reduce_scatter" and not buffers.listed
         lane = f"{operation['lane']} on {device_type}"
         limit = functools.partial(_timeout, timeout, weakref.ref(process_group), device_type)
-        is_simulated = is_on_device and hazards.is_simulated()
+        is_simulated = is_on_device and streams.is_simulated()
         is_endless = devices.ignores_timeouts(group.backends, device_type)
         call = self._ledger.issue(
             operation,

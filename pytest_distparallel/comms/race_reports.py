@@ -7,7 +7,8 @@ from collections.abc import Callable, Collection
 
 from pytest_distparallel.comms.events import Listener
 from pytest_distparallel.protocol.calls import Race
-from pytest_distparallel.protocol.hazards import Finding, Hazard, LeftDevice, OtherDevice
+from pytest_distparallel.protocol.messages import Finding
+from pytest_distparallel.protocol.streams import LeftDevice, OtherDevice, StreamRace
 
 _MOST_OF_A_RULE = 4
 
@@ -30,7 +31,7 @@ class RaceReports(Listener):
                 if rule not in self._allow and call.issued not in self._calls:
                     self._calls.add(call.issued)
                     self._tell_once(found, rule, call.site)
-            case Hazard(earlier=earlier, later=later):
+            case StreamRace(earlier=earlier, later=later):
                 self._tell_once(found, found.rule, frozenset((earlier.site, later.site)))
             case OtherDevice(device=device):
                 self._tell_once(found, f"other-device {device}", None)

@@ -2,7 +2,7 @@
 
 A call is in flight until then however soon the backend is done, so luck hides no race.
 
-Of the simulated backend's calls this only keeps count: the device watches those (hazards.py).
+Of the simulated backend's calls this only keeps count: the device watches those (streams.py).
 
 A read goes unseen in a checkpoint's recomputation, and in another branch of the backward pass that
 started the call. Indexing by a tensor or a mask is seen only if the whole indexed tensor is in

@@ -34,18 +34,18 @@ _SHALLOW_COPY = copy.copy.__code__
 # It is given the method's name, the tensor, and the rest of the call.
 Observer = Callable[[str, Any, Callable[[], Any]], Any]
 
-_lock = threading.RLock()
+lock = threading.RLock()
 _observers: dict[Observer, Collection[str]] = {}
 
 
 def observe(observer: Observer, methods: Collection[str]) -> None:
     """With no methods it stops. A test may patch the same names, and undo that, at any time."""
-    with _lock:
+    with lock:
         changed = {*_observers.pop(observer, ()), *methods}
         if methods:
             _observers[observer] = methods
         for name in changed:
-            _patch(name, on=any(name in each for each in _observers.values()))
+            _patch(name, _is_wanted(name))
         _undo_with_the_other_patches()
 
 
@@ -70,6 +70,22 @@ def _patch(name: str, on: bool) -> None:
         setattr(torch.Tensor, name, stock)
 
 
+def _as_stock(name: str, proceed: Callable[[], Any]) -> Any:
+    """`__torch_function__` is given whatever the class has under that name."""
+    __tracebackhide__ = True
+    with lock:
+        _patch(name, on=False)
+    try:
+        return proceed()
+    finally:
+        with lock:
+            _patch(name, _is_wanted(name))
+
+
+def _is_wanted(name: str) -> bool:
+    return any(name in methods for methods in _observers.values())
+
+
 def _reader(name: str, stock: Any) -> Callable[..., Any]:
     method = stock or getattr(torch.Tensor.__base__, name)
 
@@ -77,6 +93,8 @@ def _reader(name: str, stock: Any) -> Callable[..., Any]:
     def read(tensor: Any, *arguments: Any, **keywords: Any) -> Any:
         __tracebackhide__ = True
         proceed = functools.partial(method, tensor, *arguments, **keywords)
+        if torch.overrides.has_torch_function_unary(tensor):
+            proceed = functools.partial(_as_stock, name, proceed)
         if frame_at(1).f_code is not _SHALLOW_COPY:
             for observer, methods in list(_observers.items()):
                 if name in methods:

@@ -35,14 +35,11 @@ def is_backward(code: CodeType) -> bool:
     return code is _BACKWARD_CODE
 
 
-def restores_a_storage(function: str) -> bool:
-    """Whether it is the one in which `torch.load` puts a tensor where it was saved from."""
-    return function == "default_restore_location"
-
-
-def pins_for_a_loader(function: str) -> bool:
-    """Whether it is the thread of a `DataLoader`'s, which takes on its maker's current device."""
-    return function == "_pin_memory_loop"
+# The functions in which `torch.load` puts a tensor where it was saved from, and in which an object
+# collective unpickles.
+RESTORE_FUNCTION, UNPICKLE_FUNCTION = "default_restore_location", "_tensor_to_object"
+# That of a `DataLoader`'s pinning thread, which takes on its maker's current device.
+PINNING_FUNCTION = "_pin_memory_loop"
 
 
 def manages_streams(file: str) -> bool:

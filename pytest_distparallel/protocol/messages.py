@@ -6,10 +6,14 @@ from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import Any, Literal
 
-from pytest_distparallel.protocol.calls import Operation, Tally
+from pytest_distparallel.protocol.calls import Operation, Race, Tally
 from pytest_distparallel.protocol.codec import Message
 from pytest_distparallel.protocol.specs import Hazards, RankSpec
 from pytest_distparallel.protocol.stacks import Frame
+from pytest_distparallel.protocol.streams import LeftDevice, OtherDevice, StreamRace
+
+# All that a rank checks for itself. A host relays only the messages that this module imports.
+Finding = Race | StreamRace | OtherDevice | LeftDevice
 
 # The most of one stream of one rank that a test's report keeps.
 OUTPUT_LIMIT = 512 * 1024

@@ -9,7 +9,7 @@ from pathlib import Path
 
 import pytest
 
-from pytest_distparallel.comms import hazards, recorder
+from pytest_distparallel.comms import recorder, streams
 from pytest_distparallel.comms.callers import Callers
 from pytest_distparallel.comms.events import Listener
 from pytest_distparallel.comms.intercept import Tracker
@@ -30,7 +30,7 @@ from pytest_distparallel.integrations.frameworks.observer import Frameworks
 from pytest_distparallel.integrations.timeout import RankTimer
 from pytest_distparallel.options import Options
 from pytest_distparallel.protocol import messages as m
-from pytest_distparallel.protocol.hazards import Finding
+from pytest_distparallel.protocol.messages import Finding
 from pytest_distparallel.protocol.specs import RankSpec
 from pytest_distparallel.rank import join, master_port, terminal
 from pytest_distparallel.rank.interrupts import Teardowns
@@ -144,8 +144,8 @@ def _tracker(
     """With the listeners that this run needs."""
     races, is_strict = RaceReports(send), spec.checks == "all"
     listeners: list[Listener] = [races]
-    if hazards.is_simulated():
-        listeners.append(hazards.Hazards(races.tell, is_strict, hazards.Home.of(spec)))
+    if streams.is_simulated():
+        listeners.append(streams.StreamChecks(races.tell, is_strict, streams.Home.of(spec)))
     if is_strict:
         listeners.append(ThreadOrder(ledger, races.tell))
     if spec.variation is not None:

@@ -11,7 +11,7 @@ from dataclasses import dataclass
 import torch
 import torch.distributed as dist
 
-from pytest_distparallel.comms.hazards import Hazards
+from pytest_distparallel.comms.streams import StreamChecks
 
 PROGRAMS = 1000
 STREAMS = "default", "one", "two"
@@ -205,7 +205,7 @@ def racing_pairs(steps):
     return found
 
 
-def reported_pairs(steps, device, hazards, told):
+def reported_pairs(steps, device, checks, told):
     api = torch.get_device_module(device)
     names = {"torch": torch, "dist": dist, "api": api, "device": device}
     names["pinned"] = torch.zeros(4, 4).pin_memory()
@@ -216,10 +216,10 @@ def reported_pairs(steps, device, hazards, told):
     source = "\n".join(step.source for step in steps).replace("with ", "with api.stream(")
     program = compile(source.replace(": ", "): "), "/generated/test_program.py", "exec")
     told.clear()
-    hazards.work_began(())
+    checks.work_began(())
     exec(program, names)
     torch.accelerator.synchronize()
-    hazards.work_ended(is_clean=True)
+    checks.work_ended(is_clean=True)
     return {(each.earlier.site.line - 1, each.later.site.line - 1): each.rule for each in told}
 
 
@@ -228,11 +228,11 @@ def test_the_device_agrees_with_the_model():
     backend = dist.get_default_backend_for_device(device)
     dist.init_process_group(backend, store=dist.HashStore(), rank=0, world_size=1)
     told, rules, clean = [], [], 0
-    hazards = Hazards(told.append, is_strict=True)
-    hazards.install()
+    checks = StreamChecks(told.append, is_strict=True)
+    checks.install()
     for seed in range(PROGRAMS):
         steps = Writer(seed).steps
-        possible, reported = racing_pairs(steps), reported_pairs(steps, device, hazards, told)
+        possible, reported = racing_pairs(steps), reported_pairs(steps, device, checks, told)
         listing = "\n".join(f"{number:3} {step.source}" for number, step in enumerate(steps))
         assert reported.keys() <= possible, f"seed {seed}\n{listing}"
         # Of the earlier lines that one races with, one is reported.

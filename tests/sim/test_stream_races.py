@@ -39,7 +39,7 @@ FINDINGS = {
     "test_offload_read_as_an_array": f"in numpy...{HOST}",
     "test_offload_read_through_an_earlier_array": f"in numpy or C code...{HOST}",
     "test_only_a_stream_waits_for_the_offload": HOST,
-    "test_source_refilled": f"changed the source...in zero_...{HOST}",
+    "test_source_refilled": f"wrote the source...in zero_...{HOST}",
     "test_source_refilled_through_an_array": f"by the time that the host waited...{HOST}",
     "test_loaded_where_it_was_saved": f"rank 1 allocated on...rank 0's...map_location...{DEVICE}",
     "test_thread_allocates": f'on thread "reader"...starts on device 0...{DEVICE}',

@@ -11,7 +11,7 @@ from dataclasses import replace
 from pytest_distparallel.verdict.findings import Breach
 from pytest_distparallel.verdict.pairing import unpaired_lanes
 from pytest_distparallel.verdict.records import RankRecord
-from pytest_distparallel.verdict.rules import agreement, hazards, order, portability
+from pytest_distparallel.verdict.rules import agreement, order, portability, streams
 from pytest_distparallel.verdict.rules.evidence import Evidence
 from pytest_distparallel.verdict.rules.races import races
 
@@ -19,8 +19,8 @@ from pytest_distparallel.verdict.rules.races import races
 # were recorded at a lower one.
 CHECKS: Sequence[Callable[[Evidence], Iterator[Breach]]] = (
     races,
-    hazards.hazards,
-    hazards.other_devices,
+    streams.races,
+    streams.other_devices,
     agreement.group_members,
     agreement.fsdp_modules,
     portability.tags,

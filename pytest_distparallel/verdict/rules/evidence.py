@@ -9,8 +9,8 @@ from functools import cached_property
 
 from pytest_distparallel.protocol import lanes
 from pytest_distparallel.protocol.calls import Operation, Tally
-from pytest_distparallel.protocol.hazards import Finding
 from pytest_distparallel.protocol.history import History
+from pytest_distparallel.protocol.messages import Finding
 from pytest_distparallel.verdict.findings import Activity, Breach, describe
 from pytest_distparallel.verdict.pairing import calls_made, unpaired_lanes
 from pytest_distparallel.verdict.records import RankRecord

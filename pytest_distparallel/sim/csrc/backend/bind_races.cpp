@@ -34,7 +34,11 @@ std::optional<c10::Stream> waited_on(const Launch& launch) {
 
 void bind_findings(py::module_& module) {
   py::class_<Access>(module, "Access")
-      .def_readonly("writes", &Access::writes)
+      .def_property_readonly(
+          "writes",
+          [](Access& self) {
+            return self.launch->kind == Launch::kFault ? std::nullopt : std::optional(self.writes);
+          })
       .def_readonly("dtype", &Access::dtype)
       .def_property_readonly("nbytes", [](Access& self) { return self.region.size(); })
       .def_property_readonly("action", [](Access& self) { return self.launch->action; })
@@ -52,6 +56,9 @@ void bind_findings(py::module_& module) {
   py::class_<Race>(module, "Race")
       .def_readonly("earlier", &Race::earlier)
       .def_readonly("later", &Race::later)
+      .def_property_readonly(
+          "is_of_every_byte",
+          [](Race& self) { return self.earlier.region.contains(self.later.region); })
       .def_property_readonly("allocated_on",
                              [](Race& self) { return described(self.allocated_on); })
       .def_property_readonly("freed_at", [](Race& self) { return listed(self.freed_at); });
@@ -86,6 +93,7 @@ void bind_races(py::module_& module) {
   module.def("end_watching", end_watching);
   // As if the host had waited for all, which a test that has broken off has not.
   module.def("forget_launches", [] { note_host_wait(all_launches()); });
+  module.def("forget_downloads", forget_downloads);
   module.def("label_next_call", [](py::handle label) { label_next_call(label_of(label.ptr())); });
   module.def("race_in_reading", race_in_reading);
   module.def("is_under_way", [](const Access& access) {

@@ -69,6 +69,21 @@ struct Kernel {
     return op.hasTag(at::Tag::dynamic_output_shape) || op.hasTag(at::Tag::data_dependent_output);
   }
 
+  // For one that `synchronizes` here: whether it is a form with which a GPU's host goes on.
+  bool spares_the_host() const {
+    const c10::FunctionSchema& schema = op.schema();
+    auto named = [&](const char* name) {
+      auto index = schema.argumentIndexWithName(name);
+      return index ? arguments[*index] : c10::IValue();
+    };
+    if (named("check_errors").isBool()) return !named("check_errors").toBool();
+    if (schema.name() == "aten::histc") {
+      return named("min").toScalar().toDouble() != named("max").toScalar().toDouble();
+    }
+    return (schema.name() == "aten::repeat_interleave" && !named("output_size").isNone()) ||
+           schema.name().ends_with("det");
+  }
+
   // The results for blank inputs, unless they do not show the shapes of the real ones.
   std::optional<Stack> rehearse() const {
     if (is_foreign() || synchronizes()) return std::nullopt;
@@ -191,13 +206,13 @@ bool waits_for_indices(const c10::FunctionSchema& schema, const Stack& given) {
 
 // A GPU reads the CPU's tensors at the launch, and fills the results after any wait.
 void note_launch(c10::Stream stream, const c10::FunctionSchema& schema, const Stack& given,
-                 c10::ArrayRef<c10::IValue> results, bool synchronizes) {
+                 c10::ArrayRef<c10::IValue> results, bool host_waits) {
   if (!is_watching()) return;
   Touches on_device = touches_of(schema, given);
   auto on_cpu = std::ranges::partition(on_device, [](auto& touch) { return !touch.is_on_cpu(); });
   note_host_use(schema.name(), Touches(on_cpu.begin(), on_cpu.end()));
   on_device.erase(on_cpu.begin(), on_cpu.end());
-  if (synchronizes) {
+  if (host_waits) {
     note_kernel(stream, schema.name(), std::exchange(on_device, {}));
     note_host_wait(past_of(stream));
   }
@@ -268,7 +283,8 @@ void run_with(BoxedKernel* function, const c10::OperatorHandle& op, Stack* stack
     stack->push_back(is_written(result) ? aliased(schema, result, given)
                                         : map_tensors((*results)[i], to_device));
   }
-  note_launch(stream, schema, given, torch::jit::last(*stack, results->size()), synchronizes);
+  note_launch(stream, schema, given, torch::jit::last(*stack, results->size()),
+              synchronizes && !kernel.spares_the_host());
 }
 
 }  // namespace sim

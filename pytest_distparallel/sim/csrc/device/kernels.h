@@ -23,6 +23,7 @@ void register_attention();
 void register_autocast();
 void register_batch_norm();
 void register_composites();
+void register_copies();
 void register_tensors();
 
 }  // namespace sim

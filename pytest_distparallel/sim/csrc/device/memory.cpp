@@ -38,7 +38,7 @@ struct Allocation {
   c10::Storage host;
   c10::DeviceIndex device;
   size_t bytes = (host.nbytes() + kBlockSize - 1) / kBlockSize * kBlockSize;
-  History history = new_history(current_stream(device));
+  History history = new_history(current_stream(device), bytes);
 
   Allocation(c10::Storage memory, c10::DeviceIndex index) : host(std::move(memory)), device(index) {
     std::lock_guard lock(memory_mutex);

@@ -134,6 +134,7 @@ void register_device(const std::string& type) {
   register_attention();
   register_batch_norm();
   register_composites();
+  register_copies();
   register_tensors();
 }
 

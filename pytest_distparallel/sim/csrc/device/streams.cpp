@@ -125,7 +125,10 @@ struct GuardImpl final : c10::impl::DeviceGuardImplInterface {
   double elapsedTime(void* start, void* end, c10::DeviceIndex) const override {
     TORCH_CHECK(start && end && queryEvent(start) && queryEvent(end),
                 "Both events must be completed before calculating elapsed time.");
-    auto elapsed = static_cast<Event*>(end)->time() - static_cast<Event*>(start)->time();
+    auto &first = *static_cast<Event*>(start), &second = *static_cast<Event*>(end);
+    auto elapsed = second.time() - first.time();
+    // Both were behind the same work. Programs divide by the answer.
+    if (elapsed == elapsed.zero()) elapsed = second.recorded - first.recorded;
     return std::chrono::duration<double, std::milli>(elapsed).count();
   }
 };

@@ -1,4 +1,4 @@
-// The operators that make, resize and copy tensors, which no CPU kernel can do for us.
+// The operators that make and resize tensors, which no CPU kernel can do for us.
 #include <ATen/EmptyTensor.h>
 #include <ATen/native/Resize.h>
 #include <ATen/native/ResizeCommon.h>
@@ -7,12 +7,9 @@
 #include <ATen/ops/is_set_to_native.h>
 #include <c10/core/DeviceGuard.h>
 
-#include "../races/launches.h"
-#include "../races/pinned.h"
 #include "context.h"
 #include "kernels.h"
 #include "memory.h"
-#include "streams.h"
 
 namespace sim {
 namespace {
@@ -94,59 +91,6 @@ at::Tensor& set_nothing(at::Tensor& tensor) {
   return set_tensor(tensor, at::empty({0}, tensor.options()));
 }
 
-c10::Stream stream_for(const at::Tensor& tensor) { return current_stream(tensor.device().index()); }
-
-// Between two devices it runs on the source's stream, and each stream waits for the other.
-void note_copy(const at::Tensor& to, const at::Tensor& from) {
-  c10::Stream stream = stream_for(is_ours(from.device()) ? from : to);
-  bool crosses = is_ours(to.device()) && to.device() != stream.device();
-  if (crosses) order_after(stream, past_of(stream_for(to)));
-  Touches touches;
-  add_touch(touches, from, false);
-  add_touch(touches, to, true);
-  note_kernel(stream,
-              from.is_cpu() ? "a copy to the device"
-              : to.is_cpu() ? "a copy to the host"
-                            : "a copy",
-              touches);
-  if (crosses) order_after(stream_for(to), past_of(stream));
-}
-
-// Blocks the host where CUDA's copy does (copy_kernel_cuda in Copy.cu).
-at::Tensor& copy(at::Tensor& to, const at::Tensor& from, bool non_blocking) {
-  count_launch();
-  BareOperators bare;
-  at::Tensor target = on_host(to), source = on_host(from);
-  c10::Stream stream = stream_for(is_ours(to.device()) ? to : from);
-  if (is_ours(from.device()) && from.device() != stream.device()) drain(stream_for(from));
-  bool is_within_reach =
-      from.device() == stream.device() || (from.has_storage() && is_pinned(from.storage().data()));
-  bool is_pageable = to.is_cpu() && !is_pinned(to.storage().data());
-  bool blocks = (to.is_cpu() || from.is_cpu()) && (!non_blocking || is_pageable);
-  for (auto* side : {&std::as_const(to), &from}) open_for_copy(*side);
-  bool is_queued = !blocks && !catch_up(stream);
-  if (is_queued) {
-    at::Tensor expanded = (is_within_reach ? source : source.clone()).expand(target.sizes());
-    queue_kernel(stream, [target = target.alias(), expanded] {
-      BareOperators bare;
-      target.copy_(expanded);
-    });
-  } else {
-    drain(stream);
-    target.copy_(source);
-  }
-  // torch returns at once from these.
-  if (to.numel() == 0 || to.is_same(from)) return to;
-  note_copy(to, from);
-  if (blocks) {
-    note_host_wait(past_of(stream));
-  } else if (to.is_cpu() && is_watching()) {
-    note_download();
-    if (!is_queued && guards_pages()) guard_download(to);
-  }
-  return to;
-}
-
 // torch says no for a device from outside. Module.to() then replaces each parameter, which unties
 // shared weights; CUDA keeps them (TensorImpl::has_compatible_shallow_copy_type).
 bool is_shallow_copyable(const at::Tensor& one, const at::Tensor& other) {
@@ -174,7 +118,6 @@ void register_tensors() {
                                           std::optional<at::Device> device, std::optional<bool>) {
     return empty(size, dtype, layout, device, false, std::nullopt).zero_();
   });
-  library.impl("copy_", copy);
   library.impl("record_stream", [](at::Tensor& tensor, c10::Stream stream) {
     record_stream(tensor.storage().data_ptr(), stream);
   });

@@ -13,6 +13,7 @@ std::atomic<bool> watching = false, strict = false, guarding = false, has_used_o
                   has_downloaded = false;
 std::atomic<c10::DeviceIndex> own_index = -1;
 auto& told = *new std::set<std::tuple<std::string, Lines, Lines>>;
+auto& downloads = *new Past;
 auto& stream_origins = *new std::unordered_map<c10::Stream, Lines>;
 
 bool is_news(std::string what, const Lines& one, const Lines& other = {}) {
@@ -33,7 +34,7 @@ void begin_watching(c10::DeviceIndex own_device, bool is_strict, bool guards_pag
   own_index = own_device;
   strict = is_strict;
   guarding = guards_pages;
-  has_used_own = has_downloaded = false;
+  has_used_own = false;
   watching = true;
 }
 
@@ -64,8 +65,17 @@ void note_allocation(c10::DeviceIndex device, bool pins) {
   }
 }
 
-void note_download() {
+void note_download(const Past& past) {
+  std::unique_lock lock(order_mutex());
+  downloads.add(past);
+  lock.unlock();
   if (!has_downloaded.exchange(true)) listeners().download();
+}
+
+bool forget_downloads() {
+  std::lock_guard lock(order_mutex());
+  if (known_to_host().has(downloads)) has_downloaded = false;
+  return !has_downloaded;
 }
 
 void note_new_stream(c10::Stream stream) {

@@ -14,7 +14,8 @@ namespace sim {
 
 // A kernel, a copy or a call of a process group; or the host's own use of pinned memory.
 struct Launch {
-  enum Kind { kKernel, kCollective, kTransfer, kHost };
+  // A page fault does not say whether it was a read or a write.
+  enum Kind { kKernel, kCollective, kTransfer, kHost, kFault };
 
   Kind kind;
   std::string action;
@@ -56,7 +57,7 @@ struct Listeners {
   std::function<void(const Race&)> race;
   // The process has allocated or pinned memory on a device other than its own.
   std::function<void(c10::DeviceIndex, bool pins, const Lines&)> other_device;
-  // The first copy to pinned memory that nothing has waited for, since `begin_watching`.
+  // A non-blocking copy to the host, unless the listener already knows that one may be under way.
   std::function<void()> download;
 };
 
@@ -73,7 +74,10 @@ bool guards_pages();
 // Each only once for the same lines.
 void report(const Race& race);
 void note_allocation(c10::DeviceIndex device, bool pins);
-void note_download();
+// `past` has the copy.
+void note_download(const Past& past);
+// Whether all are over, so that the listener will hear of the next.
+bool forget_downloads();
 
 // Those of `torch.Stream()`, which reports name by their lines.
 void note_new_stream(c10::Stream stream);

@@ -33,10 +33,14 @@ std::unique_lock<std::recursive_mutex> lock_unless_forked() {
 }
 
 template <class Predicate>
-void end_guards(Predicate is_over) {
+std::vector<Access> end_guards(Predicate is_over) {
+  std::vector<Access> ended;
   std::erase_if(guards, [&](const Guard& each) {
-    return is_over(each) && each.protect(PROT_READ | PROT_WRITE);
+    if (!is_over(each) || !each.protect(PROT_READ | PROT_WRITE)) return false;
+    ended.push_back(each.download);
+    return true;
   });
+  return ended;
 }
 
 // The thread is in the middle of using a buffer, so it holds no lock of the allocator's.
@@ -50,17 +54,14 @@ void on_fault(int number, siginfo_t* signal, void*) {
     if (signal->si_code <= 0) raise(number);
     return;
   }
-  std::shared_ptr<Launch> read;
+  std::shared_ptr<Launch> use;
   if (is_watching() && !BareOperators::is_active()) {
-    read = std::make_shared<Launch>(Launch{Launch::kHost, "numpy or C code"});
+    use = std::make_shared<Launch>(Launch{Launch::kFault, "numpy or C code"});
   }
   auto lock = lock_unless_forked();
-  end_guards([&](const Guard& each) {
-    if (!each.pages.contains(byte)) return false;
-    const Access& download = each.download;
-    if (read) caught.push_back({download, {download.region, false, false, download.dtype, read}});
-    return true;
-  });
+  for (auto& download : end_guards([&](const Guard& each) { return each.pages.contains(byte); })) {
+    if (use) caught.push_back({download, {download.region, false, false, download.dtype, use}});
+  }
 }
 
 // Each time, since faulthandler may have been turned on or off.
@@ -97,9 +98,9 @@ void guard(const Access& download) {
   if (made.protect(PROT_NONE)) guards.push_back(made);
 }
 
-void unguard(const Region& region) {
+std::vector<Access> unguard(const Region& region) {
   auto lock = lock_unless_forked();
-  end_guards([&](const Guard& each) { return each.pages.overlaps(region); });
+  return end_guards([&](const Guard& each) { return each.pages.overlaps(region); });
 }
 
 std::vector<Race> end_known_guards() {

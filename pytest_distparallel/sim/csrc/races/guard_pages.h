@@ -11,7 +11,8 @@ size_t page_size();
 size_t in_whole_pages(size_t bytes);
 // With the copy's data in place.
 void guard(const Access& download);
-void unguard(const Region& region);
+// Returns the copies that were guarded there.
+std::vector<Access> unguard(const Region& region);
 // Ends the guards of the copies that the host knows of, and returns the reads that any has caught.
 std::vector<Race> end_known_guards();
 

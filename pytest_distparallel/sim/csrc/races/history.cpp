@@ -1,13 +1,17 @@
 #include "history.h"
 
 #include <algorithm>
+#include <array>
 #include <unordered_map>
 
 namespace sim {
 namespace {
 
-// For each stream that tensors were allocated on, the last of each chain.
-auto& leftovers = *new std::unordered_map<c10::Stream, Leftovers>;
+// CUDA's and XPU's allocators keep blocks up to this size apart from larger ones (kSmallSize).
+constexpr size_t kSmallSize = 1 << 20;
+
+// For the small pool and the large, and each stream that allocates: the last of each chain.
+auto& pools = *new std::array<std::unordered_map<c10::Stream, Leftovers>, 2>;
 
 bool is_open(const Access& access, const Past& past = {}) {
   return !past.has(access.moment) && !known_to_host().has(access.moment);
@@ -27,7 +31,8 @@ bool conflict(const Access& one, const Access& other) {
 
 }  // namespace
 
-History::History(c10::Stream owner) : owner_(owner) {
+History::History(c10::Stream owner, size_t bytes) : owner_(owner), is_large_(bytes > kSmallSize) {
+  auto& leftovers = pools[is_large_];
   if (auto found = leftovers.find(owner); found != leftovers.end()) inherited_ = found->second;
 }
 
@@ -36,6 +41,9 @@ std::optional<Race> History::race_with(const Access& access, const Past& past) c
   // A write says more than a read, and a later access more than an earlier one.
   auto weight = [](const Access& each) { return std::pair(each.writes, each.moment.tick); };
   for (auto& chain : chains_) {
+    Moment write{chain.index, chain.last_write};
+    if (!access.writes && (!write.tick || past.has(write) || known_to_host().has(write))) continue;
+    if (access.region.end() <= chain.lowest || chain.highest <= access.region.start) continue;
     for (auto each = chain.accesses.rbegin(); each != chain.accesses.rend(); ++each) {
       if (!is_open(*each, past)) break;
       if ((!found || weight(*each) > weight(*found)) && conflict(*each, access)) found = &*each;
@@ -56,6 +64,9 @@ void History::add(Access access) {
     chain->accesses.pop_back();
   }
   if (chain->accesses.size() >= chain->tidy_at) chain->tidy();
+  if (access.writes) chain->last_write = access.moment.tick;
+  chain->lowest = std::min(chain->lowest, access.region.start);
+  chain->highest = std::max(chain->highest, access.region.end());
   chain->accesses.push_back(std::move(access));
 }
 
@@ -118,7 +129,7 @@ void History::free(const Lines& lines) const {
   for (auto& chain : chains_) {
     const Access& last = chain.accesses.back();
     if (!is_open(last, ended)) continue;
-    auto& open = leftovers[*owner_];
+    auto& open = pools[is_large_][*owner_];
     auto known =
         std::ranges::find(open, chain.index, [](auto& l) { return l->access.moment.chain; });
     if (known == open.end()) {
@@ -130,11 +141,13 @@ void History::free(const Lines& lines) const {
 }
 
 void drop_leftovers(const Past& ended) {
-  for (auto& [_, open] : leftovers) {
-    auto has_ended = [&](auto& left) { return ended.has(left->access.moment); };
-    open.erase(std::remove_if(open.begin(), open.end(), has_ended), open.end());
+  auto has_ended = [&](auto& left) { return ended.has(left->access.moment); };
+  for (auto& leftovers : pools) {
+    for (auto& [_, open] : leftovers) {
+      open.erase(std::remove_if(open.begin(), open.end(), has_ended), open.end());
+    }
+    std::erase_if(leftovers, [](auto& entry) { return entry.second.empty(); });
   }
-  std::erase_if(leftovers, [](auto& entry) { return entry.second.empty(); });
 }
 
 }  // namespace sim

@@ -19,8 +19,8 @@ class History {
   // For pinned memory, which torch does not reuse while a copy needs it.
   History() = default;
   // For a new block of the device's. A caching allocator may give it any memory that was freed on
-  // the same stream, so it inherits what was left undone there.
-  explicit History(c10::Stream owner);
+  // the same stream and in the same pool, so it inherits what was left undone there.
+  History(c10::Stream owner, size_t bytes);
 
   // `past` is what the access comes after, besides all that the host knows.
   std::optional<Race> race_with(const Access& access, const Past& past) const;
@@ -40,6 +40,9 @@ class History {
     // Oldest first.
     std::vector<Access> accesses;
     size_t tidy_at = 8;
+    // With these, most accesses need not be held against each.
+    uint64_t last_write = 0;
+    int64_t lowest = INT64_MAX, highest = 0;
 
     void tidy();
   };
@@ -49,6 +52,7 @@ class History {
 
   c10::SmallVector<Chain, 1> chains_;
   std::optional<c10::Stream> owner_;
+  bool is_large_ = false;
   std::vector<c10::Stream> recorded_;
   Leftovers inherited_;
 };

@@ -27,7 +27,7 @@ void cut_out(const Touch& part, Touches& touches) {
 
 void record(const std::shared_ptr<Launch>& launch, const Touches& touches, const Past& before,
             Moment moment, std::vector<Race>& races) {
-  c10::SmallVector<std::tuple<History*, Access, const Touch*>, 4> accesses;
+  c10::SmallVector<std::tuple<History*, Access, bool>, 4> accesses;
   std::optional<Race> race;
   for (const Touch& touch : touches) {
     bool is_on_host = touch.is_on_cpu();
@@ -38,10 +38,10 @@ void record(const std::shared_ptr<Launch>& launch, const Touches& touches, const
     if (!race || race->allocated_on) {
       if (auto found = history->race_with(access, before)) race = found;
     }
-    accesses.emplace_back(history, std::move(access), is_on_host ? &touch : nullptr);
+    accesses.emplace_back(history, std::move(access), is_on_host);
   }
-  for (auto& [history, access, on_host] : accesses) {
-    if (on_host) note_pinned_copy(*history, access, on_host->storage);
+  for (auto& [history, access, is_on_host] : accesses) {
+    if (is_on_host) note_pinned_copy(access);
     history->add(std::move(access));
   }
   if (race) races.push_back(*race);
@@ -116,9 +116,9 @@ void note_resize(const c10::Storage& storage) {
   report({calls.back(), resize});
 }
 
-History new_history(c10::Stream owner) {
+History new_history(c10::Stream owner, size_t bytes) {
   std::lock_guard lock(order_mutex());
-  return History(owner);
+  return History(owner, bytes);
 }
 
 void note_free(const History& history) {

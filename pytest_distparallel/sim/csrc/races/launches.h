@@ -25,7 +25,7 @@ Past note_calls(Timeline& communicator, c10::Stream stream, const std::vector<Us
 void note_wait(const std::vector<std::shared_ptr<Launch>>& calls, c10::Stream stream);
 // The storage is about to lose its memory, although a process group may hold the tensor.
 void note_resize(const c10::Storage& storage);
-History new_history(c10::Stream owner);
+History new_history(c10::Stream owner, size_t bytes);
 void note_free(const History& history);
 // cudaFree waits for the device, so what has been freed is safe to reuse.
 void note_empty_cache();

@@ -15,18 +15,19 @@ namespace {
 // numpy and C code write memory unseen, so a source is compared when the host has waited.
 struct Upload {
   Access access;
-  c10::weak_intrusive_ptr<c10::StorageImpl> storage;
   size_t checksum;
 };
 
 struct Block {
   History history;
-  std::vector<Upload> uploads;
+  // The last of each region.
+  std::map<Region, Upload> uploads;
   std::optional<Access> last_download;
 };
 
 // Only those with a copy under way, by their addresses.
 auto& busy_blocks = *new std::map<const void*, Block>;
+auto& changed_sources = *new std::vector<Access>;
 std::optional<at::CallbackHandle> observer;
 
 const void* block_of(const void* address) {
@@ -44,8 +45,7 @@ Block* busy_block(const Region& region) {
 }
 
 void stop_comparing(Block& block, const Region& written) {
-  std::erase_if(block.uploads,
-                [&](auto& upload) { return upload.access.region.overlaps(written); });
+  std::erase_if(block.uploads, [&](auto& upload) { return upload.first.overlaps(written); });
 }
 
 std::optional<Race> race_on_host(std::string_view action, const Touches& touches) {
@@ -70,9 +70,10 @@ std::optional<Race> race_on_host(std::string_view action, const Touches& touches
 bool is_in_busy_block(const at::Tensor& tensor) {
   if (tensor.key_set().has(c10::DispatchKey::Python) || !tensor.has_storage()) return false;
   auto& memory = tensor.storage().unsafeGetStorageImpl()->_mutable_data_ptr_no_checks();
-  if (!memory.device().is_cpu()) return false;
+  const void* block = memory.device().is_cpu() ? block_of(memory.get()) : nullptr;
+  if (!block) return false;
   std::lock_guard lock(order_mutex());
-  return busy_blocks.contains(block_of(memory.get()));
+  return busy_blocks.contains(block);
 }
 
 // Any other operator makes a view, or calls those that do the work.
@@ -90,10 +91,11 @@ std::unique_ptr<at::ObserverContext> observe_operator(const at::RecordFunction& 
   if (BareOperators::is_active() || !is_watching()) return nullptr;
   bool is_busy = false;
   for (const c10::IValue& value : call.inputs()) {
-    for (auto& tensor : tensors_in(value)) {
+    for (auto& element : value.isList() ? value.toListRef() : c10::ArrayRef(value)) {
+      if (!element.isTensor()) continue;
       // The device sees those itself.
-      if (tensor.key_set().has(dispatch_key())) return nullptr;
-      is_busy |= is_in_busy_block(tensor);
+      if (element.toTensor().key_set().has(dispatch_key())) return nullptr;
+      is_busy = is_busy || is_in_busy_block(element.toTensor());
     }
   }
   auto name = is_busy ? call.operator_name() : std::nullopt;
@@ -117,11 +119,8 @@ void observe_while_busy() {
   }
 }
 
-bool has_changed(const Upload& upload) {
-  auto storage = upload.storage.lock();
-  return storage &&
-         Region::of_bytes(storage->data(), storage->nbytes()).contains(upload.access.region) &&
-         upload.access.region.checksum() != upload.checksum;
+void compare(const Upload& upload) {
+  if (upload.access.region.checksum() != upload.checksum) changed_sources.push_back(upload.access);
 }
 
 }  // namespace
@@ -144,21 +143,25 @@ std::optional<Race> race_in_reading(std::string_view action, const at::Tensor& t
   return race_on_host(action, touches);
 }
 
-void open_for_copy(const at::Tensor& on_host) {
-  if (on_host.numel() > 0 && is_in_busy_block(on_host)) unguard(Region::of(on_host));
+std::vector<Access> lift_guards(const at::Tensor& tensor) {
+  bool may_be_guarded = tensor.is_cpu() && tensor.numel() > 0 && is_in_busy_block(tensor);
+  return may_be_guarded ? unguard(Region::of(tensor)) : std::vector<Access>();
 }
 
-void guard_download(const at::Tensor& target) {
+std::optional<Access> take_download(const at::Tensor& target) {
+  Region region = Region::of(target);
   std::lock_guard lock(order_mutex());
-  Block* block = busy_block(Region::of(target));
-  if (block && block->last_download) guard(*std::exchange(block->last_download, std::nullopt));
+  Block* block = busy_block(region);
+  return block ? std::exchange(block->last_download, std::nullopt) : std::nullopt;
 }
 
 void forget_pinned(const PinnedBlock& block) {
   unguard(Region::of_bytes(block.start, block.bytes));
   if (is_in_bad_fork()) return;
   std::lock_guard lock(order_mutex());
-  busy_blocks.erase(block.start);
+  if (auto busy = busy_blocks.extract(block.start)) {
+    for (auto& [_, upload] : busy.mapped().uploads) compare(upload);
+  }
   observe_while_busy();
 }
 
@@ -170,30 +173,32 @@ History* pinned_history(const Region& region) {
   return history;
 }
 
-void note_pinned_copy(const History& history, const Access& access, const c10::Storage& storage) {
+void note_pinned_copy(const Access& access) {
   Block& block = *busy_block(access.region);
   if (access.writes) {
     block.last_download = access;
     return stop_comparing(block, access.region);
   }
-  // Unless an earlier copy may still be filling it.
-  if (!history.race_with(access, {})) {
-    block.uploads.push_back({access, storage.getWeakStorageImpl(), access.region.checksum()});
-  }
+  // Registered memory may be freed unseen, and an earlier copy may still be filling any.
+  bool is_ours = pinned_block(reinterpret_cast<const void*>(access.region.start))->is_ours;
+  if (!is_ours || block.history.race_with(access, {})) return;
+  Upload upload{access, access.region.checksum()};
+  auto [known, is_new] = block.uploads.try_emplace(access.region, upload);
+  if (known->second.checksum != upload.checksum) changed_sources.push_back(known->second.access);
+  if (!is_new) known->second = upload;
 }
 
 std::vector<Access> end_known_copies() {
-  std::vector<Access> changed;
   for (auto each = busy_blocks.begin(); each != busy_blocks.end();) {
-    std::erase_if(each->second.uploads, [&](const Upload& upload) {
-      bool has_ended = known_to_host().has(upload.access.moment);
-      if (has_ended && has_changed(upload)) changed.push_back(upload.access);
+    std::erase_if(each->second.uploads, [](auto& entry) {
+      bool has_ended = known_to_host().has(entry.second.access.moment);
+      if (has_ended) compare(entry.second);
       return has_ended;
     });
     each = each->second.history.drop_known() ? std::next(each) : busy_blocks.erase(each);
   }
   observe_while_busy();
-  return changed;
+  return std::exchange(changed_sources, {});
 }
 
 }  // namespace sim

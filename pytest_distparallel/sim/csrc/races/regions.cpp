@@ -22,12 +22,23 @@ struct Span {
     if (end() <= other.start || other.end() <= start) return false;
     if (repeats.empty()) return other.repeats.empty() || other.overlaps(*this);
     auto [count, step] = repeats.back();
-    Span part{start, run, repeats.first(repeats.size() - 1)};
-    int64_t gap = other.start - part.end();
+    if (other.repeats.empty() || other.repeats.back().step != step) {
+      return inner().overlaps_if_repeated(count, step, other);
+    }
+    // Only how many steps apart two repetitions are then matters, as for a matrix's columns.
+    int64_t more = other.repeats.back().count - 1;
+    Span first = inner();
+    first.start -= more * step;
+    return first.overlaps_if_repeated(count + more, step, other.inner());
+  }
+
+  Span inner() const { return {start, run, repeats.first(repeats.size() - 1)}; }
+
+  bool overlaps_if_repeated(int64_t count, int64_t step, const Span& other) const {
+    int64_t gap = other.start - end();
     int64_t last = std::min(count - 1, (other.end() - 1 - start) / step);
     for (int64_t i = gap < 0 ? 0 : gap / step + 1; i <= last; ++i) {
-      part.start = start + i * step;
-      if (part.overlaps(other)) return true;
+      if (Span{start + i * step, run, repeats}.overlaps(other)) return true;
     }
     return false;
   }
@@ -82,7 +93,7 @@ bool Region::contains(const Region& other) const {
 }
 
 size_t Region::checksum() const {
-  constexpr int64_t kPiece = 64, kMostPieces = 1024;
+  constexpr int64_t kPiece = 256, kMostPieces = 64;
   int64_t pieces_in_run = (run + kPiece - 1) / kPiece, pieces = pieces_in_run;
   for (auto& repeat : repeats) pieces *= repeat.count;
   size_t sum = 0;

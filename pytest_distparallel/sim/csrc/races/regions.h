@@ -23,7 +23,7 @@ struct Region {
   int64_t size() const;
   bool overlaps(const Region& other) const;
   bool contains(const Region& other) const;
-  // Of a sample of its bytes, which is all of them up to 64 KiB.
+  // Of a sample of its bytes, which is all of them up to 16 KiB.
   size_t checksum() const;
   auto operator<=>(const Region&) const = default;
 };

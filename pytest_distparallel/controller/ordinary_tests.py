@@ -7,25 +7,25 @@ from collections.abc import Generator
 import pytest
 
 from pytest_distparallel import rank
-from pytest_distparallel.comms.hazards import Hazards
 from pytest_distparallel.comms.race_reports import RaceReports
+from pytest_distparallel.comms.streams import StreamChecks
 from pytest_distparallel.options import Options
-from pytest_distparallel.protocol.hazards import Finding
+from pytest_distparallel.protocol.messages import Finding
 from pytest_distparallel.verdict.explain.breaches import MOST_BREACHES, text_of
 from pytest_distparallel.verdict.explain.narrator import Narrator
 from pytest_distparallel.verdict.rules.checking import breaches
 from pytest_distparallel.verdict.rules.evidence import Evidence
 
 
-class OwnHazards:
+class OrdinaryTestChecks:
     """A pytest plugin. A forked rank inherits it, but has a watch of its own."""
 
     def __init__(self, config: pytest.Config, options: Options) -> None:
         self._config, self._allow = config, options.allow
         self._found: list[Finding] = []
         self._reports = RaceReports(self._found.append)
-        self._hazards = Hazards(self._reports.tell, is_strict=options.checks != "default")
-        self._hazards.install()
+        self._checks = StreamChecks(self._reports.tell, is_strict=options.checks != "default")
+        self._checks.install()
 
     @pytest.hookimpl(wrapper=True)
     def pytest_runtest_setup(self) -> Generator[None, None, None]:
@@ -48,7 +48,7 @@ class OwnHazards:
             return (yield)
         if begins:
             self._reports.work_began(self._allow)
-        self._hazards.work_began(self._allow)
+        self._checks.work_began(self._allow)
         try:
             yield
         except (Exception, pytest.fail.Exception):
@@ -60,7 +60,7 @@ class OwnHazards:
     def _fail_if_found(self, settles: bool) -> None:
         __tracebackhide__ = True
         if settles:
-            self._hazards.work_ended(is_clean=True)
+            self._checks.work_ended(is_clean=True)
         found = breaches(Evidence({}, {0: self._found})) if self._found else []
         self._found.clear()
         if found:

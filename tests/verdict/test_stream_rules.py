@@ -5,8 +5,8 @@ from dataclasses import replace
 import pytest
 
 from pytest_distparallel.protocol.codec import decode, encode
-from pytest_distparallel.protocol.hazards import Hazard, LeftDevice, OtherDevice, Stream, Use
 from pytest_distparallel.protocol.stacks import Frame
+from pytest_distparallel.protocol.streams import LeftDevice, OtherDevice, Stream, StreamRace, Use
 from pytest_distparallel.verdict.rules.checking import breaches
 from pytest_distparallel.verdict.rules.evidence import Evidence
 
@@ -34,20 +34,20 @@ def found(*ranks, allow=()):
     ],
 )
 def test_a_race_names_the_call_that_would_order_it(earlier, later, call):
-    (breach,) = found([Hazard(earlier, later)])
+    (breach,) = found([StreamRace(earlier, later)])
     assert f"call {call} between" in breach.advice
 
 
 def test_ranks_with_other_stream_ids_are_told_together():
     (breach,) = found(
-        [Hazard(use(ONE), use(DEFAULT))], [Hazard(use(Stream(1, 2)), use(Stream(1, 0)))]
+        [StreamRace(use(ONE), use(DEFAULT))], [StreamRace(use(Stream(1, 2)), use(Stream(1, 0)))]
     )
     assert breach.steps[0] == breach.steps[1]
 
 
 def test_more_races_of_a_rule_come_after_the_other_rules():
-    races = [Hazard(use(ONE), use(DEFAULT, line)) for line in (2, 3)]
-    listed = found([*races, Hazard(use(ONE), use(None, 4))])
+    races = [StreamRace(use(ONE), use(DEFAULT, line)) for line in (2, 3)]
+    listed = found([*races, StreamRace(use(ONE), use(None, 4))])
     assert [(each.rule, each.places[1].line) for each in listed] == [
         ("stream-race", 2),
         ("host-race", 4),

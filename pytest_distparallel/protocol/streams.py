@@ -6,7 +6,7 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import Literal
 
-from pytest_distparallel.protocol.calls import Operation, Race
+from pytest_distparallel.protocol.calls import Operation
 from pytest_distparallel.protocol.codec import Message
 from pytest_distparallel.protocol.stacks import Frame
 
@@ -27,7 +27,8 @@ class Use(Message):
 
     # Empty for a write of the host's that only a checksum showed.
     action: str
-    writes: bool
+    # None if that is not known.
+    writes: bool | None
     data: str
     # None for the host. A call is on the stream that waited for it, or else that launched it.
     stream: Stream | None
@@ -41,7 +42,7 @@ class Use(Message):
 
 
 @dataclass(frozen=True)
-class Hazard(Message):
+class StreamRace(Message):
     """Two uses of the same bytes with nothing to order them."""
 
     earlier: Use
@@ -69,13 +70,10 @@ class OtherDevice(Message):
     through: Sequence[Frame] = ()
     # Empty for the main thread.
     thread: str = ""
-    is_loading: bool = False
+    # What was bringing back a tensor that another rank had pickled, if anything was.
+    loader: Literal["", "file", "object"] = ""
 
 
 @dataclass(frozen=True)
 class LeftDevice(Message):
     """A rank has ended a test in which it used only devices other than its own."""
-
-
-# All that a rank checks for itself.
-Finding = Race | Hazard | OtherDevice | LeftDevice

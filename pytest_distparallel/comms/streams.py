@@ -9,9 +9,9 @@ from __future__ import annotations
 import itertools
 from collections.abc import Callable, Collection, Sequence
 from dataclasses import dataclass
-from typing import Any
+from typing import Any, Literal
 
-from pytest_distparallel.comms import callers, readers, tensor_access
+from pytest_distparallel.comms import callers, harmless, readers, tensor_access
 from pytest_distparallel.comms.describe import Buffers
 from pytest_distparallel.comms.events import Listener
 from pytest_distparallel.comms.ledger import Call
@@ -19,20 +19,24 @@ from pytest_distparallel.compat import private_torch
 from pytest_distparallel.compat.originals import os, sys, threading, weakref
 from pytest_distparallel.protocol import stacks
 from pytest_distparallel.protocol.calls import Line, Race, RaceRule
-from pytest_distparallel.protocol.hazards import (
+from pytest_distparallel.protocol.specs import RankSpec
+from pytest_distparallel.protocol.stacks import TELLS_CALLS_APART, Frame
+from pytest_distparallel.protocol.streams import (
     Finding,
-    Hazard,
     LeftDevice,
     OtherDevice,
     Stream,
+    StreamRace,
     Use,
 )
-from pytest_distparallel.protocol.specs import RankSpec
-from pytest_distparallel.protocol.stacks import TELLS_CALLS_APART, Frame
 from pytest_distparallel.sim.building import MODULE
 
 _MOST_FRAMES = 3
 _ACTIONS = {"_local_scalar_dense": "item"}
+_LOADERS: Sequence[tuple[str, Literal["object", "file"]]] = (
+    (private_torch.UNPICKLE_FUNCTION, "object"),
+    (private_torch.RESTORE_FUNCTION, "file"),
+)
 
 
 def is_simulated() -> bool:
@@ -58,7 +62,7 @@ class Home:
         return cls(spec.device_type, spec.device_index, ranks)
 
 
-class Hazards(Listener):
+class StreamChecks(Listener):
     """One for a process. It watches from `work_began` to `work_ended`."""
 
     def __init__(
@@ -70,7 +74,11 @@ class Hazards(Listener):
         self._mask = self._current_mask()
 
     def install(self) -> None:
-        for method in (Hazards.on_race, Hazards.on_other_device, Hazards.on_download):
+        for method in (
+            StreamChecks.on_race,
+            StreamChecks.on_other_device,
+            StreamChecks.on_download,
+        ):
             private_torch.hide_from_compiler(method)
         self._sim.listen(self, stacks.runner_files(), private_torch.BACKWARD_FUNCTION)
         self._is_installed = True
@@ -89,21 +97,21 @@ class Hazards(Listener):
         if not self._is_installed:
             return
         self._sim.forget_launches()
-        readers.observe(self._read, ())
+        self._stop_reading_if_done()
         has_used_own = self._sim.end_watching()
         if self._has_strayed and not has_used_own:
             self._tell(LeftDevice())
 
     def on_race(self, race: Any) -> None:
         earlier, later = _use(race.earlier), _use(race.later)
-        if _is_torchs_handshake(earlier, later) or _may_be_of_another_view(race):
+        if harmless.is_harmless(race, earlier, later):
             return
         allocated_on = race.allocated_on and _stream(*race.allocated_on)
         if earlier.call and earlier.is_in_flight and not allocated_on:
             rule: RaceRule = "changed-in-flight" if later.writes else "read-before-wait"
             self._tell(Race(rule, earlier.call, later.action, later.site))
         else:
-            self._tell(Hazard(earlier, later, allocated_on, _place(race.freed_at)[0]))
+            self._tell(StreamRace(earlier, later, allocated_on, _place(race.freed_at)[0]))
 
     def on_other_device(self, index: int, pins: bool, lines: Sequence[Line]) -> None:
         home = self._home
@@ -111,9 +119,10 @@ class Hazards(Listener):
         if home is None or self._current_mask() != self._mask:
             return
         site, through = _place(lines)
+        functions = {function for *_, function in lines}
         if site is None or site.owner not in TELLS_CALLS_APART:
             # torch pins under any context that the process has. Its loader would make a new one.
-            if pins and not any(private_torch.pins_for_a_loader(name) for *_, name in lines):
+            if pins and private_torch.PINNING_FUNCTION not in functions:
                 return
             site = callers.origin() or site
         self._has_strayed = True
@@ -127,19 +136,26 @@ class Hazards(Listener):
                 site,
                 through,
                 "" if is_main else thread.name,
-                any(private_torch.restores_a_storage(function) for _, _, function in lines),
+                next((kind for name, kind in _LOADERS if name in functions), ""),
             )
         )
 
     def on_download(self) -> None:
         readers.observe(self._read, (*readers.READING, "numpy"))
 
+    def _stop_reading_if_done(self) -> bool:
+        # Or another thread's new copy could come between the two.
+        with readers.lock:
+            if is_done := bool(self._sim.forget_downloads()):
+                readers.observe(self._read, ())
+        return is_done
+
     def _read(self, method: str, tensor: Any, proceed: Callable[[], Any]) -> Any:
         __tracebackhide__ = True
         race = None
-        if tensor_access.has_own_memory(tensor):
+        if not self._stop_reading_if_done() and tensor_access.has_own_memory(tensor):
             race = self._sim.race_in_reading(readers.READING.get(method, method), tensor)
-        if race is None:
+        if race is None or (method == "numpy" and not race.is_of_every_byte):
             return proceed()
         if method != "numpy":
             self.on_race(race)
@@ -154,23 +170,6 @@ class Hazards(Listener):
 
     def _current_mask(self) -> str | None:
         return os.environ.get(self._sim.visibility_variable())
-
-
-def _is_torchs_handshake(earlier: Use, later: Use) -> bool:
-    """Pipelining connects its stages by receiving into one tensor twice, and never reads that."""
-    is_one_batch = earlier.call and later.call and earlier.call.batch == later.call.batch
-    is_torchs = later.through and later.through[0].owner == "torch"
-    return bool(is_one_batch and is_torchs and earlier.writes and later.writes)
-
-
-def _may_be_of_another_view(race: Any) -> bool:
-    """`deepcopy` copies a view's whole storage, of which the view shows only a part."""
-    return any(
-        not one.writes
-        and one.nbytes > other.nbytes
-        and any(function == "__deepcopy__" for *_, function in one.lines)
-        for one, other in itertools.permutations((race.earlier, race.later))
-    )
 
 
 def _use(access: Any) -> Use:

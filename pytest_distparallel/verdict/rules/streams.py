@@ -4,15 +4,17 @@ from __future__ import annotations
 
 from collections.abc import Iterator, Sequence
 
-from pytest_distparallel.protocol.hazards import Hazard, LeftDevice, OtherDevice, Stream, Use
 from pytest_distparallel.protocol.stacks import Frame
+from pytest_distparallel.protocol.streams import LeftDevice, OtherDevice, Stream, StreamRace, Use
 from pytest_distparallel.verdict.findings import Activity, Breach
 from pytest_distparallel.verdict.rules.evidence import Evidence
 
+_VERBS = {True: "wrote", False: "read", None: "used"}
 
-def hazards(evidence: Evidence) -> Iterator[Breach]:
+
+def races(evidence: Evidence) -> Iterator[Breach]:
     for rank, found in evidence.races.items():
-        yield from (breach_of(each, rank) for each in found if isinstance(each, Hazard))
+        yield from (breach_of(each, rank) for each in found if isinstance(each, StreamRace))
 
 
 def other_devices(evidence: Evidence) -> Iterator[Breach]:
@@ -33,7 +35,9 @@ def _stray_steps(stray: OtherDevice) -> list[Activity]:
 
 
 def _keep_to(stray: OtherDevice) -> str:
-    if stray.is_loading:
+    if stray.loader == "object":
+        cure = "A tensor in an object arrives on its sender's device: move it to the CPU first."
+    elif stray.loader:
         cure = "A tensor is loaded onto the device that it was saved from: pass map_location."
     elif stray.thread:
         cure = "A new thread starts on device 0: set the rank's device in it first."
@@ -42,27 +46,25 @@ def _keep_to(stray: OtherDevice) -> str:
     return f"{cure} Each rank that uses a GPU can leave a context there, and so fill it."
 
 
-def breach_of(hazard: Hazard, rank: int) -> Breach:
-    names = _StreamNames(hazard)
+def breach_of(race: StreamRace, rank: int) -> Breach:
+    names = _StreamNames(race)
     explain = {"stream-race": _race, "early-free": _early_free, "host-race": _host_race}
-    title, steps, advice = explain[hazard.rule](hazard, names)
-    places = hazard.earlier.site, hazard.later.site
-    return Breach(hazard.rule, title, {rank: [*steps, *names.origins()]}, advice, places=places)
+    title, steps, advice = explain[race.rule](race, names)
+    places = race.earlier.site, race.later.site
+    return Breach(race.rule, title, {rank: [*steps, *names.origins()]}, advice, places=places)
 
 
 class _StreamNames:
     """By their parts in one finding, since their ids differ from rank to rank."""
 
-    def __init__(self, hazard: Hazard) -> None:
-        streams = [
-            s for s in (hazard.earlier.stream, hazard.later.stream, hazard.allocated_on) if s
-        ]
+    def __init__(self, race: StreamRace) -> None:
+        streams = [s for s in (race.earlier.stream, race.later.stream, race.allocated_on) if s]
         self._sides = list(dict.fromkeys(s for s in streams if s.id and not s.is_pooled))
         self._has_two_devices = len({stream.device for stream in streams}) > 1
 
     def variable(self, stream: Stream) -> str:
         if stream not in self._sides:
-            return "default"
+            return f"default{stream.device}" if self._has_two_devices else "default"
         return "side" if len(self._sides) == 1 else f"side{self._sides.index(stream) + 1}"
 
     def __call__(self, stream: Stream | None) -> str:
@@ -90,8 +92,8 @@ class _StreamNames:
 _Words = tuple[str, list[Activity], str]
 
 
-def _race(hazard: Hazard, name: _StreamNames) -> _Words:
-    earlier, later = hazard.earlier, hazard.later
+def _race(race: StreamRace, name: _StreamNames) -> _Words:
+    earlier, later = race.earlier, race.later
     assert later.stream
     return (
         "two streams use the same memory, and nothing orders them",
@@ -101,8 +103,8 @@ def _race(hazard: Hazard, name: _StreamNames) -> _Words:
     )
 
 
-def _early_free(hazard: Hazard, name: _StreamNames) -> _Words:
-    earlier, later, owner = hazard.earlier, hazard.later, hazard.allocated_on
+def _early_free(race: StreamRace, name: _StreamNames) -> _Words:
+    earlier, later, owner = race.earlier, race.later, race.allocated_on
     assert owner and earlier.stream and later.stream
     used, reused = _steps(earlier, earlier.data, name), f"a new {later.data}"
     if earlier.stream == owner:
@@ -113,7 +115,7 @@ def _early_free(hazard: Hazard, name: _StreamNames) -> _Words:
             f"{name.wait(later.stream, earlier)} after the allocation, or allocate on the stream "
             "that fills the tensor.",
         )
-    freed = Activity(f"and freed it, so that {name(owner)} may reuse its memory", hazard.freed_at)
+    freed = Activity(f"and freed it, so that {name(owner)} may reuse its memory", race.freed_at)
     user = "current_stream()" if earlier.stream.is_pooled else name.variable(earlier.stream)
     return (
         "a tensor was freed while another stream may still use it",
@@ -123,16 +125,15 @@ def _early_free(hazard: Hazard, name: _StreamNames) -> _Words:
     )
 
 
-def _host_race(hazard: Hazard, name: _StreamNames) -> _Words:
-    earlier, later = hazard.earlier, hazard.later
+def _host_race(race: StreamRace, name: _StreamNames) -> _Words:
+    earlier, later = race.earlier, race.later
     side = "target" if earlier.writes else "source"
     if later.action:
         second = _steps(later, "it", name, "and ")
     else:
         second = [Activity("and had changed it by the time that the host waited", later.site)]
     return (
-        f"the host {'changed' if later.writes else 'read'} the {side} of a non-blocking copy "
-        "too early",
+        f"the host {_VERBS[later.writes]} the {side} of a non-blocking copy too early",
         [*_steps(earlier, f"pinned {earlier.data}", name), *second],
         "The copy may not have run yet: call synchronize() on its stream first, or on an event "
         "that is recorded after it. wait_stream() does not make the host wait.",
@@ -141,7 +142,7 @@ def _host_race(hazard: Hazard, name: _StreamNames) -> _Words:
 
 def _steps(use: Use, what: str, name: _StreamNames, lead: str = "") -> list[Activity]:
     where = f"{'launched from' if use.is_in_flight else 'on'} {name(use.stream)}"
-    doing = f"{lead}{'wrote' if use.writes else 'read'} {what} in {use.action}, {where}"
+    doing = f"{lead}{_VERBS[use.writes]} {what} in {use.action}, {where}"
     doing += ", in the backward pass" * use.in_backward_pass
     return [Activity(doing, use.site), *_through(use.through)]
 
