@@ -8,6 +8,7 @@ from typing import TYPE_CHECKING, Any
 if TYPE_CHECKING:
     from pytest_distparallel.comms.describe import Buffers, Group
     from pytest_distparallel.comms.ledger import Call
+    from pytest_distparallel.protocol.calls import Operation
 
 
 class Listener:
@@ -30,6 +31,12 @@ class Listener:
         """The backend has yet to get it."""
 
     def call_launched(self, call: Call, buffers: Buffers) -> None: ...
+
+    def peers_freed(self, by: Operation) -> None:
+        """A call, a whole batch, a new group or a store's key needs no more from this thread."""
+
+    def timeout_given(self, seconds: float | None) -> None:
+        """To a wait, a store or a new group. A call has its own."""
 
     def calls_awaited(self, calls: Sequence[Call]) -> None:
         """The test is about to wait for them, or has learnt that they are complete."""

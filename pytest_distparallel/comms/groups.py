@@ -13,6 +13,7 @@ from torch.distributed import distributed_c10d
 
 from pytest_distparallel.comms.callers import Callers
 from pytest_distparallel.comms.describe import describe_group, in_the_world, renumber
+from pytest_distparallel.comms.events import Events
 from pytest_distparallel.comms.ledger import Call, Ledger
 from pytest_distparallel.compat import private_torch
 from pytest_distparallel.compat.originals import functools
@@ -37,7 +38,8 @@ _MESHES = Patch(
 
 
 class GroupCreation:
-    def __init__(self, ledger: Ledger, callers: Callers, world: World) -> None:
+    def __init__(self, ledger: Ledger, callers: Callers, world: World, events: Events) -> None:
+        self._events = events
         self._shrunk: Counter[int] = Counter()
         self._ledger, self._callers, self._world = ledger, callers, world
         # A test may make a world of its own, in which rank numbers are not ours.
@@ -136,9 +138,11 @@ class GroupCreation:
         __tracebackhide__ = True
         if not calls:
             return proceed()
+        self._events.timeout_given(calls[-1].timeout())
         result = self._ledger.wait_for(calls, proceed)
         for call in calls:
             self._ledger.settle(call)
+        self._events.peers_freed(calls[-1].operation)
         return result
 
 

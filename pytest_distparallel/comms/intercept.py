@@ -12,6 +12,7 @@ from __future__ import annotations
 
 import math
 from collections.abc import Callable, Collection, Iterable, Sequence
+from datetime import timedelta
 from typing import Any
 
 from pytest_distparallel import devices
@@ -64,7 +65,7 @@ class Tracker:
         # The last `batch_isend_irecv`, and the id of its first transfer.
         self._batch: tuple[int | None, int] = None, 0
         self._pending, self._events = pending, Events([pending, *listeners])
-        self._creation = GroupCreation(ledger, callers, world)
+        self._creation = GroupCreation(ledger, callers, world, self._events)
         self._works = Works(pending)
         self._is_draining = False
         self._futures = Futures(ledger, callers, world.rank, pending, self._events)
@@ -75,7 +76,7 @@ class Tracker:
         """With a store, a smaller default group may be made after a rank has died."""
         self._intercept(operators.c10d_operators())
         operators.intercept_tensor_waits(self._wait_for_tensors)
-        operators.intercept_functional_batches(self._batches.run_functional)
+        operators.intercept_functional_batches(self._run_functional_batch)
         self._creation.install(survivors_store)
         self._callers.install()
         waits.intercept_batches(self._batches.start, self._end_batch)
@@ -84,7 +85,7 @@ class Tracker:
         self._futures.install()
         # Another harness's workers share their stores with the test that launched them.
         if not self._spec.is_worker:
-            Stores(self._ledger, self._callers, self._world.size).install()
+            Stores(self._ledger, self._callers, self._world.size, self._events).install()
         self._events.install()
         waits.intercept_completion(self._poll, self._order_after)
         if self._asynchronous:
@@ -177,6 +178,15 @@ class Tracker:
         self._follow(call, result, is_async, is_held_back, caller.from_cpp)
         results = [arguments[name] for name in (*operator.outputs, *operator.in_place)]
         self._works.add_results(call, tensors_in(results))
+        if batch is None:
+            self._events.peers_freed(call.operation)
+        return result
+
+    def _run_functional_batch(self, proceed: Callable[[], Any], _: object) -> Any:
+        __tracebackhide__ = True
+        result, calls = self._batches.run_functional(proceed)
+        if calls:
+            self._events.peers_freed(calls[-1].operation)
         return result
 
     def _unwatched(self, function: Callable[..., Any], *arguments: object) -> Any:
@@ -273,6 +283,8 @@ class Tracker:
             raise
         if work is not None:
             self._works.add(work, calls)
+        if calls:
+            self._events.peers_freed(calls[-1].operation)
         return work
 
     def _follow(
@@ -304,6 +316,8 @@ class Tracker:
         __tracebackhide__ = True
         calls = self._works.calls_of(work)
         self._events.calls_awaited(calls)
+        if timeout and isinstance(timeout[0], timedelta):
+            self._events.timeout_given(timeout[0].total_seconds())
         result = self._block(calls, any(timeout), proceed)
         if self._works.take(work) and calls[0].operation.peer == lanes.ANY_SOURCE:
             self._learn_source(calls[0], work)

@@ -66,6 +66,7 @@ class Responder:
         self.meshes = Meshes()
         self.phase = "start-up"
         self.unseeded: Callable[[], Sequence[str]] = tuple
+        self.obey_schedule: Callable[[Message], None] = lambda _: None
         # Why this rank's deadlocks may go unseen, in words that fit a reason to replace it.
         self.failure: str | None = None
         self._answering = threading.Lock()
@@ -106,6 +107,21 @@ class Responder:
             if probe.cuts_teardown:
                 self._teardowns.cut_short()
             break_off_waits()
+        else:
+            try:
+                self.obey_schedule(probe)
+            finally:
+                private_python.stay_unlisted()
+
+    def unseen_waits(self) -> Sequence[Call]:
+        """What the main thread needs outside any call that we track: on the device, or in C++."""
+        with self._ledger.lock:
+            places = threads.places()
+            on_device = self._waiting_for_device(places).intersection(
+                threads.working_for(self._main)
+            )
+            ident = next(iter(on_device & places.keys()), self._main)
+            return self._unseen_needs(places[ident], ident in on_device)
 
     def _answer(self, detailed: bool) -> Position:
         try:
@@ -180,21 +196,26 @@ class Responder:
         ledger = self._ledger
         if ident in ledger.waits:
             calls = [] if self._is_on_future(ident) else ledger.waits.get(ident) or []
-        elif on_device:
-            calls = [call for call, _ in ledger.queued]
-            # The device's own synchronize, unlike a stream's or an event's, waits for everything.
-            if self._synchronizing.get(place.code):
-                calls += [call for call in ledger.unwaited.values() if call.streamed]
-        elif self._asynchronous:
-            calls = []
         else:
-            # C++ code, such as DDP's, waits without our seeing it, before it returns.
-            here = (place.code, place.instruction)
-            calls = [call for call in ledger.unwaited.values() if here in call.origins]
+            calls = self._unseen_needs(place, on_device)
         # Device drivers spin while they wait; on CPU a thread that is waiting sleeps.
         if self._must_complete(calls) and (self._asynchronous or threads.is_asleep(ident)):
             return calls
         return []
+
+    def _unseen_needs(self, place: Place, on_device: bool) -> Sequence[Call]:
+        ledger = self._ledger
+        if on_device:
+            calls = [call for call, _ in ledger.queued]
+            # The device's own synchronize, unlike a stream's or an event's, waits for everything.
+            if self._synchronizing.get(place.code):
+                calls += [call for call in ledger.unwaited.values() if call.streamed]
+            return calls
+        if self._asynchronous:
+            return []
+        # C++ code, such as DDP's, waits without our seeing it, before it returns.
+        here = (place.code, place.instruction)
+        return [call for call in ledger.unwaited.values() if here in call.origins]
 
     def _is_on_future(self, ident: int) -> bool:
         """Such a thread is as good as parked: the calls behind the future are counted apart."""

@@ -11,6 +11,7 @@ from typing import Any
 import torch as real_torch
 
 from pytest_distparallel.comms.callers import Callers
+from pytest_distparallel.comms.events import Events
 from pytest_distparallel.comms.ledger import Ledger
 from pytest_distparallel.compat.originals import functools
 from pytest_distparallel.compat.patches import Patch, Where
@@ -21,7 +22,7 @@ from pytest_distparallel.compat.private_torch import (
 )
 from pytest_distparallel.compat.torch_originals import dist
 from pytest_distparallel.protocol import lanes
-from pytest_distparallel.protocol.calls import WINDOW
+from pytest_distparallel.protocol.calls import WINDOW, Operation
 
 _WAITS = Patch(
     Where.CHECKS,
@@ -121,8 +122,9 @@ def intercept_futures(observer: Callable[[Callable[[], Any], dist.Work], Any]) -
 
 
 class Stores:
-    def __init__(self, ledger: Ledger, callers: Callers, size: int) -> None:
+    def __init__(self, ledger: Ledger, callers: Callers, size: int, events: Events) -> None:
         self._ledger, self._callers, self._everyone = ledger, callers, list(range(size))
+        self._events = events
 
     def install(self) -> None:
         intercept_stores(self._read, self._write)
@@ -134,7 +136,13 @@ class Stores:
             written.update(_listed(keys))
             if len(written) > WINDOW:
                 self._ledger.keys = None
-        return proceed()
+        result = proceed()
+        if names := _listed(keys):
+            fields = self._callers.trace().fields() | {"data": names[0], "signature": ""}
+            self._events.peers_freed(
+                Operation(0, "a store's write", "", (), lanes.STORE, 0, **fields)
+            )
+        return result
 
     def _read(
         self, name: str, proceed: Callable[[], Any], store: Any, keys: Any = (), *rest: object
@@ -144,6 +152,7 @@ class Stores:
             return proceed()
         timeout = next((each for each in rest if isinstance(each, timedelta)), store.timeout)
         seconds = timeout.total_seconds() or None
+        self._events.timeout_given(seconds)
         fields = {"name": f"store.{name}", "lane": lanes.STORE, "members": self._everyone}
         fields |= self._callers.trace().fields()
         calls = [

@@ -71,11 +71,11 @@ class Batches:
     def end(self, group: dist.ProcessGroup) -> list[Call]:
         return self._held_back.pop(group, [])
 
-    def run_functional(self, proceed: Callable[[], Any], _: object) -> Any:
+    def run_functional(self, proceed: Callable[[], Any]) -> tuple[Any, list[Call]]:
         __tracebackhide__ = True
-        self._functional[threading.get_ident()] = []
+        calls = self._functional[threading.get_ident()] = []
         try:
-            return proceed()
+            return proceed(), calls
         finally:
             del self._functional[threading.get_ident()]
 

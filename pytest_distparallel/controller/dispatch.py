@@ -32,7 +32,7 @@ from pytest_distparallel.integrations.reruns import should_rerun
 from pytest_distparallel.options import Options
 from pytest_distparallel.outcomes import RunFacts
 from pytest_distparallel.protocol.keys import key_of
-from pytest_distparallel.protocol.messages import ExitRequested, Expectation, RunTest
+from pytest_distparallel.protocol.messages import ExitRequested, Expectation, RunTest, Schedule
 from pytest_distparallel.rank.jobs import leave_job
 from pytest_distparallel.verdict import may_die
 from pytest_distparallel.verdict.explain.narrator import Narrator
@@ -70,8 +70,8 @@ class Dispatcher:
         if item not in self._plans:
             return None
 
-        def attempt(plan: Plan, late: Expectation | None) -> Attempt:
-            work = self._plan(item, nextitem, plan, late)
+        def attempt(plan: Plan, late: Expectation | None, schedule: Schedule | None) -> Attempt:
+            work = self._plan(item, nextitem, plan, late, schedule=schedule)
             ran = self.scheduler.run(work)
             verdict = judge_run(ran, self.scheduler.narrator)
             return self._retire(item, ran, verdict)
@@ -93,6 +93,7 @@ class Dispatcher:
         plan: Plan,
         late: Expectation | None,
         job: bytes | None = None,
+        schedule: Schedule | None = None,
     ) -> Work:
         """The order for the ranks, or why the test cannot have them."""
         ahead, self._ahead = self._ahead, None
@@ -111,6 +112,7 @@ class Dispatcher:
             timeout=self.scheduler.limits_for(plan).deadline(),
             is_job=bool(job),
             allow=sorted(plan.allow),
+            schedule=schedule,
         )
         if refusal := _refusal(item, plan):
             return Work(item.nodeid, plan, order, scopes, refusal=refusal)
@@ -136,7 +138,9 @@ class Dispatcher:
         return attempt
 
     def _repeat(
-        self, item: pytest.Item, attempt: Callable[[Plan, Expectation | None], Attempt]
+        self,
+        item: pytest.Item,
+        attempt: Callable[[Plan, Expectation | None, Schedule | None], Attempt],
     ) -> Replay:
         """Once, unless --dist-vary or pytest-rerunfailures asks for more."""
         plan, hook = self._plans[item], item.ihook
@@ -144,8 +148,12 @@ class Dispatcher:
         def each_variation() -> Attempt:
             if isinstance(late := self._late_marks.apply(item), Verdict):
                 return Attempt(late)
-            plans = vary.plans(plan, self._options)
-            return vary.run(plans, lambda each: attempt(each, late), lambda: self._exit_request)
+            return vary.run(
+                vary.plans(plan, self._options),
+                lambda each, schedule: attempt(each, late, schedule),
+                lambda: self._exit_request,
+                self.scheduler.narrator,
+            )
 
         # The test before may have ended in a child process, as under pytest-forked.
         self.scheduler.leave_scopes(item.listchain())

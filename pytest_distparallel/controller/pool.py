@@ -15,7 +15,7 @@ from pytest_distparallel.protocol.channel import listen_on
 from pytest_distparallel.protocol.codec import Message
 from pytest_distparallel.protocol.specs import RankSpec
 from pytest_distparallel.rank.master_port import serve_store
-from pytest_distparallel.verdict import waiting
+from pytest_distparallel.verdict import holds, waiting
 from pytest_distparallel.verdict.records import Ending, RankRecord
 from pytest_distparallel.verdict.waiting import Clock, Limits, Run
 from pytest_distparallel.wording import describe_exit
@@ -175,6 +175,8 @@ class Pool:
             order = replace(order, allow=self.order.allow)
         records = tuple(record.for_next_run() for record in self.records)
         self._run = Run(order, records, limits, self._clock(), late, self._may_die)
+        if isinstance(order, m.RunTest) and order.schedule:
+            self._run = replace(self._run, holds=holds.Holds(order.run, order.schedule))
         self._hosts.broadcast(self.size, m.ToRanks(self.id, order))
 
     def forget_the_dead(self) -> None:
@@ -189,10 +191,25 @@ class Pool:
         on_teardown: Callable[[Sequence[RankRecord]], None] = lambda _: None,
     ) -> tuple[Run, Ending]:
         """Wait for the run that has begun, for as long as `waiting.step` says."""
+        try:
+            return self._watch(on_standstill, on_teardown)
+        finally:
+            # After Ctrl-C too, or a rank would be held in its teardown.
+            if self._run.holds:
+                self._carry_out(*holds.lift(self._run.holds, self.living))
+
+    def _watch(
+        self,
+        on_standstill: Callable[[Sequence[RankRecord]], None],
+        on_teardown: Callable[[Sequence[RankRecord]], None],
+    ) -> tuple[Run, Ending]:
         hosts = self._hosts
         while True:
-            step = waiting.step(self._run, self._take_events(), hosts.now())
+            step = waiting.step(self._run, events := self._take_events(), hosts.now())
             self._run = run = step.run
+            if run.holds:
+                self._carry_out(*holds.step(run.holds, events, run.records, run.clock.elapsed))
+                run = self._run
             if step.is_over:
                 assert run.ending is not None
                 return run, run.ending
@@ -205,6 +222,11 @@ class Pool:
             if step.prompt is not None:
                 self._prompt(step.prompt)
             hosts.poll(run.clock.wake_at - hosts.now())
+
+    def _carry_out(self, state: holds.Holds, orders: holds.Orders) -> None:
+        self._run = replace(self._run, holds=state)
+        for rank, order in orders:
+            self.tell([rank], order)
 
     def probe(self, ranks: Collection[int]) -> None:
         """Outside `watch`. A rank that has not answered since the last time has no position."""

@@ -20,6 +20,7 @@ from pytest_distparallel.verdict.aftermath import Aftermath
 from pytest_distparallel.verdict.explain import stall
 from pytest_distparallel.verdict.explain.narrator import Narrator
 from pytest_distparallel.verdict.fate import ISOLATED, Fate, decide, decide_after_check
+from pytest_distparallel.verdict.holds import Holds
 from pytest_distparallel.verdict.judging import Verdict, judge_start, judge_subtests
 from pytest_distparallel.verdict.records import Ending, RankRecord
 from pytest_distparallel.verdict.waiting import Limits, Run
@@ -85,6 +86,7 @@ class Attempt:
     start_up: float = 0
     elapsed: float = 0
     ending: Ending = field(default_factory=lambda: Ending("finished"))
+    holds: Holds | None = None
     # Those of the test's other variations.
     more_warnings: Sequence[m.Warned] = ()
 
@@ -166,7 +168,9 @@ class Scheduler:
             self._carry_out(pool, fate, limits)
         subtests, elapsed = judge_subtests(records, work.late), ran.run.clock.elapsed
         output = self.console.take()
-        return Attempt(verdict, records, subtests, output, ran.start_up, elapsed, ran.ending)
+        return Attempt(
+            verdict, records, subtests, output, ran.start_up, elapsed, ran.ending, ran.run.holds
+        )
 
     def _end_workers(
         self, pool: Pool, fate: Fate, limits: Limits, verdict: Verdict, ran: Sequence[RankRecord]

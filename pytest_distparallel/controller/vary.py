@@ -1,6 +1,7 @@
 """--dist-vary: the runs of one test, and which of them is reported.
 
-What a variation's seed does to a rank is in rank/variation.py.
+What a variation's seed does to a rank is in rank/variation.py, and its schedule is carried out by
+verdict/holds.py.
 """
 
 from __future__ import annotations
@@ -11,7 +12,11 @@ from dataclasses import replace
 from pytest_distparallel.controller.plan import Plan
 from pytest_distparallel.controller.schedule import Attempt
 from pytest_distparallel.options import Options
+from pytest_distparallel.protocol.messages import Schedule
 from pytest_distparallel.rank import variation
+from pytest_distparallel.verdict.explain.holds import explain
+from pytest_distparallel.verdict.explain.narrator import Narrator
+from pytest_distparallel.verdict.holds import may_have_caused_a_timeout
 from pytest_distparallel.verdict.records import warnings_of
 
 
@@ -26,16 +31,25 @@ def plans(plan: Plan, options: Options) -> list[Plan]:
 
 
 def run(
-    plans: Sequence[Plan], attempt: Callable[[Plan], Attempt], must_stop: Callable[[], object]
+    plans: Sequence[Plan],
+    attempt: Callable[[Plan, Schedule | None], Attempt],
+    must_stop: Callable[[], object],
+    narrator: Narrator,
 ) -> Attempt:
     """The first that fails, as expected or not. Else one that ran, if any did."""
     attempts = []
     for number, plan in enumerate(plans, 1):
-        attempts.append(chosen := attempt(plan))
-        verdict, seed = chosen.verdict, plan.kind.variation
+        seed = plan.kind.variation
+        chosen = attempt(plan, None if seed is None else variation.schedule(seed, plan.kind.size))
+        if _is_in_doubt(chosen) and not must_stop():
+            chosen = attempt(plan, None)
+        attempts.append(chosen)
+        verdict = chosen.verdict
         if seed is None or not chosen.records:
             break
         if verdict.fault:
+            if chosen.holds and (text := explain(chosen.holds, chosen.records, narrator)):
+                verdict = verdict.with_remark(text)
             remark = f"This was variation {number} of {len(plans)}: --dist-seed={seed} repeats it."
             chosen = replace(chosen, verdict=verdict.with_remark(remark))
         if verdict.fault or must_stop():
@@ -44,3 +58,10 @@ def run(
         chosen = min(reversed(attempts), key=lambda each: each.verdict.outcome == "skipped")
     warned = [warning for each in attempts for warning in warnings_of(each.records)]
     return replace(chosen, more_warnings=warned) if warned else chosen
+
+
+def _is_in_doubt(attempt: Attempt) -> bool:
+    """Such a failure counts only if it comes again with no rank held."""
+    if not (attempt.verdict.fault and attempt.holds):
+        return False
+    return may_have_caused_a_timeout(attempt.holds, attempt.records)

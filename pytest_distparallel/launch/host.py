@@ -135,7 +135,7 @@ class Host:
                 self._start(order)
             case m.ToRanks(pool, message, rank):
                 for process in self._find(pool, rank):
-                    is_probe = isinstance(message, m.Probe | m.BreakOff)
+                    is_probe = isinstance(message, m.Probe | m.BreakOff | m.Watch | m.Resume)
                     (process.probes if is_probe else process.commands).send(message)
             case m.DumpStack(pool, rank):
                 for process in self._find(pool, rank):

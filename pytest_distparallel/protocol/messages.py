@@ -83,6 +83,14 @@ class Order(Message):
 
 
 @dataclass(frozen=True)
+class Schedule(Message):
+    """Under --dist-vary: one rank lags or leads, or all meet before they make or remove a path."""
+
+    kind: Literal["behind", "ahead", "together"]
+    rank: int = 0
+
+
+@dataclass(frozen=True)
 class RunTest(Order):
     test: str
     next_test: str | None
@@ -94,6 +102,7 @@ class RunTest(Order):
     is_job: bool = False
     # For other plugins, by the name of their courier.
     parcels: Mapping[str, Any] = field(default_factory=dict)
+    schedule: Schedule | None = None
 
 
 @dataclass(frozen=True)
@@ -145,6 +154,29 @@ class BreakOff(Message):
 
     # Also end the teardown of the fixture that it is in.
     cuts_teardown: bool = False
+
+
+@dataclass(frozen=True)
+class Watch(Message):
+    """While another rank is held: answer once you wait for a call, or after a moment."""
+
+    run: int
+    # The ids of the rank's calls that need no other rank any more, here and below.
+    complete: Sequence[int] = ()
+
+
+@dataclass(frozen=True)
+class Resume(Message):
+    """For a rank that is held."""
+
+    run: int
+    complete: Sequence[int] = ()
+    # Those that other ranks have read meanwhile.
+    files: Sequence[str] = ()
+    # Whether another rank was still asleep or at work.
+    was_in_vain: bool = False
+    # It ends the schedule, also for a rank that is not held.
+    is_last: bool = False
 
 
 @dataclass(frozen=True)
@@ -404,6 +436,48 @@ class Position(Message):
     unseeded: Sequence[str] = ()
     # Whether a KeyboardInterrupt is on its way out, as through a `finally`.
     is_interrupted: bool = False
+
+
+FileVerb = Literal["read", "listed", "wrote", "made", "removed"]
+
+
+@dataclass(frozen=True)
+class FileUse(Message):
+    verb: FileVerb
+    path: str
+    site: Frame
+    # The number of the rank's last hold, and its calls so far.
+    after_hold: int
+    tally: Tally
+
+
+@dataclass(frozen=True)
+class Held(Message):
+    """The schedule has stopped the rank: as the test begins, after a call or before a change."""
+
+    number: int
+    position: Position
+    site: Frame | None = None
+    after: Operation | None = None
+    before: FileUse | None = None
+
+
+@dataclass(frozen=True)
+class Watched(Message):
+    """The answer to `Watch`, with a position if the rank waits."""
+
+    run: int
+    position: Position | None
+    # Seconds since the question: with all its threads asleep, and of processor time.
+    slept: float = 0
+    worked: float = 0
+
+
+@dataclass(frozen=True)
+class ShortestTimeout(Message):
+    """Of the rank's calls and waits so far, under a schedule."""
+
+    seconds: float
 
 
 @dataclass(frozen=True)

@@ -78,9 +78,14 @@ def thread_state(task: int | None) -> str | None:
     return stat.state if stat else None
 
 
+def threads() -> list[int]:
+    """The kernel's ids for this process's."""
+    return _numbers_in("task")
+
+
 def thread_names() -> dict[int, str]:
     """The kernel's name for each of this process's threads, by its id."""
-    names = {task: _read(f"task/{task}/comm") for task in _numbers_in("task")}
+    names = {task: _read(f"task/{task}/comm") for task in threads()}
     return {task: name.decode(errors="replace") for task, name in names.items() if name}
 
 

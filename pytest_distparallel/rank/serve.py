@@ -153,6 +153,8 @@ class Rank:
         if streams := self._parts.seeding.streams:
             streams.begin_test(item)
         self._parts.tracker.begin_test()
+        if self._parts.holder:
+            self._parts.holder.begin(order, item)
         try:
             if order.is_job:
                 self._do_job(item)

@@ -32,13 +32,13 @@ from pytest_distparallel.protocol import messages as m
 from pytest_distparallel.protocol.calls import Race
 from pytest_distparallel.protocol.specs import RankSpec
 from pytest_distparallel.rank import join, master_port, terminal
+from pytest_distparallel.rank.holds import Holder
 from pytest_distparallel.rank.interrupts import Teardowns
 from pytest_distparallel.rank.may_die import ExitForReal
 from pytest_distparallel.rank.report import Reporter, SessionState, leave_reporting_to_controller
 from pytest_distparallel.rank.reset import Reset
 from pytest_distparallel.rank.seeds import Seeding
 from pytest_distparallel.rank.shutdown import Shutdown
-from pytest_distparallel.rank.variation import Delays
 from pytest_distparallel.tools import record
 from pytest_distparallel.world import World
 
@@ -51,6 +51,8 @@ class Parts:
     ledger: Ledger
     tracker: Tracker
     responder: Responder
+    # Only under --dist-vary.
+    holder: Holder | None
     reporter: Reporter
     session_state: SessionState
     seeding: Seeding
@@ -91,7 +93,11 @@ def set_up(
     responder.unseeded = lambda: seeding.unseeded(responder.phase == FINISHED)
     join.join(config, spec, world, link.descriptors.store)
 
-    tracker = _tracker(ledger, callers, world, spec, options, link.send)
+    holder = None
+    if spec.variation is not None and not spec.is_worker:
+        holder = Holder(link, ledger, spec, responder.unseen_waits)
+        responder.obey_schedule = holder.obey
+    tracker = _tracker(ledger, callers, world, spec, options, link.send, holder)
     if is_checked:
         responder.learn_device_waits(world)
         tracker.install(master_port.world_store if spec.may_die else None)
@@ -120,6 +126,7 @@ def set_up(
         ledger,
         tracker,
         responder,
+        holder,
         reporter,
         session_state,
         seeding,
@@ -139,14 +146,15 @@ def _tracker(
     spec: RankSpec,
     options: Options,
     send: Callable[[Race], None],
+    holder: Holder | None,
 ) -> Tracker:
     """With the listeners that this run needs."""
     races, is_strict = RaceReports(send), spec.checks == "all"
     listeners: list[Listener] = [races]
     if is_strict:
         listeners.append(ThreadOrder(ledger, races.tell))
-    if spec.variation is not None:
-        listeners.append(Delays(spec.variation, spec.rank, spec.size))
+    if holder:
+        listeners.append(holder)
     if options.trace:
         listeners.append(ReducerWaits(ledger))
     return Tracker(ledger, callers, world, spec, PendingCalls(races.tell, is_strict), listeners)

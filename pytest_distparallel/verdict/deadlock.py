@@ -17,7 +17,7 @@ from pytest_distparallel.protocol.messages import Position
 from pytest_distparallel.verdict.pairing import calls_made, is_comparable, unclaimed_sends
 
 
-class _Simulation:
+class Simulation:
     """Plays forward everything that the ranks have issued, as far as it can go."""
 
     def __init__(self, positions: Mapping[int, Position]) -> None:
@@ -110,7 +110,7 @@ def stuck_operations(positions: Mapping[int, Position]) -> dict[int, Operation]:
     tallies = {rank: position.tally for rank, position in positions.items()}
     if not (all(position.blocked for position in positions.values()) and is_comparable(tallies)):
         return {}
-    simulation = _Simulation(positions)
+    simulation = Simulation(positions)
     stuck: dict[int, Operation] = {}
     for rank, position in positions.items():
         for needed in position.waits:
@@ -125,5 +125,5 @@ def stuck_operations(positions: Mapping[int, Position]) -> dict[int, Operation]:
 def who_waits_for_whom(
     positions: Mapping[int, Position], stuck: Mapping[int, Operation]
 ) -> dict[int, set[int]]:
-    simulation = _Simulation(positions)
+    simulation = Simulation(positions)
     return {rank: simulation.missing_from(rank, call) for rank, call in stuck.items()}

@@ -10,6 +10,7 @@ from pytest_distparallel.protocol import messages as m
 from pytest_distparallel.verdict import blame, deadlock, may_die, teardown
 from pytest_distparallel.verdict.explain import stall
 from pytest_distparallel.verdict.findings import Breach
+from pytest_distparallel.verdict.holds import Holds
 from pytest_distparallel.verdict.records import Ending, RankRecord
 from pytest_distparallel.verdict.rules.checking import breaches_in
 
@@ -86,6 +87,8 @@ class Run:
     may_die: frozenset[int] = frozenset()
     # Those that did. They are no longer among the records.
     allowed_deaths: tuple[RankRecord, ...] = ()
+    # Under a schedule of --dist-vary's.
+    holds: Holds | None = None
 
     # Since when some rank has failed, and since when the verdict has been settled.
     failed_at: float | None = None
@@ -273,9 +276,11 @@ def _grace(run: Run) -> float | None:
 
 
 def _passed_deadline(run: Run) -> float | None:
+    # Ranks that take turns need longer, through no fault of the test's.
+    elapsed = run.clock.elapsed - (run.holds.seconds if run.holds else 0)
     for record in run.records:
         deadline = run.limits.deadline(record.time_limit)
-        if record.is_busy and run.clock.elapsed - record.timed_from > deadline:
+        if record.is_busy and elapsed - record.timed_from > deadline:
             return deadline
     return None
 

@@ -1,0 +1,246 @@
+"""--dist-vary's schedule at work: when a rank that is held may go on.
+
+A rank can free its peers only by a call, so the ranks that are to lag stop after each one. They go
+on once every other rank has ended the test, has failed, or waits for a call that cannot complete.
+A rank that sleeps, polls or computes may need a held one unseen, so only there is time counted.
+"""
+
+from __future__ import annotations
+
+from collections.abc import Iterable, Mapping, Sequence
+from dataclasses import dataclass, field, replace
+
+from pytest_distparallel.protocol import messages as m
+from pytest_distparallel.protocol.calls import Operation
+from pytest_distparallel.protocol.codec import Message
+from pytest_distparallel.verdict.deadlock import Simulation
+from pytest_distparallel.verdict.pairing import calls_made
+from pytest_distparallel.verdict.records import RankRecord
+
+# A hold ends once another rank has slept or computed for so many seconds, whatever the load.
+SLEEP_PATIENCE, WORK_PATIENCE = 0.5, 1.0
+# And after so long in any case, since a rank may not answer.
+LONGEST_HOLD = 3.0
+# Of all the holds in one run of a test.
+BUDGET = 30.0
+_MOST_FILES = 16
+_NOWHERE = m.Position(0, "", blocked=False)
+
+
+@dataclass(frozen=True)
+class Hold:
+    at: m.Held
+    since: float
+    # For how long each other rank has slept, and computed, meanwhile.
+    spent: Mapping[int, tuple[float, float]] = field(default_factory=dict)
+    # What others did to files meanwhile, that no call of this rank's so far can wait for.
+    uses: tuple[tuple[int, m.FileUse], ...] = ()
+    # Once it has ended: the call that each other rank waited for, or None if that had finished.
+    until: Mapping[int, Operation | None] = field(default_factory=dict)
+
+
+@dataclass(frozen=True)
+class Holds:
+    """Those of one run of a test. Its times are on the run's clock."""
+
+    run: int
+    schedule: m.Schedule
+    now: float = 0
+    held: Mapping[int, Hold] = field(default_factory=dict)
+    # Each rank's last hold that has ended.
+    released: Mapping[int, Hold] = field(default_factory=dict)
+    # Where each rank last stood still. It stays there until its wait can end.
+    positions: Mapping[int, m.Position] = field(default_factory=dict)
+    # The ranks that owe an answer to `Watch`.
+    watched: frozenset[int] = frozenset()
+    # For how long some rank has been held.
+    seconds: float = 0
+    is_over: bool = False
+    shortest_timeout: float = float("inf")
+    # The last use of a file by two ranks that nothing ordered, each with its rank.
+    file_race: tuple[tuple[int, m.FileUse], tuple[int, m.FileUse]] | None = None
+    # The rank that failed first, and all of this as it was then.
+    failed: frozenset[int] = frozenset()
+    at_failure: Holds | None = None
+
+
+Orders = list[tuple[int, Message]]
+
+
+def step(
+    holds: Holds, events: Iterable[m.FromRank], records: Sequence[RankRecord], now: float
+) -> tuple[Holds, Orders]:
+    """`records` have heard the events, and leave out the ranks that have died as they may."""
+    holds = replace(holds, now=now, seconds=holds.seconds + (now - holds.now) * bool(holds.held))
+    for event in events:
+        if event.run == holds.run or isinstance(event.message, m.Watched):
+            holds = _hear(holds, event.rank, event.message)
+        # At once, since the same events may go on to tell of that rank's next hold.
+        if event.run == holds.run and _is_failure(event.message) and not holds.failed:
+            holds = replace(holds, failed=frozenset([event.rank]))
+            holds = replace(holds, at_failure=holds)
+    if holds.is_over:
+        return holds, []
+    living = {record.rank for record in records if not record.exited}
+    is_debugged = any(record.needs_input or record.paused_threads for record in records)
+    if is_debugged or holds.seconds > BUDGET or holds.held.keys() - living:
+        return lift(holds, living)
+    if not holds.held:
+        return lift(holds, living) if holds.failed else (holds, [])
+    return _decide(holds, [record for record in records if not record.exited])
+
+
+def lift(holds: Holds, ranks: Iterable[int]) -> tuple[Holds, Orders]:
+    """End the schedule, so that no rank is held again in this run."""
+    orders: Orders = (
+        [] if holds.is_over else [(r, m.Resume(holds.run, is_last=True)) for r in ranks]
+    )
+    return replace(holds, held={}, released={**holds.released, **holds.held}, is_over=True), orders
+
+
+def as_it_failed(holds: Holds, records: Sequence[RankRecord]) -> Holds:
+    """A death that the test allows ends the schedule too, but is no failure."""
+    is_failure = any(record.rank in holds.failed for record in records)
+    return (
+        holds.at_failure if holds.at_failure and is_failure else replace(holds, failed=frozenset())
+    )
+
+
+def may_have_caused_a_timeout(holds: Holds, records: Sequence[RankRecord]) -> bool:
+    """A hold uses up the timeouts of other ranks, which a correct test may have made short."""
+    then = as_it_failed(holds, records)
+    failures = [result for r in records if r.rank in holds.failed for result in r.results]
+    raised = {name for result in failures for name in result.raised}
+    if not (then.held or then.released):
+        return False
+    if "TimeoutError" in raised:
+        return True
+    is_of_a_file = any(name.startswith(("File", "EOF")) for name in raised)
+    return then.shortest_timeout <= then.now and not is_of_a_file
+
+
+def _is_failure(message: Message) -> bool:
+    if isinstance(message, m.PhaseResult):
+        return message.outcome in ("failed", "xfailed")
+    return isinstance(message, m.Raised | m.Exited)
+
+
+def _hear(holds: Holds, rank: int, message: Message) -> Holds:
+    match message:
+        case m.Held() if not holds.is_over:
+            return replace(
+                holds,
+                held={**holds.held, rank: Hold(message, holds.now)},
+                positions={**holds.positions, rank: message.position},
+            )
+        case m.Watched() if message.run == holds.run:
+            held = {r: _spend(hold, rank, message) for r, hold in holds.held.items()}
+            holds = replace(holds, held=held, watched=holds.watched - {rank})
+            known = holds.positions.get(rank, _NOWHERE)
+            # It comes from another thread than the news of a hold, and may be the older.
+            if message.position and rank not in held and message.position.clock >= known.clock:
+                return replace(holds, positions={**holds.positions, rank: message.position})
+        case m.ShortestTimeout(seconds):
+            return replace(holds, shortest_timeout=min(seconds, holds.shortest_timeout))
+        case m.FileUse():
+            return _note_use(holds, rank, message)
+    return holds
+
+
+def _spend(hold: Hold, rank: int, answer: m.Watched) -> Hold:
+    slept, worked = hold.spent.get(rank, (0, 0))
+    return replace(hold, spent={**hold.spent, rank: (slept + answer.slept, worked + answer.worked)})
+
+
+def _decide(holds: Holds, records: Sequence[RankRecord]) -> tuple[Holds, Orders]:
+    positions = {
+        r.rank: replace(_NOWHERE, tally=r.finished.tally, keys=())
+        if r.finished
+        else holds.positions.get(r.rank, replace(_NOWHERE, keys=()))
+        for r in records
+    }
+    simulation = Simulation(positions)
+    ended = {r.rank for r in records if r.finished or r.rank in holds.failed} - holds.held.keys()
+    stuck = {
+        rank: call
+        for rank in positions.keys() - ended - holds.held.keys()
+        if (call := _stuck_in(simulation, rank, positions[rank]))
+    }
+    running = positions.keys() - ended - holds.held.keys() - stuck.keys()
+
+    def complete(rank: int) -> list[int]:
+        return [each for each in simulation.by_id[rank] if simulation.can_complete(rank, each)]
+
+    if running:
+        going = {rank for rank, hold in holds.held.items() if _is_overdue(hold, holds.now)}
+    else:
+        # One that has made the call already must not wake with those that wait for it.
+        needed = {r for rank, call in stuck.items() for r in simulation.missing_from(rank, call)}
+        is_at_calls = holds.schedule.kind != "together"
+        going = (needed & holds.held.keys() if is_at_calls else None) or set(holds.held)
+    is_last = bool(going and holds.failed)
+    going = set(holds.held) if is_last else going
+    asked = set() if going else running - holds.watched
+    orders: Orders = [(rank, m.Watch(holds.run, complete(rank))) for rank in sorted(asked)]
+    # With any other rank at work, a change in a file could be that one's.
+    is_alone = len(going) == 1 and not running
+    for rank in sorted(going):
+        files = [use.path for _, use in holds.held[rank].uses if use.verb == "read" and is_alone]
+        orders.append((rank, m.Resume(holds.run, complete(rank), files, bool(running), is_last)))
+    until = dict.fromkeys(ended - holds.failed) | stuck
+    holds = replace(
+        holds,
+        held={rank: hold for rank, hold in holds.held.items() if rank not in going},
+        released={**holds.released, **{r: replace(holds.held[r], until=until) for r in going}},
+        watched=holds.watched | asked,
+    )
+    if is_last:
+        holds, more = lift(holds, positions.keys() - going)
+        orders += more
+    return holds, orders
+
+
+def _stuck_in(simulation: Simulation, rank: int, position: m.Position) -> Operation | None:
+    awaited = (each for calls in position.waits for each in calls)
+    never = next((each for each in awaited if not simulation.can_complete(rank, each)), None)
+    return None if never is None else simulation.by_id[rank][never]
+
+
+def _is_overdue(hold: Hold, now: float) -> bool:
+    return now - hold.since >= LONGEST_HOLD or any(
+        slept >= SLEEP_PATIENCE or worked >= WORK_PATIENCE for slept, worked in hold.spent.values()
+    )
+
+
+def _note_use(holds: Holds, rank: int, use: m.FileUse) -> Holds:
+    last = holds.released.get(rank)
+    if last and last.at.number == use.after_hold:
+        for other, earlier in last.uses:
+            if _conflict(earlier, use):
+                holds = replace(holds, file_race=((other, earlier), (rank, use)))
+    held = {
+        r: replace(hold, uses=(*hold.uses, (rank, use))[-_MOST_FILES:])
+        if r != rank and _cannot_wait_for(hold.at, rank, use)
+        else hold
+        for r, hold in holds.held.items()
+    }
+    return replace(holds, held=held)
+
+
+def _cannot_wait_for(held: m.Held, rank: int, use: m.FileUse) -> bool:
+    """Whether the user of the file had by then joined each call that the held rank may wait for."""
+    if held.after and held.after.number and rank not in held.after.members:
+        return False
+    return all(
+        calls_made({rank: use.tally}, rank, lane) >= number
+        for lane, (members, number, _) in held.position.tally.lanes.items()
+        if rank in members
+    )
+
+
+def _conflict(first: m.FileUse, second: m.FileUse) -> bool:
+    # Ranks may each make a folder if it is missing, or all add to one log.
+    if first.verb in ("made", second.verb):
+        return False
+    one, other = f"{first.path}/", f"{second.path}/"
+    return one.startswith(other) or other.startswith(one)
