@@ -446,8 +446,8 @@ class FileUse(Message):
     verb: FileVerb
     path: str
     site: Frame
-    # The number of the rank's last hold, and its calls so far.
-    after_hold: int
+    # The rank's calls cut its test into stretches, which are counted from 0.
+    stretch: int
     tally: Tally
 
 
@@ -455,7 +455,7 @@ class FileUse(Message):
 class Held(Message):
     """The schedule has stopped the rank: as the test begins, after a call or before a change."""
 
-    number: int
+    stretch: int
     position: Position
     site: Frame | None = None
     after: Operation | None = None

@@ -54,7 +54,7 @@ class Holder(Listener):
         self._reset(None)
 
     def _reset(self, schedule: m.Schedule | None) -> None:
-        self._schedule, self._holds, self._shortest_timeout = schedule, 0, math.inf
+        self._schedule, self._stretch, self._shortest_timeout = schedule, 0, math.inf
         # The ids of calls that need no other rank any more.
         self._complete: set[int] = set()
         # By thread, the call that it is handing to the backend.
@@ -89,17 +89,23 @@ class Holder(Listener):
             self._link.send(m.ShortestTimeout(seconds))
 
     def peers_freed(self, by: Operation) -> None:
-        if self._lags() and self._may_stop():
-            self._hold(tuple(by.callers), by.site, after=by)
+        if self._may_stop():
+            self._next_stretch()
+            if self._lags():
+                self._hold(tuple(by.callers), by.site, after=by)
 
     def _use_file(self, verb: m.FileVerb, path: str, site: Frame) -> None:
         if not (self._schedule and self._is_in_a_schedule()):
             return
-        use = m.FileUse(verb, path, site, self._holds, self._ledger.tally())
+        use = m.FileUse(verb, path, site, self._stretch, self._ledger.tally())
         if self._schedule.kind != "together":
             self._link.send(use)
         elif verb in ("made", "removed") and self._may_stop():
             self._hold(site, site, before=use)
+
+    def _next_stretch(self) -> None:
+        self._stretch += 1
+        self._files.next_stretch()
 
     def _is_in_a_schedule(self) -> bool:
         return self._schedule is not None and not self._link.is_in_child
@@ -123,8 +129,6 @@ class Holder(Listener):
         before: m.FileUse | None = None,
     ) -> None:
         __tracebackhide__ = True
-        self._holds += 1
-        self._files.next_stretch()
         if self._to_skip[place]:
             self._to_skip[place] -= 1
             return
@@ -134,7 +138,7 @@ class Holder(Listener):
             return
         self._is_held, is_resumed = True, False
         try:
-            self._link.send(m.Held(self._holds, self._position(()), site, after, before))
+            self._link.send(m.Held(self._stretch, self._position(()), site, after, before))
             # The controller may be suspended.
             is_resumed = self._gate.acquire(timeout=10 * LONGEST_HOLD)
         finally:
@@ -157,7 +161,7 @@ class Holder(Listener):
                 self._lifted_run = word.run
             if word.run == self._run:
                 self._complete.update(word.complete)
-                self._resume = word
+                self._resume, self._is_held = word, False
                 if self._gate.locked():
                     self._gate.release()
 

@@ -1,6 +1,6 @@
 """--dist-vary's schedule at work: when a rank that is held may go on.
 
-A rank can free its peers only by a call, so the ranks that are to lag stop after each one. They go
+A rank can free its peers only by a call, so the ranks that are to lag stop after each one. One goes
 on once every other rank has ended the test, has failed, or waits for a call that cannot complete.
 A rank that sleeps, polls or computes may need a held one unseen, so only there is time counted.
 """
@@ -173,20 +173,21 @@ def _decide(holds: Holds, records: Sequence[RankRecord]) -> tuple[Holds, Orders]
 
     if running:
         going = {rank for rank, hold in holds.held.items() if _is_overdue(hold, holds.now)}
+    elif holds.schedule.kind == "together":
+        going = set(holds.held)
     else:
         # One that has made the call already must not wake with those that wait for it.
         needed = {r for rank, call in stuck.items() for r in simulation.missing_from(rank, call)}
-        is_at_calls = holds.schedule.kind != "together"
-        going = (needed & holds.held.keys() if is_at_calls else None) or set(holds.held)
-    is_last = bool(going and holds.failed)
-    going = set(holds.held) if is_last else going
-    asked = set() if going else running - holds.watched
-    orders: Orders = [(rank, m.Watch(holds.run, complete(rank))) for rank in sorted(asked)]
+        going = {min(needed & holds.held.keys() or holds.held)}
+    is_last = bool(holds.failed)
+    orders: Orders = []
     # With any other rank at work, a change in a file could be that one's.
     is_alone = len(going) == 1 and not running
     for rank in sorted(going):
         files = [use.path for _, use in holds.held[rank].uses if use.verb == "read" and is_alone]
         orders.append((rank, m.Resume(holds.run, complete(rank), files, bool(running), is_last)))
+    asked = (running | going) - holds.watched if holds.held.keys() - going else set()
+    orders += [(rank, m.Watch(holds.run, complete(rank))) for rank in sorted(asked)]
     until = dict.fromkeys(ended - holds.failed) | stuck
     holds = replace(
         holds,
@@ -194,9 +195,6 @@ def _decide(holds: Holds, records: Sequence[RankRecord]) -> tuple[Holds, Orders]
         released={**holds.released, **{r: replace(holds.held[r], until=until) for r in going}},
         watched=holds.watched | asked,
     )
-    if is_last:
-        holds, more = lift(holds, positions.keys() - going)
-        orders += more
     return holds, orders
 
 
@@ -214,8 +212,8 @@ def _is_overdue(hold: Hold, now: float) -> bool:
 
 def _note_use(holds: Holds, rank: int, use: m.FileUse) -> Holds:
     last = holds.released.get(rank)
-    if last and last.at.number == use.after_hold:
-        for other, earlier in last.uses:
+    if last and last.at.stretch == use.stretch:
+        for other, earlier in sorted(last.uses, key=lambda each: -each[0]):
             if _conflict(earlier, use):
                 holds = replace(holds, file_race=((other, earlier), (rank, use)))
     held = {

@@ -2,7 +2,6 @@
 
 import os
 import random
-import time
 
 import numpy
 import pytest
@@ -80,12 +79,3 @@ class TestSeededOnPurpose:
 def test_record(world):
     with open(f"draws{world.rank}", "a") as file:
         print(os.environ.get("PYTHONHASHSEED"), hash("a"), random.random(), file=file)
-
-
-def test_time_a_call(world):
-    """With one member it waits for nobody."""
-    alone = dist.new_group([world.rank], use_local_synchronization=True)
-    started = time.monotonic()
-    dist.barrier(alone)
-    with open(f"seconds{world.rank}", "a") as file:
-        print(time.monotonic() - started, file=file)

@@ -28,9 +28,10 @@ def explain(holds: Holds, records: Sequence[RankRecord], narrator: Narrator) -> 
         return ""
     how = "held rank {} back" if schedule.kind == "behind" else "let rank {} run ahead"
     title = f"This variation {how.format(schedule.rank)} as far as the ranks' calls allow"
-    rows = _whereabouts(then)
+    at_fault = {r.rank for r in records if any(not failure.awaited for failure in r.failures)}
+    rows = _whereabouts(then, at_fault)
     # What befalls every rank, early or late, is no matter of their order.
-    if all(any(not failure.awaited for failure in record.failures) for record in records):
+    if len(at_fault) == len(records):
         rows = {}
     lines = [f"{title}:", narrator.table(rows)] if rows else [f"{title}."]
     if holds.file_race:
@@ -39,7 +40,10 @@ def explain(holds: Holds, records: Sequence[RankRecord], narrator: Narrator) -> 
             ([one], [Activity(f"{first.verb} {first.path}", first.site)]),
             ([other], [Activity(f"only then {second.verb} {_again(first, second)}", second.site)]),
         ]
-        lines += ["No call orders these two, so a barrier is missing:", narrator.align(steps)]
+        lines += [
+            "No call orders these two, so it seems that a barrier is missing:",
+            narrator.align(steps),
+        ]
     elif rows:
         lines.append(_UNORDERED)
     return "\n".join(lines)
@@ -49,7 +53,7 @@ def _again(first: m.FileUse, second: m.FileUse) -> str:
     return "it" if first.path == second.path else second.path
 
 
-def _whereabouts(then: Holds) -> dict[int, Activity]:
+def _whereabouts(then: Holds, at_fault: set[int]) -> dict[int, Activity]:
     failed = then.failed
     for rank in failed & then.released.keys():
         hold = then.released[rank]
@@ -64,7 +68,8 @@ def _whereabouts(then: Holds) -> dict[int, Activity]:
     if not (failed and then.held):
         return {}
     rows = {rank: _held(hold) for rank, hold in then.held.items()}
-    return rows | dict.fromkeys(failed, Activity("ran on meanwhile, and failed"))
+    free = failed | (at_fault - then.held.keys() - then.released.keys())
+    return rows | dict.fromkeys(free, Activity("ran on meanwhile, and failed"))
 
 
 def _held(hold: Hold) -> Activity:
