@@ -15,7 +15,7 @@ from pytest_distparallel.comms import callers, threads
 from pytest_distparallel.comms.describe import Buffers
 from pytest_distparallel.comms.events import Listener
 from pytest_distparallel.comms.ledger import Call, Ledger
-from pytest_distparallel.compat.originals import threading, time
+from pytest_distparallel.compat.originals import os, threading, time
 from pytest_distparallel.protocol import lanes
 from pytest_distparallel.protocol import messages as m
 from pytest_distparallel.protocol.calls import Operation
@@ -24,6 +24,7 @@ from pytest_distparallel.protocol.specs import RankSpec
 from pytest_distparallel.protocol.stacks import Frame
 from pytest_distparallel.rank.file_uses import FileUses
 from pytest_distparallel.rank.link import Link
+from pytest_distparallel.sim.loading import loaded_type
 from pytest_distparallel.verdict.holds import LONGEST_HOLD
 
 # For how long one `Watch` keeps the thread that answers probes, and its first pause between looks.
@@ -52,6 +53,9 @@ class Holder(Listener):
         self._run = self._lifted_run = 0
         self._is_held = False
         self._reset(None)
+        if loaded_type() and spec.size > 1:
+            # Each kernel behind a call would first wait 100 ms for the rank that is held.
+            os.environ.setdefault("SIM_LAUNCH_GRACE_MS", "1")
 
     def _reset(self, schedule: m.Schedule | None) -> None:
         self._schedule, self._stretch, self._shortest_timeout = schedule, 0, math.inf

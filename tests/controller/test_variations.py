@@ -1,10 +1,12 @@
-"""--dist-vary tries other seeds, hash orders and timings, and --dist-seed repeats it."""
+"""--dist-vary tries other seeds, hash orders and schedules, and --dist-seed repeats it."""
 
 import re
 
 import pytest
-from inner_run import TWO_TEMPLATES, Project
+from inner_run import TWO_TEMPLATES, Project, marked_lines
+from needs import needs_sim
 
+from pytest_distparallel.protocol.messages import Schedule
 from pytest_distparallel.rank import variation
 
 OPTIONS = "--dist-device=cpu", "--dist-world-size=2", "--dist-stall=0.2"
@@ -37,7 +39,7 @@ def test_the_default_shows_the_mistakes_too(project):
 
 def test_each_mistake_fails_once_and_each_twin_passes(varied):
     _, run, _ = varied
-    assert len(run.cases) == 18
+    assert len(run.cases) == 17
     for name, case in run.cases.items():
         assert case.outcome == ("failed" if "faulty" in name else "passed")
         said = re.search(rf"variation \d of {RUNS}: --dist-seed=\d+ repeats it", case.text)
@@ -50,14 +52,6 @@ def test_ranks_and_variations_all_differ(varied):
     assert len(first) == len(second) == RUNS
     assert len({hashed for _, hashed, _ in first + second}) == 2 * variation.HASH_ORDERS
     assert len({drawn for _, _, drawn in first + second}) == 2 * RUNS
-
-
-def test_a_rank_is_held_up_around_its_call(varied):
-    project, _, _ = varied
-    for rank in (0, 1):
-        taken = map(float, (project.folder / f"seconds{rank}").read_text().split())
-        for seed, seconds in zip(variation.seeds(3, RUNS), taken, strict=True):
-            assert seconds >= sum(variation.delay(seed, rank, 2, place) for place in (1, 2))
 
 
 def test_a_seed_repeats_its_variation_by_itself(varied):
@@ -102,13 +96,35 @@ def test_a_fork_cannot_vary(project):
     assert "--dist-vary gives each rank its own hash seed" in run.output
 
 
-@pytest.mark.parametrize("first", [0, 7, 10**30])
-def test_each_rank_is_the_slow_one_in_turn_and_delays_are_bounded(first):
-    def delays(seed, rank, places):
-        return sum(variation.delay(seed, rank, 4, place) for place in range(places))
-
-    seeds = variation.seeds(first, 4)
-    slowest = {max(range(4), key=lambda rank: delays(seed, rank, 8)) for seed in seeds}
-    assert slowest == {0, 1, 2, 3}
-    assert delays(first, 0, 10_000) < 1.2
+@pytest.mark.parametrize("first", [0, 7, 3_000_007, 20270101, 10**30])
+def test_the_likeliest_schedules_come_first_whatever_the_seed(first):
+    seeds = variation.seeds(first, 9)
+    assert seeds[0] == first and variation.seeds(first, 1) == [first]
     assert all(0 < variation.hash_seed(seed, 255) < 2**32 for seed in seeds)
+    assert len({variation.schedule(seed, 4) for seed in seeds}) == 9
+    likeliest = [variation.schedule(seed, 4) for seed in variation.seeds(first, 2)[-2:]]
+    assert likeliest == [Schedule("behind", 0), Schedule("ahead", 0)]
+
+
+def assert_races_are_named(run):
+    races = {name: case for name, case in run.cases.items() if name.endswith("[faulty]")}
+    assert races and {name for name in run.cases if run.outcomes[name] != "passed"} == set(races)
+    for name, case in races.items():
+        said = " ".join(case.text.rpartition("This variation ")[2].split())
+        assert "a barrier is missing" in said and "--dist-seed=" in said
+        for line in marked_lines("missing_barriers", name.removesuffix("[faulty]")):
+            assert f"{line} " in said
+
+
+def test_races_fail_and_correct_tests_pass(project):
+    project.copy("missing_barriers", "unseen_waits")
+    assert_races_are_named(project.run(*OPTIONS, "--dist-vary=3"))
+    assert (project.folder / "runs0").read_text() == "x" * 4
+
+
+@needs_sim
+def test_races_on_a_device_with_three_ranks(project):
+    project.copy("missing_barriers")
+    chosen = "many_calls or host_does_not_wait or wrong_group"
+    options = "--dist-device=sim", "--dist-world-size=3", "--dist-vary=1", "-k", chosen
+    assert_races_are_named(project.run(*options))
