@@ -87,7 +87,8 @@ class Schedule(Message):
     """Under --dist-vary: one rank lags or leads, or all meet before they make or remove a path."""
 
     kind: Literal["behind", "ahead", "together"]
-    rank: int = 0
+    # Who goes first. The rank that leads is the first of them, and the one that lags the last.
+    order: Sequence[int] = ()
 
 
 @dataclass(frozen=True)

@@ -115,9 +115,7 @@ class Holder(Listener):
         return self._schedule is not None and not self._link.is_in_child
 
     def _lags(self) -> bool:
-        if not self._schedule or self._schedule.kind == "together":
-            return False
-        return (self._schedule.rank == self._spec.rank) == (self._schedule.kind == "behind")
+        return self._schedule is not None and self._spec.rank in self._schedule.order[1:]
 
     def _may_stop(self) -> bool:
         """Only the test's own thread does, and not inside a call that counts as made already."""

@@ -16,6 +16,8 @@ from pytest_distparallel.protocol.specs import RankSpec
 HASH_ORDERS = 4
 # A variation's seed is the run's, plus this for each variation before it.
 _STRIDE = 1_000_000
+# The variation, counted from 0, in which no rank leads.
+_TOGETHER = 2
 
 
 def seeds(first: int, count: int) -> list[int]:
@@ -51,10 +53,16 @@ def random_seed(seed: object, rank: int) -> int:
 
 def schedule(seed: int, size: int) -> Schedule | None:
     """The likeliest come first: it is mostly rank 0 that writes, and else the last one."""
-    ranks = [0, size - 1, *range(1, size - 1)]
-    known = [Schedule(kind, rank) for rank in ranks for kind in ("behind", "ahead")]
-    known.insert(2, Schedule("together"))
-    return known[seed // _STRIDE % len(known)] if size > 1 else None
+    if size < 2:
+        return None
+    index = seed // _STRIDE % (2 * size + 1)
+    if index == _TOGETHER:
+        return Schedule("together")
+    turn, is_ahead = divmod(index - (index > _TOGETHER), 2)
+    rank = [0, size - 1, *range(1, size - 1)][turn]
+    order = (rank, *(other for other in range(size) if other != rank))
+    # The one reverses the other, so the two try each pair of ranks both ways.
+    return Schedule("ahead", order) if is_ahead else Schedule("behind", order[::-1])
 
 
 def _generator(*parts: object) -> random.Random:

@@ -1,7 +1,8 @@
 """--dist-vary's schedule at work: when a rank that is held may go on.
 
-A rank can free its peers only by a call, so the ranks that are to lag stop after each one. One goes
-on once every other rank has ended the test, has failed, or waits for a call that cannot complete.
+A rank can free its peers only by a call, so all but the first in the schedule's order stop after
+each one. One goes on once every other is held, has ended the test, has failed, or waits for a call
+that cannot complete. The ranks thus take turns, in the same order on every machine.
 A rank that sleeps, polls or computes may need a held one unseen, so only there is time counted.
 """
 
@@ -30,6 +31,7 @@ _NOWHERE = m.Position(0, "", blocked=False)
 @dataclass(frozen=True)
 class Hold:
     at: m.Held
+    # When it began, or another rank last went on.
     since: float
     # For how long each other rank has slept, and computed, meanwhile.
     spent: Mapping[int, tuple[float, float]] = field(default_factory=dict)
@@ -160,11 +162,12 @@ def _decide(holds: Holds, records: Sequence[RankRecord]) -> tuple[Holds, Orders]
         for r in records
     }
     simulation = Simulation(positions)
-    ended = {r.rank for r in records if r.finished or r.rank in holds.failed} - holds.held.keys()
+    failed = holds.failed | {r.rank for r in records if r.is_reporting or r.failures}
+    ended = {r.rank for r in records if r.finished or r.rank in failed} - holds.held.keys()
     stuck = {
-        rank: call
+        rank: calls
         for rank in positions.keys() - ended - holds.held.keys()
-        if (call := _stuck_in(simulation, rank, positions[rank]))
+        if (calls := _stuck_in(simulation, rank, positions[rank]))
     }
     running = positions.keys() - ended - holds.held.keys() - stuck.keys()
 
@@ -177,8 +180,10 @@ def _decide(holds: Holds, records: Sequence[RankRecord]) -> tuple[Holds, Orders]
         going = set(holds.held)
     else:
         # One that has made the call already must not wake with those that wait for it.
-        needed = {r for rank, call in stuck.items() for r in simulation.missing_from(rank, call)}
-        going = {min(needed & holds.held.keys() or holds.held)}
+        needed = {
+            r for k, calls in stuck.items() for c in calls for r in simulation.missing_from(k, c)
+        }
+        going = {min(needed & holds.held.keys() or holds.held, key=holds.schedule.order.index)}
     is_last = bool(holds.failed)
     orders: Orders = []
     # With any other rank at work, a change in a file could be that one's.
@@ -188,20 +193,25 @@ def _decide(holds: Holds, records: Sequence[RankRecord]) -> tuple[Holds, Orders]
         orders.append((rank, m.Resume(holds.run, complete(rank), files, bool(running), is_last)))
     asked = (running | going) - holds.watched if holds.held.keys() - going else set()
     orders += [(rank, m.Watch(holds.run, complete(rank))) for rank in sorted(asked)]
-    until = dict.fromkeys(ended - holds.failed) | stuck
+    until = dict.fromkeys(ended - failed) | {rank: calls[0] for rank, calls in stuck.items()}
     holds = replace(
         holds,
-        held={rank: hold for rank, hold in holds.held.items() if rank not in going},
+        held={
+            rank: replace(hold, since=holds.now) if going else hold
+            for rank, hold in holds.held.items()
+            if rank not in going
+        },
         released={**holds.released, **{r: replace(holds.held[r], until=until) for r in going}},
         watched=holds.watched | asked,
     )
     return holds, orders
 
 
-def _stuck_in(simulation: Simulation, rank: int, position: m.Position) -> Operation | None:
+def _stuck_in(simulation: Simulation, rank: int, position: m.Position) -> list[Operation]:
+    """The first and the last of the calls that it waits for in vain."""
     awaited = (each for calls in position.waits for each in calls)
-    never = next((each for each in awaited if not simulation.can_complete(rank, each)), None)
-    return None if never is None else simulation.by_id[rank][never]
+    never = [each for each in awaited if not simulation.can_complete(rank, each)]
+    return [simulation.by_id[rank][each] for each in never[:1] + never[-1:]]
 
 
 def _is_overdue(hold: Hold, now: float) -> bool:
@@ -213,8 +223,10 @@ def _is_overdue(hold: Hold, now: float) -> bool:
 def _note_use(holds: Holds, rank: int, use: m.FileUse) -> Holds:
     last = holds.released.get(rank)
     if last and last.at.stretch == use.stretch:
-        for other, earlier in sorted(last.uses, key=lambda each: -each[0]):
-            if _conflict(earlier, use):
+        for other, earlier in last.uses:
+            # Once a rank has failed, a race of its own is not given up for another's.
+            is_known = holds.failed.intersection(r for r, _ in holds.file_race or ())
+            if _conflict(earlier, use) and (holds.failed & {other, rank} or not is_known):
                 holds = replace(holds, file_race=((other, earlier), (rank, use)))
     held = {
         r: replace(hold, uses=(*hold.uses, (rank, use))[-_MOST_FILES:])

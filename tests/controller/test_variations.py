@@ -103,7 +103,7 @@ def test_the_likeliest_schedules_come_first_whatever_the_seed(first):
     assert all(0 < variation.hash_seed(seed, 255) < 2**32 for seed in seeds)
     assert len({variation.schedule(seed, 4) for seed in seeds}) == 9
     likeliest = [variation.schedule(seed, 4) for seed in variation.seeds(first, 2)[-2:]]
-    assert likeliest == [Schedule("behind", 0), Schedule("ahead", 0)]
+    assert likeliest == [Schedule("behind", (3, 2, 1, 0)), Schedule("ahead", (0, 1, 2, 3))]
 
 
 def assert_races_are_named(run):

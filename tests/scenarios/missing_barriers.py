@@ -92,6 +92,8 @@ def test_barrier_of_the_wrong_group(world, dist_tmp_path, faulty):
 
 @twins
 def test_call_that_the_host_does_not_wait_for(world, dist_tmp_path, faulty):
+    # A group's first call may block the host as it connects.
+    dist.barrier()
     if world.rank == 0:
         (dist_tmp_path / "index").write_text("x")  # at fault
     token = torch.ones(1, device=world.device)

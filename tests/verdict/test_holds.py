@@ -50,7 +50,7 @@ def failure(*raised):
 
 class Play:
     def __init__(self, kind="behind"):
-        self.holds = holds.Holds(RUN, m.Schedule(kind))
+        self.holds = holds.Holds(RUN, m.Schedule(kind, EVERYONE if kind == "ahead" else (2, 1, 0)))
         self.records = [RankRecord(rank) for rank in EVERYONE]
 
     def hear(self, *said, now=0):
@@ -84,6 +84,10 @@ def test_a_call_that_all_have_made_may_be_stuck_behind_another_on_a_stream():
     play, with_held, pair = Play(), call(1, (0, 1)), call(1, (1, 2), issued=2)
     one = waits(with_held, pair, queued=[(1, 1), (2, 2)])
     assert play.hear((0, held()), (1, one), (2, waits(pair))).keys() == {0}
+
+
+def test_the_rank_behind_is_the_last_to_go_on():
+    assert Play().hear((0, held()), (1, held()), (2, waits(call(1)))).keys() == {1}
 
 
 def test_of_the_ranks_behind_a_leader_the_first_that_it_needs_goes_on():

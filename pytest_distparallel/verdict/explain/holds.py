@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 from collections.abc import Sequence
-from dataclasses import replace
 
 from pytest_distparallel.protocol import messages as m
 from pytest_distparallel.verdict.explain.narrator import Narrator
@@ -26,13 +25,14 @@ def explain(holds: Holds, records: Sequence[RankRecord], narrator: Narrator) -> 
         return _explain_check_then_act(then, narrator)
     if not (then.held or then.released):
         return ""
-    how = "held rank {} back" if schedule.kind == "behind" else "let rank {} run ahead"
-    title = f"This variation {how.format(schedule.rank)} as far as the ranks' calls allow"
-    at_fault = {r.rank for r in records if any(not failure.awaited for failure in r.failures)}
-    rows = _whereabouts(then, at_fault)
+    leader, *_, last = schedule.order
+    how = f"held rank {last} back" if schedule.kind == "behind" else f"let rank {leader} run ahead"
+    title = f"This variation {how} as far as the ranks' calls allow"
+    if len(schedule.order) > 2:
+        title += f", with turns in the order {', '.join(map(str, schedule.order))}"
     # What befalls every rank, early or late, is no matter of their order.
-    if len(at_fault) == len(records):
-        rows = {}
+    is_everyones = all(any(not failure.awaited for failure in r.failures) for r in records)
+    rows = {} if is_everyones else _whereabouts(then)
     lines = [f"{title}:", narrator.table(rows)] if rows else [f"{title}."]
     if holds.file_race:
         (one, first), (other, second) = holds.file_race
@@ -53,23 +53,17 @@ def _again(first: m.FileUse, second: m.FileUse) -> str:
     return "it" if first.path == second.path else second.path
 
 
-def _whereabouts(then: Holds, at_fault: set[int]) -> dict[int, Activity]:
-    failed = then.failed
-    for rank in failed & then.released.keys():
-        hold = then.released[rank]
-        rows = {
-            other: Activity(f"had gone on to wait in {describe(call)}", call.site)
-            if call
-            else Activity("had finished the test")
-            for other, call in hold.until.items()
-        }
-        held = _held(hold)
-        return rows | {rank: replace(held, doing=f"{held.doing}, and failed as it went on")}
-    if not (failed and then.held):
-        return {}
-    rows = {rank: _held(hold) for rank, hold in then.held.items()}
-    free = failed | (at_fault - then.held.keys() - then.released.keys())
-    return rows | dict.fromkeys(free, Activity("ran on meanwhile, and failed"))
+def _whereabouts(then: Holds) -> dict[int, Activity]:
+    rows = {rank: _held(hold) for rank, hold in then.held.items() if then.failed}
+    for rank in then.failed:
+        if hold := then.released.get(rank):
+            for other, call in hold.until.items():
+                doing = f"had gone on to wait in {describe(call)}" if call else "had finished"
+                rows[other] = Activity(doing, call.site if call else None)
+            rows[rank] = Activity(f"{_held(hold).doing}, and failed as it went on", hold.at.site)
+        elif rows:
+            rows[rank] = Activity("ran on meanwhile, and failed")
+    return rows
 
 
 def _held(hold: Hold) -> Activity:
