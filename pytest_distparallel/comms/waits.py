@@ -138,7 +138,8 @@ class Stores:
                 self._ledger.keys = None
         result = proceed()
         if names := _listed(keys):
-            fields = self._callers.trace().fields() | {"data": names[0], "signature": ""}
+            fields: dict[str, Any] = self._callers.trace().fields()
+            fields |= {"data": names[0], "signature": ""}
             self._events.peers_freed(
                 Operation(0, "a store's write", "", (), lanes.STORE, 0, **fields)
             )

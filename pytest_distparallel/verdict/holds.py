@@ -27,6 +27,9 @@ BUDGET = 30.0
 _MOST_FILES = 16
 _NOWHERE = m.Position(0, "", blocked=False)
 
+# Each with the rank that made it.
+Uses = Sequence[tuple[int, m.FileUse]]
+
 
 @dataclass(frozen=True)
 class Hold:
@@ -35,10 +38,10 @@ class Hold:
     since: float
     # For how long each other rank has slept, and computed, meanwhile.
     spent: Mapping[int, tuple[float, float]] = field(default_factory=dict)
-    # What others did to files meanwhile, that no call of this rank's so far can wait for.
-    uses: tuple[tuple[int, m.FileUse], ...] = ()
     # Once it has ended: the call that each other rank waited for, or None if that had finished.
     until: Mapping[int, Operation | None] = field(default_factory=dict)
+    # And what others had done to files, that no call of this rank's so far can wait for.
+    uses: Uses = ()
 
 
 @dataclass(frozen=True)
@@ -59,9 +62,11 @@ class Holds:
     seconds: float = 0
     is_over: bool = False
     shortest_timeout: float = float("inf")
+    # By rank, what the others have done to files since it last went on.
+    uses: Mapping[int, Uses] = field(default_factory=dict)
     # The last use of a file by two ranks that nothing ordered, each with its rank.
     file_race: tuple[tuple[int, m.FileUse], tuple[int, m.FileUse]] | None = None
-    # The rank that failed first, and all of this as it was then.
+    # The rank that failed first, and all of this as it was before any other went on.
     failed: frozenset[int] = frozenset()
     at_failure: Holds | None = None
 
@@ -77,10 +82,8 @@ def step(
     for event in events:
         if event.run == holds.run or isinstance(event.message, m.Watched):
             holds = _hear(holds, event.rank, event.message)
-        # At once, since the same events may go on to tell of that rank's next hold.
         if event.run == holds.run and _is_failure(event.message) and not holds.failed:
             holds = replace(holds, failed=frozenset([event.rank]))
-            holds = replace(holds, at_failure=holds)
     if holds.is_over:
         return holds, []
     living = {record.rank for record in records if not record.exited}
@@ -88,7 +91,7 @@ def step(
     if is_debugged or holds.seconds > BUDGET or holds.held.keys() - living:
         return lift(holds, living)
     if not holds.held:
-        return lift(holds, living) if holds.failed else (holds, [])
+        return holds, []
     return _decide(holds, [record for record in records if not record.exited])
 
 
@@ -102,10 +105,9 @@ def lift(holds: Holds, ranks: Iterable[int]) -> tuple[Holds, Orders]:
 
 def as_it_failed(holds: Holds, records: Sequence[RankRecord]) -> Holds:
     """A death that the test allows ends the schedule too, but is no failure."""
-    is_failure = any(record.rank in holds.failed for record in records)
-    return (
-        holds.at_failure if holds.at_failure and is_failure else replace(holds, failed=frozenset())
-    )
+    if any(record.rank in holds.failed for record in records):
+        return holds.at_failure or holds
+    return replace(holds, failed=frozenset())
 
 
 def may_have_caused_a_timeout(holds: Holds, records: Sequence[RankRecord]) -> bool:
@@ -184,16 +186,21 @@ def _decide(holds: Holds, records: Sequence[RankRecord]) -> tuple[Holds, Orders]
             r for k, calls in stuck.items() for c in calls for r in simulation.missing_from(k, c)
         }
         going = {min(needed & holds.held.keys() or holds.held, key=holds.schedule.order.index)}
-    is_last = bool(holds.failed)
+    if going and holds.failed and holds.at_failure is None:
+        holds = replace(holds, at_failure=holds)
+    until = dict.fromkeys(ended - failed) | {rank: calls[0] for rank, calls in stuck.items()}
+    released, is_last = dict(holds.released), bool(holds.failed)
     orders: Orders = []
     # With any other rank at work, a change in a file could be that one's.
     is_alone = len(going) == 1 and not running
     for rank in sorted(going):
-        files = [use.path for _, use in holds.held[rank].uses if use.verb == "read" and is_alone]
+        hold = holds.held[rank]
+        uses = [each for each in holds.uses.get(rank, ()) if _cannot_wait_for(hold.at, *each)]
+        files = [use.path for _, use in uses if use.verb == "read" and is_alone]
+        released[rank] = replace(hold, until=until, uses=uses)
         orders.append((rank, m.Resume(holds.run, complete(rank), files, bool(running), is_last)))
     asked = (running | going) - holds.watched if holds.held.keys() - going else set()
     orders += [(rank, m.Watch(holds.run, complete(rank))) for rank in sorted(asked)]
-    until = dict.fromkeys(ended - failed) | {rank: calls[0] for rank, calls in stuck.items()}
     holds = replace(
         holds,
         held={
@@ -201,7 +208,8 @@ def _decide(holds: Holds, records: Sequence[RankRecord]) -> tuple[Holds, Orders]
             for rank, hold in holds.held.items()
             if rank not in going
         },
-        released={**holds.released, **{r: replace(holds.held[r], until=until) for r in going}},
+        released=released,
+        uses={rank: uses for rank, uses in holds.uses.items() if rank not in going},
         watched=holds.watched | asked,
     )
     return holds, orders
@@ -228,13 +236,10 @@ def _note_use(holds: Holds, rank: int, use: m.FileUse) -> Holds:
             is_known = holds.failed.intersection(r for r, _ in holds.file_race or ())
             if _conflict(earlier, use) and (holds.failed & {other, rank} or not is_known):
                 holds = replace(holds, file_race=((other, earlier), (rank, use)))
-    held = {
-        r: replace(hold, uses=(*hold.uses, (rank, use))[-_MOST_FILES:])
-        if r != rank and _cannot_wait_for(hold.at, rank, use)
-        else hold
-        for r, hold in holds.held.items()
-    }
-    return replace(holds, held=held)
+    # For ranks that are not held too, since the news of a hold can come after its effects.
+    others = (other for other in holds.schedule.order if other != rank)
+    more = {r: (*holds.uses.get(r, ()), (rank, use))[-_MOST_FILES:] for r in others}
+    return replace(holds, uses={**holds.uses, **more})
 
 
 def _cannot_wait_for(held: m.Held, rank: int, use: m.FileUse) -> bool:

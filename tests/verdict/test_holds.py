@@ -153,8 +153,10 @@ def test_a_failure_is_in_doubt_if_a_timeout_may_have_run_out(timeout, raised, is
 
 
 def race(first, second, *calls):
+    """The news of the hold comes last, as it can."""
     play = Play()
-    play.hear((0, held(*calls)), (1, first), (1, failure("OSError")))
+    play.hear((1, first), (1, failure("OSError")))
+    play.hear((0, held(*calls)))
     words = play.hear((2, m.Finished()))
     play.hear((0, second))
     return play, words[0]
