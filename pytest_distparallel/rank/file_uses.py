@@ -111,7 +111,8 @@ class FileUses:
 
 def _absolute(file: Any) -> str:
     """`os.path` would call functions that a test may have mocked."""
-    path = os.fsdecode(file)
+    given = os.fspath(file)
+    path = given if isinstance(given, str) else given.decode(errors="surrogateescape")
     whole = path if path.startswith(os.sep) else f"{os.getcwd()}{os.sep}{path}"
     return os.sep + os.sep.join(part for part in whole.split(os.sep) if part not in ("", "."))
 

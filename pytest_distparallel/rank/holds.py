@@ -15,6 +15,7 @@ from pytest_distparallel.comms import callers, threads
 from pytest_distparallel.comms.describe import Buffers
 from pytest_distparallel.comms.events import Listener
 from pytest_distparallel.comms.ledger import Call, Ledger
+from pytest_distparallel.compat import private_torch
 from pytest_distparallel.compat.originals import os, threading, time
 from pytest_distparallel.protocol import lanes
 from pytest_distparallel.protocol import messages as m
@@ -82,7 +83,8 @@ class Holder(Listener):
 
     def call_recorded(self, call: Call, buffers: Buffers) -> None:
         self._launching[threading.get_ident()] = call
-        self.timeout_given(call.timeout())
+        with private_torch.unobserved():
+            self.timeout_given(call.timeout())
 
     def call_launched(self, call: Call, buffers: Buffers) -> None:
         self._launching.pop(threading.get_ident(), None)
