@@ -110,6 +110,9 @@ class Responder:
         else:
             try:
                 self.obey_schedule(probe)
+            except Exception as error:
+                # With no answer the hold ends by itself, and this thread must hear of that.
+                self.failure = f"a probe raised {error!r}"
             finally:
                 private_python.stay_unlisted()
 

@@ -97,9 +97,9 @@ def step(
 
 def lift(holds: Holds, ranks: Iterable[int]) -> tuple[Holds, Orders]:
     """End the schedule, so that no rank is held again in this run."""
-    orders: Orders = (
-        [] if holds.is_over else [(r, m.Resume(holds.run, is_last=True)) for r in ranks]
-    )
+    if holds.is_over:
+        return holds, []
+    orders: Orders = [(rank, m.Resume(holds.run, is_last=True)) for rank in ranks]
     return replace(holds, held={}, released={**holds.released, **holds.held}, is_over=True), orders
 
 
