@@ -8,6 +8,7 @@ from typing import TYPE_CHECKING, Any
 if TYPE_CHECKING:
     from pytest_distparallel.comms.describe import Buffers, Group
     from pytest_distparallel.comms.ledger import Call
+    from pytest_distparallel.protocol.calls import Operation
 
 
 class Listener:
@@ -19,10 +20,6 @@ class Listener:
     def work_began(self, allow: Collection[str]) -> None:
         """For each of the controller's orders. `allow` has the rules that are turned off."""
 
-    def test_began(self) -> None: ...
-
-    def call_coming(self) -> None: ...
-
     def call_described(self, group: Group, fields: Mapping[str, Any]) -> None:
         """`fields` are those of its `Operation`, which has no number yet."""
 
@@ -31,10 +28,14 @@ class Listener:
 
     def call_launched(self, call: Call, buffers: Buffers) -> None: ...
 
+    def peers_freed(self, by: Operation) -> None:
+        """A call, a whole batch, a new group or a store's key needs no more from this thread."""
+
+    def timeout_given(self, seconds: float | None) -> None:
+        """To a wait, a store or a new group. A call has its own."""
+
     def calls_awaited(self, calls: Sequence[Call]) -> None:
         """The test is about to wait for them, or has learnt that they are complete."""
-
-    def wait_returned(self, call: Call) -> None: ...
 
     def device_awaited(self) -> None:
         """The test has waited for the whole device."""

@@ -127,6 +127,14 @@ def test_running_statistics(gpu, faulty):
     gpu.api.synchronize()
 
 
+def test_kernel_that_spares_the_host(gpu, faulty):
+    x, counts = gpu.ones(8), gpu.ones(2, dtype=torch.int64)
+    x.mul_(2)  # at fault
+    counts.repeat_interleave(counts, output_size=2 if faulty else None)
+    with gpu.aside():
+        x.sum().item()  # at fault
+
+
 def test_on_another_thread(gpu, faulty):
     def log():
         gpu.api.set_device(gpu.device)
@@ -223,7 +231,7 @@ def test_offload_saved(gpu, faulty):
 def test_offload_read_as_an_array(gpu, faulty):
     host = torch.zeros(16).pin_memory()
     host[:8].copy_(gpu.ones(8), non_blocking=True)  # at fault
-    array = host.numpy()  # at fault
+    array = host[:8].numpy()  # at fault
     faulty or gpu.main.synchronize()
     array.sum()
 
@@ -232,6 +240,7 @@ def test_offload_read_through_an_earlier_array(gpu, faulty):
     host = torch.zeros(8).pin_memory()
     array = host.numpy()
     host.copy_(gpu.ones(8), non_blocking=True)  # at fault
+    host.to(gpu.device, non_blocking=True)
     faulty or gpu.main.synchronize()
     total = array.sum()  # at fault
     gpu.main.synchronize()
@@ -257,6 +266,7 @@ def test_source_refilled_through_an_array(gpu, faulty):
     host = torch.ones(8).pin_memory()
     batch = host.to(gpu.device, non_blocking=faulty)  # at fault
     host.numpy()[3] = 2
+    del host
     batch.sum().item()  # at fault
 
 
@@ -265,6 +275,11 @@ def test_loaded_where_it_was_saved(gpu, faulty, dist_tmp_path):
     dist.get_rank() or torch.save(x, dist_tmp_path / "x.pt")
     dist.barrier()
     torch.load(dist_tmp_path / "x.pt", map_location=None if faulty else gpu.device)  # at fault
+
+
+def test_tensor_in_an_object(gpu, faulty):
+    objects = [gpu.ones(8) if faulty else torch.ones(8)]
+    dist.broadcast_object_list(objects, 0)  # at fault
 
 
 def in_a_thread(gpu, faulty, function):

@@ -87,6 +87,12 @@ def test_ddp_with_an_option(world, option):
     world.assert_same(model)
 
 
+def test_ddp_with_mixed_precision(world):
+    """It really races."""
+    precision = nn.parallel.distributed._MixedPrecision(*[torch.bfloat16] * 3)
+    train(DistributedDataParallel(blocks(world.device), mixed_precision=precision), world.device)
+
+
 def test_ddp_moves_its_inputs(world):
     norm = nn.SyncBatchNorm(8).to(world.device)
     model = DistributedDataParallel(norm, device_ids=[world.device.index])
@@ -297,3 +303,55 @@ def test_a_forked_child_and_a_download(world):
     assert sum(DataLoader(torch.ones(2), num_workers=1)) == 2
     torch.accelerator.synchronize()
     assert host.numpy().sum() == 4
+
+
+def test_strided_pinned_tensors_go_through_a_temporary(world):
+    host = torch.ones(4, 8).pin_memory()
+    x = host[:, :4].to(world.device, non_blocking=True)
+    host.zero_()
+    host[:, 4:].copy_(x, non_blocking=True)
+    assert host.sum() == 16
+
+
+def test_an_array_of_two_slots(world):
+    host, x = torch.zeros(2, 4).pin_memory(), torch.ones(4, device=world.device)
+    host[0].copy_(x), host[1].copy_(x, non_blocking=True)
+    assert host.numpy()[0].sum() == 4
+
+
+def test_small_and_large_blocks_share_no_memory(world):
+    api, x = torch.get_device_module(world.device), torch.ones(1, device=world.device)
+    (side := api.Stream()).wait_stream(api.current_stream())
+    with api.stream(side):
+        total = x.sum()
+    del x
+    torch.zeros(1 << 20, device=world.device), side.synchronize()
+    assert total == 1
+
+
+def test_a_subclass_still_knows_its_methods(world):
+    known = {torch.Tensor.tolist}
+
+    class Own(torch.Tensor):
+        @classmethod
+        def __torch_function__(cls, function, *rest):
+            return "own" if function in known else super().__torch_function__(function, *rest)
+
+    _host = torch.ones(4, device=world.device).to("cpu", non_blocking=True)
+    assert torch.ones(1).as_subclass(Own).tolist() == "own"
+
+
+def test_uploads_on_a_thread_while_another_waits(world):
+    x, stream = torch.ones(4, device=world.device), torch.accelerator.current_stream()
+    kept = torch.ones(4).pin_memory().untyped_storage()
+
+    def upload():
+        torch.accelerator.set_device_index(world.device.index)
+        for _ in range(2000):
+            torch.ones(4096).pin_memory().to(world.device, non_blocking=True)
+            x.untyped_storage().copy_(kept, non_blocking=True)
+
+    (thread := threading.Thread(target=upload)).start()
+    while thread.is_alive():
+        stream.record_event().synchronize()
+    assert x.sum() == 4

@@ -25,6 +25,7 @@ FINDINGS = {
     "test_call_before_its_input": f"all_reduce, launched from the default stream...{RACE}",
     "test_gradient_of_the_backward_pass": f"in the backward pass...{RACE}",
     "test_running_statistics": f"wrote float32[4] in native_batch_norm...{RACE}",
+    "test_kernel_that_spares_the_host": RACE,
     "test_on_another_thread": RACE,
     "test_result_of_a_functional_call": "started all_reduce #1...[read-before-wait]",
     "test_freed": f"and freed it...a new float32[8]...tensor.record_stream(side)...{FREE}",
@@ -37,11 +38,12 @@ FINDINGS = {
     "test_offload_read_as_a_list": f"in tolist...{HOST}",
     "test_offload_saved": f"in pickling...{HOST}",
     "test_offload_read_as_an_array": f"in numpy...{HOST}",
-    "test_offload_read_through_an_earlier_array": f"in numpy or C code...{HOST}",
+    "test_offload_read_through_an_earlier_array": f"used it in numpy or C code...{HOST}",
     "test_only_a_stream_waits_for_the_offload": HOST,
     "test_source_refilled": f"wrote the source...in zero_...{HOST}",
     "test_source_refilled_through_an_array": f"by the time that the host waited...{HOST}",
     "test_loaded_where_it_was_saved": f"rank 1 allocated on...rank 0's...map_location...{DEVICE}",
+    "test_tensor_in_an_object": f"move it to the CPU first...{DEVICE}",
     "test_thread_allocates": f'on thread "reader"...starts on device 0...{DEVICE}',
     "test_thread_pins": f"rank 1 pinned memory...{DEVICE}",
     "test_thread_starts_a_loader": f"rank 1 pinned memory...{DEVICE}",
@@ -50,6 +52,7 @@ FINDINGS = {
 # sim/README.md lists them.
 IN_TORCH = {
     "test_power_sgd[True]": f"powerSGD_hook.py...{FREE}",
+    "test_ddp_with_mixed_precision": f"torch/nn/parallel/distributed.py...{RACE}",
     "test_async_save[threaded]": f"in a copy to the host...staging.py...{RACE}",
 }
 
@@ -137,6 +140,34 @@ def test_levels_and_allow(tmp_path_factory, option, failing):
     run = run_scenarios(tmp_path_factory, ["stream_mistakes"], "--dist-device=sim", option, *tests)
     assert not_passed(run) == {f"{test}[faulty]" for test in CHOSEN if CHOSEN[test] in failing}
     assert len(run.cases) == len(CHOSEN)
+
+
+@pytest.mark.slow
+def test_findings_of_spawned_ranks_arrive(tmp_path_factory):
+    tests = [f"test_stream_mistakes.py::{test}[faulty]" for test in CHOSEN]
+    options = "--dist-device=sim", "--dist-start-method=forkserver"
+    cases = run_scenarios(tmp_path_factory, ["stream_mistakes"], *options, *tests).cases
+    assert all(f"[{rule}]" in cases[f"{test}[faulty]"].text for test, rule in CHOSEN.items())
+
+
+def test_adopted_workers_are_checked(project):
+    project.write(
+        test_it="""
+            import torch, torch.multiprocessing as mp
+
+            def work(rank):
+                torch.cuda.set_device(rank)
+                torch.ones(1, device="cuda:0")
+                with torch.cuda.stream(torch.cuda.Stream()):
+                    x = torch.ones(1, device="cuda")
+                x.sum()
+
+            def test_it():
+                mp.spawn(work, nprocs=2)
+        """
+    )
+    case = project.run("--dist-device=sim:cuda", "--dist-adopt").cases["test_it"]
+    assert_tells(case, f"test_it.py:8...test_it.py:9...{RACE}...test_it.py:6...{DEVICE}")
 
 
 ORDINARY = """
