@@ -275,12 +275,12 @@ class Options:
         "default: deadlocks, disagreements and races; all: also what is right here and wrong on a "
         "cluster; off: stock torch (a simulated device defaults to all)",
     )
-    # With 0 each test runs once, with no delays.
+    # With 0 each test runs once, with no schedule.
     vary: int = _value(
         "vary",
         "N",
         _parse_variations,
-        "run each test N times, on ranks that differ in seeds, hash order and timing",
+        "run each test N times, on ranks that differ in seeds and hash order, and take turns",
         default=0,
     )
     seed: int = _value(

@@ -19,10 +19,10 @@ from pytest_distparallel.compat import private_torch
 from pytest_distparallel.compat.originals import os, sys, threading, weakref
 from pytest_distparallel.protocol import stacks
 from pytest_distparallel.protocol.calls import Line, Race, RaceRule
+from pytest_distparallel.protocol.messages import Finding
 from pytest_distparallel.protocol.specs import RankSpec
 from pytest_distparallel.protocol.stacks import TELLS_CALLS_APART, Frame
 from pytest_distparallel.protocol.streams import (
-    Finding,
     LeftDevice,
     OtherDevice,
     Stream,
