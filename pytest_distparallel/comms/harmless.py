@@ -7,15 +7,30 @@ from typing import Any
 
 from pytest_distparallel.protocol.streams import Use
 
-# Where Lightning's Trainer and its Fabric wrap a model in DDP.
-_LIGHTNINGS_FILE, _LIGHTNINGS_FUNCTIONS = "strategies/ddp.py", ("_setup_model", "setup_module")
+# Nothing that is done within these counts. Each is the end of a path, and a function.
+_EXCUSED = (
+    # Lightning builds DDP on a stream that nothing waits for, long before the first step.
+    ("pytorch/strategies/ddp.py", "_setup_model"),
+    ("pytorch_lightning/strategies/ddp.py", "_setup_model"),
+    ("fabric/strategies/ddp.py", "setup_module"),
+    # DebugMode logs each operator's output, and so a collective's before its wait.
+    ("torch/utils/_debug_mode/_utils.py", "_run_hook"),
+)
 
 
 def is_harmless(race: Any, earlier: Use, later: Use) -> bool:
     """`race` is the device's own record of the two."""
     return _is_handshake(earlier, later) or any(
-        _copies_more_than_it_needs(one, other) or _is_lightnings_start(one)
+        _is_excused(one) or _copies_more_than_it_needs(one, other)
         for one, other in itertools.permutations((race.earlier, race.later))
+    )
+
+
+def _is_excused(access: Any) -> bool:
+    return any(
+        function == name and file.endswith(ending)
+        for file, _, function in access.lines
+        for ending, name in _EXCUSED
     )
 
 
@@ -30,11 +45,3 @@ def _copies_more_than_it_needs(access: Any, other: Any) -> bool:
     """`deepcopy` copies a view's whole storage, of which the view shows only a part."""
     is_larger_read = not access.writes and access.nbytes > other.nbytes
     return is_larger_read and any(function == "__deepcopy__" for *_, function in access.lines)
-
-
-def _is_lightnings_start(access: Any) -> bool:
-    """It builds DDP on a stream that nothing waits for, long before the first step."""
-    return any(
-        function in _LIGHTNINGS_FUNCTIONS and file.endswith(_LIGHTNINGS_FILE)
-        for file, _, function in access.lines
-    )

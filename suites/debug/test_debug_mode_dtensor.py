@@ -38,8 +38,6 @@ def test_a_product_nests_a_move_an_all_gather_and_a_local_product(world, debug_m
     assert torch.equal(product.full_tensor(), torch.mm(*wholes))
 
 
-# DebugMode also copies each collective's own output, before its wait.
-@pytest.mark.world(allow=["read-before-wait"])
 def test_outputs_and_hashes_are_of_finished_collectives(world, debug_mode):
     world.require("float64")  # The hash is a sum in float64.
     (tall, small), operands = make_operands(world)

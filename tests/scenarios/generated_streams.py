@@ -130,7 +130,7 @@ class Writer:
             self.add(f"with {stream}: {name}.wait()", stream, after=(step,))
 
     def copy(self, stream):
-        used = self.access()
+        used = self.access(ROWS)
         pinned = Access("pinned", used.view, not used.writes)
         to, of = (a.tensor + a.view for a in sorted((used, pinned), key=lambda a: not a.writes))
         blocks = self.draw.random() < 0.2

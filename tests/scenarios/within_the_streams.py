@@ -1,5 +1,6 @@
 """Right programs that use streams, most of them through torch's own code. For two ranks."""
 
+import contextlib
 import copy
 import threading
 
@@ -121,6 +122,21 @@ def test_fsdp1(world, options, recomputes):
     )
     train(model, world.device, after_backward=lambda: model.clip_grad_norm_(1.0))
     world.assert_same(model.state_dict())
+
+
+def test_fsdp1_offloaded_and_not_sharded(world):
+    """It really races."""
+    model = fsdp.FullyShardedDataParallel(
+        blocks(world.device),
+        auto_wrap_policy=fsdp.wrap.ModuleWrapPolicy([Block]),
+        sharding_strategy=fsdp.ShardingStrategy.NO_SHARD,
+        **FSDP1["offload"],
+        device_id=world.device,
+        use_orig_params=True,
+    )
+    for waits in (model.no_sync, contextlib.nullcontext):
+        with waits():
+            model(torch.ones(4, 8, device=world.device)).sum().backward()
 
 
 FSDP2 = {
@@ -355,3 +371,12 @@ def test_uploads_on_a_thread_while_another_waits(world):
     while thread.is_alive():
         stream.record_event().synchronize()
     assert x.sum() == 4
+
+
+def test_a_thread_offloads_without_setting_its_device(world):
+    x, copies = torch.ones(4, device=world.device), []
+    (
+        thread := threading.Thread(target=lambda: copies.append(x.to("cpu", non_blocking=True)))
+    ).start()
+    thread.join(), torch.accelerator.synchronize()
+    assert copies[0].sum() == 4

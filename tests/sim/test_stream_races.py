@@ -53,6 +53,7 @@ FINDINGS = {
 IN_TORCH = {
     "test_power_sgd[True]": f"powerSGD_hook.py...{FREE}",
     "test_ddp_with_mixed_precision": f"torch/nn/parallel/distributed.py...{RACE}",
+    "test_fsdp1_offloaded_and_not_sharded": f"_flat_param.py...{FREE}",
     "test_async_save[threaded]": f"in a copy to the host...staging.py...{RACE}",
 }
 

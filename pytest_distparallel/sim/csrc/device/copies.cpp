@@ -1,4 +1,7 @@
 // Copies to, from and between devices, which wait where CUDA's do (copy_kernel_cuda in Copy.cu).
+#include <ATen/ops/_to_copy_native.h>
+#include <c10/core/DeviceGuard.h>
+
 #include "../races/guard_pages.h"
 #include "../races/launches.h"
 #include "../races/pinned.h"
@@ -73,8 +76,23 @@ at::Tensor& copy(at::Tensor& to, const at::Tensor& from, bool non_blocking) {
   return to;
 }
 
+// The memory that torch pins for a non-blocking copy belongs with its source, whichever device is
+// current, and so is no use of another rank's.
+at::Tensor to_copy(const at::Tensor& from, std::optional<at::ScalarType> dtype,
+                   std::optional<at::Layout> layout, std::optional<at::Device> device,
+                   std::optional<bool> pin_memory, bool non_blocking,
+                   std::optional<at::MemoryFormat> format) {
+  c10::OptionalDeviceGuard guard;
+  if (device && device->is_cpu() && is_ours(from.device())) guard.reset_device(from.device());
+  return at::native::_to_copy(from, dtype, layout, device, pin_memory, non_blocking, format);
+}
+
 }  // namespace
 
-void register_copies() { library_for(dispatch_key()).impl("copy_", copy); }
+void register_copies() {
+  auto& library = library_for(dispatch_key());
+  library.impl("copy_", copy);
+  library.impl("_to_copy", to_copy);
+}
 
 }  // namespace sim
