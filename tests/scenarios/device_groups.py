@@ -5,6 +5,7 @@ import torch
 import torch.distributed as dist
 
 unbound = pytest.mark.world(init_process_group=False)
+on_other_devices = pytest.mark.world(init_process_group=False, allow=["other-device"])
 
 
 @pytest.fixture
@@ -83,7 +84,7 @@ def test_a_group_binds_itself(world):
     assert dist.group.WORLD.bound_device_id == world.device
 
 
-@unbound
+@on_other_devices
 def test_a_barrier_ignores_the_current_device(world):
     torch.accelerator.set_device_index(0)
     dist.init_process_group(world.backend)
@@ -92,7 +93,7 @@ def test_a_barrier_ignores_the_current_device(world):
     assert dist.get_world_size() == 3
 
 
-@unbound
+@on_other_devices
 def test_devices_in_another_order(world):
     dist.init_process_group(world.backend)
     x = torch.ones(1, device=f"sim:{(world.rank + 1) % 3}")
