@@ -37,6 +37,9 @@ class Listener:
     def calls_awaited(self, calls: Sequence[Call]) -> None:
         """The test is about to wait for them, or has learnt that they are complete."""
 
+    def calls_polled(self, calls: Sequence[Call]) -> None:
+        """The test has asked, and they are not complete."""
+
     def device_awaited(self) -> None:
         """The test has waited for the whole device."""
 

@@ -335,8 +335,8 @@ class Tracker:
         return future
 
     def _poll(self, proceed: Callable[[], Any], work: dist.Work) -> Any:
-        if is_complete := proceed():
-            self._events.calls_awaited(self._works.calls_of(work))
+        is_complete, calls = proceed(), self._works.calls_of(work)
+        (self._events.calls_awaited if is_complete else self._events.calls_polled)(calls)
         return is_complete
 
     def _order_after(self, proceed: Callable[[], Any], work: dist.Work) -> Any:

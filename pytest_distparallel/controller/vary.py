@@ -12,7 +12,7 @@ from dataclasses import replace
 from pytest_distparallel.controller.plan import Plan
 from pytest_distparallel.controller.schedule import Attempt
 from pytest_distparallel.options import Options
-from pytest_distparallel.protocol.messages import Schedule
+from pytest_distparallel.protocol.messages import Schedule, Warned
 from pytest_distparallel.rank import variation
 from pytest_distparallel.verdict.explain.holds import explain
 from pytest_distparallel.verdict.explain.narrator import Narrator
@@ -37,12 +37,13 @@ def run(
     narrator: Narrator,
 ) -> Attempt:
     """The first that fails, as expected or not. Else one that ran, if any did."""
-    attempts = []
+    attempts, doubts = [], []
     for number, plan in enumerate(plans, 1):
         seed = plan.kind.variation
         chosen = attempt(plan, None if seed is None else variation.schedule(seed, plan.kind.size))
         if _is_in_doubt(chosen) and not must_stop():
             chosen = attempt(plan, None)
+            doubts += [] if chosen.verdict.fault else [_not_counted(seed)]
         attempts.append(chosen)
         verdict = chosen.verdict
         if seed is None or not chosen.records:
@@ -50,14 +51,30 @@ def run(
         if verdict.fault:
             if chosen.holds and (text := explain(chosen.holds, chosen.records, narrator)):
                 verdict = verdict.with_remark(text)
-            remark = f"This was variation {number} of {len(plans)}: --dist-seed={seed} repeats it."
+            repeats = "may repeat" if _ran_freely(chosen) else "repeats"
+            remark = (
+                f"This was variation {number} of {len(plans)}: --dist-seed={seed} {repeats} it."
+            )
             chosen = replace(chosen, verdict=verdict.with_remark(remark))
         if verdict.fault or must_stop():
             break
     else:
         chosen = min(reversed(attempts), key=lambda each: each.verdict.outcome == "skipped")
-    warned = [warning for each in attempts for warning in warnings_of(each.records)]
+    warned = [*doubts, *(warning for each in attempts for warning in warnings_of(each.records))]
     return replace(chosen, more_warnings=warned) if warned else chosen
+
+
+def _ran_freely(attempt: Attempt) -> bool:
+    holds = attempt.holds
+    return bool(holds and holds.schedule.kind == "together" and not holds.released)
+
+
+def _not_counted(seed: int | None) -> Warned:
+    text = (
+        f"with --dist-seed={seed} a timeout ran out while a rank was held; the test passed with "
+        "no schedule, so that order of its ranks is not checked"
+    )
+    return Warned("pytest", "PytestWarning", text, "distparallel", 0)
 
 
 def _is_in_doubt(attempt: Attempt) -> bool:

@@ -25,15 +25,15 @@ _FILES = Patch(
 )
 
 # For each event: what it does, and which of its arguments are the path and a folder's descriptor.
-_EVENTS: dict[str, tuple[FileVerb, int, int | None]] = {
-    "open": ("read", 0, None),
-    "os.listdir": ("listed", 0, None),
-    "os.scandir": ("listed", 0, None),
-    "os.rename": ("wrote", 1, 3),
-    "os.mkdir": ("made", 0, 2),
-    "os.remove": ("removed", 0, 1),
-    "os.rmdir": ("removed", 0, 1),
-    "shutil.rmtree": ("removed", 0, None),
+_EVENTS: dict[str, Sequence[tuple[FileVerb, int, int | None]]] = {
+    "open": [("read", 0, None)],
+    "os.listdir": [("listed", 0, None)],
+    "os.scandir": [("listed", 0, None)],
+    "os.rename": [("removed", 0, 2), ("wrote", 1, 3)],
+    "os.mkdir": [("made", 0, 2)],
+    "os.remove": [("removed", 0, 1)],
+    "os.rmdir": [("removed", 0, 1)],
+    "shutil.rmtree": [("removed", 0, None)],
 }
 # Between two holds, so that a test which reads a data set or compiles a model stays quick.
 _MOST_USES, _MOST_PROFILE_EVENTS = 64, 200_000
@@ -46,6 +46,7 @@ class FileUses:
         self._tell, self._main = tell, threading.get_ident()
         self._told: set[tuple[FileVerb, str]] = set()
         self._profile: object = None
+        self._only_changes = False
         # Python cannot remove an audit hook, so between tests it has no event to act on.
         events = self._events = dict(_EVENTS)
         _FILES.undone_by(self.end)
@@ -54,13 +55,16 @@ class FileUses:
             if event in events and threading.get_ident() == self._main:
                 # Python will refuse such arguments itself.
                 with contextlib.suppress(TypeError, ValueError, OSError):
-                    self._note(event, arguments)
+                    for use in _EVENTS[event]:
+                        self._note(event, arguments, *use)
 
         hide_from_compiler(audit)
         self.end()
         sys.addaudithook(audit)
 
-    def begin(self) -> None:
+    def begin(self, only_changes: bool) -> None:
+        """With `only_changes`, it tells only of paths that are made or removed."""
+        self._only_changes = only_changes
         self._events.update(_EVENTS)
 
     def end(self) -> None:
@@ -72,8 +76,16 @@ class FileUses:
         if self._profile and sys.getprofile() is self._profile:
             sys.setprofile(None)
 
-    def _note(self, event: str, arguments: tuple[Any, ...]) -> None:
-        verb, path_at, folder_at = _EVENTS[event]
+    def _note(
+        self,
+        event: str,
+        arguments: tuple[Any, ...],
+        verb: FileVerb,
+        path_at: int,
+        folder_at: int | None,
+    ) -> None:
+        if self._only_changes and verb not in ("made", "removed"):
+            return
         if len(self._told) >= _MOST_USES or (folder_at and arguments[folder_at] != -1):
             return
         if event == "open" and arguments[2] & (os.O_WRONLY | os.O_RDWR):

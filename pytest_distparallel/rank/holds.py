@@ -64,6 +64,8 @@ class Holder(Listener):
         self._complete: set[int] = set()
         # By thread, the call that it is handing to the backend.
         self._launching: dict[int, Call] = {}
+        # How often the test has found each call incomplete in this stretch.
+        self._polls: Counter[Call] = Counter()
         # By place in the code: the holds that ended for lack of patience, and those to leave out.
         self._in_vain: Counter[Hashable] = Counter()
         self._to_skip: Counter[Hashable] = Counter()
@@ -72,7 +74,7 @@ class Holder(Listener):
         self._reset(order.schedule)
         self._run = order.run
         if order.schedule:
-            self._files.begin()
+            self._files.begin(only_changes=order.schedule.kind == "together")
         if self._lags():
             file, line, name = item.reportinfo()
             self._hold(None, Frame(str(file), (line or 0) + 1, name))
@@ -88,6 +90,10 @@ class Holder(Listener):
 
     def call_launched(self, call: Call, buffers: Buffers) -> None:
         self._launching.pop(threading.get_ident(), None)
+
+    def calls_polled(self, calls: Sequence[Call]) -> None:
+        if self._schedule and threading.get_ident() == self._main:
+            self._polls.update(calls)
 
     def timeout_given(self, seconds: float | None) -> None:
         if seconds and seconds < self._shortest_timeout and self._is_in_a_schedule():
@@ -106,11 +112,12 @@ class Holder(Listener):
         use = m.FileUse(verb, path, site, self._stretch, self._ledger.tally())
         if self._schedule.kind != "together":
             self._link.send(use)
-        elif verb in ("made", "removed") and self._may_stop():
+        elif self._may_stop():
             self._hold(site, site, before=use)
 
     def _next_stretch(self) -> None:
         self._stretch += 1
+        self._polls = Counter()
         self._files.next_stretch()
 
     def _is_in_a_schedule(self) -> bool:
@@ -204,7 +211,16 @@ class Holder(Listener):
             is_launching = self._launching.get(thread) in calls
             if needed := [call for call in calls if is_timed or is_launching or _blocks_host(call)]:
                 return needed
-        return self._unseen_waits()
+        return self._unseen_waits() or self._awaited_by_other_means()
+
+    def _awaited_by_other_means(self) -> Sequence[Call]:
+        """A test that polls, or waits for a thread or a callback, often does so with a limit."""
+        ledger = self._ledger
+        if not threads.places()[self._main].is_waiting:
+            return [call for call, times in list(self._polls.items()) if times > 1]
+        with ledger.lock:
+            waits = [*list(ledger.awaited.values()), *ledger.futures.values()]
+            return [*(call for calls in waits for call in calls), *ledger.unwaited.values()]
 
     def _may_end_alone(self, call: Call) -> bool:
         """Whether the counts could show it as stuck while it is only under way."""

@@ -142,7 +142,9 @@ class Rank:
             self._fail(
                 "setup",
                 "this rank did not collect the test: "
-                "its id must not depend on the rank, on the time, on chance or on hash order",
+                "its id must not depend on the rank, on the time, on chance or on hash order"
+                + ", nor on device_count(), which is its node's"
+                * (self._spec.variables.get("GROUP_WORLD_SIZE", "1") != "1"),
             )
             return
         # pytest asks the next test only for its ancestors, so one of them can stand in for it.

@@ -8,6 +8,7 @@ A rank that sleeps, polls or computes may need a held one unseen, so only there 
 
 from __future__ import annotations
 
+import re
 from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass, field, replace
 
@@ -16,7 +17,7 @@ from pytest_distparallel.protocol.calls import Operation
 from pytest_distparallel.protocol.codec import Message
 from pytest_distparallel.verdict.deadlock import Simulation
 from pytest_distparallel.verdict.pairing import calls_made
-from pytest_distparallel.verdict.records import RankRecord
+from pytest_distparallel.verdict.records import RankRecord, message_of
 
 # A hold ends once another rank has slept or computed for so many seconds, whatever the load.
 SLEEP_PATIENCE, WORK_PATIENCE = 0.5, 1.0
@@ -25,6 +26,8 @@ LONGEST_HOLD = 3.0
 # Of all the holds in one run of a test.
 BUDGET = 30.0
 _MOST_FILES = 16
+# A store's timeout and a simulated device's have no type of their own.
+_TIMED_OUT = re.compile(r"tim(e|ed|ing) ?out", re.IGNORECASE)
 _NOWHERE = m.Position(0, "", blocked=False)
 
 # Each with the rank that made it.
@@ -113,14 +116,20 @@ def as_it_failed(holds: Holds, records: Sequence[RankRecord]) -> Holds:
 def may_have_caused_a_timeout(holds: Holds, records: Sequence[RankRecord]) -> bool:
     """A hold uses up the timeouts of other ranks, which a correct test may have made short."""
     then = as_it_failed(holds, records)
-    failures = [result for r in records if r.rank in holds.failed for result in r.results]
-    raised = {name for result in failures for name in result.raised}
-    if not (then.held or then.released):
+    if holds.file_race or not (then.held or then.released):
         return False
-    if "TimeoutError" in raised:
+    # In a deadlock none has failed.
+    first = [record for record in records if record.rank in holds.failed] or records
+    failures = [failure for record in first for failure in record.failures[:1]]
+    if any("TimeoutError" in failure.raised for failure in failures):
         return True
-    is_of_a_file = any(name.startswith(("File", "EOF")) for name in raised)
-    return then.shortest_timeout <= then.now and not is_of_a_file
+    # The test may have caught the error, and failed of what it did next.
+    tallies = [failure.tally for failure in failures] or [record.tally for record in first]
+    has_run_out = any(tally and not tally.comparable for tally in tallies)
+    has_run_out |= any(_TIMED_OUT.search(message_of(failure)) for failure in failures)
+    # NCCL's watchdog ends the process.
+    has_run_out |= any(record.exited for record in first)
+    return has_run_out and then.shortest_timeout <= then.now
 
 
 def _is_failure(message: Message) -> bool:

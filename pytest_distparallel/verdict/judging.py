@@ -10,9 +10,9 @@ from pytest_distparallel.outcomes import REFUSED_FIELD, Fault, WrongResult
 from pytest_distparallel.protocol.messages import Expectation, PhaseOutcome, PhaseResult, Snapshot
 from pytest_distparallel.verdict import blame
 from pytest_distparallel.verdict.explain.failure import explain, explain_start, tell_leftovers
-from pytest_distparallel.verdict.explain.longrepr import LongRepr, message_of
+from pytest_distparallel.verdict.explain.longrepr import LongRepr
 from pytest_distparallel.verdict.explain.narrator import Narrator, skip_reason
-from pytest_distparallel.verdict.records import Ending, RankRecord, Results
+from pytest_distparallel.verdict.records import Ending, RankRecord, Results, message_of
 from pytest_distparallel.wording import DEADLOCK, count, describe_exit, fold, name_ranks
 
 

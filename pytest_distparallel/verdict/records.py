@@ -5,7 +5,7 @@ from __future__ import annotations
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field, replace
 from functools import cached_property
-from typing import Literal
+from typing import Any, Literal
 
 from pytest_distparallel.protocol import messages as m
 from pytest_distparallel.protocol.calls import WINDOW, Operation, Race, Tally
@@ -173,6 +173,19 @@ class Ending:
     # The rules that are turned off, and the ranks that died as they may.
     allow: Sequence[str] = ()
     allowed_deaths: Sequence[RankRecord] = ()
+
+
+def crash_of(result: m.PhaseResult) -> dict[str, Any]:
+    return (result.longrepr.get("reprcrash") or {}) if isinstance(result.longrepr, dict) else {}
+
+
+def message_of(result: m.PhaseResult) -> str:
+    if isinstance(result.longrepr, dict):
+        return str(crash_of(result).get("message", ""))
+    lines = str(result.longrepr or result.xfail_reason).strip().splitlines() or [""]
+    # A formatted traceback ends with its message, and pytest's own texts mark theirs with an E.
+    marked = [line[1:].strip() for line in lines if line.startswith("E   ")]
+    return marked[0] if marked else lines[-1] if "Traceback (" in str(result.longrepr) else lines[0]
 
 
 def warnings_of(records: Sequence[RankRecord]) -> tuple[m.Warned, ...]:

@@ -118,7 +118,8 @@ def assert_races_are_named(run):
 
 def test_races_fail_and_correct_tests_pass(project):
     project.copy("missing_barriers", "unseen_waits")
-    assert_races_are_named(project.run(*OPTIONS, "--dist-vary=3"))
+    assert_races_are_named(run := project.run(*OPTIONS, "--dist-vary=3"))
+    assert run.output.count("a timeout ran out while a rank was held") == 1
     assert (project.folder / "runs0").read_text() == "x" * 4
 
 

@@ -70,6 +70,14 @@ def test_each_makes_the_folder_if_it_is_missing(world, dist_tmp_path, faulty):
 
 
 @twins
+def test_each_renames_one_temporary_file(world, dist_tmp_path, faulty):
+    for number in range(70):
+        (dist_tmp_path / f"shard{world.rank}-{number}").touch()
+    (temporary := dist_tmp_path / f"index{0 if faulty else world.rank}.tmp").touch()
+    temporary.replace(dist_tmp_path / "index")  # at fault
+
+
+@twins
 def test_key_set_before_the_file(world, dist_tmp_path, faulty):
     store = dist.FileStore(str(dist_tmp_path / "store"))
     if world.rank == 0:

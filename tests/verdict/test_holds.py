@@ -136,19 +136,24 @@ def test_holds_do_not_count_against_the_deadline():
     assert ending(3) is None
 
 
+BROKE_OFF = Tally(comparable=False)
+
+
 @pytest.mark.parametrize(
-    ("timeout", "raised", "is_in_doubt"),
+    ("timeout", "failed", "is_in_doubt"),
     [
-        (1, "RuntimeError", True),
-        (60, "RuntimeError", False),
-        (1, "FileNotFoundError", False),
-        (60, "TimeoutError", True),
+        (1, replace(failure("AssertionError"), tally=BROKE_OFF), True),
+        (1, replace(failure("DistStoreError"), longrepr="wait timeout after 1000ms"), True),
+        (60, replace(failure("RuntimeError"), tally=BROKE_OFF), False),
+        (1, failure("AssertionError"), False),
+        (1, failure("FileNotFoundError"), False),
+        (60, failure("TimeoutError"), True),
     ],
 )
-def test_a_failure_is_in_doubt_if_a_timeout_may_have_run_out(timeout, raised, is_in_doubt):
+def test_a_failure_is_in_doubt_only_if_a_timeout_has_run_out(timeout, failed, is_in_doubt):
     play = Play()
     play.hear((0, held()), (1, m.ShortestTimeout(timeout)))
-    play.hear((1, failure(raised)), now=2)
+    play.hear((1, failed), now=2)
     assert holds.may_have_caused_a_timeout(play.holds, play.records) == is_in_doubt
 
 

@@ -12,7 +12,7 @@ from pytest_distparallel.verdict.blame import Blame
 from pytest_distparallel.verdict.explain import stall
 from pytest_distparallel.verdict.explain.breaches import _last_calls, tell_breaches
 from pytest_distparallel.verdict.explain.deadlock import tell_deadlock
-from pytest_distparallel.verdict.explain.longrepr import LongRepr, message_of
+from pytest_distparallel.verdict.explain.longrepr import LongRepr
 from pytest_distparallel.verdict.explain.narrator import (
     Narrator,
     activity_of,
@@ -20,7 +20,7 @@ from pytest_distparallel.verdict.explain.narrator import (
     frames_of,
 )
 from pytest_distparallel.verdict.findings import Activity, Breach, describe
-from pytest_distparallel.verdict.records import Ending, RankRecord, Results
+from pytest_distparallel.verdict.records import Ending, RankRecord, Results, message_of
 from pytest_distparallel.verdict.rules.agreement import mismatch_of
 from pytest_distparallel.wording import TIMEOUT, describe_exit, fold, name_ranks
 

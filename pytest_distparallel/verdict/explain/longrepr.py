@@ -6,21 +6,8 @@ from typing import Any
 
 from pytest_distparallel.protocol.messages import PhaseResult
 from pytest_distparallel.protocol.stacks import Frame
-from pytest_distparallel.verdict.records import Results
+from pytest_distparallel.verdict.records import Results, crash_of, message_of
 from pytest_distparallel.wording import name_ranks
-
-
-def _crash(result: PhaseResult) -> dict[str, Any]:
-    return (result.longrepr.get("reprcrash") or {}) if isinstance(result.longrepr, dict) else {}
-
-
-def message_of(result: PhaseResult) -> str:
-    if isinstance(result.longrepr, dict):
-        return str(_crash(result).get("message", ""))
-    lines = str(result.longrepr or result.xfail_reason).strip().splitlines() or [""]
-    # A formatted traceback ends with its message, and pytest's own texts mark theirs with an E.
-    marked = [line[1:].strip() for line in lines if line.startswith("E   ")]
-    return marked[0] if marked else lines[-1] if "Traceback (" in str(result.longrepr) else lines[0]
 
 
 def _chain(result: PhaseResult) -> list[Any]:
@@ -33,7 +20,7 @@ def _route(result: PhaseResult) -> object:
     if not isinstance(result.longrepr, dict):
         return result.when, str(result.longrepr)
     entries = [entry["data"] for link in _chain(result) for entry in link[0]["reprentries"]]
-    places = [entry.get("reprfileloc") or {} for entry in entries] + [_crash(result)]
+    places = [entry.get("reprfileloc") or {} for entry in entries] + [crash_of(result)]
     return result.when, *result.raised[:1], *((p.get("path"), p.get("lineno")) for p in places)
 
 
@@ -75,7 +62,7 @@ class LongRepr:
             )
 
     def _tell_traceback(self, who: str, message: str, result: PhaseResult) -> None:
-        crash = _crash(result)
+        crash = crash_of(result)
         site = Frame(crash["path"], crash["lineno"], "") if crash else None
         self.headline(f"{who}: {message}", site)
         title = f"{who} failed{'' if result.when == 'call' else f' in {result.when}'}:"
