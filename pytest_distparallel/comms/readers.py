@@ -7,7 +7,7 @@ from collections.abc import Callable, Collection
 from types import FunctionType
 from typing import Any
 
-from pytest_distparallel.compat.originals import functools, threading
+from pytest_distparallel.compat.originals import functools, os, threading
 from pytest_distparallel.compat.patches import Patch, Where
 from pytest_distparallel.compat.private_python import frame_at
 from pytest_distparallel.compat.private_torch import hide_from_compiler
@@ -49,11 +49,25 @@ def observe(observer: Observer, methods: Collection[str]) -> None:
         _undo_with_the_other_patches()
 
 
+def _stop_all() -> None:
+    for observer in list(_observers):
+        observe(observer, ())
+
+
+def _leave_to_parent() -> None:
+    """Another thread may have held this lock, or an observer's, at the fork."""
+    global lock
+    lock = threading.RLock()
+    _stop_all()
+
+
+os.register_at_fork(after_in_child=_leave_to_parent)
+
+
 @functools.cache
 def _undo_with_the_other_patches() -> None:
     def undo() -> None:
-        for observer in list(_observers):
-            observe(observer, ())
+        _stop_all()
         _undo_with_the_other_patches.cache_clear()
 
     _READERS.undone_by(undo)

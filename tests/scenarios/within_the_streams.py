@@ -125,7 +125,7 @@ def test_fsdp1(world, options, recomputes):
 
 
 def test_fsdp1_offloaded_and_not_sharded(world):
-    """It really races."""
+    """Before torch 2.15 it really races."""
     model = fsdp.FullyShardedDataParallel(
         blocks(world.device),
         auto_wrap_policy=fsdp.wrap.ModuleWrapPolicy([Block]),

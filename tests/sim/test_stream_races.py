@@ -6,7 +6,8 @@ from pathlib import Path
 
 import pytest
 from inner_run import EXHAUSTIVE, Project, marked_lines
-from needs import needs_sim
+from needs import TORCH_RELEASE, needs_sim
+from packaging.version import Version
 
 pytestmark = needs_sim
 
@@ -53,9 +54,11 @@ FINDINGS = {
 IN_TORCH = {
     "test_power_sgd[True]": f"powerSGD_hook.py...{FREE}",
     "test_ddp_with_mixed_precision": f"torch/nn/parallel/distributed.py...{RACE}",
-    "test_fsdp1_offloaded_and_not_sharded": f"_flat_param.py...{FREE}",
     "test_async_save[threaded]": f"in a copy to the host...staging.py...{RACE}",
 }
+
+if Version(TORCH_RELEASE) < Version("2.15"):
+    IN_TORCH["test_fsdp1_offloaded_and_not_sharded"] = f"_flat_param.py...{FREE}"
 
 
 def run_scenarios(factory, scenarios, *options):
@@ -203,7 +206,8 @@ ORDINARY = """
 
     @pytest.mark.world(2)
     def test_on_ranks():
-        prefetch()[0].sum()
+        gloo = torch.distributed.new_group(backend="gloo")
+        torch.distributed.all_reduce(prefetch()[0], group=gloo)
 """
 
 

@@ -7,6 +7,7 @@
 
 #include "../device/identity.h"
 #include "../device/streams.h"
+#include "../races/launches.h"
 
 namespace gloo {
 class Context;
@@ -35,7 +36,11 @@ c10::intrusive_ptr<c10d::Work> gloo_allreduce(std::shared_ptr<gloo::Context> con
                                               std::vector<at::Tensor>& tensors, c10d::ReduceOp op,
                                               uint32_t tag, uint64_t number,
                                               std::chrono::milliseconds timeout) {
-  sim::synchronize(sim::current_stream(tensors.at(0).device().index()));
+  c10::Stream stream = sim::current_stream(tensors.at(0).device().index());
+  sim::Touches touches;
+  for (auto& tensor : tensors) sim::add_touch(touches, tensor, true);
+  sim::note_kernel(stream, "all_reduce", touches);
+  sim::synchronize(stream);
   return c10d::GlooAllreduceRegistry()->Create(c10::kCPU, context, tensors, op, tag, number,
                                                timeout);
 }
