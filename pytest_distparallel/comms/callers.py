@@ -126,6 +126,15 @@ def acting_for() -> int:
     return ident
 
 
+def working_for(ident: int) -> list[int]:
+    """A thread, and in its backward pass those that Python did not start, as autograd's are."""
+    frames = private_python.innermost_frames()
+    del frames[threading.get_ident()]
+    if not private_torch.is_backward(frames[ident].f_code):
+        return [ident]
+    return [ident, *(other for other in frames if private_python.listed_thread(other) is None)]
+
+
 def must_wait_itself(entry: CodeType) -> bool:
     """Whether a test or a library called the function of torch.distributed, and owes it a wait.
 

@@ -15,7 +15,7 @@ from typing import Protocol
 import pytest
 
 from pytest_distparallel.comms import reachability, threads
-from pytest_distparallel.comms.callers import Callers
+from pytest_distparallel.comms.callers import Callers, working_for
 from pytest_distparallel.comms.device_waits import held_by_device, synchronizing_functions
 from pytest_distparallel.comms.groups import Meshes
 from pytest_distparallel.comms.ledger import Call, Ledger
@@ -120,9 +120,7 @@ class Responder:
         """What the main thread needs outside any call that we track: on the device, or in C++."""
         with self._ledger.lock:
             places = threads.places()
-            on_device = self._waiting_for_device(places).intersection(
-                threads.working_for(self._main)
-            )
+            on_device = self._waiting_for_device(places).intersection(working_for(self._main))
             ident = next(iter(on_device & places.keys()), self._main)
             return self._unseen_needs(places[ident], ident in on_device)
 

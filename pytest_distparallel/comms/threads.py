@@ -10,13 +10,8 @@ from dataclasses import dataclass
 from types import CodeType, FrameType
 from typing import Any
 
-from pytest_distparallel.compat import private_torch
 from pytest_distparallel.compat.originals import functools, os, sys, threading, time
-from pytest_distparallel.compat.private_python import (
-    innermost_frames,
-    listed_thread,
-    listed_threads,
-)
+from pytest_distparallel.compat.private_python import innermost_frames, listed_threads
 from pytest_distparallel.protocol import proc
 from pytest_distparallel.protocol.stacks import Frame, stack_of
 
@@ -77,15 +72,6 @@ def are_others_asleep() -> bool:
     """All of the process's threads but the caller, native ones too. True outside Linux."""
     own = threading.get_native_id()
     return all(proc.thread_state(task) in ("S", None) for task in proc.threads() if task != own)
-
-
-def working_for(ident: int) -> list[int]:
-    """A thread, and in its backward pass those that Python did not start, as autograd's are."""
-    frames = innermost_frames()
-    del frames[threading.get_ident()]
-    if not private_torch.is_backward(frames[ident].f_code):
-        return [ident]
-    return [ident, *(other for other in frames if listed_thread(other) is None)]
 
 
 def cpu_time(thread: threading.Thread) -> float:

@@ -203,7 +203,7 @@ class Holder(Listener):
     def _awaited(self) -> Sequence[Call]:
         """The calls without which the test's own thread cannot go on."""
         ledger = self._ledger
-        for thread in threads.working_for(self._main):
+        for thread in callers.working_for(self._main):
             calls = ledger.awaited.get(thread, ())
             if any(call.operation.lane == lanes.FUTURE for call in calls):
                 return [call for behind in list(ledger.futures.values()) for call in behind]
