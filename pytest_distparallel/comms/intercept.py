@@ -16,7 +16,7 @@ from datetime import timedelta
 from typing import Any
 
 from pytest_distparallel import devices
-from pytest_distparallel.comms import operators, order, recorder, streams, waits
+from pytest_distparallel.comms import operators, order, recorder, waits
 from pytest_distparallel.comms.callers import Caller, Callers, origin
 from pytest_distparallel.comms.describe import (
     Buffers,
@@ -42,6 +42,7 @@ from pytest_distparallel.compat.originals import functools, time, weakref
 from pytest_distparallel.compat.torch_originals import dist, torch
 from pytest_distparallel.protocol import lanes
 from pytest_distparallel.protocol.specs import RankSpec
+from pytest_distparallel.sim.loading import loaded_type
 from pytest_distparallel.world import World
 
 
@@ -241,7 +242,7 @@ class Tracker:
         ends_in_wait = name == "reduce_scatter" and not buffers.listed
         lane = f"{operation['lane']} on {device_type}"
         limit = functools.partial(_timeout, timeout, weakref.ref(process_group), device_type)
-        is_simulated = is_on_device and streams.is_simulated()
+        is_simulated = is_on_device and loaded_type() is not None
         is_endless = devices.ignores_timeouts(group.backends, device_type)
         call = self._ledger.issue(
             operation,

@@ -16,7 +16,7 @@ from pytest_distparallel.comms.describe import Buffers
 from pytest_distparallel.comms.events import Listener
 from pytest_distparallel.comms.ledger import Call
 from pytest_distparallel.compat import private_torch
-from pytest_distparallel.compat.originals import os, sys, threading, weakref
+from pytest_distparallel.compat.originals import os, threading, weakref
 from pytest_distparallel.protocol import stacks
 from pytest_distparallel.protocol.calls import Line, Race, RaceRule
 from pytest_distparallel.protocol.messages import Finding
@@ -29,7 +29,7 @@ from pytest_distparallel.protocol.streams import (
     StreamRace,
     Use,
 )
-from pytest_distparallel.sim.building import MODULE
+from pytest_distparallel.sim.extension import extension
 
 _MOST_FRAMES = 3
 _ACTIONS = {"_local_scalar_dense": "item"}
@@ -37,10 +37,6 @@ _LOADERS: Sequence[tuple[str, Literal["object", "file"]]] = (
     (private_torch.UNPICKLE_FUNCTION, "object"),
     (private_torch.RESTORE_FUNCTION, "file"),
 )
-
-
-def is_simulated() -> bool:
-    return MODULE in sys.modules
 
 
 @dataclass(frozen=True)
@@ -69,7 +65,7 @@ class StreamChecks(Listener):
         self, tell: Callable[[Finding], None], is_strict: bool, home: Home | None = None
     ) -> None:
         self._tell, self._is_strict, self._home = tell, is_strict, home
-        self._sim: Any = sys.modules[MODULE]
+        self._sim = extension()
         self._is_installed = self._has_strayed = False
         self._mask = self._current_mask()
 

@@ -131,13 +131,13 @@ class Stores:
 
     def _write(self, proceed: Callable[[], Any], _store: object, keys: Any = (), *_: object) -> Any:
         __tracebackhide__ = True
-        written = self._ledger.keys
+        written, names = self._ledger.keys, _listed(keys)
         if written is not None:
-            written.update(_listed(keys))
+            written.update(names)
             if len(written) > WINDOW:
                 self._ledger.keys = None
         result = proceed()
-        if names := _listed(keys):
+        if names:
             fields: dict[str, Any] = self._callers.trace().fields()
             fields |= {"data": names[0], "signature": ""}
             self._events.peers_freed(

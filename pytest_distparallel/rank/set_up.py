@@ -40,6 +40,7 @@ from pytest_distparallel.rank.report import Reporter, SessionState, leave_report
 from pytest_distparallel.rank.reset import Reset
 from pytest_distparallel.rank.seeds import Seeding
 from pytest_distparallel.rank.shutdown import Shutdown
+from pytest_distparallel.sim.loading import loaded_type
 from pytest_distparallel.tools import record
 from pytest_distparallel.world import World
 
@@ -152,7 +153,7 @@ def _tracker(
     """With the listeners that this run needs."""
     races, is_strict = RaceReports(send), spec.checks == "all"
     listeners: list[Listener] = [races]
-    if streams.is_simulated():
+    if loaded_type():
         listeners.append(streams.StreamChecks(races.tell, is_strict, streams.Home.of(spec)))
     if is_strict:
         listeners.append(ThreadOrder(ledger, races.tell))

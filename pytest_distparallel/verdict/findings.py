@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass, field
 
 from pytest_distparallel.protocol import lanes
@@ -34,6 +34,11 @@ class Breach:
     @property
     def headline(self) -> str:
         return f"{self.title} [{self.rule}]"
+
+
+def called_from(frames: Iterable[Frame]) -> list[Activity]:
+    """The rows under a step that show its way through a library."""
+    return [Activity(f"  from {frame.function}", frame) for frame in frames]
 
 
 def name_module(module: Module) -> str:

@@ -8,11 +8,10 @@ from functools import cached_property
 from typing import Any, Literal
 
 from pytest_distparallel.protocol import messages as m
-from pytest_distparallel.protocol.calls import WINDOW, Operation, Race, Tally
+from pytest_distparallel.protocol.calls import WINDOW, Operation, Tally
 from pytest_distparallel.protocol.codec import Message
 from pytest_distparallel.protocol.history import History
 from pytest_distparallel.protocol.messages import Finding
-from pytest_distparallel.protocol.streams import LeftDevice, OtherDevice, StreamRace
 from pytest_distparallel.verdict.findings import Breach
 from pytest_distparallel.wording import name_ranks
 
@@ -67,7 +66,7 @@ class RankRecord:
                 return replace(self, results=(*self.results, message), is_reporting=False)
             case m.Recorded():
                 return replace(self, journal=(*self.journal, message.journal))
-            case Race() | StreamRace() | OtherDevice() | LeftDevice():
+            case _ if isinstance(message, Finding):
                 return replace(self, races=(*self.races, message))
             case m.Closing():
                 return replace(self, closing=message, position=None)

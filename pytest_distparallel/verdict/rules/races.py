@@ -7,7 +7,7 @@ from collections.abc import Iterator
 
 from pytest_distparallel.protocol.calls import Operation, Race
 from pytest_distparallel.protocol.stacks import Frame
-from pytest_distparallel.verdict.findings import Activity, Breach
+from pytest_distparallel.verdict.findings import Activity, Breach, called_from
 from pytest_distparallel.verdict.rules.evidence import Evidence, called
 
 _MOST_FRAMES = 4
@@ -66,7 +66,7 @@ def _through_a_library(call: Operation) -> list[Activity]:
     """The wait that is missing would then be the library's."""
     frames = itertools.starmap(Frame, call.callers)
     inner = itertools.takewhile(lambda frame: frame != call.site, frames)
-    return [Activity(f"  from {frame.function}", frame) for frame in inner][:_MOST_FRAMES]
+    return called_from(inner)[:_MOST_FRAMES]
 
 
 def _on_its_thread(call: Operation) -> Activity:

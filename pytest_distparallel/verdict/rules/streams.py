@@ -2,11 +2,10 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator
 
-from pytest_distparallel.protocol.stacks import Frame
 from pytest_distparallel.protocol.streams import LeftDevice, OtherDevice, Stream, StreamRace, Use
-from pytest_distparallel.verdict.findings import Activity, Breach
+from pytest_distparallel.verdict.findings import Activity, Breach, called_from
 from pytest_distparallel.verdict.rules.evidence import Evidence
 
 _VERBS = {True: "wrote", False: "read", None: "used"}
@@ -31,7 +30,7 @@ def _stray_steps(stray: OtherDevice) -> list[Activity]:
     doing = "pinned memory under" if stray.pins else "allocated on"
     thread = f', on thread "{stray.thread}"' if stray.thread else ""
     what = f"{doing} {stray.device}, which is rank {stray.owner}'s{thread}"
-    return [Activity(what, stray.site), *_through(stray.through)]
+    return [Activity(what, stray.site), *called_from(stray.through)]
 
 
 def _keep_to(stray: OtherDevice) -> str:
@@ -144,8 +143,4 @@ def _steps(use: Use, what: str, name: _StreamNames, lead: str = "") -> list[Acti
     where = f"{'launched from' if use.is_in_flight else 'on'} {name(use.stream)}"
     doing = f"{lead}{_VERBS[use.writes]} {what} in {use.action}, {where}"
     doing += ", in the backward pass" * use.in_backward_pass
-    return [Activity(doing, use.site), *_through(use.through)]
-
-
-def _through(frames: Sequence[Frame]) -> list[Activity]:
-    return [Activity(f"  from {frame.function}", frame) for frame in frames]
+    return [Activity(doing, use.site), *called_from(use.through)]

@@ -42,7 +42,7 @@ bool may_be_on_cpu(const c10::FunctionSchema& schema, const c10::Argument& argum
 // The CPU's kernels take a weight and a bias of another dtype. CUDA's do not
 // (layer_norm_kernel.cu), but for a group norm with no spatial dimension (group_norm_kernel.cu).
 void check_norm(const c10::FunctionSchema& schema, const torch::jit::Stack& arguments) {
-  auto named = [&](const char* name) { return arguments[*schema.argumentIndexWithName(name)]; };
+  Named named{schema, arguments};
   bool is_group_norm = schema.name() == "aten::native_group_norm" && named("HxW").toInt() != 1;
   if (!is_group_norm && schema.name() != "aten::native_layer_norm") return;
   auto dtype = named("input").toTensor().scalar_type();

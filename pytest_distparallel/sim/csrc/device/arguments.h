@@ -12,6 +12,17 @@ using TensorMap = std::function<at::Tensor(const at::Tensor&)>;
 std::vector<at::Tensor> tensors_in(const c10::IValue& value);
 c10::IValue map_tensors(const c10::IValue& value, const TensorMap& map);
 std::string_view out_of_place_name(const c10::FunctionSchema& schema);
+// Finds a call's arguments by name. One that the operator does not have is None.
+struct Named {
+  const c10::FunctionSchema& schema;
+  c10::ArrayRef<c10::IValue> arguments;
+
+  c10::IValue operator()(const char* name) const {
+    auto index = schema.argumentIndexWithName(name);
+    return index ? arguments[*index] : c10::IValue();
+  }
+};
+
 bool is_histogram(const c10::FunctionSchema& schema);
 bool is_written(const c10::Argument& argument);
 bool makes_a_view(const c10::FunctionSchema& schema);

@@ -33,10 +33,7 @@ bool has_arbitrary_order(const c10::FunctionSchema& schema, const torch::jit::St
                                                     "aten::_upsample_bicubic2d_aa_backward",
                                                     "aten::index_reduce"};
   std::string_view name = out_of_place_name(schema);
-  auto named = [&](const char* argument) {
-    auto index = schema.argumentIndexWithName(argument);
-    return index ? arguments[*index] : c10::IValue();
-  };
+  Named named{schema, arguments};
   bool is_xpu = device_type == c10::kXPU;
   if (name == "aten::upsample_bilinear2d_backward" || name == "aten::_ctc_loss_backward" ||
       ((name == "aten::median" || name == "aten::nanmedian") && named("dim").isInt())) {

@@ -72,10 +72,7 @@ struct Kernel {
   // For one that `synchronizes` here: whether it is a form with which a GPU's host goes on.
   bool spares_the_host() const {
     const c10::FunctionSchema& schema = op.schema();
-    auto named = [&](const char* name) {
-      auto index = schema.argumentIndexWithName(name);
-      return index ? arguments[*index] : c10::IValue();
-    };
+    Named named{schema, arguments};
     if (named("check_errors").isBool()) return !named("check_errors").toBool();
     if (schema.name() == "aten::histc") {
       return named("min").toScalar().toDouble() != named("max").toScalar().toDouble();

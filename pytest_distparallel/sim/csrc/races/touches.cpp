@@ -43,10 +43,7 @@ bool needs_only_shape(const c10::FunctionSchema& schema, const c10::Argument& ar
 
 // Two families of schemas do not tell the truth.
 bool writes(const c10::FunctionSchema& schema, const c10::Argument& argument, Arguments given) {
-  auto named = [&](const char* name) {
-    auto index = schema.argumentIndexWithName(name);
-    return index ? given[*index] : c10::IValue();
-  };
+  Named named{schema, given};
   if (schema.name() == "aten::native_batch_norm"sv && argument.name().starts_with("running_")) {
     return named("training").toBool();
   }
