@@ -9,6 +9,8 @@ import os
 
 # "cuda" or "xpu". It is how every child of a run gets the simulated device.
 SIMULATED_TYPE = "DISTPARALLEL_SIM"
+# The path of the socket to which a process that makes a process group reports.
+WATCHER = "DISTPARALLEL_WATCHER"
 
 
 def autoload() -> None:
@@ -16,3 +18,7 @@ def autoload() -> None:
         from pytest_distparallel.sim.loading import load_in_child
 
         load_in_child(device_type)
+    if address := os.environ.get(WATCHER):
+        from pytest_distparallel.watch.trigger import arm
+
+        arm(address)

@@ -313,6 +313,20 @@ def select(
         raise DeviceError(f"{causes}; change --dist-backend or --dist-world-size") from None
 
 
+def as_found_in_a_process(device_type: str, backend: str, torch_version: str) -> Selection:
+    """For a program that chooses for itself. Its later groups may use the device's own backend."""
+    import torch.distributed as dist
+
+    if backend == "undefined" or serves_only_the_host(backend, device_type):
+        backend = dist.Backend.default_device_backend_map.get(device_type, backend)
+    device = Device(device_type, asynchronous=device_type != "cpu")
+    return Selection(device, backend, 1, None, False, torch_version=torch_version)
+
+
+def serves_only_the_host(backend: str, device_type: str) -> bool:
+    return _backend_for(backend, device_type).removeprefix("cpu:") == "gloo"
+
+
 def _is_nccl(backend: str) -> bool:
     """torch has it under several names, such as nccl2 and nccl-lazy."""
     return backend.startswith("nccl")

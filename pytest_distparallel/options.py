@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import argparse
 import math
 import os
 import re
@@ -160,6 +161,22 @@ class _Option:
             source = f"ini key {self.key}" if typed is None else f"--dist-{self.name}"
             raise pytest.UsageError(f"{source}={text}: {error}") from None
 
+    def add_argument(self, parser: argparse.ArgumentParser) -> None:
+        action = "append" if self.is_list else "store"
+        parser.add_argument(
+            f"--dist-{self.name}", action=action, metavar=self.metavar, help=self.help
+        )
+
+    def from_argument(self, given: Any) -> object:
+        """For a command line that is not pytest's. Raises ValueError."""
+        if self.is_list:
+            return tuple(given)
+        try:
+            value: Any = self.parse(given.strip())
+        except ValueError as error:
+            raise ValueError(f"--dist-{self.name}={given}: {error}") from None
+        return os.path.abspath(os.path.expanduser(value)) if self.is_path else value
+
     def typed(self, config: pytest.Config) -> Any:
         # known_args_namespace is ready before conftest files load, which --dist-all needs.
         value = getattr(config.known_args_namespace, self.key, None)
@@ -188,6 +205,12 @@ class _Rules(_Option):
             except ValueError as error:
                 raise pytest.UsageError(f"{source}: {error}") from None
         return tuple(sorted(rules))
+
+    def from_argument(self, given: Any) -> object:
+        try:
+            return tuple(sorted(parse_rules(text.strip(",") for text in given)))
+        except ValueError as error:
+            raise ValueError(f"--dist-{self.name}: {error}") from None
 
 
 def _value(
@@ -310,7 +333,8 @@ class Options:
     )
     adopt: bool = _flag(
         "adopt",
-        "run the workers of mp.spawn, and of PyTorch's and DeepSpeed's test classes, on ranks",
+        "run the workers of mp.spawn, and of PyTorch's and DeepSpeed's test classes, on ranks, "
+        "and watch those of any other launcher",
     )
     allow: Sequence[str] = _list(
         "allow", "RULE", "turn off the rule whose name ends a finding (repeatable)", _Rules
@@ -337,13 +361,34 @@ class Options:
     def read(cls, config: pytest.Config) -> Options:
         values = {each.name: each.metadata[_Option].read(config) for each in fields(cls)}
         given = {name: value for name, value in values.items() if value is not MISSING}
+        try:
+            return cls._of(given)
+        except ValueError as error:
+            raise pytest.UsageError(str(error)) from None
+
+    @classmethod
+    def add_arguments(cls, parser: argparse.ArgumentParser, names: Collection[str]) -> None:
+        """Those of these fields, for a command line that is not pytest's."""
+        for each in fields(cls):
+            if each.name in names:
+                each.metadata[_Option].add_argument(parser)
+
+    @classmethod
+    def from_arguments(cls, arguments: argparse.Namespace) -> Options:
+        """Raises ValueError."""
+        options, typed = {f.name: f.metadata[_Option] for f in fields(cls)}, vars(arguments)
+        given = {name: each for name, each in options.items() if typed.get(each.key) is not None}
+        return cls._of({name: each.from_argument(typed[each.key]) for name, each in given.items()})
+
+    @classmethod
+    def _of(cls, given: dict[str, Any]) -> Options:
         if given.get("trace") and given.get("checks") == "off":
-            raise pytest.UsageError(
+            raise ValueError(
                 "--dist-trace needs the ranks' calls, which --dist-checks=off leaves unseen"
             )
         size, nodes = given.get("world_size"), given.get("nodes")
         if size and nodes and size % nodes:
-            raise pytest.UsageError(
+            raise ValueError(
                 f"--dist-nodes={nodes} does not divide --dist-world-size={size}: nodes have "
                 f"equal numbers of ranks, so give a world size that is a multiple of {nodes}"
             )

@@ -20,6 +20,8 @@ REFUSED_FIELD = "distparallel_refused"
 UNUSED_FIELD = "distparallel_device_unused"
 # On a teardown's report: why ranks were replaced during the test.
 REPLACED_FIELD = "distparallel_replaced"
+# On any report: processes that another launcher started for the test were watched.
+WATCHED_FIELD = "distparallel_watched"
 
 
 class WrongResult(AssertionError):

@@ -2,30 +2,17 @@
 
 from __future__ import annotations
 
-import contextlib
 import functools
 import logging
 import os
 import pickle
-import resource
 import sys
-import time
 from collections.abc import Mapping, Sequence
-from dataclasses import dataclass, field
+from dataclasses import dataclass
 from typing import Any
 
 from pytest_distparallel.compat import private_python
 from pytest_distparallel.rank.jobs import Work, Worker
-
-
-def _umask() -> int:
-    os.umask(mask := os.umask(0o077))
-    return mask
-
-
-def _limits() -> dict[int, tuple[int, int]]:
-    kinds = (kind for name, kind in vars(resource).items() if name.startswith("RLIMIT_"))
-    return {kind: resource.getrlimit(kind) for kind in kinds}
 
 
 @dataclass(frozen=True)
@@ -39,8 +26,6 @@ class Job:
     import_path: Sequence[str]
     # Of rank 0's random generators. The other ranks count on from it.
     seed: int
-    umask: int = field(default_factory=_umask)
-    limits: Mapping[int, tuple[int, int]] = field(default_factory=_limits)
 
     def __call__(self, worker: Worker) -> None:
         __tracebackhide__ = True
@@ -57,17 +42,11 @@ class Job:
 def _become_new_child(job: Job) -> None:
     os.chdir(job.directory)
     sys.path[:] = job.import_path
-    os.umask(job.umask)
-    for kind, limits in job.limits.items():
-        # macOS reports some that it then refuses.
-        with contextlib.suppress(ValueError):
-            resource.setrlimit(kind, limits)
     for name, value in job.variables.items():
         if value is None:
             os.environ.pop(name, None)
         else:
             os.environ[name] = value
-    time.tzset()
     # pytest's filters, which may turn warnings into errors, do not reach a child process.
     private_python.restart_warning_filters()
     # Nor do its log handlers, which would keep records from standard error.

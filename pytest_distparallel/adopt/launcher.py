@@ -5,6 +5,7 @@ from __future__ import annotations
 import os
 import pickle
 import re
+import resource
 import sys
 import unittest
 from collections.abc import Generator, Mapping, Set
@@ -18,14 +19,13 @@ from pytest_distparallel.compat import private_pytest
 from pytest_distparallel.controller import vary
 from pytest_distparallel.controller.dispatch import Dispatcher
 from pytest_distparallel.controller.plan import plan_for
-from pytest_distparallel.controller.reports import as_text, write_verdict
+from pytest_distparallel.controller.reports import add_users_lines, as_text, write_verdict
 from pytest_distparallel.controller.schedule import Attempt
 from pytest_distparallel.devices import Selection
 from pytest_distparallel.integrations import expecttest
 from pytest_distparallel.integrations.timeout import TimeoutGuard
 from pytest_distparallel.options import MAX_WORLD_SIZE, Demand, Options
 from pytest_distparallel.outcomes import REFUSED_FIELD, UNUSED_FIELD, RunFacts
-from pytest_distparallel.protocol.stacks import is_users
 from pytest_distparallel.rank import variation
 from pytest_distparallel.rank.jobs import Work
 from pytest_distparallel.verdict.explain.narrator import skip_reason
@@ -34,7 +34,7 @@ from pytest_distparallel.verdict.judging import Verdict
 _WORKERS_USED_DEVICE = pytest.StashKey[bool]()
 _LAUNCHES = pytest.StashKey[int]()
 # Native code reads these as a process starts, where we cannot watch it.
-_READ_AT_START = re.compile(r"VISIBLE_|^(ATEN_|LD_|MKL_|OMP_|PYTHON|TORCH_DISTRIBUTED_DEBUG)")
+_READ_AT_START = re.compile(r"VISIBLE_|^(ATEN_|LD_|MKL_|OMP_|PYTHON|TORCH_DISTRIBUTED_DEBUG|TZ$)")
 
 
 class RanksFailed(Exception):
@@ -74,7 +74,7 @@ class Launcher:
         self._sizes, self._dispatcher = dict(sizes), dispatcher
         self._selection, self._options = selection, options
         self._read_in_collection = read_in_collection
-        self._hosts_variables = dict(os.environ)
+        self._hosts_variables, self._hosts_limits = dict(os.environ), _limits()
         self.timeouts = timeouts
         self.ran_on_ranks: set[pytest.Item] = set()
         self._snapshots: list[tuple[Any, ...]] = []
@@ -96,6 +96,8 @@ class Launcher:
         for name in sorted(self._changes(launch)):
             if name in self._read_in_collection or _READ_AT_START.search(name):
                 return f"{name} was changed after collection, and is read when a process starts"
+        if _limits() != self._hosts_limits:
+            return "the umask or a resource limit was changed after collection"
         return None
 
     def run(
@@ -235,6 +237,12 @@ class Launcher:
         return next((each for each in reversed(self._offered) if each[0] in seen), None)
 
 
+def _limits() -> list[object]:
+    os.umask(mask := os.umask(0o077))
+    kinds = (kind for name, kind in vars(resource).items() if name.startswith("RLIMIT_"))
+    return [mask, *map(resource.getrlimit, kinds)]
+
+
 def headline(verdict: Verdict) -> str:
     longrepr = verdict.longrepr
     return str(longrepr["reprcrash"]["message"] if isinstance(longrepr, dict) else longrepr)
@@ -252,11 +260,8 @@ def _add_verdict(
         report.sections.append(("The ranks", as_text(item, verdict)))
         return
     # The exception's text only repeats a part of the verdict.
-    calls = call.excinfo.traceback.filter(lambda entry: is_users(str(entry.path)))
-    lines = [f"{entry.path}:{entry.lineno + 1}: in {entry.name}" for entry in calls]
     write_verdict(item, report, verdict, keep_outcome=True)
-    longrepr: Any = report.longrepr
-    longrepr.addsection(f"{call.excinfo.typename} in the pytest process", "\n".join(lines))
+    add_users_lines(report, call.excinfo)
     if item.config.getoption("usepdb", False):
         call.excinfo = None  # The failing rank has had its prompt.
 

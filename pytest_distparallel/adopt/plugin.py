@@ -6,12 +6,14 @@ import importlib.util
 import os
 import sys
 from collections.abc import Mapping
+from contextlib import ExitStack
 from typing import TYPE_CHECKING
 
 import pytest
 
 from pytest_distparallel.adopt import deepspeed, pytorch, spawn
-from pytest_distparallel.adopt.collection import LAUNCHER_NAME, Leftovers, is_adopted
+from pytest_distparallel.adopt.collection import LAUNCHER_NAME, is_adopted
+from pytest_distparallel.adopt.summary import Summary
 from pytest_distparallel.compat.patches import Patch, Where
 from pytest_distparallel.controller.adoption import ADOPTION, Adoption
 from pytest_distparallel.devices import FORK_SAFE_VARIABLES
@@ -38,7 +40,7 @@ def register(config: pytest.Config, options: Options) -> None:
     adapters = pytorch.PerTest(), pytorch.PerClass(), deepspeed.Adapter(), spawn.Adapter(config)
     for adapter in adapters:
         config.pluginmanager.register(adapter)
-    config.pluginmanager.register(Leftovers(config), Leftovers.NAME)
+    config.pluginmanager.register(Summary())
     config.stash[ADOPTION] = _Adoption(config, options)
 
 
@@ -66,10 +68,24 @@ class _Adoption(Adoption):
         dispatcher: Dispatcher,
         selection: Selection,
         timeouts: TimeoutGuard,
+        stack: ExitStack,
     ) -> None:
         from pytest_distparallel.adopt.launcher import Launcher
+        from pytest_distparallel.adopt.watched_tests import WatchedTests
+        from pytest_distparallel.controller.plan import check_level
 
+        plugins: dict[str, object] = {}
+        if watch := dispatcher.scheduler.watch:
+            checks = check_level(None, selection, self._options)
+            environment = dispatcher.scheduler.new_ranks.environment
+            watched = WatchedTests(watch, self._options, checks, environment)
+            # Before the launcher notes the environment that workers have.
+            watched.install(stack)
+            plugins["distparallel-watched"] = watched
         if sizes or self.may_adopt_any_test():
             kept = self._watch.read_by_libraries()
             launcher = Launcher(sizes, dispatcher, selection, self._options, kept, timeouts)
-            self._config.pluginmanager.register(launcher, LAUNCHER_NAME)
+            plugins = {LAUNCHER_NAME: launcher} | plugins
+        # The last to be registered has the last word on a report.
+        for name, plugin in plugins.items():
+            self._config.pluginmanager.register(plugin, name)

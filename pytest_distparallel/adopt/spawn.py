@@ -2,11 +2,11 @@
 
 from __future__ import annotations
 
-import contextlib
 import inspect
 import os
 import signal
 import tempfile
+import traceback
 from collections.abc import Callable, Generator, Mapping, Sequence
 from dataclasses import replace
 from pathlib import Path
@@ -16,9 +16,9 @@ import pytest
 
 from pytest_distparallel import rank
 from pytest_distparallel.adopt import spawn_patches
-from pytest_distparallel.adopt.collection import Leftovers, launcher_of, leave
+from pytest_distparallel.adopt.collection import launcher_of, leave
 from pytest_distparallel.adopt.spawn_patches import Unshareable
-from pytest_distparallel.adopt.spawn_worker import STREAMS, Status, Workers
+from pytest_distparallel.adopt.spawn_worker import Status, Workers
 from pytest_distparallel.compat import private_pytest
 from pytest_distparallel.compat.originals import threading
 from pytest_distparallel.launch.rank_variables import Torchrun
@@ -33,6 +33,7 @@ if TYPE_CHECKING:
 
 # torch waits for ever.
 _TIMEOUT = 7 * 24 * 3600.0
+_ELASTIC_MODULE = "torch.distributed.launcher.api"
 _PARAMETERS = {"fn", "args", "nprocs", "join", "daemon", "start_method"}
 
 
@@ -74,9 +75,7 @@ class Adapter:
             call = None  # torch will word the complaint.
         if call and (reason := self._take_over(call)):
             if self._item:
-                leave(self._item, reason)
-            else:
-                Leftovers.of(self._config).say("a call of spawn", reason)
+                leave(self._item, _launcher_behind() or reason)
         elif call:
             return None
         return original(*given, **named)
@@ -107,7 +106,6 @@ class Adapter:
                 if not any(statuses):
                     cause = headline(attempt.verdict)
                     return f"the ranks did not get to the workers' function ({cause})"
-                _pass_on_output(workers.folder)
                 _conclude(item, attempt, statuses)
         return None
 
@@ -123,6 +121,8 @@ class Adapter:
             return "spawn was called on another thread than the test's"
         if self._is_under_torchrun or launcher_of(self._item) is None:
             return "spawn was called in a run that has no ranks to lend, as under torchrun"
+        if private_pytest.descriptors_are_read(self._config):
+            return "the test reads its workers' output"
         return None
 
     def _workers(self, arguments: Mapping[str, Any], folder: Path) -> Workers:
@@ -132,8 +132,13 @@ class Adapter:
             spawn_patches.preparation(),
             None if "OMP_NUM_THREADS" in os.environ else self._threads,
             folder,
-            private_pytest.descriptors_are_read(self._config),
         )
+
+
+def _launcher_behind() -> str | None:
+    """The arguments of such a call are not the test's."""
+    modules = (frame.f_globals.get("__name__") for frame, _ in traceback.walk_stack(None))
+    return "elastic_launch started its processes" if _ELASTIC_MODULE in modules else None
 
 
 def _obstacle_in(call: inspect.BoundArguments) -> str | None:
@@ -161,12 +166,6 @@ def _pickle(value: object) -> bytes:
         raise
     except Exception:
         raise Unshareable("something that cannot be pickled") from None
-
-
-def _pass_on_output(folder: Path) -> None:
-    for descriptor, name in STREAMS.items():
-        with contextlib.suppress(FileNotFoundError), open(descriptor, "wb", closefd=False) as file:
-            file.write((folder / name).read_bytes())
 
 
 def _conclude(item: pytest.Item, attempt: Attempt, statuses: list[Status | None]) -> None:

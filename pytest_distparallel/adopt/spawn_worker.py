@@ -28,7 +28,6 @@ if TYPE_CHECKING:
     from pytest_distparallel.rank.jobs import Worker
 
 
-STREAMS = {1: "stdout", 2: "stderr"}
 # About as long as an interpreter with torch takes to exit. Peers can count on that time unawares.
 _EXIT_SECONDS = 0.5
 _POLL_SECONDS = 0.002
@@ -71,9 +70,8 @@ class Workers:
     preparation: Mapping[str, Any]
     # None if the environment sets it.
     threads: int | None
-    # For each worker's status, and for their output if the test reads it.
+    # For each worker's status.
     folder: Path
-    keeps_output: bool
 
     def __call__(self, worker: Worker) -> None:
         __tracebackhide__ = True
@@ -113,11 +111,6 @@ class _Worker:
         if workers.threads:
             os.environ.pop("OMP_NUM_THREADS", None)
             torch.set_num_threads(workers.threads)
-        for descriptor, name in STREAMS.items() if workers.keeps_output else ():
-            with open(workers.folder / name, "ab") as file:
-                os.dup2(file.fileno(), descriptor)
-            # Or the workers' lines would be spliced.
-            getattr(sys, name).reconfigure(write_through=False, line_buffering=True)
         spawn_patches.become_child(workers.preparation)
 
     def _call(self, function: Callable[..., object], arguments: Sequence[object]) -> None:

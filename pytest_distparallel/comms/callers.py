@@ -8,7 +8,7 @@ from itertools import dropwhile
 from types import CodeType, FrameType
 from typing import Any
 
-from pytest_distparallel.comms import ddp_fsdp
+from pytest_distparallel.comms import ddp_fsdp, threads
 from pytest_distparallel.compat import private_python, private_torch
 from pytest_distparallel.compat.originals import threading
 from pytest_distparallel.protocol.calls import CALLBACK, Line, Module, Sharding
@@ -44,7 +44,7 @@ class Caller:
 
 class Callers:
     def __init__(self) -> None:
-        self._main = threading.get_ident()
+        self._main = threads.main_ident()
         self._modules = ddp_fsdp.WrappedModules()
         self._names = {CALLBACK: 1}
         self._batches = 0

@@ -12,7 +12,6 @@ import inspect
 from collections.abc import Iterable, Sequence
 from types import CodeType
 
-import pytest
 import torch
 
 from pytest_distparallel import devices
@@ -21,7 +20,6 @@ from pytest_distparallel.compat.originals import ctypes, functools, os, signal, 
 from pytest_distparallel.compat.patches import Patch, Where
 from pytest_distparallel.protocol import proc
 from pytest_distparallel.protocol.lifetime import signal_thread
-from pytest_distparallel.world import World
 
 _SAMPLING = Patch(
     Where.CHECKS,
@@ -114,11 +112,8 @@ def _is_seen_within(task: int, code: range) -> bool:
     return any(buckets[:pages])
 
 
-def held_by_device(config: pytest.Config, world: World, candidates: Iterable[int]) -> Iterable[int]:
-    told = config.hook.pytest_distparallel_blocked_threads(world=world)
-    if told is not None:
-        return told
-    libraries = devices.DRIVER_LIBRARIES.get(world.device.type)
+def held_by_driver(device_type: str, candidates: Iterable[int]) -> Iterable[int]:
+    libraries = devices.DRIVER_LIBRARIES.get(device_type)
     return spinning_in(libraries, candidates) if libraries else ()
 
 

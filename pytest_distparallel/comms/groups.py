@@ -5,7 +5,7 @@ from __future__ import annotations
 import importlib
 import inspect
 from collections import Counter
-from collections.abc import Callable, Iterable, Sequence
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from datetime import timedelta
 from typing import Any, NamedTuple
 
@@ -45,9 +45,15 @@ class GroupCreation:
         # A test may make a world of its own, in which rank numbers are not ours.
         self.renumbered = False
 
-    def install(self, survivors_store: Callable[[], dist.Store] | None) -> None:
+    def install(
+        self,
+        survivors_store: Callable[[], dist.Store] | None,
+        intercept_creation: Callable[[Callable[..., Any]], None],
+    ) -> None:
         self._survivors_store = survivors_store
-        intercept_group_creation(self._create)
+        # Now, before a test can mock what it calls.
+        private_torch.splits_only_for_its_own()
+        intercept_creation(self._create)
         intercept_group_split(self._split)
 
     def _create(self, proceed: Callable[[], Any], request: GroupRequest) -> Any:
@@ -158,19 +164,21 @@ class GroupRequest(NamedTuple):
     backend_options: object
     timeout: timedelta | None
 
+    @classmethod
+    def among(cls, arguments: Mapping[str, Any]) -> GroupRequest:
+        return cls._make(map(arguments.get, cls._fields))
+
 
 def intercept_group_creation(observer: Callable[..., Any]) -> None:
     """Call `observer(proceed, request)` for each new group."""
     create = getattr(distributed_c10d, private_torch.NEW_GROUP_FUNCTION)
     signature = inspect.signature(create)
-    # Now, before a test can mock what it calls.
-    private_torch.splits_only_for_its_own()
 
     @functools.wraps(create)
     def observed(*arguments: Any, **keywords: Any) -> Any:
         given = signature.bind(*arguments, **keywords).arguments
         proceed = functools.partial(create, *arguments, **keywords)
-        return observer(proceed, GroupRequest(*map(given.get, GroupRequest._fields)))  # type: ignore[arg-type]
+        return observer(proceed, GroupRequest.among(given))
 
     _GROUPS.set(distributed_c10d, private_torch.NEW_GROUP_FUNCTION, observed)
 

@@ -30,7 +30,7 @@ from pytest_distparallel.comms.describe import (
 from pytest_distparallel.comms.device_calls import aimed_at
 from pytest_distparallel.comms.events import Events, Listener
 from pytest_distparallel.comms.futures import Futures
-from pytest_distparallel.comms.groups import GroupCreation
+from pytest_distparallel.comms.groups import GroupCreation, intercept_group_creation
 from pytest_distparallel.comms.layouts import layouts
 from pytest_distparallel.comms.ledger import Call, Ledger
 from pytest_distparallel.comms.operators import Operator
@@ -41,7 +41,7 @@ from pytest_distparallel.compat import private_torch
 from pytest_distparallel.compat.originals import functools, time, weakref
 from pytest_distparallel.compat.torch_originals import dist, torch
 from pytest_distparallel.protocol import lanes
-from pytest_distparallel.protocol.specs import RankSpec
+from pytest_distparallel.protocol.specs import Tracking
 from pytest_distparallel.sim.loading import loaded_type
 from pytest_distparallel.world import World
 
@@ -54,12 +54,12 @@ class Tracker:
         ledger: Ledger,
         callers: Callers,
         world: World,
-        spec: RankSpec,
+        tracking: Tracking,
         pending: PendingCalls,
         listeners: Sequence[Listener],
     ) -> None:
-        self._ledger, self._callers, self._world, self._spec = ledger, callers, world, spec
-        self._asynchronous, self._in_order = spec.asynchronous, spec.runs_in_order
+        self._ledger, self._callers, self._world, self._tracking = ledger, callers, world, tracking
+        self._asynchronous, self._in_order = tracking.asynchronous, tracking.runs_in_order
         self._groups: weakref.WeakKeyDictionary[Any, Group | None] = weakref.WeakKeyDictionary()
         self._batches = Batches()
         self._new_operators = operators.NewOperators()
@@ -70,22 +70,26 @@ class Tracker:
         self._works = Works(pending)
         self._is_draining = False
         self._futures = Futures(ledger, callers, world.rank, pending, self._events)
-        self._main_stream = self._current_stream()
-        self._synchronize = aimed_at(world.device, "synchronize") if spec.asynchronous else None
+        # A watched process has yet to choose its device, and to ask would start the driver.
+        self._main_stream = None if world.device.index is None else self._current_stream()
+        self._synchronize = aimed_at(world.device, "synchronize") if self._asynchronous else None
 
-    def install(self, survivors_store: Callable[[], dist.Store] | None) -> None:
+    def install(
+        self,
+        survivors_store: Callable[[], dist.Store] | None = None,
+        intercept_creation: Callable[[Callable[..., Any]], None] = intercept_group_creation,
+    ) -> None:
         """With a store, a smaller default group may be made after a rank has died."""
         self._intercept(operators.c10d_operators())
         operators.intercept_tensor_waits(self._wait_for_tensors)
         operators.intercept_functional_batches(self._run_functional_batch)
-        self._creation.install(survivors_store)
+        self._creation.install(survivors_store, intercept_creation)
         self._callers.install()
         waits.intercept_batches(self._batches.start, self._end_batch)
         waits.intercept_wait(self._wait)
         waits.intercept_futures(self._hand_out_future)
         self._futures.install()
-        # Another harness's workers share their stores with the test that launched them.
-        if not self._spec.is_worker:
+        if self._tracking.has_own_stores:
             Stores(self._ledger, self._callers, self._world.size, self._events).install()
         self._events.install()
         waits.intercept_completion(self._poll, self._order_after)
@@ -99,7 +103,7 @@ class Tracker:
 
     def catch_up(self) -> None:
         """With operators that a test has defined, too late for its own calls to be seen."""
-        if self._spec.checks != "off" and (late := self._new_operators.take()):
+        if self._tracking.checks != "off" and (late := self._new_operators.take()):
             self._intercept(late)
             self._ledger.lose_count()
             for operator in late:
@@ -226,14 +230,14 @@ class Tracker:
         is_on_device = streamed and not devices.runs_on_host(group.backends, device_type)
         if streamed and self._in_order and device_type not in group.tagged:
             operation |= self._place_in_queue(process_group, group, operation.get("peer"))
-        if self._spec.checks == "all":
+        if self._tracking.checks == "all":
             # A gloo group beside an accelerator's backend is gloo's on a cluster too.
             is_aside = device_type != world.device.type or (
                 self._in_order and device_type in group.tagged
             )
             is_portable = not is_aside and name != "monitored_barrier"
             operation |= layouts(
-                operator, arguments, buffers, is_portable, self._spec.follows_rewrite
+                operator, arguments, buffers, is_portable, self._tracking.follows_rewrite
             )
             operation |= {"is_strict": True, "is_portable": is_portable}
             operation["site"] = caller.site or origin() or operation["site"]
@@ -266,7 +270,7 @@ class Tracker:
             group.backends,
             self._world.device.type,
             process_group.bound_device_id is not None,
-            self._spec.follows_rewrite,
+            self._tracking.follows_rewrite,
         )
         return {"queue": f"{group.lane}/{peer}" if is_apart else group.lane}
 
@@ -311,7 +315,7 @@ class Tracker:
         if self._creation.renumbered:
             return None
         if group not in self._groups:
-            self._groups[group] = describe_group(group, self._spec.backends_with_tags)
+            self._groups[group] = describe_group(group, self._tracking.backends_with_tags)
         return self._groups[group]
 
     def _wait(self, proceed: Callable[[], Any], work: dist.Work, *timeout: object) -> Any:
@@ -360,12 +364,18 @@ class Tracker:
 
     def _settle(self, call: Call) -> None:
         # What a side stream waits for does not hold up the main stream's later calls.
-        on_main_stream = not call.streamed or self._current_stream() == self._main_stream
+        on_main_stream = not call.streamed or self._is_on_main_stream()
         self._ledger.settle(call, holds_up_later_calls=on_main_stream)
         if call.operation.is_portable and on_main_stream:
             self._ledger.note_wait(call, self._callers.thread())
 
-    def _current_stream(self) -> object:
+    def _is_on_main_stream(self) -> bool:
+        stream = self._current_stream()
+        if stream is not None and self._main_stream is None:
+            return bool(stream.stream_id == 0)
+        return bool(stream == self._main_stream)
+
+    def _current_stream(self) -> Any:
         if self._asynchronous and self._world.device.type != "cpu":
             return torch.accelerator.current_stream(torch.accelerator.current_device_index())
         return None

@@ -6,6 +6,9 @@ reads if the rank dies or does not answer.
 
 from __future__ import annotations
 
+import contextlib
+import fcntl
+import tempfile
 from collections.abc import Callable, Hashable
 
 from pytest_distparallel.compat.originals import os
@@ -15,7 +18,6 @@ from pytest_distparallel.protocol.codec import Message, encode
 from pytest_distparallel.protocol.messages import Recorded
 
 _BATCH = 1024
-_MOST_KINDS = 4096
 
 
 class Journal:
@@ -35,7 +37,7 @@ class Journal:
         """Calls of one kind differ only in their three numbers."""
         if first := self._kinds.get(kind):
             return self.write(history.REPEAT, first, call.issued, call.number, call.batch)
-        if len(self._kinds) == _MOST_KINDS:
+        if len(self._kinds) == history.MOST_KINDS:
             self._kinds.clear()
         self._add(encode(call))
         self._kinds[kind] = call.issued
@@ -56,6 +58,11 @@ class Journal:
             except OSError:
                 self._is_file_whole = False
 
+    def close(self) -> None:
+        """Later lines go nowhere."""
+        descriptor, self._descriptor = self._descriptor, -1
+        os.close(descriptor)
+
     def _add(self, line: bytes) -> None:
         self._lines.append(line)
         if len(self._lines) >= _BATCH:
@@ -66,6 +73,18 @@ class Journal:
                 self._is_file_whole = os.write(self._descriptor, line) == len(line)
             except OSError:
                 self._is_file_whole = False
+
+
+def scratch_file() -> int:
+    """It has no name, so nothing is left behind however the run ends."""
+    if hasattr(os, "memfd_create"):
+        # In memory, so that a crash can be explained on a full disk too.
+        with contextlib.suppress(OSError):
+            descriptor = os.memfd_create("distparallel")
+            fcntl.fcntl(descriptor, fcntl.F_SETFL, os.O_APPEND)
+            return descriptor
+    with tempfile.TemporaryFile("a+b") as file:
+        return os.dup(file.fileno())
 
 
 def read_journal(descriptor: int) -> str:

@@ -183,6 +183,10 @@ class Ledger:
             if calls:
                 self.end_span()
 
+    @property
+    def is_traced(self) -> bool:
+        return self._trace is not None
+
     def begin_span(self, call: Call, is_wait: bool) -> None:
         if self._trace:
             self._trace(SpanBegan(threading.get_ident(), time.time(), call.operation, is_wait))

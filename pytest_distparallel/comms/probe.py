@@ -7,31 +7,28 @@ since its callbacks could act, and a thread that waits for a future counts as pa
 
 from __future__ import annotations
 
-from collections.abc import Callable, Iterator, Mapping, Sequence, Set
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence, Set
 from fnmatch import fnmatchcase
 from types import CodeType
 from typing import Protocol
 
-import pytest
-
 from pytest_distparallel.comms import reachability, threads
 from pytest_distparallel.comms.callers import Callers, working_for
-from pytest_distparallel.comms.device_waits import held_by_device, synchronizing_functions
+from pytest_distparallel.comms.device_waits import held_by_driver, synchronizing_functions
 from pytest_distparallel.comms.groups import Meshes
 from pytest_distparallel.comms.ledger import Call, Ledger
 from pytest_distparallel.comms.recovery import break_off_waits
 from pytest_distparallel.comms.threads import LoadMeter, Place
 from pytest_distparallel.compat import private_python, private_torch
-from pytest_distparallel.compat.originals import os, signal, threading
-from pytest_distparallel.options import Options
+from pytest_distparallel.compat.originals import signal, threading
+from pytest_distparallel.compat.torch_originals import torch
 from pytest_distparallel.protocol import lanes
 from pytest_distparallel.protocol.calls import CALLBACK
 from pytest_distparallel.protocol.channel import Channel
 from pytest_distparallel.protocol.codec import Message
 from pytest_distparallel.protocol.messages import BreakOff, OtherThread, Position, Probe
-from pytest_distparallel.protocol.specs import RankSpec
+from pytest_distparallel.protocol.specs import Tracking
 from pytest_distparallel.protocol.stacks import chain_of
-from pytest_distparallel.world import World
 
 FINISHED = "finished"
 # While it waits for its threads to end.
@@ -52,21 +49,24 @@ class Responder:
         send: Callable[[Message], None],
         ledger: Ledger,
         callers: Callers,
-        teardowns: Teardowns,
-        spec: RankSpec,
-        options: Options,
+        tracking: Tracking,
+        teardowns: Teardowns | None = None,
+        when_cut_off: Callable[[], None] = lambda: None,
     ) -> None:
-        self._teardowns, self._callers, self._is_blind = teardowns, callers, spec.checks == "off"
-        self._probes, self._send = probes, send
-        self._ledger, self._asynchronous = ledger, spec.asynchronous
-        self._main, self._descendants = threading.get_ident(), LoadMeter()
-        self._device: tuple[pytest.Config, World] | None = None
-        self._idle_names = [name.replace("[", "[[]") for name in options.idle_threads]
+        self._teardowns, self._callers = teardowns, callers
+        self._probes, self._send, self._when_cut_off = probes, send, when_cut_off
+        self._ledger, self._asynchronous = ledger, tracking.asynchronous
+        self._is_blind, self._is_stopped = tracking.checks == "off", False
+        self._main, self._descendants = threads.main_ident(), LoadMeter()
+        self._device_type: str | None = None
+        self._ask_device: Callable[[], Iterable[int] | None] = lambda: None
+        self._idle_names = [name.replace("[", "[[]") for name in tracking.idle_threads]
         self._synchronizing: Mapping[CodeType, bool] = {}
         self.meshes = Meshes()
         self.phase = "start-up"
         self.unseeded: Callable[[], Sequence[str]] = tuple
-        self.obey_schedule: Callable[[Message], None] = lambda _: None
+        # For messages that are no probes.
+        self.obey: Callable[[Message], None] = lambda _: None
         # Why this rank's deadlocks may go unseen, in words that fit a reason to replace it.
         self.failure: str | None = None
         self._answering = threading.Lock()
@@ -74,29 +74,34 @@ class Responder:
 
     def stop(self) -> None:
         """Before Python is finalised, when a thread that returns from torch aborts the process."""
-        self._answering.acquire()
+        with self._answering:
+            self._is_stopped = True
 
-    def watch_device(self, config: pytest.Config, world: World) -> None:
-        """Probes are answered from before the rank has a device, since binding one can hang."""
-        self._device = config, world
+    def watch_device(self, device_type: str, ask: Callable[[], Iterable[int] | None]) -> None:
+        """Probes are answered from before the rank has a device, since binding one can hang.
 
-    def learn_device_waits(self, world: World) -> None:
+        `ask` gives the threads that wait for the device, if it can tell.
+        """
+        self._device_type, self._ask_device = device_type, ask
+
+    def learn_device_waits(self, device: torch.device) -> None:
         """Once the device's hooks have set it up."""
         if self._asynchronous:
-            self._synchronizing = synchronizing_functions(world.device)
+            self._synchronizing = synchronizing_functions(device)
 
     def _serve(self) -> None:
         try:
             while True:
                 probe = self._probes.receive()
                 with self._answering:
+                    if self._is_stopped:
+                        return
                     self._obey(probe)
         except BaseException as error:
             # The channel also ends if a test closes it, and then has the cause.
             cause = error.__cause__ or error
             if isinstance(cause, EOFError | ConnectionError):
-                # The host has gone. Linux has killed us by now; other systems have not.
-                os.killpg(os.getpgrp(), signal.SIGKILL)
+                self._when_cut_off()
             self.failure = f"the thread that answers probes died of {cause!r}"
 
     def _obey(self, probe: Message) -> None:
@@ -104,12 +109,12 @@ class Responder:
             self._send(self._answer(probe.detailed))
         elif isinstance(probe, BreakOff):
             self._ledger.refuses_calls = True
-            if probe.cuts_teardown:
+            if probe.cuts_teardown and self._teardowns:
                 self._teardowns.cut_short()
             break_off_waits()
         else:
             try:
-                self.obey_schedule(probe)
+                self.obey(probe)
             except Exception as error:
                 # With no answer the hold ends by itself, and this thread must hear of that.
                 self.failure = f"a probe raised {error!r}"
@@ -175,7 +180,7 @@ class Responder:
                 operations=[*ledger.operations, *(each for each in asides if not each.number)],
                 queued=[(call.operation.issued, clock) for call, clock in ledger.queued],
                 outstanding=list(ledger.unwaited),
-                has_teardown=bool(self._teardowns.of_the_test),
+                has_teardown=bool(self._teardowns and self._teardowns.of_the_test),
                 awaited=awaited,
                 journal=ledger.journal.unsent(),
                 mesh=self.meshes.behind(reversed(ledger.operations)),
@@ -285,10 +290,12 @@ class Responder:
     def _waiting_for_device(self, places: Mapping[int, Place]) -> set[int]:
         """The threads that wait for the device, outside any call that we track."""
         ledger = self._ledger
-        if not (self._asynchronous and self._device and (ledger.queued or ledger.unwaited)):
+        if not (self._asynchronous and self._device_type and (ledger.queued or ledger.unwaited)):
             return set()
         found = {ident for ident, place in places.items() if place.code in self._synchronizing}
-        blocked = set(held_by_device(*self._device, places.keys() - found - ledger.waits.keys()))
+        if (told := self._ask_device()) is None:
+            told = held_by_driver(self._device_type, places.keys() - found - ledger.waits.keys())
+        blocked = set(told)
         if blocked - places.keys():
             # Autograd's thread has no Python frame, and its wait is that of whoever it works for.
             found |= {
@@ -298,4 +305,7 @@ class Responder:
 
 
 def _alarm_is_set() -> bool:
-    return signal.getitimer(signal.ITIMER_REAL)[0] > 0
+    """pytest-timeout's, in a watched pytest process, could only fail the test."""
+    if signal.getitimer(signal.ITIMER_REAL)[0] == 0:
+        return False
+    return getattr(signal.getsignal(signal.SIGALRM), "__module__", "") != threads.TIMEOUT_PLUGIN

@@ -11,6 +11,7 @@ from pytest_distparallel.protocol.messages import Finding
 from pytest_distparallel.protocol.streams import LeftDevice, OtherDevice, StreamRace
 
 _MOST_OF_A_RULE = 4
+_MOST_CALLS = 1 << 14
 
 
 class RaceReports(Listener):
@@ -29,6 +30,8 @@ class RaceReports(Listener):
         match found:
             case Race(rule=rule, operation=call):
                 if rule not in self._allow and call.issued not in self._calls:
+                    if len(self._calls) == _MOST_CALLS:
+                        self._calls.clear()
                     self._calls.add(call.issued)
                     self._tell_once(found, rule, call.site)
             case StreamRace(earlier=earlier, later=later):

@@ -8,8 +8,6 @@ import warnings
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from typing import Any
 
-import pytest
-
 from pytest_distparallel.comms import operators
 from pytest_distparallel.comms.callers import users_line
 from pytest_distparallel.comms.describe import WITH_TWO_BUFFERS, buffers_of, describe_group
@@ -54,6 +52,9 @@ def observe(operator: Operator, proceed: Callable[[], Any], arguments: Mapping[s
 
 
 def say_that_it_is_unknown(operator: Operator) -> None:
+    # Not before, as a watched script has no other need of it.
+    import pytest
+
     text = (
         f"distparallel does not know the operator c10d::{operator.name}, so this test's "
         "communication is not checked or recorded whole, and a hang lasts until the deadline; "

@@ -9,7 +9,7 @@ from __future__ import annotations
 import itertools
 from collections.abc import Callable, Collection, Sequence
 from dataclasses import dataclass
-from typing import Any, Literal
+from typing import Any, ClassVar, Literal
 
 from pytest_distparallel.comms import callers, harmless, readers, tensor_access
 from pytest_distparallel.comms.describe import Buffers
@@ -61,6 +61,9 @@ class Home:
 class StreamChecks(Listener):
     """One for a process. It watches from `work_began` to `work_ended`."""
 
+    # The pytest process, whose ordinary tests have theirs.
+    taken_in: ClassVar[int | None] = None
+
     def __init__(
         self, tell: Callable[[Finding], None], is_strict: bool, home: Home | None = None
     ) -> None:
@@ -94,8 +97,8 @@ class StreamChecks(Listener):
             return
         self._sim.forget_launches()
         self._stop_reading_if_done()
-        has_used_own = self._sim.end_watching()
-        if self._has_strayed and not has_used_own:
+        self._sim.end_watching()
+        if self._has_strayed and not self._sim.has_used_own_device():
             self._tell(LeftDevice())
 
     def on_race(self, race: Any) -> None:

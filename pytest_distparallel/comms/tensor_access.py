@@ -148,7 +148,7 @@ class AccessWatch:
         intercept_method(
             _ACCESS, real_torch._C._InferenceMode, "__exit__", self._leave_inference_mode
         )
-        once_imported("torch._dynamo.eval_frame", self._follow_compiler)
+        _ACCESS.undone_by(once_imported("torch._dynamo.eval_frame", self._follow_compiler))
         _ACCESS.undone_by(self._unregister)
 
     def _unregister(self) -> None:

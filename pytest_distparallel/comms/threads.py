@@ -17,6 +17,7 @@ from pytest_distparallel.protocol.stacks import Frame, stack_of
 
 # How the names of the threads that run backward passes on accelerators begin.
 AUTOGRAD_NAME = "pt_autograd"
+TIMEOUT_PLUGIN = "pytest_timeout"
 _MOMENT = 0.02
 
 
@@ -51,6 +52,10 @@ def places(with_stacks: bool = False) -> dict[int, Place]:
         )
         for ident, frame in frames.items()
     }
+
+
+def main_ident() -> int:
+    return threading.main_thread().ident or threading.get_ident()
 
 
 def active_threads() -> list[threading.Thread]:
@@ -121,8 +126,12 @@ _WAITING_MODULES = (
     "multiprocessing.queues",
 )
 # Their threads wake by the clock, but never communicate or release a rank that waits.
-_HOUSEKEEPERS = ("tqdm._monitor", "torch.utils.data._utils.pin_memory")
+_HOUSEKEEPERS = (
+    *("tqdm._monitor", "rich.live", "torch.utils.data._utils.pin_memory"),
+    *("tensorboard.summary.writer.event_file_writer", "tensorboardX.event_file_writer"),
+)
 _JOIN = getattr(threading.Thread.join, "__code__", None)
+_TIMER = getattr(threading.Timer.run, "__code__", None)
 
 
 def is_parked(frame: FrameType) -> bool:
@@ -153,6 +162,13 @@ def is_joining(innermost: FrameType) -> bool:
 
 _SIMPLE_QUEUE = queue.SimpleQueue
 _POOL_HANDLERS = ("_handle_workers", "_handle_tasks", "_handle_results")
+# The threads that launchers and harnesses keep in a watched process. At most they end it.
+_SUPERVISORS = (
+    ("lightning.fabric.strategies.launchers.subprocess_script", "run"),
+    ("lightning_fabric.strategies.launchers.subprocess_script", "run"),
+    ("torch.testing._internal.common_distributed", "_event_listener"),
+    ("execnet.gateway_base", "_thread_receiver"),
+)
 
 
 def is_idle(innermost: FrameType) -> bool:
@@ -162,6 +178,8 @@ def is_idle(innermost: FrameType) -> bool:
         if module == "_pydevd_bundle.pydevd_daemon_thread":
             # An IDE's helpers run a test's code only while that is paused.
             return True
+        if (module, function) in _SUPERVISORS or _is_timeout_plugins_timer(frame):
+            return True
         if (module, function) == ("logging.handlers", "dequeue"):
             # Another process may send it a record, but that is only logged.
             return True
@@ -170,6 +188,12 @@ def is_idle(innermost: FrameType) -> bool:
         if module == "multiprocessing.pool" and function in _POOL_HANDLERS:
             return not frame.f_locals["cache"]
     return _waits_on_simple_queue(innermost)
+
+
+def _is_timeout_plugins_timer(frame: FrameType) -> bool:
+    if frame.f_code is not _TIMER:
+        return False
+    return getattr(frame.f_locals["self"].function, "__module__", "") == TIMEOUT_PLUGIN
 
 
 def _outwards(frame: FrameType | None) -> Iterator[FrameType]:
@@ -239,12 +263,5 @@ def cpu_seconds() -> float:
     reaped = times.children_user + times.children_system
     if sys.platform != "linux" or not has_children():
         return reaped
-    children: dict[int, list[tuple[int, int]]] = {}
-    for pid, stat in proc.processes():
-        children.setdefault(stat.parent, []).append((pid, stat.ticks))
-    total, pending = 0, children.pop(os.getpid(), [])
-    while pending:
-        pid, ticks = pending.pop()
-        total += ticks
-        pending += children.pop(pid, [])
+    total = sum(stat.ticks for stat in proc.descendants(os.getpid()).values())
     return reaped + total / os.sysconf("SC_CLK_TCK")

@@ -46,11 +46,15 @@ def intercept_stores(read: Observer, write: Observer) -> None:
         intercept_method(_WAITS, dist.Store, name, write)
 
 
-def is_torchs_own(store: Any) -> bool:
-    """Any other kind of store may have writers that we know nothing of."""
+def innermost_store(store: Any) -> Any:
     while isinstance(store, dist.PrefixStore):
         store = store.underlying_store
-    return type(store) in (dist.TCPStore, dist.FileStore, dist.HashStore)
+    return store
+
+
+def is_torchs_own(store: Any) -> bool:
+    """Any other kind of store may have writers that we know nothing of."""
+    return type(innermost_store(store)) in (dist.TCPStore, dist.FileStore, dist.HashStore)
 
 
 def intercept_group_calls(observer: Observer) -> None:

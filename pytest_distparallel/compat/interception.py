@@ -1,4 +1,4 @@
-"""Patches that several features share: of imports, of `os._exit` and of ctypes' look-ups."""
+"""Patches that several features share: of imports, `os._exit`, ctypes' look-ups and tracebacks."""
 
 from __future__ import annotations
 
@@ -25,6 +25,12 @@ _SYMBOLS = Patch(
     "To notice what native code reads and registers",
 )
 _EXIT = Patch(Where.RANK, "`os._exit`", "A rank first leaves its stack, or reports a failure")
+
+_FRAMES = Patch(
+    Where.WATCHING,
+    "The traceback of an error in a call",
+    "It is as it would be unwatched, without our frames",
+)
 
 NATIVE_REGISTRATIONS = ("atexit", "on_exit", "__cxa_atexit")
 
@@ -109,6 +115,31 @@ def watch_symbols(names: Container[str], found: Callable[[FrameType], None]) -> 
         put_back()
 
     return _SYMBOLS.undone_by(stop)
+
+
+_OURS = __file__.rsplit(os.sep, 2)[0] + os.sep
+_hiding: dict[str, bool] = {}
+
+
+def hide_frames() -> Undo:
+    """For a process that prints its own tracebacks. pytest would leave ours out."""
+    return _FRAMES.set_item(_hiding, "is_on", True)
+
+
+def leave_no_frames(error: BaseException) -> None:
+    """Just before a bare `raise`, which adds none."""
+    if not _hiding:
+        return
+    entries, entry = [], error.__traceback__
+    while entry:
+        entries.append(entry)
+        entry = entry.tb_next
+    for each in reversed(entries):
+        code = each.tb_frame.f_code
+        # torch has a frame of its own for our kernels' way on.
+        if not (code.co_filename.startswith(_OURS) or code.co_name == "redispatch"):
+            each.tb_next, entry = entry, each
+    error.__traceback__ = entry
 
 
 def intercept_exit(last_words: Callable[[int], None]) -> None:

@@ -239,7 +239,7 @@ CHECKS = Feature(
             "_new_process_group_helper",
             parameters=[
                 *("group_name", "global_ranks_in_group", "group_rank", "group_size"),
-                *("backend", "backend_options", "timeout"),
+                *("backend", "backend_options", "timeout", "store"),
             ],
         ),
         _SPLIT_SOURCE,

@@ -16,7 +16,8 @@ _ABSENT = object()
 class Where(Enum):
     PYTEST = "In the pytest process"
     RANK = "On every rank"
-    CHECKS = "On a rank, unless the checks are off"
+    CHECKS = "On a rank or in a watched process, unless the checks are off"
+    WATCHING = "In any process that may be watched"
     ADOPTION = "With `--dist-adopt` or `--dist-all`"
     LIBRARIES = "On a rank that uses another tool"
     PARITY = "While a parity reference runs"
@@ -64,7 +65,7 @@ class Patch:
 
     def undone_by(self, put_back: Callable[[], object]) -> Undo:
         """For a change that is made in some other way, such as a kernel or a signal handler."""
-        undo = Undo(put_back)
+        undo = Undo(put_back, self.where)
         _in_force[undo] = None
         return undo
 
@@ -74,6 +75,7 @@ class Undo:
     """Call it, or use it as a context. Only the first time counts."""
 
     _put_back: Callable[[], object]
+    where: Where
 
     def __call__(self) -> None:
         if _in_force.pop(self, _ABSENT) is not _ABSENT:

@@ -12,6 +12,7 @@ import torch as real_torch
 from torch._C._dynamo import eval_frame
 from torch.distributed import distributed_c10d
 
+from pytest_distparallel.compat.interception import leave_no_frames
 from pytest_distparallel.compat.originals import ctypes, functools, sys
 from pytest_distparallel.compat.patches import Patch
 from pytest_distparallel.compat.torch_originals import dist, torch
@@ -89,7 +90,11 @@ def intercept_method(patch: Patch, owner: type, name: str, observer: Callable[..
     def observed(self: object, *arguments: Any, **keywords: Any) -> Any:
         __tracebackhide__ = True
         call = functools.partial(proceed, self, arguments, keywords)
-        return observer(call, self, *arguments, *keywords.values())
+        try:
+            return observer(call, self, *arguments, *keywords.values())
+        except BaseException as error:
+            leave_no_frames(error)
+            raise
 
     hide_from_compiler(observed)
     patch.set(owner, name, observed)

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Mapping
+from contextlib import ExitStack
 from typing import TYPE_CHECKING
 
 import pytest
@@ -34,8 +35,9 @@ class Adoption:
         dispatcher: Dispatcher,
         selection: Selection,
         timeouts: TimeoutGuard,
+        stack: ExitStack,
     ) -> None:
-        """Once the controller is up. `sizes` are the world sizes of the adopted tests."""
+        """Once the controller is up, and until `stack` ends. `sizes` are the adopted tests'."""
 
 
 ADOPTION = pytest.StashKey[Adoption]()

@@ -11,6 +11,7 @@ from pathlib import Path
 
 import pytest
 
+from pytest_distparallel.comms.trace_files import TraceFolder
 from pytest_distparallel.compat import private_pytest
 from pytest_distparallel.controller import nodes, vary
 from pytest_distparallel.controller.lookahead import Lookahead
@@ -27,7 +28,6 @@ from pytest_distparallel.controller.schedule import (
     shared_depth,
 )
 from pytest_distparallel.controller.scopes import Scopes, must_leave_own_scopes
-from pytest_distparallel.controller.trace import TraceFolder
 from pytest_distparallel.integrations.reruns import should_rerun
 from pytest_distparallel.options import Options
 from pytest_distparallel.outcomes import RunFacts
@@ -37,7 +37,7 @@ from pytest_distparallel.rank.jobs import leave_job
 from pytest_distparallel.verdict import blame, may_die
 from pytest_distparallel.verdict.explain.narrator import Narrator
 from pytest_distparallel.verdict.fate import FAILED
-from pytest_distparallel.verdict.judging import Cause, Verdict, judge
+from pytest_distparallel.verdict.judging import Cause, Verdict, judge, with_watched
 
 
 class Dispatcher:
@@ -54,7 +54,10 @@ class Dispatcher:
     ) -> None:
         self._options, self._plans, self._basetemp = options, plans, basetemp
         self.scheduler, self._scopes = scheduler, scopes
-        self._traces = TraceFolder(Path(options.trace)) if options.trace else None
+        try:
+            self._traces = TraceFolder(Path(options.trace)) if options.trace else None
+        except ValueError as error:
+            raise pytest.UsageError(str(error)) from None
         self._late_marks = LateMarks(plans)
         self._others = OtherPlugins(session.config, options)
         self._lookahead = Lookahead(session, bool(self._others.bookkeepers.plugins))
@@ -83,8 +86,10 @@ class Dispatcher:
 
     def run_job(self, item: pytest.Item, plan: Plan, job: bytes) -> Attempt:
         """For a test that is running in this process, and that pytest will report."""
-        ran = self.scheduler.run(self._plan(item, None, plan, None, job))
-        attempt = self._retire(item, ran, judge_run(ran, self.scheduler.narrator))
+        watch = self.scheduler.watch
+        with watch.shielded() if watch else contextlib.nullcontext():
+            ran = self.scheduler.run(self._plan(item, None, plan, None, job))
+            attempt = self._retire(item, ran, judge_run(ran, self.scheduler.narrator))
         self._exit_if_requested()
         return attempt
 
@@ -218,6 +223,8 @@ def judge_run(ran: Ran, narrator: Narrator) -> Verdict:
         return ran.verdict
     work, records, dead = ran.work, ran.records, ran.run.allowed_deaths
     verdict = judge(records, ran.ending, narrator, work.late, work.must_call)
+    if ran.watched.reports:
+        verdict = with_watched(verdict, ran.watched, records, work.late)
     if verdict.fault and dead:
         verdict = verdict.with_remark(may_die.tell(dead, records))
     # Another harness's workers have the past that it would give them.

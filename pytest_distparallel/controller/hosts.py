@@ -60,6 +60,9 @@ class Hosts:
         self._hosts.append(_Host(channel, machine))
         self._selector.register(channel, selectors.EVENT_READ, self._hosts[-1])
 
+    def once_readable(self, listener: socket.socket, act: Callable[[], None]) -> None:
+        self._selector.register(listener, selectors.EVENT_READ, act)
+
     def _host_of(self, rank: int) -> _Host:
         return self._hosts[rank if len(self._hosts) > 1 else 0]
 
@@ -102,6 +105,10 @@ class Hosts:
 
     def poll(self, timeout: float) -> None:
         for key, _ in self._selector.select(max(timeout, 0)):
+            if not isinstance(key.data, _Host):
+                self._selector.unregister(key.fileobj)
+                key.data()
+                continue
             try:
                 received = key.data.channel.read(block=False)
             except (EOFError, ValueError):

@@ -125,8 +125,9 @@ class Placement:
         selection: Selection,
         basetemp: Path,
         templates: Templates,
+        watcher: str | None = None,
     ) -> None:
-        self.templates = templates
+        self.templates, self._watcher = templates, watcher
         self._config, self._selection, self._basetemp = config, selection, basetemp
         self._imports = (*selection.rank_imports, *options.imports)
         self._coverage = coverage.current_settings()
@@ -226,4 +227,5 @@ class Placement:
             may_die=sorted(kind.may_die),
             logs=private_pytest.logs_in_use(self._config),
             options=vars(self._options),
+            watcher=self._watcher if is_one_machine and kind.checks != "off" else None,
         )

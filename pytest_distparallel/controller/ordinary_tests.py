@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import os
 from collections.abc import Generator
 
 import pytest
@@ -26,6 +27,7 @@ class OrdinaryTestChecks:
         self._reports = RaceReports(self._found.append)
         self._checks = StreamChecks(self._reports.tell, is_strict=options.checks != "default")
         self._checks.install()
+        StreamChecks.taken_in = os.getpid()
 
     @pytest.hookimpl(wrapper=True)
     def pytest_runtest_setup(self) -> Generator[None, None, None]:

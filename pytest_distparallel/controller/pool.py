@@ -9,13 +9,13 @@ from typing import Any, TypeAlias
 
 from pytest_distparallel.controller.console import Console
 from pytest_distparallel.controller.hosts import Hosts, wait_until
-from pytest_distparallel.controller.trace import Timeline
 from pytest_distparallel.protocol import messages as m
 from pytest_distparallel.protocol.channel import listen_on
 from pytest_distparallel.protocol.codec import Message
 from pytest_distparallel.protocol.specs import RankSpec
 from pytest_distparallel.rank.master_port import serve_store
 from pytest_distparallel.verdict import holds, waiting
+from pytest_distparallel.verdict.explain.timeline import Timeline
 from pytest_distparallel.verdict.records import Ending, RankRecord
 from pytest_distparallel.verdict.waiting import Clock, Limits, Run
 from pytest_distparallel.wording import describe_exit
@@ -189,10 +189,11 @@ class Pool:
         self,
         on_standstill: Callable[[Sequence[RankRecord]], None] = lambda _: None,
         on_teardown: Callable[[Sequence[RankRecord]], None] = lambda _: None,
+        is_called_off: Callable[[], bool] = bool,
     ) -> tuple[Run, Ending]:
         """Wait for the run that has begun, for as long as `waiting.step` says."""
         try:
-            return self._watch(on_standstill, on_teardown)
+            return self._watch(on_standstill, on_teardown, is_called_off)
         finally:
             # After Ctrl-C too, or a rank would be held in its teardown.
             if self._run.holds:
@@ -202,9 +203,12 @@ class Pool:
         self,
         on_standstill: Callable[[Sequence[RankRecord]], None],
         on_teardown: Callable[[Sequence[RankRecord]], None],
+        is_called_off: Callable[[], bool],
     ) -> tuple[Run, Ending]:
         hosts = self._hosts
         while True:
+            if is_called_off():
+                self._run = waiting.call_off(self._run)
             step = waiting.step(self._run, events := self._take_events(), hosts.now())
             self._run = run = step.run
             if run.holds:

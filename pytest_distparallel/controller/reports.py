@@ -17,9 +17,10 @@ from pytest_distparallel.controller.pool import SessionNews
 from pytest_distparallel.controller.schedule import Attempt
 from pytest_distparallel.integrations import expecttest
 from pytest_distparallel.integrations.bookkeepers import Bookkeepers
-from pytest_distparallel.outcomes import REPLACED_FIELD, RunFacts
+from pytest_distparallel.outcomes import REPLACED_FIELD, WATCHED_FIELD, RunFacts
 from pytest_distparallel.protocol import messages as m
 from pytest_distparallel.protocol.messages import PhaseResult, Warned
+from pytest_distparallel.protocol.stacks import is_users
 from pytest_distparallel.verdict.aftermath import Aftermath
 from pytest_distparallel.verdict.fate import FAILED, ISOLATED
 from pytest_distparallel.verdict.judging import Verdict
@@ -84,6 +85,8 @@ class Replay:
                 self._facts = replace(self._facts, fault=verdict.fault)
         self._sections += _sections(output, "teardown") + replacement_sections(replaced, "teardown")
         report = self._phase("teardown", verdict)
+        if self.attempt.has_watched:
+            setattr(report, WATCHED_FIELD, True)
         if reasons := [*self._replaced, *replaced]:
             setattr(report, REPLACED_FIELD, reasons)
         self._log(report)
@@ -147,6 +150,14 @@ def write_verdict(
     vars(report).pop("wasxfail", None)
     if verdict.outcome in ("xfailed", "xpassed"):
         report.wasxfail = verdict.xfail_reason
+
+
+def add_users_lines(report: pytest.TestReport, raised: pytest.ExceptionInfo[BaseException]) -> None:
+    """Under a verdict: where the test was, in the pytest process."""
+    calls = raised.traceback.filter(lambda entry: is_users(str(entry.path)))
+    lines = [f"{entry.path}:{entry.lineno + 1}: in {entry.name}" for entry in calls]
+    longrepr: Any = report.longrepr
+    longrepr.addsection(f"{raised.typename} in the pytest process", "\n".join(lines))
 
 
 def _report(

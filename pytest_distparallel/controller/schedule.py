@@ -7,18 +7,21 @@ from collections.abc import Callable, Iterable, Mapping, Sequence
 from dataclasses import dataclass, field, replace
 from pathlib import Path
 
+from pytest_distparallel.comms.trace_files import write_trace
 from pytest_distparallel.controller.console import Console
 from pytest_distparallel.controller.leases import Lease
 from pytest_distparallel.controller.new_ranks import NewRanks
 from pytest_distparallel.controller.plan import Kind, Plan
 from pytest_distparallel.controller.pool import Pool, SessionNews, new_run_id
 from pytest_distparallel.controller.retire import Retirement
-from pytest_distparallel.controller.trace import Timeline, write_trace
+from pytest_distparallel.controller.watching import Watch
 from pytest_distparallel.protocol import messages as m
+from pytest_distparallel.protocol.watching import Settled
 from pytest_distparallel.verdict import aftermath
 from pytest_distparallel.verdict.aftermath import Aftermath
 from pytest_distparallel.verdict.explain import stall
 from pytest_distparallel.verdict.explain.narrator import Narrator
+from pytest_distparallel.verdict.explain.timeline import Timeline
 from pytest_distparallel.verdict.fate import ISOLATED, Fate, decide, decide_after_check
 from pytest_distparallel.verdict.holds import Holds
 from pytest_distparallel.verdict.judging import Verdict, judge_start, judge_subtests
@@ -63,6 +66,8 @@ class RanOnRanks:
     records: Sequence[RankRecord]
     ending: Ending
     start_up: float
+    # What was found in the processes that they started.
+    watched: Settled = field(default_factory=Settled)
 
 
 @dataclass(frozen=True)
@@ -89,6 +94,7 @@ class Attempt:
     holds: Holds | None = None
     # Those of the test's other variations.
     more_warnings: Sequence[m.Warned] = ()
+    has_watched: bool = False
 
 
 class Scheduler:
@@ -101,8 +107,9 @@ class Scheduler:
         lease: Lease | None = None,
         tell_session: Callable[[SessionNews], None] = lambda _: None,
         remember_files: Callable[[Iterable[str]], None] = lambda _: None,
+        watch: Watch | None = None,
     ) -> None:
-        self._remember_files = remember_files
+        self._remember_files, self.watch = remember_files, watch
         self._tell_session, self._has_failed = tell_session, False
         self.new_ranks, self.console, self.narrator = new_ranks, console, narrator
         self._limits, self._lease = limits, lease
@@ -151,7 +158,12 @@ class Scheduler:
         if isinstance(started, Verdict):
             return NeverRan(started, self.console.take(), start_up)
         run, ending = self._watch(started, work, limits)
-        return RanOnRanks(work, started, run, run.evidence, ending, start_up)
+        ran = RanOnRanks(work, started, run, run.evidence, ending, start_up)
+        # A job is part of a test in this process, which is watched as a whole.
+        if self.watch is None or work.order.is_job:
+            return ran
+        has_failed = ending.kind != "finished" or any(r.ended_badly for r in run.records)
+        return replace(ran, watched=self.watch.settle(has_failed))
 
     def keep_or_retire(self, ran: Ran, verdict: Verdict) -> Attempt:
         if isinstance(ran, NeverRan):
@@ -168,9 +180,10 @@ class Scheduler:
             self._carry_out(pool, fate, limits)
         subtests, elapsed = judge_subtests(records, work.late), ran.run.clock.elapsed
         output = self.console.take()
-        return Attempt(
+        attempt = Attempt(
             verdict, records, subtests, output, ran.start_up, elapsed, ran.ending, ran.run.holds
         )
+        return replace(attempt, has_watched=True) if ran.watched.sizes else attempt
 
     def _end_workers(
         self, pool: Pool, fate: Fate, limits: Limits, verdict: Verdict, ran: Sequence[RankRecord]
@@ -201,8 +214,11 @@ class Scheduler:
             self._write_trace(pool, work)
             self.console.interject(f"{work.name} {text}")
 
+        def announce(records: Sequence[RankRecord]) -> None:
+            self._announce(records, limits.deadline())
+
         try:
-            return pool.watch(tell, lambda records: self._announce(records, limits.deadline()))
+            return pool.watch(tell, announce, self.watch.is_stuck if self.watch else bool)
         finally:
             self._write_trace(pool, work)
 
@@ -268,6 +284,8 @@ class Scheduler:
     def _begin(self, pool: Pool, work: Work) -> None:
         pool.scopes = work.scopes
         pool.timeline = Timeline(pool.size, time.time()) if work.trace else None
+        if self.watch and not (order := work.order).is_job:
+            self.watch.begin(work.name, work.plan.kind.checks, order.allow, order.timeout, True)
         pool.begin(work.order, self.limits_for(work.plan), work.late)
 
     def _must_leave_scopes(self, staying: Sequence[object]) -> bool:

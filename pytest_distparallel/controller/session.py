@@ -30,6 +30,7 @@ from pytest_distparallel.controller.pool import Pool
 from pytest_distparallel.controller.reports import SessionState, notify, report_at_the_end
 from pytest_distparallel.controller.schedule import Scheduler
 from pytest_distparallel.controller.scopes import Scopes
+from pytest_distparallel.controller.watching import Watch
 from pytest_distparallel.devices import DeviceError, Selection
 from pytest_distparallel.integrations import benchmark, session_end
 from pytest_distparallel.integrations.timeout import TimeoutGuard
@@ -46,7 +47,9 @@ from pytest_distparallel.protocol.messages import Loaded
 from pytest_distparallel.protocol.specs import Hazards
 from pytest_distparallel.rank import master_port
 from pytest_distparallel.results import summary
+from pytest_distparallel.verdict.aftermath import Aftermath
 from pytest_distparallel.verdict.explain.narrator import Narrator
+from pytest_distparallel.verdict.judging import judge_watched
 from pytest_distparallel.verdict.waiting import Limits
 
 if TYPE_CHECKING:
@@ -284,7 +287,15 @@ class _Controller:
         hash_seed = start_method.users_hash_seed()
         is_set = hash_seed is not None or options.start_method == "fork" or bool(self._torchrun)
         planned = start_method.Templates(self._method, hash_seed, sets_hash_seeds=not is_set)
-        placement = Placement(config, options, selection, basetemp, planned)
+        narrator = Narrator(
+            str(config.invocation_params.dir),
+            config.getoption("tbstyle", "auto"),
+            config.getoption("fulltrace", False),
+            config.get_verbosity() > 0,
+        )
+        watch = self._listen_for_launchers(narrator)
+        address = watch.address if watch else None
+        placement = Placement(config, options, selection, basetemp, planned, address)
         self._settle_templates(placement, console, limits)
         of_nodes = self._settle_nodes(placement, selection)
         is_laid_out = (options.nodes or 1) > 1 and hosts.machine_of(selection.world_size - 1) == 0
@@ -313,12 +324,6 @@ class _Controller:
                 terminal.write_line("distparallel: adopted workers stay on one node")
         for warning in filter(None, [self._method.warning, *self._shortcomings]):
             notify(config, warning)
-        narrator = Narrator(
-            str(config.invocation_params.dir),
-            config.getoption("tbstyle", "auto"),
-            config.getoption("fulltrace", False),
-            config.get_verbosity() > 0,
-        )
         lease = None
         if hasattr(config, "workerinput") and selection.exclusive and selection.device.count:
             lease = Lease(basetemp.parent, selection.device.count)
@@ -337,7 +342,7 @@ class _Controller:
         config.pluginmanager.register(files)
         state = SessionState(self._session)
         scheduler = Scheduler(
-            new_ranks, console, narrator, limits, lease, state.hear, files.remember
+            new_ranks, console, narrator, limits, lease, state.hear, files.remember, watch
         )
 
         @self._stack.push
@@ -353,10 +358,34 @@ class _Controller:
         for plugin in (timeouts, scopes, dispatcher):
             config.pluginmanager.register(plugin)
         sizes = {item: plan.kind.size for item, plan in plans.items()}
-        self._adoption.start({i: sizes[i] for i in self._adopted}, dispatcher, selection, timeouts)
+        adopted = {item: sizes[item] for item in self._adopted}
+        self._adoption.start(adopted, dispatcher, selection, timeouts, self._stack)
         config.hook.pytest_distparallel_planned(
             config=config, environment=environment, world_sizes=sizes
         )
+
+    def _listen_for_launchers(self, narrator: Narrator) -> Watch | None:
+        config = self._config
+        if self._options.checks == "off":
+            return None
+        try:
+            watch = Watch(self._options, narrator, lambda: private_pytest.uncaptured(config))
+        except OSError as error:
+            cause = processes.explain_full_disk(error)
+            notify(config, f"the processes that tests start cannot be watched: {cause}")
+            return None
+        self._hosts.once_readable(watch.listener, watch.start)
+
+        @self._stack.push
+        def close(_kind: object, error: BaseException | None, _: object) -> None:
+            try:
+                settled = watch.settle(has_failed=False)
+            finally:
+                watch.close()
+            errors = (judge_watched(settled.reports),) if settled.faults else ()
+            report_at_the_end(self._session, Aftermath(errors), error)
+
+        return watch
 
     def _plan(self, item: pytest.Item, selection: Selection, machines: Sequence[int] = ()) -> Plan:
         if item not in self._adopted and (refusal := benchmark.refusal_of_test(item)):

@@ -3,17 +3,14 @@
 from __future__ import annotations
 
 import codecs
-import contextlib
-import fcntl
 import os
 import signal
 import socket
-import tempfile
 import time
 from collections.abc import Callable
 from typing import Literal
 
-from pytest_distparallel.comms.journal import read_journal
+from pytest_distparallel.comms.journal import read_journal, scratch_file
 from pytest_distparallel.launch.starter import Starter
 from pytest_distparallel.protocol import lifetime
 from pytest_distparallel.protocol.channel import Channel
@@ -23,18 +20,6 @@ from pytest_distparallel.protocol.stacks import Frame, parse_dump, reaches_runne
 from pytest_distparallel.rank.link import Descriptors
 
 _DUMP_PATIENCE = 2.0
-
-
-def _scratch_file() -> int:
-    """It has no name, so nothing is left behind however the run ends."""
-    if hasattr(os, "memfd_create"):
-        # In memory, so that a crash can be explained on a full disk too.
-        with contextlib.suppress(OSError):
-            descriptor = os.memfd_create("distparallel")
-            fcntl.fcntl(descriptor, fcntl.F_SETFL, os.O_APPEND)
-            return descriptor
-    with tempfile.TemporaryFile("a+b") as file:
-        return os.dup(file.fileno())
 
 
 class RankProcess:
@@ -50,7 +35,7 @@ class RankProcess:
             "stdout": OutputPipe(stdout),
             "stderr": OutputPipe(stderr),
         }
-        self._dump, self._journal = _scratch_file(), _scratch_file()
+        self._dump, self._journal = scratch_file(), scratch_file()
         self._far_ends = (far_commands.detach(), far_probes.detach(), far_stdout, far_stderr)
         self._dump_request: tuple[float, int, bool] | None = None
 

@@ -11,6 +11,8 @@ from typing import NamedTuple
 
 import pytest
 
+from distparallel_autoload import WATCHER
+
 
 def for_rank(
     rank: int, size: int, local_rank: int, local_size: int, node: int, nodes: int
@@ -64,7 +66,8 @@ def remember_pytests(config: pytest.Config) -> None:
 
 
 def environment_for_ranks(config: pytest.Config) -> dict[str, str]:
-    others = {name: value for name, value in os.environ.items() if name not in _NAMES}
+    """Without an outer run's watcher, since ranks track their own calls."""
+    others = {name: value for name, value in os.environ.items() if name not in (*_NAMES, WATCHER)}
     return others | config.stash[_AT_START]
 
 

@@ -37,6 +37,11 @@ class Channel:
     def close(self) -> None:
         self.socket.close()
 
+    def close_in_fork(self) -> None:
+        """Another thread may have been sending."""
+        self._sending = threading.RLock()
+        self.close()
+
     def send(self, message: Message) -> None:
         self.send_line(encode(message))
 

@@ -24,6 +24,8 @@ REFUSED = "r"
 BROKE = "b"
 # The count of events from which the calls' numbers cannot be trusted.
 LOST_COUNT = "x"
+# A line repeats only one of the last so many kinds.
+MOST_KINDS = 4096
 
 
 @dataclass(frozen=True)
@@ -44,27 +46,60 @@ class History:
 
     @classmethod
     def read(cls, parts: Iterable[str]) -> History:
-        """Parts may overlap, and a crash may have torn the last line of one."""
-        calls: dict[int, Operation] = {}
-        waits: dict[tuple[str, int, int], None] = {}
-        broken: dict[int, int] = {}
-        refused, trusted_until = set(), math.inf
-        for line in (line for part in parts for line in part.split("\n")[:-1]):
+        reader = Reader()
+        for part in parts:
+            reader.read(part)
+        return reader.history()
+
+
+class Reader:
+    """Takes a journal in parts. They may overlap, and a crash may have torn one's last line."""
+
+    def __init__(self) -> None:
+        self.calls: dict[int, Operation] = {}
+        self.broken: dict[int, int] = {}
+        self._kinds: dict[int, Operation] = {}
+        self._waits: dict[tuple[str, int, int], None] = {}
+        self._trusted_until = math.inf
+        self._refused: set[int] = set()
+        # The id up to which a call that is not held has been forgotten.
+        self._passed = 0
+
+    def read(self, part: str) -> None:
+        for line in part.split("\n")[:-1]:
             if line.startswith("{"):
                 if isinstance(call := decode(line.encode()), Operation):
-                    calls[call.issued] = call
+                    self._kinds[call.issued] = call
+                    self._add(call)
                 continue
-            letter, first, *rest = line.split(" ")
-            if letter == REPEAT and int(first) in calls:
-                issued, number, batch = map(int, rest)
-                calls[issued] = calls[int(first)].again(issued, number, batch)
+            letter, number, *rest = line.split(" ")
+            first = int(number)
+            if letter == REPEAT and first in self._kinds:
+                self._add(self._kinds[first].again(*map(int, rest)))
             elif letter == WAITED:
-                waits[json.loads(" ".join(rest[1:])), int(rest[0]), int(first)] = None
+                self._waits[json.loads(" ".join(rest[1:])), int(rest[0]), first] = None
             elif letter == REFUSED:
-                refused.add(int(first))
+                self._refused.add(first)
+                self.calls.pop(first, None)
             elif letter == BROKE:
-                broken.setdefault(int(first), int(rest[0]))
+                self.broken.setdefault(first, int(rest[0]))
             elif letter == LOST_COUNT:
-                trusted_until = min(trusted_until, int(first))
-        made = [calls[issued] for issued in sorted(calls.keys() - refused)]
-        return cls(made, list(waits), broken, trusted_until)
+                self._trusted_until = min(self._trusted_until, first)
+
+    def _add(self, call: Operation) -> None:
+        if call.issued > self._passed and call.issued not in self._refused:
+            self.calls[call.issued] = call
+
+    def history(self) -> History:
+        calls = [self.calls[issued] for issued in sorted(self.calls)]
+        return History(calls, list(self._waits), dict(self.broken), self._trusted_until)
+
+    def forget(self, calls: Iterable[Operation]) -> None:
+        """No part may now be older than one that has been read."""
+        self._passed = max([self._passed, *self.calls, *self._refused])
+        self._refused.clear()
+        for call in calls:
+            del self.calls[call.issued]
+            self.broken.pop(call.issued, None)
+        self._waits = {wait: None for wait in self._waits if wait[2] in self.calls}
+        self._kinds = dict(list(self._kinds.items())[-MOST_KINDS:])

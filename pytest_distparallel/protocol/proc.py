@@ -53,6 +53,28 @@ def process_state(pid: int) -> str | None:
     return stat.state if stat else None
 
 
+def descendants(ancestor: int) -> dict[int, Stat]:
+    """Parents come before their children."""
+    by_parent: dict[int, dict[int, Stat]] = {}
+    for pid, stat in processes():
+        by_parent.setdefault(stat.parent, {})[pid] = stat
+    found: dict[int, Stat] = {}
+    pending = [ancestor]
+    while pending:
+        found |= (young := by_parent.pop(pending.pop(), {}))
+        pending += young
+    return found
+
+
+def child_above(pid: int, ancestor: int) -> int | None:
+    """The child of that ancestor from which this process descends, or which it is."""
+    while stat := _parse_stat(_read("stat", pid) or b""):
+        if stat.parent == ancestor:
+            return pid
+        pid = stat.parent
+    return None
+
+
 def variable_of(pid: int, name: str) -> str | None:
     """In the environment with which that process began its program."""
     entries = (

@@ -81,6 +81,20 @@ class SpawnRecipe(Message):
 
 
 @dataclass(frozen=True)
+class Tracking:
+    """What the tracking of calls needs to know, on a rank or in a watched process."""
+
+    checks: str
+    asynchronous: bool
+    runs_in_order: bool
+    backends_with_tags: Sequence[str]
+    follows_rewrite: bool
+    # Whether only the ranks write to their stores. Another launcher's share them with it.
+    has_own_stores: bool
+    idle_threads: Sequence[str]
+
+
+@dataclass(frozen=True)
 class RankSpec(Message):
     rank: int
     size: int
@@ -120,6 +134,8 @@ class RankSpec(Message):
     logs: Sequence[str] = ()
     # The fields of the run's `Options`.
     options: Mapping[str, Any] = field(default_factory=dict)
+    # Where the processes that it starts are to report, if anywhere.
+    watcher: str | None = None
     # If this is not the store's port, which the host fills in with its address.
     master_port: int | None = None
     address: str = ""
@@ -129,3 +145,15 @@ class RankSpec(Message):
     def has_place(self) -> bool:
         """Whether it is told its place in a world, as torchrun's processes are."""
         return not (self.is_worker or self.is_trial)
+
+    @property
+    def tracking(self) -> Tracking:
+        return Tracking(
+            self.checks,
+            self.asynchronous,
+            self.runs_in_order,
+            self.backends_with_tags,
+            self.follows_rewrite,
+            not self.is_worker,
+            self.options["idle_threads"],
+        )

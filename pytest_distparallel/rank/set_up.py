@@ -11,17 +11,13 @@ import pytest
 
 from pytest_distparallel.comms import recorder, streams
 from pytest_distparallel.comms.callers import Callers
-from pytest_distparallel.comms.events import Listener
 from pytest_distparallel.comms.intercept import Tracker
 from pytest_distparallel.comms.journal import Journal
 from pytest_distparallel.comms.ledger import Ledger
+from pytest_distparallel.comms.listeners import make_tracker
 from pytest_distparallel.comms.probe import FINISHED, Responder
-from pytest_distparallel.comms.race_reports import RaceReports
-from pytest_distparallel.comms.races import PendingCalls
-from pytest_distparallel.comms.thread_order import ThreadOrder
-from pytest_distparallel.comms.trace import ReducerWaits
 from pytest_distparallel.compat import private_pytest
-from pytest_distparallel.compat.originals import functools
+from pytest_distparallel.compat.originals import functools, os, signal
 from pytest_distparallel.integrations import benchmark, expecttest, hypothesis, plugins, session_end
 from pytest_distparallel.integrations.bookkeepers import leave_books_to_controller
 from pytest_distparallel.integrations.couriers import Courier
@@ -30,7 +26,6 @@ from pytest_distparallel.integrations.frameworks.observer import Frameworks
 from pytest_distparallel.integrations.timeout import RankTimer
 from pytest_distparallel.options import Options
 from pytest_distparallel.protocol import messages as m
-from pytest_distparallel.protocol.messages import Finding
 from pytest_distparallel.protocol.specs import RankSpec
 from pytest_distparallel.rank import join, master_port, terminal
 from pytest_distparallel.rank.holds import Holder
@@ -40,8 +35,8 @@ from pytest_distparallel.rank.report import Reporter, SessionState, leave_report
 from pytest_distparallel.rank.reset import Reset
 from pytest_distparallel.rank.seeds import Seeding
 from pytest_distparallel.rank.shutdown import Shutdown
-from pytest_distparallel.sim.loading import loaded_type
 from pytest_distparallel.tools import record
+from pytest_distparallel.watch import trigger
 from pytest_distparallel.world import World
 
 
@@ -75,11 +70,14 @@ def set_up(
     config, link, options = session.config, shutdown.link, Options(**spec.options)
     is_checked = spec.checks != "off"
 
+    trigger.arm_on_rank(spec.watcher)
     # First what answers the controller, since any later step can hang or print.
     journal = Journal(link.descriptors.journal, link.send)
     ledger = Ledger(journal, link.send if options.trace else None)
     teardowns, callers = Teardowns(link), Callers()
-    responder = Responder(link.probes, link.send, ledger, callers, teardowns, spec, options)
+    responder = Responder(
+        link.probes, link.send, ledger, callers, spec.tracking, teardowns, _end_with_host
+    )
     finishing = session_end.finishing_on_ranks(config, options.bookkeepers)
     session_state = SessionState(session, link)
     leave_reporting_to_controller(config, Path(spec.basetemp))
@@ -89,7 +87,8 @@ def set_up(
 
     frameworks = bring_into_world(spec)
     world = join.bind_device(spec)
-    responder.watch_device(config, world)
+    ask = functools.partial(config.hook.pytest_distparallel_blocked_threads, world=world)
+    responder.watch_device(world.device.type, ask)
     seeding = Seeding(config, spec, world.device, seeded)
     # A device that is at work could keep the probe waiting.
     responder.unseeded = lambda: seeding.unseeded(responder.phase == FINISHED)
@@ -98,10 +97,11 @@ def set_up(
     holder = None
     if spec.variation is not None and not spec.is_worker:
         holder = Holder(link, ledger, spec, responder.unseen_waits)
-        responder.obey_schedule = holder.obey
-    tracker = _tracker(ledger, callers, world, spec, options, link.send, holder)
+        responder.obey = holder.obey
+    home, others = streams.Home.of(spec), [holder] if holder else []
+    tracker = make_tracker(ledger, callers, world, spec.tracking, link.send, home, others)
     if is_checked:
-        responder.learn_device_waits(world)
+        responder.learn_device_waits(world.device)
         tracker.install(master_port.world_store if spec.may_die else None)
     record.watch_with(functools.partial(recorder.watching, is_tracked=is_checked))
     # It takes the state that it finds for the one to go back to.
@@ -141,24 +141,6 @@ def set_up(
     )
 
 
-def _tracker(
-    ledger: Ledger,
-    callers: Callers,
-    world: World,
-    spec: RankSpec,
-    options: Options,
-    send: Callable[[Finding], None],
-    holder: Holder | None,
-) -> Tracker:
-    """With the listeners that this run needs."""
-    races, is_strict = RaceReports(send), spec.checks == "all"
-    listeners: list[Listener] = [races]
-    if loaded_type():
-        listeners.append(streams.StreamChecks(races.tell, is_strict, streams.Home.of(spec)))
-    if is_strict:
-        listeners.append(ThreadOrder(ledger, races.tell))
-    if holder:
-        listeners.append(holder)
-    if options.trace:
-        listeners.append(ReducerWaits(ledger))
-    return Tracker(ledger, callers, world, spec, PendingCalls(races.tell, is_strict), listeners)
+def _end_with_host() -> None:
+    """Linux has killed us by now; other systems have not."""
+    os.killpg(os.getpgrp(), signal.SIGKILL)

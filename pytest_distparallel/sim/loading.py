@@ -54,9 +54,23 @@ def load_in_child(device_type: str) -> None:
     try:
         if device_type not in POSED_TYPES:
             raise Unavailable(f"give {' or '.join(POSED_TYPES)}")
-        load(device_type, lambda line: print(f"distparallel: {line}", file=sys.stderr))
+        load(device_type, _announce)
     except Unavailable as error:
         raise Unavailable(f"{SIMULATED_TYPE}={device_type}: {error}") from None
+
+
+def try_out(device_type: str) -> None:
+    """All that a throwaway process does. It fails, and prints why, if children could not load."""
+    try:
+        check_reaches_children()
+        load(device_type, _announce)
+    except Unavailable as error:
+        print(error)
+        sys.exit(1)
+
+
+def _announce(line: str) -> None:
+    print(f"distparallel: {line}", file=sys.stderr)
 
 
 def check_reaches_children() -> None:

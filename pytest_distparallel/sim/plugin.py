@@ -24,6 +24,7 @@ _VARIABLE = Patch(
 NAME = "sim"
 _TYPES = {NAME: NAME, "sim:cuda": "cuda", "sim:xpu": "xpu"}
 NAMES = tuple(_TYPES)
+COUNT_VARIABLE, MEMORY_VARIABLE = "DISTPARALLEL_SIM_COUNT", "DISTPARALLEL_SIM_MEMORY"
 _POSED_BACKENDS = "nccl", "xccl"
 # torch's device index is a signed byte.
 _MOST_DEVICES = 127
@@ -121,8 +122,8 @@ def _describe(name: str) -> Device:
         visibility_variable=visibility_variable,
         simulated=True,
         max_count=None if visibility_variable in os.environ else _MOST_DEVICES,
-        count_variable="DISTPARALLEL_SIM_COUNT",
-        memory_variable="DISTPARALLEL_SIM_MEMORY",
+        count_variable=COUNT_VARIABLE,
+        memory_variable=MEMORY_VARIABLE,
     )
     if name != NAME:
         return device

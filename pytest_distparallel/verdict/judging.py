@@ -8,6 +8,7 @@ from typing import Any
 
 from pytest_distparallel.outcomes import REFUSED_FIELD, Fault, WrongResult
 from pytest_distparallel.protocol.messages import Expectation, PhaseOutcome, PhaseResult, Snapshot
+from pytest_distparallel.protocol.watching import Report, Settled
 from pytest_distparallel.verdict import blame
 from pytest_distparallel.verdict.explain.failure import explain, explain_start, tell_leftovers
 from pytest_distparallel.verdict.explain.longrepr import LongRepr
@@ -273,3 +274,37 @@ def judge_start(records: Sequence[RankRecord], patience: float, narrator: Narrat
     fault = Fault.CRASHED if died else Fault.FAILED if raised else Fault.HUNG
     longrepr = explain_start(records, patience, narrator).serialised()
     return Verdict("failed", "setup", longrepr, fault=fault)
+
+
+def judge_watched(reports: Sequence[Report], own: Any = None) -> Verdict:
+    """For a test whose watched processes are at fault. `own` is its own failure, serialised."""
+    # What ended the test comes first.
+    faults = sorted((r for r in reports if r.fault), key=lambda r: r.fault != Fault.HUNG)
+    longrepr = LongRepr()
+    for report in (*faults, *(report for report in reports if not report.fault)):
+        longrepr.headline(report.headline, report.site)
+        longrepr.tell(report.text)
+    if isinstance(own, dict):
+        longrepr.append(own)
+    elif own:
+        longrepr.tell(str(own))
+    causes = [Cause(report.headline) for report in faults]
+    return Verdict("failed", "call", longrepr.serialised(), "", Fault(faults[0].fault), causes)
+
+
+def with_watched(
+    own: Verdict, settled: Settled, records: Sequence[RankRecord], late: Expectation | None
+) -> Verdict:
+    """The verdict on a test whose ranks have started watched processes."""
+    if not settled.faults:
+        for report in settled.reports if own.outcome == "failed" else ():
+            own = own.with_remark(f"In the processes that the ranks started, {report.text}")
+        return own
+    # After a hang, the ranks' own failures only follow from the end of those processes.
+    is_hung = any(report.fault == Fault.HUNG for report in settled.faults)
+    has_more = own.outcome == "failed" and not is_hung
+    verdict = judge_watched(settled.reports, own.longrepr if has_more else None)
+    excuses = [blame.blanket_excuse(record, late) for record in records]
+    if None in excuses or has_more:
+        return verdict
+    return replace(verdict, outcome="xfailed", xfail_reason=excuses[0] or "")

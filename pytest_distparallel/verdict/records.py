@@ -5,7 +5,7 @@ from __future__ import annotations
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field, replace
 from functools import cached_property
-from typing import Any, Literal
+from typing import Any, ClassVar, Literal
 
 from pytest_distparallel.protocol import messages as m
 from pytest_distparallel.protocol.calls import WINDOW, Operation, Tally
@@ -21,6 +21,9 @@ Results = Sequence[tuple[int, m.PhaseResult]]
 
 @dataclass(frozen=True)
 class RankRecord:
+    # Whether it is of a process that another launcher has started.
+    is_watched: ClassVar[bool] = False
+
     rank: int
     # These five are about the process, and carry over from run to run.
     ready: bool = False

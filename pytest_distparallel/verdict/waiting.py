@@ -157,6 +157,14 @@ def step(run: Run, events: Iterable[m.FromRank], now: float) -> Step:
     return _wait(run) if run.ending is None else _locate(run, run.ending)
 
 
+def call_off(run: Run) -> Run:
+    """For a test that is known to have failed, by something that its ranks cannot see."""
+    if run.ending:
+        return run
+    records = tuple(replace(record, position=None) for record in run.records)
+    return replace(run, records=records, ending=Ending("settled"), ended_at=run.clock.elapsed)
+
+
 def hear(run: Run, events: Iterable[m.FromRank], clock: Clock) -> Run:
     records = {record.rank: record for record in run.records}
     unanswered = run.unanswered

@@ -6,7 +6,7 @@ import signal
 import pytest
 from inner_run import Project, wait_for
 
-from pytest_distparallel.controller.trace import file_name
+from pytest_distparallel.comms.trace_files import file_name
 
 TESTS = """
     import ctypes, threading, time, pytest, torch, torch.distributed as dist

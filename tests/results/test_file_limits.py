@@ -12,8 +12,8 @@ from inner_run import PATIENCE
 from report_samples import DATA, result, write_report
 from shell import kept_variables
 
+from pytest_distparallel.command import main
 from pytest_distparallel.results import files, known_failures, report, report_writer
-from pytest_distparallel.results.command import main
 from pytest_distparallel.results.files import FileError
 from pytest_distparallel.results.known_failures import baseline
 
@@ -77,7 +77,7 @@ def test_a_report_that_does_not_fit_in_memory_gets_an_error(tmp_path):
     sparse(tmp_path / "r.json", files.REPORT_BYTES)
     code = (
         "import resource, sys; resource.setrlimit(resource.RLIMIT_AS, (2**28, 2**28))\n"
-        "from pytest_distparallel.results.command import main; sys.exit(main())"
+        "from pytest_distparallel.command import main; sys.exit(main())"
     )
     command = [sys.executable, "-c", code, "baseline", "r.json"]
     ended = subprocess.run(command, capture_output=True, text=True, timeout=PATIENCE)

@@ -10,7 +10,7 @@ import subprocess
 import pytest
 from report_samples import DATA, MARKUP, result, write_report
 
-from pytest_distparallel.results.command import main
+from pytest_distparallel.command import main
 
 CHROMIUM = next(filter(None, map(shutil.which, ["chromium", "chromium-browser"])), None)
 pytestmark = pytest.mark.skipif(CHROMIUM is None, reason="needs chromium on PATH")

@@ -9,8 +9,8 @@ import sys
 import pytest
 from report_samples import CPU, DATA, MARKUP, result, write_report
 
+from pytest_distparallel.command import main
 from pytest_distparallel.results import report
-from pytest_distparallel.results.command import main
 from pytest_distparallel.results.files import write_atomically
 from pytest_distparallel.results.known_failures import Patterns
 from pytest_distparallel.results.known_failures import load as load_entries
@@ -184,7 +184,7 @@ def test_ten_large_reports_fit_a_job_summary(tmp_path):
 def test_reading_reports_imports_neither_torch_nor_pytest():
     code = (
         "import sys; sys.modules.update(torch=None, pytest=None)\n"
-        "from pytest_distparallel.results.command import main; sys.exit(main())"
+        "from pytest_distparallel.command import main; sys.exit(main())"
     )
     subprocess.run([sys.executable, "-c", code, "matrix", V1], check=True, capture_output=True)
 

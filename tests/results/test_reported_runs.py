@@ -7,8 +7,8 @@ import pytest
 from inner_run import Project, wait_for
 from needs import needs_sim, needs_subtests
 
+from pytest_distparallel.command import main
 from pytest_distparallel.results import matrix, report
-from pytest_distparallel.results.command import main
 from pytest_distparallel.results.known_failures import baseline
 
 EVERY_ENDING = """

@@ -11,7 +11,7 @@ from inner_run import PATIENCE, Project
 from needs import needs_sim
 from shell import kept_variables
 
-from pytest_distparallel.results.command import main as distparallel
+from pytest_distparallel.command import main as distparallel
 
 pytestmark = needs_sim
 

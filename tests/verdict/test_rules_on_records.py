@@ -7,12 +7,12 @@ from dataclasses import replace
 
 import pytest
 
-from pytest_distparallel.controller import trace
 from pytest_distparallel.protocol import lanes
 from pytest_distparallel.protocol.calls import Module, Operation, Sharding, Tally
 from pytest_distparallel.protocol.codec import encode
 from pytest_distparallel.protocol.history import History
 from pytest_distparallel.protocol.messages import SpanBegan, SpanEnded
+from pytest_distparallel.verdict.explain import timeline as trace
 from pytest_distparallel.verdict.explain.last_calls import first_difference
 from pytest_distparallel.verdict.explain.narrator import Narrator
 from pytest_distparallel.verdict.pairing import spoiled_groups, unpaired_lanes

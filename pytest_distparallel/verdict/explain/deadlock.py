@@ -171,7 +171,7 @@ def _in_short(
     for ranks, summary in (
         (in_other_cycles, "waits in deadlocks of their own, which -v shows"),
         (behind, "waits in other calls, behind those above"),
-        (rows.keys() - in_other_cycles - behind, "finished the test"),
+        (rows.keys() - in_other_cycles - behind, "finished"),
     ):
         if alike := fold({rank: rows[rank] for rank in sorted(rows.keys() & ranks)}):
             row = _behind(next(iter(alike)), ranks is behind)

@@ -81,6 +81,12 @@ class LongRepr:
         self._links += serialised["chain"]
         self._sections += serialised["sections"]
 
+    @staticmethod
+    def text_of(serialised: dict[str, Any]) -> str:
+        """For one that has no traceback of pytest's."""
+        entries = (entry for link in serialised["chain"] for entry in link[0]["reprentries"])
+        return "".join(line for entry in entries for line in entry["data"]["lines"]).rstrip()
+
     def serialised(self) -> dict[str, Any]:
         *earlier, (last, _, description) = self._links
         # pytest takes the summary line from the last link.

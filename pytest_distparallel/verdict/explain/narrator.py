@@ -192,7 +192,7 @@ def _finished(record: RankRecord) -> str:
     for result in record.phases:
         if result.outcome == "skipped":
             return f"skipped the test ({skip_reason(result.longrepr)}) after {done}"
-    return f"finished the test after {done}"
+    return f"{'finished' if record.is_watched else 'finished the test'} after {done}"
 
 
 def skip_reason(longrepr: Sequence[object]) -> str:

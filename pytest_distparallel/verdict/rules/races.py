@@ -26,7 +26,7 @@ _WORDS = {
     ),
     "never-waited": (
         "a call was never waited for",
-        "and ended the test with no wait()",
+        "and finished with no wait()",
         "Its result may be missing, and its error is lost: keep the work, and call wait().",
     ),
     "thread-order": (

@@ -91,6 +91,7 @@ void bind_races(py::module_& module) {
     begin_watching(own, is_strict, guards_pages);
   });
   module.def("end_watching", end_watching);
+  module.def("has_used_own_device", has_used_own_device);
   // As if the host had waited for all, which a test that has broken off has not.
   module.def("forget_launches", [] { note_host_wait(all_launches()); });
   module.def("forget_downloads", forget_downloads);

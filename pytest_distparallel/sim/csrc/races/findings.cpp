@@ -38,10 +38,9 @@ void begin_watching(c10::DeviceIndex own_device, bool is_strict, bool guards_pag
   watching = true;
 }
 
-bool end_watching() {
-  watching = false;
-  return has_used_own;
-}
+void end_watching() { watching = false; }
+
+bool has_used_own_device() { return has_used_own; }
 
 // A child that cannot use the device may have been forked while the mutex was held.
 bool is_watching() { return watching && !is_in_bad_fork(); }

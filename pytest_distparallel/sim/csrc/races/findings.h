@@ -64,8 +64,8 @@ struct Listeners {
 Listeners& listeners();
 // Nothing is recorded or reported outside these two. `own_device` is -1 if any will do.
 void begin_watching(c10::DeviceIndex own_device, bool is_strict, bool guards_pages);
-// Returns whether the own device was allocated on.
-bool end_watching();
+void end_watching();
+bool has_used_own_device();
 bool is_watching();
 // Whether mistakes count that are harmless here and wrong on a cluster.
 bool is_strict();

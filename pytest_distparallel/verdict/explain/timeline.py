@@ -1,4 +1,4 @@
-"""--dist-trace: turns the ranks' calls and waits in one test into a Chrome trace, and writes it.
+"""Turns the ranks' calls and waits into a Chrome trace.
 
 DDP's wait is one slice, which includes copying the gradients back. Across machines the rows are
 only as well aligned as the clocks.
@@ -6,16 +6,10 @@ only as well aligned as the clocks.
 
 from __future__ import annotations
 
-import json
-import re
-import zlib
 from collections import Counter, deque
 from collections.abc import Iterator
 from dataclasses import dataclass, field, replace
-from pathlib import Path
 from typing import Any
-
-import pytest
 
 from pytest_distparallel.protocol import lanes
 from pytest_distparallel.protocol.calls import Operation
@@ -23,40 +17,6 @@ from pytest_distparallel.protocol.messages import SpanBegan, SpanEnded
 from pytest_distparallel.protocol.stacks import Frame
 from pytest_distparallel.verdict.explain.narrator import Narrator
 from pytest_distparallel.verdict.findings import name_module
-
-_LONGEST_NAME = 150
-
-
-def file_name(test: str) -> str:
-    """Readable, safe on any file system, and another for each test."""
-    plain = re.sub(r"[^\w.=+-]+", "-", test, flags=re.ASCII).strip("-.")[-_LONGEST_NAME:]
-    return f"{plain}-{zlib.crc32(test.encode(errors='backslashreplace')):08x}"
-
-
-class TraceFolder:
-    def __init__(self, folder: Path) -> None:
-        self._folder = folder
-        self._launches: Counter[str] = Counter()
-        try:
-            folder.mkdir(parents=True, exist_ok=True)
-        except OSError as error:
-            raise pytest.UsageError(f"--dist-trace={folder}: {error.strerror}") from None
-
-    def path_for(self, test: str, is_launch: bool) -> Path:
-        """A test that launches workers has a trace for each launch. Any other, of its last run."""
-        self._launches[test] += is_launch
-        number = f"-{self._launches[test]}" * (self._launches[test] > 1)
-        return self._folder / f"{file_name(test)}{number}.json"
-
-
-def write_trace(path: Path, trace: dict[str, Any]) -> str | None:
-    """Returns why it could not."""
-    try:
-        path.write_text(json.dumps(trace, separators=(",", ":")), encoding="utf-8")
-    except OSError as error:
-        return f"the trace could not be written to {path}: {error.strerror}"
-    return None
-
 
 # Of each rank's calls and waits, so many are kept from the start and from the end.
 FIRST, LAST = 1000, 4000

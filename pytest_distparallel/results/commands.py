@@ -1,13 +1,11 @@
-"""The `distparallel` command."""
+"""The commands that read reports: `compare`, `baseline` and `matrix`."""
 
 from __future__ import annotations
 
 import argparse
-import io
-import os
 import sys
 from collections import defaultdict
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from enum import Enum
 from pathlib import Path
@@ -17,46 +15,9 @@ from pytest_distparallel.results.files import FileError, write_atomically
 from pytest_distparallel.results.known_failures import baseline, is_markable
 from pytest_distparallel.results.report import Outcome, Report, Result
 
-BAD_INPUT = 2
 
-
-def main(argv: Sequence[str] | None = None) -> int:
-    parser = _parser()
-    options, rest = parser.parse_known_args(argv)
-    if rest and options.command != "doctor":
-        parser.error(f"unrecognized arguments: {' '.join(rest)}")
-    if isinstance(sys.stdout, io.TextIOWrapper):
-        # The output is often redirected to a file, which must not depend on the locale.
-        sys.stdout.reconfigure(encoding="utf-8", errors="backslashreplace")
-    try:
-        status = _doctor(rest) if options.command == "doctor" else options.run(options)
-        sys.stdout.flush()
-        return status
-    except FileError as error:
-        _note(str(error))
-        return BAD_INPUT
-    except BrokenPipeError:
-        os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())
-        return 141
-    except KeyboardInterrupt:
-        return 130
-
-
-def _parser() -> argparse.ArgumentParser:
-    parser = argparse.ArgumentParser(
-        prog="distparallel", description="Check a machine, and read pytest's --dist-report files."
-    )
-    commands = parser.add_subparsers(dest="command", required=True)
-
-    def command(name: str, summary: str, epilog: str) -> argparse.ArgumentParser:
-        return commands.add_parser(name, help=summary, description=summary, epilog=epilog)
-
-    command(
-        "doctor",
-        "show what was detected and why, and try an all-reduce",
-        "Takes pytest's options, such as --dist-device, --dist-backend and --dist-import.",
-    )
-
+def add_to(command: Callable[[str, str, str], argparse.ArgumentParser]) -> None:
+    """`command(name, summary, epilog)` gives a new one's parser."""
     sub = command(
         "compare",
         "list new failures, new passes and vanished tests",
@@ -96,13 +57,6 @@ def _parser() -> argparse.ArgumentParser:
     )
     sub.add_argument("--markdown", type=Path, metavar="FILE", help="default: standard output")
     sub.set_defaults(run=_matrix)
-    return parser
-
-
-def _doctor(pytest_arguments: Sequence[str]) -> int:
-    from pytest_distparallel.results.doctor import doctor
-
-    return doctor(pytest_arguments)
 
 
 def _compare(options: argparse.Namespace) -> int:
@@ -115,10 +69,10 @@ def _compare(options: argparse.Namespace) -> int:
 def _baseline(options: argparse.Namespace) -> int:
     run = report.load(options.report)
     if not run.complete:
-        _note("the run stopped early, so the tests that it missed have no entries")
+        note("the run stopped early, so the tests that it missed have no entries")
     for test in run.tests:
         if test.outcome.is_failure and not is_markable(test):
-            _note(f"{test.id} has no entry, because an error in collection cannot be expected")
+            note(f"{test.id} has no entry, because an error in collection cannot be expected")
     _emit(baseline(run, options.keep_known), options.output, [options.report])
     return 0
 
@@ -140,10 +94,10 @@ def _emit(text: str, path: Path | None, inputs: Sequence[Path]) -> None:
         )
     else:
         write_atomically(path, text)
-        _note(f"wrote {path}")
+        note(f"wrote {path}")
 
 
-def _note(message: str) -> None:
+def note(message: str) -> None:
     print(f"distparallel: {message}", file=sys.stderr)
 
 
