@@ -63,9 +63,14 @@ def late_report(item: pytest.Item, call: pytest.CallInfo[None]) -> pytest.TestRe
     return report
 
 
+def errors_of_test_case(item: pytest.Item) -> list[pytest.ExceptionInfo[BaseException]]:
+    """The very list from which pytest will report what unittest has caught."""
+    return getattr(item, "_excinfo", None) or []
+
+
 def unreported_errors(item: pytest.Item, frames: Iterable[FrameType]) -> list[BaseException]:
     """What pytest has caught and keeps for later, while a test case or its fixtures tear down."""
-    errors = [info.value for info in getattr(item, "_excinfo", None) or ()]
+    errors = [info.value for info in errors_of_test_case(item)]
     for frame in frames:
         module = frame.f_globals.get("__name__")
         if module in ("_pytest.runner", "_pytest.fixtures"):

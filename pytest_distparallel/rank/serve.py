@@ -23,6 +23,7 @@ from pytest_distparallel.rank.errors import assertion_behind, format_error, star
 from pytest_distparallel.rank.interrupts import Interruptible, skipped_by, tearing_down
 from pytest_distparallel.rank.jobs import Worker, do_job, stand_in_for, take_job
 from pytest_distparallel.rank.may_die import leave_broken_groups
+from pytest_distparallel.rank.scripts import ScriptExits
 from pytest_distparallel.rank.set_up import set_up
 from pytest_distparallel.rank.shutdown import Shutdown
 from pytest_distparallel.rank.tmp_paths import SharedFolders
@@ -75,6 +76,9 @@ class Rank:
         self._item: pytest.Item | None = None
         self._parcels: dict[str, Any] = {}
         private_pytest.register_hooks(session.config, self, PLUGIN_NAME)
+        # On a rank that may die, any exit is a death.
+        if spec.rank not in spec.may_die:
+            private_pytest.register_hooks(session.config, ScriptExits(self._link))
         self._interruptible = Interruptible()
 
     def obey(self) -> NoReturn:
