@@ -70,6 +70,10 @@ def pytest_configure(config: pytest.Config) -> None:
     if _is_spawned_rank(config):
         return
     config.pluginmanager.register(Guard(options), "distparallel-guard")
+    if options.all_tests:
+        from pytest_distparallel.adopt.main_blocks import MainBlockHints
+
+        config.pluginmanager.register(MainBlockHints(config, options))
     loaded = loading.loaded_device(config)
     simulated = loaded.type if loaded and loaded.simulated else sim_plugin.inherited_name()
     known_failures.register(config, options, simulated is not None)
