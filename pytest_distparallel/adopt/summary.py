@@ -14,14 +14,16 @@ from pytest_distparallel.wording import count
 
 _REASON_FIELD = "distparallel_not_adopted"
 _ADOPTED_FIELD = "distparallel_adopted"
+_NO_ADAPTER = "no adapter takes its launcher"
+_MOST_NAMED = 2
 
 
 class Summary:
     """A pytest plugin. The facts travel in reports, since xdist's main process has no items."""
 
     def __init__(self) -> None:
-        self._adopted: set[str] = set()
-        self._watched: set[str] = set()
+        self._adopted: dict[str, None] = {}
+        self._watched: dict[str, None] = {}
         self._reasons: dict[str, str] = {}
 
     @pytest.hookimpl(wrapper=True)
@@ -38,27 +40,30 @@ class Summary:
     def pytest_runtest_logreport(self, report: pytest.TestReport) -> None:
         for field, tests in ((_ADOPTED_FIELD, self._adopted), (WATCHED_FIELD, self._watched)):
             if hasattr(report, field):
-                tests.add(report.nodeid)
+                tests[report.nodeid] = None
         if reason := getattr(report, _REASON_FIELD, None):
             self._reasons[report.nodeid] = reason
 
     def pytest_terminal_summary(self, terminalreporter: Any, config: pytest.Config) -> None:
         if config.option.collectonly:
             return
-        groups = Counter(
-            (nodeid.partition("[")[0].rpartition("::")[0], reason)
-            for nodeid, reason in self._reasons.items()
-            if nodeid in self._watched
-        )
-        is_verbose, reasons = config.get_verbosity() > 0, {reason for _, reason in groups}
-        for (parent, reason), tests in groups.items() if is_verbose else ():
-            terminalreporter.write_line(
-                f"distparallel: left {count(tests, 'test')} of {parent} to "
-                f"{'its' if tests == 1 else 'their'} own harness: {reason}"
+        reasons = {nodeid: self._reasons.get(nodeid) for nodeid in self._watched}
+        line = f"{count(len(self._adopted), 'test')} adopted, {len(reasons)} watched"
+        if config.get_verbosity() > 0:
+            groups = Counter(
+                (_parent_of(n), reason or _NO_ADAPTER) for n, reason in reasons.items()
             )
-        line = f"distparallel: {count(len(self._adopted), 'test')} adopted, "
-        line += f"{len(self._watched)} watched"
-        if reasons and not is_verbose:
-            is_all = len(reasons) == 1 and groups.total() == len(self._watched)
-            line += f" ({reasons.pop() if is_all else '-v says why'})"
-        terminalreporter.write_line(line, yellow=not (self._adopted or self._watched))
+            for (parent, reason), tests in groups.items():
+                terminalreporter.write_line(
+                    f"distparallel: left {count(tests, 'test')} of {parent} to "
+                    f"{'its' if tests == 1 else 'their'} own harness: {reason}"
+                )
+        elif len(reasons) > _MOST_NAMED:
+            line += " (-v lists them)"
+        elif reasons:
+            line += ": " + ", ".join(f"{n} ({why})" if why else n for n, why in reasons.items())
+        terminalreporter.write_line(f"distparallel: {line}", yellow=not (self._adopted or reasons))
+
+
+def _parent_of(nodeid: str) -> str:
+    return nodeid.partition("[")[0].rpartition("::")[0]

@@ -25,7 +25,7 @@ from pytest_distparallel.comms.tensor_access import Access
 from pytest_distparallel.compat import private_torch
 from pytest_distparallel.compat.originals import os, threading, weakref
 from pytest_distparallel.compat.torch_originals import torch
-from pytest_distparallel.protocol.calls import Race, RaceRule
+from pytest_distparallel.protocol.calls import WINDOW, Race, RaceRule
 
 _RULES = {"read-before-wait", "changed-in-flight", "never-waited"}
 
@@ -84,7 +84,7 @@ class PendingCalls(Listener):
         self._by_storage: dict[int, dict[_Pending, None]] = {}
         # In each lane, the number of the last call that was waited for.
         self._last_waited: dict[str, int] = {}
-        self._is_wanted = True
+        self._is_wanted, self._launched = True, 0
         self._thread = _Thread()
         self.watch = tensor_access.AccessWatch(self._touch)
         self._later_nodes = tensor_access.LaterNodes(self._adjust_watch)
@@ -143,6 +143,18 @@ class PendingCalls(Listener):
             self._pending[call] = entry
             for claim in claims:
                 self._by_storage.setdefault(claim.address, {})[entry] = None
+            self._launched += 1
+            if self._launched % WINDOW == 0:
+                self._drop_the_abandoned()
+
+    def _drop_the_abandoned(self) -> None:
+        """A call whose tensors are gone can race with nothing, and a long run may make millions.
+
+        The oldest stay to be reported as never waited for, and the latest may yet get their waits.
+        """
+        for entry in list(self._pending.values())[WINDOW:-WINDOW]:
+            if all(claim.storage() is None for claim in entry.claims):
+                self._release(self._pending.pop(entry.call))
 
     def calls_awaited(self, calls: Sequence[Call]) -> None:
         if self._pending:

@@ -32,8 +32,13 @@ class Works:
         # A work that nobody waits for in Python leaves its entry behind, so the oldest go.
         if len(self._recent) > WINDOW:
             oldest = self._recent.pop(address := next(iter(self._recent)), [])
-            if any(call in self._in_flight for call in oldest):
+            if self._is_in_flight(oldest):
                 self._old[address] = oldest
+                if len(self._old) % WINDOW == 0:
+                    self._old = {a: c for a, c in self._old.items() if self._is_in_flight(c)}
+
+    def _is_in_flight(self, calls: list[Call]) -> bool:
+        return any(call in self._in_flight for call in calls)
 
     def calls_of(self, work: dist.Work) -> list[Call]:
         address = private_torch.address_of(work)

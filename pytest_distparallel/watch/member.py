@@ -271,7 +271,7 @@ class _Homecoming(Listener):
     def __init__(self, send: Callable[[Message], None]) -> None:
         self._send, self._has_told = send, False
 
-    def call_launched(self, call: Call, buffers: Buffers) -> None:
+    def call_recorded(self, call: Call, buffers: Buffers) -> None:
         self.work_ended(is_clean=True)
 
     def work_ended(self, is_clean: bool) -> None:
