@@ -69,7 +69,8 @@ def test_links(page):
 
 def test_the_reference_lists_every_option(pytestconfig):
     options = {name for name in vars(pytestconfig.option) if name.startswith("dist_")}
-    listed = re.findall(r"^\| `--(dist-[a-z-]+)", (ROOT / "docs/reference.md").read_text(), re.M)
+    page = (ROOT / "docs/reference.md").read_text().partition("## Commands")[0]
+    listed = re.findall(r"^\| `--(dist-[a-z-]+)", page, re.M)
     assert {name.replace("-", "_") for name in listed} == options
 
 

@@ -88,7 +88,9 @@ class WatchedWorld:
         self._checked_at = self._moved_at = self._stirred_at = now
         self._clocks: object = None
         self._blocked_since: float | None = None
+        # Since the last check: the rules that it doubted, and whether ranks have found anything.
         self._suspected: set[str] = set()
+        self._has_findings = False
         # The lines at which each rule has been reported, and the notices that have been given.
         self._told: dict[str, list[object]] = {}
         self._noticed: set[object] = set()
@@ -111,10 +113,6 @@ class WatchedWorld:
         return not any(self._members[rank].owed_answers for rank in self.living)
 
     @property
-    def has_breach(self) -> bool:
-        return bool(self._told)
-
-    @property
     def _has_failure(self) -> bool:
         return any(member.has_failed for member in self._members.values())
 
@@ -134,13 +132,13 @@ class WatchedWorld:
             case m.Position():
                 member.position, member.owed_answers = message, member.owed_answers - 1
             case AtHome():
-                member.is_at_home = True
+                member.is_at_home = self._has_findings = True
             case Left():
                 self.has_worked |= self._backlog.read(rank, message.journal)
                 member.left = message
             case _ if isinstance(message, Finding):
                 member.findings.append(message)
-                self._suspected.add("")
+                self._has_findings = True
 
     def lose(self, rank: int) -> None:
         """Its connection has closed."""
@@ -166,13 +164,14 @@ class WatchedWorld:
         sure = [breach for breach in sure if not self._may_be_refused(breach)]
         if is_timely:
             self._checked_at, self._suspected = now, {b.rule for b in found if b not in sure}
+            self._has_findings = False
         if len(sure) == len(found) or is_full:
             self._backlog.shorten({record.rank: record.history for record in records})
         return self._tell(sure, records)
 
     @property
     def _has_news(self) -> bool:
-        return self._backlog.has_news or bool(self._suspected)
+        return self._backlog.has_news or self._has_findings or bool(self._suspected)
 
     def check_now(self) -> list[Report]:
         """As a test ends, which this world outlives."""

@@ -36,6 +36,6 @@ def add_imports(project):
 
 
 def left_to_own_harness(run):
-    """The reason given for each class."""
+    """The reason given for each class, under -v."""
     lines = [line for line in run.output.splitlines() if line.startswith("distparallel: left ")]
     return {line.split("::")[1].split()[0]: line.partition("own harness: ")[2] for line in lines}

@@ -1,7 +1,7 @@
 """A part of the distributed_test.py in torch's wheel: a real suite, with a harness of its own."""
 
 import pytest
-from adopted_projects import ADOPT, add_pytorch, left_to_own_harness
+from adopted_projects import ADOPT, add_pytorch
 
 pytest.importorskip("expecttest", reason="PyTorch's harness imports it")
 
@@ -37,7 +37,7 @@ def test_adopted(project):
     run = run_tests(project, OUTCOMES, *ADOPT)
     assert run.outcomes == OUTCOMES
     assert "start method fork," in run.output
-    assert not left_to_own_harness(run)
+    assert "tests adopted, 0 watched" in run.output
 
 
 @pytest.mark.slow

@@ -38,7 +38,7 @@ def run(module_project):
     (module_project.folder / "known.toml").write_text(KNOWN_FAILURES)
     return module_project.run(
         *ADOPT,
-        *("-p", "timeout", "-p", "xdist", "-n1"),
+        *("-p", "timeout", "-p", "xdist", "-n1", "-v"),
         *("--dist-known-failures=known.toml", "--dist-report=report.json", "--tb=short"),
     )
 

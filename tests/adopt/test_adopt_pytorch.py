@@ -2,13 +2,15 @@ import pytest
 from adopted_projects import ADOPT, add_deepspeed, add_pytorch, left_to_own_harness
 
 pytest.importorskip("expecttest", reason="PyTorch's harness imports it")
+from watched_runs import LOOPBACK
 
 
 @pytest.fixture(scope="module")
 def run(module_project):
     add_pytorch(module_project, "compared", "per_test", "per_class", "exits")
     # Whether ranks can be forked depends on all that the harness imports, torch included.
-    return module_project.run(*ADOPT, "--dist-world-size=3", "--tb=short", new_interpreter=True)
+    options = *ADOPT, "--dist-world-size=3", "--tb=short", "-v"
+    return module_project.run(*options, env=LOOPBACK, new_interpreter=True)
 
 
 @pytest.mark.slow
@@ -40,6 +42,7 @@ def test_hooks_run_once_in_the_parent_and_each_body_in_new_processes(run, module
         ("fails_on_one_rank", "failed", "rank 1: AssertionError"),
         ("fails_in_a_subtest", "failed", "rank 1: AssertionError"),
         ("deadlocks", "failed", "deadlock"),
+        ("watched_deadlock", "failed", "deadlock"),
         ("overruns", "failed", "within 1 s"),
         ("second_rank_is_killed", "failed", "rank 1 died: SIGKILL"),
         ("second_rank_exits", "failed", "rank 1: SystemExit: 3"),
@@ -92,6 +95,7 @@ def test_a_failure_shows_the_line_and_each_ranks_output(run):
 def test_what_cannot_be_honoured_is_left_to_its_own_harness(run):
     assert left_to_own_harness(run) == {
         "TestForks": "its processes are forked, and so inherit what setUp did",
+        "TestWatched": "its processes are forked, and so inherit what setUp did",
         "TestExitCodes": "its processes are meant to exit abnormally",
         "TestOwnChecks": "TestOwnChecks overrides _check_return_codes",
         "TestHandles": "TestHandles.setUp uses self.processes",
@@ -107,5 +111,5 @@ def test_spawned_ranks_run_both_harnesses(project):
     names = ["test_passes", "test_fixtures_are_the_parents"]
     run = project.run(*ADOPT, "--dist-start-method=spawn", "-k", " or ".join(names))
     assert "start method spawn" in run.output
-    assert not left_to_own_harness(run)
+    assert "2 tests adopted, 0 watched" in run.output
     assert run.outcomes == dict.fromkeys(names, "passed")

@@ -3,9 +3,7 @@ import sys
 
 import pytest
 from adopted_projects import ADOPT, PROJECTS
-
-LOOPBACK = {"GLOO_SOCKET_IFNAME": "lo"}
-LEAVING = "distparallel: leaving "
+from watched_runs import LOOPBACK
 
 
 def add_spawn(project, *names):
@@ -14,16 +12,11 @@ def add_spawn(project, *names):
         shutil.copy(PROJECTS / "spawn" / f"{name}.py", project.folder / f"test_spawn_{name}.py")
 
 
-def said_at_once(run):
-    lines = [line for line in run.output.splitlines() if line.startswith(LEAVING)]
-    return [tuple(line.removeprefix(LEAVING).split(" to its own harness: ")) for line in lines]
-
-
 @pytest.fixture(scope="module")
 def run(module_project):
     add_spawn(module_project, "compared", "seeded", "adopted")
     early = {"PYTEST_ADDOPTS": "-p early"}
-    return module_project.run(*ADOPT, "-p", "timeout", "--tb=short", env=early)
+    return module_project.run(*ADOPT, "-p", "timeout", "--tb=short", "-v", env=early | LOOPBACK)
 
 
 @pytest.mark.slow
@@ -51,7 +44,7 @@ def test_only_what_should_fail_does(run):
         "test_overruns_after_its_workers": failed,
     }
     assert "start method fork" in run.output
-    assert "adopted nothing" not in run.output
+    assert "tests adopted, 7 watched" in run.output
     assert "PytestWarning: unfinished communication" in run.output
 
 
@@ -74,22 +67,17 @@ def test_diagnosis(run, name, message, text):
     assert text in case.text
 
 
-def test_each_cause_for_leaving_is_said_once_and_as_it_happens(run):
-    expected = [
-        ("a call of spawn", "during collection"),
-        ("test_left_queue", "a queue"),
-        ("test_left_tensor", "a tensor"),
-        ("test_left_not_joined", "join=False"),
-        ("test_left_forked[1]", "start_method='fork'"),
-        ("test_left_unpicklable", "cannot be pickled"),
-        ("test_left_thread", "another thread"),
-        ("test_left_on_a_rank", "on a rank"),
-    ]
-    for (what, reason), (name, words) in zip(said_at_once(run), expected, strict=True):
-        assert what.endswith(name)
-        assert words in reason
-    assert run.output.rindex(LEAVING) < run.output.index("= FAILURES =")
-    assert "left 2 tests of test_spawn_adopted.py to their own harness" in run.output
+def test_the_reason_is_given_for_each_test_that_was_watched_instead(run):
+    said = [line for line in run.output.splitlines() if line.startswith("distparallel: left ")]
+    reasons = ["a queue", "a tensor", "join=False", "start_method='fork'", "output", "umask"]
+    assert all(words in line for line, words in zip(said, reasons, strict=True))
+    assert "left 2 tests of test_spawn_adopted.py to their own harness" in said[3]
+
+
+def test_a_workers_output_reaches_its_report(run):
+    output = run.cases["test_what_a_worker_sees"].output
+    assert "said by 0" in output and "said by 1" in output
+    assert "hidden by default" not in output
 
 
 def test_a_worker_starts_afresh_though_no_import_has_touched_a_library(project):
@@ -119,28 +107,27 @@ def test_a_worker_starts_afresh_though_no_import_has_touched_a_library(project):
     run = project.run(*ADOPT, "-v", env={"PYTHONWARNINGS": "error:forbidden"})
     assert run.outcomes == {"test_it": "passed"}
     assert "start method fork," in run.output
-    assert not said_at_once(run)
+    assert "1 test adopted, 0 watched" in run.output
     assert "ranks replaced" not in run.output
 
 
-def test_xdist_says_it_before_the_test_ends_and_that_nothing_was_adopted(project):
+def test_a_test_that_starts_no_process_gets_no_notice(project):
     project.write(
-        test_left="""
-        import pathlib, pytest
+        test_twin="""
+        from torch.testing._internal.common_distributed import MultiProcessTestCase
 
-        @pytest.mark.parametrize("turn", range(4))
-        def test_left(turn):
-            from torch.multiprocessing import start_processes
+        class TestTwin(MultiProcessTestCase):
+            def join_or_run(self, method):
+                return method
 
-            start_processes(print, start_method="fork")
-            while not any("leaving" in log.read_text() for log in pathlib.Path().glob("*.log")):
+            def test_it(self):
                 pass
         """
     )
-    run = project.run(*ADOPT, "-p", "xdist", "-n2")
-    assert run.status == 0
-    assert len(said_at_once(run)) == 1
-    assert "--dist-adopt adopted nothing" in run.output
+    run = project.run(*ADOPT, "-v")
+    assert run.outcomes == {"test_it": "passed"}
+    assert "own harness" not in run.output
+    assert "distparallel: 0 tests adopted, 0 watched" in run.output
 
 
 @pytest.mark.parametrize("method", ["fork", pytest.param("spawn", marks=pytest.mark.slow)])
@@ -166,4 +153,4 @@ def test_a_function_of_the_script_that_runs_pytest(project, method):
     launcher = (sys.executable, "script.py")
     run = project.run(*ADOPT, f"--dist-start-method={method}", launcher=launcher)
     assert run.outcomes == {"test_main": "passed"}
-    assert not said_at_once(run)
+    assert "1 test adopted, 0 watched" in run.output

@@ -120,7 +120,7 @@ def test_adopted_workers_are_like_those_of_spawn(tmp_path):
     theirs, ours = (project_with(tmp_path / name, "workers") for name in ("theirs", "ours"))
     own = theirs.run(env=AS_USERS_HAVE_IT)
     adopted = ours.run("--dist-device=cpu", "--dist-adopt", env=AS_USERS_HAVE_IT)
-    assert "own harness" not in adopted.output
+    assert "5 tests adopted, 0 watched" in adopted.output
     assert adopted.outcomes == own.outcomes
     assert list(own.outcomes.values()) == ["failed"] * 2 + ["passed"] * 3
     assert files_of(ours) == files_of(theirs)

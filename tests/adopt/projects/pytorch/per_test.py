@@ -152,10 +152,22 @@ class Forks(MultiProcessTestCase):
         super().setUp()
         self._start_processes(multiprocessing.get_context("fork").Process)
 
+    def run_test(self, *arguments):
+        store = dist.FileStore(self.file_name, self.world_size)
+        dist.init_process_group("gloo", store=store, rank=self.rank, world_size=self.world_size)
+        super().run_test(*arguments)
+
 
 class TestForks(Forks):
     def test_forked(self):
         assert multiprocessing.current_process().name == "process 0"
+
+
+class TestWatched(Forks):
+    world_size = 2
+
+    def test_watched_deadlock(self):
+        dist.recv(torch.ones(1), 1 - self.rank)
 
 
 class TestExitCodes(Forks):

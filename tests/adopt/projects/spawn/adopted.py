@@ -145,11 +145,17 @@ def test_overruns_after_its_workers():
     time.sleep(600)
 
 
+def alone(rank):
+    dist.init_process_group("gloo", store=dist.HashStore(), rank=0, world_size=1)
+
+
 def put(rank, queue):
+    alone(rank)
     queue.put(rank)
 
 
 def fill(rank, tensor):
+    alone(rank)
     tensor.fill_(7)
 
 
@@ -170,12 +176,28 @@ def test_left_tensor():
 
 
 def test_left_not_joined():
-    assert mp.spawn(nothing, nprocs=0, join=False).join()
+    assert mp.start_processes(alone, join=False, start_method="fork").join()
 
 
 @pytest.mark.parametrize("turn", [1, 2])
 def test_left_forked(turn):
-    mp.start_processes(lambda rank: None, start_method="fork")
+    mp.start_processes(lambda rank: alone(rank), start_method="fork")
+
+
+def tell_limits(rank):
+    alone(rank)
+    print(os.umask(0))
+
+
+def test_left_reading_output(capfd):
+    mp.spawn(tell_limits)
+    assert capfd.readouterr().out.split()[-1].isdecimal()
+
+
+def test_left_with_a_umask(request):
+    before = os.umask(0o057)
+    request.addfinalizer(lambda: os.umask(before))
+    mp.spawn(tell_limits)
 
 
 def test_left_unpicklable():

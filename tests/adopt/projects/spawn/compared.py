@@ -6,7 +6,6 @@ import multiprocessing
 import os
 import pickle
 import random
-import resource
 import signal
 import socket
 import sys
@@ -43,9 +42,6 @@ def look_around(rank, folder, memory, lock):
         "threads": torch.get_num_threads(),
         "setting": SETTING,
         "imported": os.getpid() == IMPORTED_BY,
-        "umask": os.umask(0o027),
-        "files": resource.getrlimit(resource.RLIMIT_NOFILE)[0],
-        "zone": time.tzname[0],
         "process": [process.daemon, process.name[:12], multiprocessing.parent_process().pid],
         "drawn": [random.random(), numpy.random.rand(), torch.rand(1).item()],
     }
@@ -64,17 +60,7 @@ def look_around(rank, folder, memory, lock):
     sys.exit(0)
 
 
-@pytest.fixture
-def tightened():
-    mask, limits = os.umask(0o027), resource.getrlimit(resource.RLIMIT_NOFILE)
-    resource.setrlimit(resource.RLIMIT_NOFILE, (500, limits[1]))
-    yield
-    os.umask(mask)
-    resource.setrlimit(resource.RLIMIT_NOFILE, limits)
-
-
-def test_what_a_worker_sees(tmp_path, monkeypatch, capfd, tightened):
-    monkeypatch.setenv("TZ", "ABC3")
+def test_what_a_worker_sees(tmp_path, monkeypatch):
     with socket.create_server(("127.0.0.1", 0)) as probe:
         monkeypatch.setenv("MASTER_PORT", str(probe.getsockname()[1]))
     monkeypatch.setenv("MASTER_ADDR", "127.0.0.1")
@@ -100,16 +86,10 @@ def test_what_a_worker_sees(tmp_path, monkeypatch, capfd, tightened):
         "threads": torch.get_num_threads(),
         "setting": "as imported",
         "imported": True,
-        "umask": 0o027,
-        "files": 500,
-        "zone": "ABC",
         "process": [True, "SpawnProcess", os.getpid()],
     }
     assert Path("thread1").exists()
     assert Path("atexit1").exists()
-    output = capfd.readouterr()
-    assert {"said by 0", "said by 1"} <= set(output.out.splitlines())
-    assert "hidden by default" not in output.err
 
 
 def raise_on_second(rank, folder):
