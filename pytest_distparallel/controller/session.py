@@ -146,9 +146,9 @@ class _Controller:
                 selection = nodes.fit_run(selection, options.nodes, is_size_given)
             except DeviceError as error:
                 raise pytest.UsageError(str(error)) from None
-        self._hazards = detection.find_hazards(config, options, self._watch, selection)
-        if self._only_workers and self._hazards.owned != fork_safety.NO_FORKS_HERE:
-            self._hazards = Hazards()
+        # Workers are no forks of this process, so only a system without forks matters to them.
+        if not self._only_workers or fork_safety.has_no_forks():
+            self._hazards = detection.find_hazards(config, options, self._watch, selection)
         self._method = start_method.choose_start_method(options.start_method, self._hazards)
         self._on_cpu = selection.device.tensor_type == "cpu"
         self._plans = {item: self._plan(item, selection) for item in self._items}

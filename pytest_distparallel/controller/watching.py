@@ -15,7 +15,7 @@ from pytest_distparallel.compat.originals import os
 from pytest_distparallel.launch.processes import python_command
 from pytest_distparallel.options import Options
 from pytest_distparallel.protocol.channel import Channel
-from pytest_distparallel.protocol.messages import Goodbye
+from pytest_distparallel.protocol.messages import Goodbye, Ready
 from pytest_distparallel.protocol.watching import Report, Settle, Settled, Stuck, Terms
 from pytest_distparallel.verdict.explain.narrator import Narrator
 from pytest_distparallel.watch import watcher
@@ -36,7 +36,7 @@ class Watch:
         self.address: str = self.listener.getsockname()
         self._channel: Channel | None = None
         self._terms, self._pid = Terms(), os.getpid()
-        self._is_stuck = False
+        self._is_stuck = self._is_ready = False
         # While this process is at work for ranks, which an exception would leave in disorder.
         self.is_shielded = False
 
@@ -78,8 +78,12 @@ class Watch:
     def is_stuck(self) -> bool:
         """Whether the test should be ended, as its processes have been."""
         if self._channel and not self._is_stuck:
-            with contextlib.suppress(EOFError):
-                self._is_stuck = Stuck() in self._channel.read(block=False)
+            try:
+                news = self._channel.read(block=False)
+            except EOFError:
+                news = [Ready()]  # `settle` tells of it.
+            self._is_stuck = Stuck() in news
+            self._is_ready |= Ready() in news
         return self._is_stuck
 
     @contextlib.contextmanager
@@ -91,7 +95,9 @@ class Watch:
             self.is_shielded = before
 
     def settle(self, has_failed: bool) -> Settled:
-        if self._channel is None:
+        self.is_stuck()
+        # A watcher that is still starting has heard nobody, and need not be waited for.
+        if self._channel is None or not self._is_ready:
             return Settled()
         self._is_stuck = False
         self._channel.send(Settle(has_failed))

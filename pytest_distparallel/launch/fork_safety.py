@@ -37,6 +37,10 @@ _IN_SOURCE = re.compile(f"""["']({_NAMES})["']""".encode())
 _LOST = "which a fork would lose or share"
 
 
+def has_no_forks() -> bool:
+    return sys.platform == "darwin"
+
+
 def find_hazards(
     config: pytest.Config, watch: CollectionWatch, variables: Set[str] = RANK_VARIABLES
 ) -> Hazards:
@@ -45,7 +49,7 @@ def find_hazards(
     import torch.distributed as dist
 
     look = _look_at(config, watch, variables)
-    if sys.platform == "darwin":
+    if has_no_forks():
         return Hazards(owned=NO_FORKS_HERE, by_rank=look)
     unworkable = needs_new_process = None
     if driver := initialised_driver():

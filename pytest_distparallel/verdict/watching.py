@@ -189,7 +189,8 @@ class WatchedWorld:
         if is_clean and self._has_unmatched_calls(records):
             return [*reports, watched.unmatched(records, self._narrator)]
         failed = {rank for rank, member in self._members.items() if member.has_failed}
-        ending = watched.ending(records, failed, self._terms.allow, self._narrator)
+        dead = {rank for rank in failed if self._members[rank].is_dead}
+        ending = watched.ending(records, failed, dead, self._terms.allow, self._narrator)
         return [*reports, ending] if ending and "call-mismatch" not in self._told else reports
 
     def _has_unmatched_calls(self, records: Sequence[RankRecord]) -> bool:
@@ -228,7 +229,7 @@ class WatchedWorld:
         return list(filter(is_new, found))
 
     def _may_be_refused(self, breach: Breach) -> bool:
-        """While a rank is in the call, or if it has died there, as gloo has it for a wrong size."""
+        """While a rank is in the call. If one has died there, the world's end will tell."""
         for rank, call in breach.paired.items():
             member = self._members[rank]
             if member.is_living and member.position and member.position.awaited == call.issued:

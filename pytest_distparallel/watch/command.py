@@ -74,12 +74,12 @@ def run(command: Sequence[str], terms: Terms, variables: dict[str, str]) -> int:
     status = process.returncode if process.returncode >= 0 else 128 - process.returncode
     if terms.checks == "off":
         return status
-    _say(summary(settled.sizes, settled.faults))
+    _say(summary(settled.sizes, settled.reports if status else settled.faults))
     return 1 if settled.faults else status or int(not settled.sizes)
 
 
-def summary(sizes: Sequence[int], faults: Sequence[Report]) -> str:
-    found = "; ".join(dict.fromkeys(report.headline for report in faults))
+def summary(sizes: Sequence[int], reports: Sequence[Report]) -> str:
+    found = "; ".join(dict.fromkeys(report.headline for report in reports))
     if not sizes:
         return found or _NOTHING_SEEN
     ranks = f"up to {max(sizes)} ranks" if len(set(sizes)) > 1 else count(sizes[0], "rank")

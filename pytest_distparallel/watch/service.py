@@ -15,7 +15,7 @@ from typing import Any
 
 from pytest_distparallel.protocol import lifetime
 from pytest_distparallel.protocol.channel import Channel
-from pytest_distparallel.protocol.messages import Goodbye
+from pytest_distparallel.protocol.messages import Goodbye, Ready
 from pytest_distparallel.protocol.watching import Settle, Stuck, Terms
 from pytest_distparallel.verdict.explain.narrator import Narrator
 from pytest_distparallel.watch.watcher import LAUNCHER_GRACE, TICK, Watcher, stop_listening
@@ -43,6 +43,7 @@ def _say(text: str) -> None:
 
 def _serve(watcher: Watcher, channel: Channel, pytests: int) -> None:
     watcher.also_wake_for(channel)
+    channel.send(Ready())
     terms, interrupts = Terms(), 0
     # A fork of the pytest process may keep the channel open.
     while lifetime.is_running(pytests):

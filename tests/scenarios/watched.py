@@ -36,15 +36,16 @@ def store(tmp_path, monkeypatch):
     return tmp_path / "store"
 
 
-@pytest.mark.parametrize("name", ["race", "other_format", "never_waited", "unmatched", "deadlock"])
+@pytest.mark.parametrize(
+    "name", ["race", "other_format", "other_size", "never_waited", "unmatched", "deadlock"]
+)
 def test_finding(name, store):
     """Though the test itself looks at nothing."""
     exit_codes(start(store, name))
 
 
-@pytest.mark.parametrize("name", ["skips_a_call", "other_size"])
-def test_explained(name, store):
-    assert exit_codes(start(store, name)) == [0, 0]
+def test_explained(store):
+    assert exit_codes(start(store, "skips_a_call")) == [0, 0]
 
 
 @pytest.mark.parametrize("name", ["correct", "slow_peer", "times_out"])
@@ -52,7 +53,7 @@ def test_passes(name, store):
     assert exit_codes(start(store, name)) == [0, 0]
 
 
-@pytest.mark.parametrize("name", ["skips_a_call", "other_size", "fails_before_its_wait"])
+@pytest.mark.parametrize("name", ["skips_a_call", "fails_before_its_wait"])
 def test_passes_expecting_a_failure(name, store):
     assert exit_codes(start(store, name)) != [0, 0]
 

@@ -166,13 +166,17 @@ def test_a_breach_waits_for_the_backend_to_object(line):
     assert script.pass_time(3).count("[call-mismatch]") == (not line)
 
 
-def test_a_mismatch_that_kills_a_rank_only_explains():
+@pytest.mark.parametrize(
+    ("call", "fault"), [(OTHER, None), (replace(SUM, signature="larger"), "failed")]
+)
+def test_a_mismatch_in_which_ranks_die(call, fault):
+    """gloo aborts for a wrong size. Other calls hang, and a launcher may end them as expected."""
     script = Script()
     script.call(0, SUM)
-    script.call(1, OTHER)
+    script.call(1, call)
     script.world.lose(0), script.world.lose(1)
     (report,) = script.world.conclude()
-    assert (report.fault, report.headline.endswith("[call-mismatch]")) == (None, True)
+    assert (report.fault, report.headline.endswith("[call-mismatch]")) == (fault, True)
 
 
 def test_a_long_run_keeps_few_calls_and_misses_no_breach():

@@ -19,6 +19,8 @@ from pytest_distparallel.verdict.records import Ending, RankRecord
 from pytest_distparallel.verdict.rules.agreement import mismatch_of
 from pytest_distparallel.wording import name_ranks
 
+_FAILED = Activity("has failed or died")
+
 
 def _report(longrepr: LongRepr, fault: Fault | None) -> Report:
     crash = (serialised := longrepr.serialised())["reprcrash"]
@@ -50,20 +52,28 @@ def hang(records: Sequence[RankRecord], ending: Ending, narrator: Narrator) -> R
 def ending(
     records: Sequence[RankRecord],
     failed: Collection[int],
+    dead: Collection[int],
     allow: Collection[str],
     narrator: Narrator,
 ) -> Report | None:
-    """What the calls show of why a world's processes failed, or were ended."""
+    """What the calls show of why a world's processes failed, or were ended.
+
+    A test may expect the backend's error, but not that a rank dies of data of the wrong size.
+    """
     calls = {record.rank: record.history.operations for record in records}
     if not failed and not any(record.history.broken for record in records):
         return None
     if "call-mismatch" not in allow and (paired := pairing.first_mismatch(calls)):
-        return breach(mismatch_of(paired), records, narrator, fault=None)
+        is_of_size = len({call.name for call in paired.values() if call.peer is None}) < 2
+        has_killed = any(rank in dead and calls[rank][-1] is paired[rank] for rank in paired)
+        fault = Fault.FAILED if is_of_size and has_killed else None
+        return breach(mismatch_of(paired), records, narrator, fault)
     left = unanswered(calls)
     # A rank that failed outside any call has told of that itself.
-    if not left or any((missing & {*failed}) - left.keys() for _, missing in left.values()):
+    is_told = any((missing & {*failed}) - left.keys() for _, missing in left.values())
+    if not left or (is_told and left.keys() <= {*failed}):
         return None
-    rows = {r.rank: activity_of(r, None) for r in records if r.rank not in failed} | {
+    rows = {r.rank: _FAILED if r.rank in failed else activity_of(r, None) for r in records} | {
         rank: Activity(f"got no answer to {describe(call)}", call.site)
         for rank, (call, _) in left.items()
     }
@@ -79,7 +89,7 @@ def standstill(
         return None
     rows = dict.fromkeys(range(size), Activity("has not made its process group here"))
     rows |= {record.rank: activity_of(record, None) for record in records}
-    rows |= dict.fromkeys(failed, Activity("has failed or died"))
+    rows |= dict.fromkeys(failed, _FAILED)
     title = "a world stands still"
     parts = [f"{title}\n{narrator.table(rows)}"]
     if len(records) == size and not failed:
