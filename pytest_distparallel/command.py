@@ -53,8 +53,7 @@ def _parser() -> argparse.ArgumentParser:
         "run",
         "run a command, and find deadlocks and broken rules in its distributed processes",
         "Exits with the command's status, or with 1 after a finding or if no process group was "
-        "seen. --dist-world-size is the number of simulated devices, and --dist-timeout the "
-        "command's deadline, of which there is none by default.",
+        "seen.",
     )
     sub.usage = "distparallel run [options] -- COMMAND ..."
     Options.add_arguments(sub, run_command.OPTIONS)

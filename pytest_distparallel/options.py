@@ -6,7 +6,7 @@ import argparse
 import math
 import os
 import re
-from collections.abc import Callable, Collection, Sequence
+from collections.abc import Callable, Collection, Mapping, Sequence
 from dataclasses import MISSING, dataclass, field, fields, replace
 from typing import Any
 
@@ -367,11 +367,12 @@ class Options:
             raise pytest.UsageError(str(error)) from None
 
     @classmethod
-    def add_arguments(cls, parser: argparse.ArgumentParser, names: Collection[str]) -> None:
+    def add_arguments(cls, parser: argparse.ArgumentParser, helps: Mapping[str, str]) -> None:
         """Those of these fields, for a command line that is not pytest's."""
         for each in fields(cls):
-            if each.name in names:
-                each.metadata[_Option].add_argument(parser)
+            if each.name in helps:
+                option = each.metadata[_Option]
+                replace(option, help=helps[each.name] or option.help).add_argument(parser)
 
     @classmethod
     def from_arguments(cls, arguments: argparse.Namespace) -> Options:

@@ -87,11 +87,11 @@ class WatchedTests:
         self, item: pytest.Item, call: pytest.CallInfo[None]
     ) -> Generator[None, pytest.TestReport, pytest.TestReport]:
         report = yield
-        trigger.leave(report.failed, only_if_destroyed=True)
         settled = self._watch.settle(report.failed)
         fault = _amend(item, call, report, settled)
         if fault is Fault.HUNG:
             trigger.leave(has_failed=True)
+        trigger.tidy_up()
         if settled.sizes:
             item.stash[_SIZE] = max(settled.sizes)
             setattr(report, WATCHED_FIELD, True)

@@ -113,6 +113,10 @@ class Tracker:
         """For each of the controller's orders."""
         self._events.work_began(allow)
 
+    def ignore(self, group: dist.ProcessGroup) -> None:
+        """One whose members are not this world's ranks."""
+        self._groups[group] = None
+
     def begin_test(self) -> None:
         self._callers.begin_test()
 

@@ -72,10 +72,11 @@ class Responder:
         self._answering = threading.Lock()
         private_python.start_unlisted_thread(self._serve)
 
-    def stop(self) -> None:
+    def stop(self, patience: float = -1) -> None:
         """Before Python is finalised, when a thread that returns from torch aborts the process."""
-        with self._answering:
-            self._is_stopped = True
+        self._is_stopped = True
+        if self._answering.acquire(timeout=patience):
+            self._answering.release()
 
     def watch_device(self, device_type: str, ask: Callable[[], Iterable[int] | None]) -> None:
         """Probes are answered from before the rank has a device, since binding one can hang.
@@ -167,6 +168,8 @@ class Responder:
             if not waits and self._is_on_future(self._main):
                 waits.append(own)
             asides = [c.operation for calls in list(ledger.awaited.values()) for c in calls]
+            oldest = ledger.operations[0].issued if ledger.operations else 0
+            old = [each for each in asides if each.number and each.issued < oldest]
             keys = None if ledger.keys is None or threads.has_children() else list(ledger.keys)
             return Position(
                 clock,
@@ -177,7 +180,7 @@ class Responder:
                 synchronizing=self._main in on_device,
                 frames=places[self._main].stack,
                 tally=ledger.tally(),
-                operations=[*ledger.operations, *(each for each in asides if not each.number)],
+                operations=[*old, *ledger.operations, *(e for e in asides if not e.number)],
                 queued=[(call.operation.issued, clock) for call, clock in ledger.queued],
                 outstanding=list(ledger.unwaited),
                 has_teardown=bool(self._teardowns and self._teardowns.of_the_test),

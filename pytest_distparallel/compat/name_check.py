@@ -239,11 +239,11 @@ CHECKS = Feature(
             "_new_process_group_helper",
             parameters=[
                 *("group_name", "global_ranks_in_group", "group_rank", "group_size"),
-                *("backend", "backend_options", "timeout", "store"),
+                *("backend", "backend_options", "timeout", "store", "group_desc"),
             ],
         ),
         _SPLIT_SOURCE,
-        *_in(_C10D, "_get_default_timeout"),
+        *_in(_C10D, "_get_default_timeout _update_default_pg/1"),
         *_in(_C10D, "ProcessGroup._start_coalescing ProcessGroup._end_coalescing"),
         *_in(_C10D, "ProcessGroup.split_group", since="2.9"),
         *_in(_C10D, "Work.unbox/1 Work._source_rank/1 Work.get_future_result"),

@@ -25,6 +25,7 @@ API_MODULE = "torch.distributed.distributed_c10d"
 API_WRAPPERS = (API_MODULE, "torch.distributed.c10d_logger", "typing_extensions")
 # The function there that makes every group, and the one that makes a store for env:// or tcp://.
 NEW_GROUP_FUNCTION = "_new_process_group_helper"
+DEFAULT_GROUP_DESCRIPTION = "default_pg"
 RENDEZVOUS_MODULE, NEW_STORE_FUNCTION = "torch.distributed.rendezvous", "_create_c10d_store"
 OPERATOR_MODULE = "torch._ops"
 _BACKWARD_CODE = getattr(
@@ -116,6 +117,18 @@ def groups_in_a_batch() -> Collection[dist.ProcessGroup]:
 
 def live_groups() -> set[dist.ProcessGroup]:
     return set(distributed_c10d._world.pg_names)
+
+
+def after_default_group(patch: Patch, observer: Callable[[], None]) -> None:
+    """Call `observer()` as the default group is destroyed or aborted."""
+    update = distributed_c10d._update_default_pg
+
+    def observed(group: dist.ProcessGroup | None) -> None:
+        update(group)
+        if group is None:
+            observer()
+
+    patch.set(distributed_c10d, "_update_default_pg", observed)
 
 
 def registration_of(group: dist.ProcessGroup) -> tuple[list[int], str, str] | None:

@@ -379,7 +379,7 @@ class _Controller:
         @self._stack.push
         def close(_kind: object, error: BaseException | None, _: object) -> None:
             try:
-                settled = watch.settle(has_failed=False)
+                settled = watch.settle(has_failed=False, is_last=True)
             finally:
                 watch.close()
             errors = (judge_watched(settled.reports),) if settled.faults else ()

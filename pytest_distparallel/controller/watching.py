@@ -94,13 +94,13 @@ class Watch:
         finally:
             self.is_shielded = before
 
-    def settle(self, has_failed: bool) -> Settled:
+    def settle(self, has_failed: bool, is_last: bool = False) -> Settled:
         self.is_stuck()
         # A watcher that is still starting has heard nobody, and need not be waited for.
         if self._channel is None or not self._is_ready:
             return Settled()
         self._is_stuck = False
-        self._channel.send(Settle(has_failed))
+        self._channel.send(Settle(has_failed, is_last))
         try:
             with self.shielded():
                 while not isinstance(answer := self._channel.receive(), Settled):

@@ -83,10 +83,14 @@ def variable_of(pid: int, name: str) -> str | None:
     return next((value for key, _, value in entries if key == name), None)
 
 
-def children() -> list[int]:
-    """Those of this process's main thread."""
-    pid = os.getpid()
-    if (listed := _read(f"task/{pid}/children")) is not None:
+def command_of(pid: int) -> str:
+    return os.fsdecode(_read("cmdline", pid) or b"")
+
+
+def children(pid: int = 0) -> list[int]:
+    """Those of the main thread of a process, by default this one."""
+    pid = pid or os.getpid()
+    if (listed := _read(f"task/{pid}/children", pid)) is not None:
         return [int(word) for word in listed.split()]
     return [child for child, stat in processes() if stat.parent == pid]
 

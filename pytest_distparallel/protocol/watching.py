@@ -99,6 +99,8 @@ class Settle(Message):
     """A phase of the test has ended."""
 
     has_failed: bool
+    # At the run's end, which hears of the worlds that went wrong after their tests.
+    is_last: bool = False
 
 
 @dataclass(frozen=True)

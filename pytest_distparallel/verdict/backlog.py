@@ -55,10 +55,10 @@ class Backlog:
     def histories(self) -> dict[int, History]:
         return {rank: self._readers[rank].history() for rank in sorted(self._readers)}
 
-    def shorten(self, histories: Mapping[int, History]) -> None:
+    def shorten(self, histories: Mapping[int, History], recent: int = RECENT) -> None:
         """Once the rules have seen these. Calls that pair up go together."""
         self._added = 0
-        old = {rank: history.operations[:-RECENT] for rank, history in histories.items()}
+        old = {rank: history.operations[: -recent or None] for rank, history in histories.items()}
         reached = {rank: last_numbers(calls) for rank, calls in old.items()}
         floors: dict[str, int] = {}
         for rank, history in histories.items():

@@ -83,8 +83,6 @@ class WatchedWorld:
         self.size, self._terms, self._narrator = size, terms, narrator
         self._members: dict[int, _Member] = {}
         self._backlog = Backlog()
-        # Whether it has made a call since this was last reset.
-        self.has_worked = True
         self._checked_at = self._moved_at = self._stirred_at = now
         self._clocks: object = None
         self._blocked_since: float | None = None
@@ -124,21 +122,24 @@ class WatchedWorld:
         self._members[rank] = _Member()
         self._backlog.add_rank(rank)
 
-    def hear(self, rank: int, message: Message) -> None:
+    def hear(self, rank: int, message: Message) -> bool:
+        """Whether it shows the rank at work."""
         member = self._members[rank]
         match message:
             case m.Recorded(journal):
-                self.has_worked |= self._backlog.read(rank, journal)
+                return self._backlog.read(rank, journal)
+            case Left():
+                member.left = message
+                return self._backlog.read(rank, message.journal)
             case m.Position():
                 member.position, member.owed_answers = message, member.owed_answers - 1
             case AtHome():
                 member.is_at_home = self._has_findings = True
-            case Left():
-                self.has_worked |= self._backlog.read(rank, message.journal)
-                member.left = message
             case _ if isinstance(message, Finding):
                 member.findings.append(message)
                 self._has_findings = True
+                return True
+        return False
 
     def lose(self, rank: int) -> None:
         """Its connection has closed."""
@@ -180,6 +181,16 @@ class WatchedWorld:
         records = self._records()
         found = self._untold(self._breaches(records))
         return self._tell([b for b in found if not self._may_be_refused(b)], records)
+
+    def start_afresh(self) -> bool:
+        """Forget what has been reported, and the calls behind it. Whether there was any."""
+        if not self._told:
+            return False
+        self._told.clear()
+        for member in self._members.values():
+            member.findings.clear()
+        self._backlog.shorten(self._backlog.histories(), recent=0)
+        return True
 
     def conclude(self) -> list[Report]:
         """Once it is over. The last report may only explain."""

@@ -22,12 +22,18 @@ from pytest_distparallel.verdict.explain.narrator import Narrator
 from pytest_distparallel.watch.watcher import LAUNCHER_GRACE, Watcher, listen, stop_listening
 from pytest_distparallel.wording import count, simulation_notice
 
-# The fields of `Options` that mean something here.
-OPTIONS = (
-    *("device", "world_size", "memory", "checks", "allow"),
-    *("stall", "timeout", "idle_threads", "trace"),
+# The fields of `Options` that mean something here, with their help where it is not pytest's.
+OPTIONS = {
+    "device": "sim:cuda or sim:xpu, to give the command simulated GPUs",
+    "world_size": "the number of simulated GPUs (default 8, or one for each local rank)",
+    "timeout": "the command's deadline (default none)",
+    "trace": "write a Chrome trace of each world's calls and waits",
+    **dict.fromkeys(("memory", "checks", "allow", "stall", "idle_threads"), ""),
+}
+_PASSED_ON = (
+    *(signal.SIGINT, signal.SIGQUIT, signal.SIGTERM),
+    *(signal.SIGHUP, signal.SIGUSR1, signal.SIGUSR2),
 )
-_PASSED_ON = (signal.SIGINT, signal.SIGTERM, signal.SIGHUP, signal.SIGUSR1, signal.SIGUSR2)
 _POLL = 0.1
 _WITNESS_PATIENCE = 0.1
 _NOTHING_SEEN = (
@@ -152,7 +158,7 @@ def _passing_signals_to(process: subprocess.Popen[bytes]) -> Iterator[None]:
     """
 
     def new_witness() -> subprocess.Popen[bytes]:
-        return subprocess.Popen(["/bin/sh", "-c", "read _"], stdin=subprocess.PIPE)
+        return subprocess.Popen(["/bin/sh", "-c", "ulimit -c 0; read _"], stdin=subprocess.PIPE)
 
     def pass_on(number: int, _frame: object) -> None:
         try:

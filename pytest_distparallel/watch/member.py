@@ -11,7 +11,7 @@ import secrets
 import socket
 import sys as real_sys
 from collections.abc import Callable, Mapping, Sequence
-from typing import Any, NoReturn
+from typing import Any
 
 import torch as real_torch
 
@@ -50,18 +50,22 @@ from pytest_distparallel.protocol.watching import (
 )
 from pytest_distparallel.sim.extension import extension
 from pytest_distparallel.sim.loading import loaded_type
+from pytest_distparallel.watch import exits
 from pytest_distparallel.world import World
 
-_EXITS = Patch(
+_ENDS = Patch(
     Where.CHECKS,
-    "In a watched process, `sys.exit` and `os._exit`",
-    "Calls that a failure has left unmatched are no finding",
+    "In a watched process, `_update_default_pg` and `os._exit`",
+    "To tell the watcher that a rank has done with its world",
 )
 # For the watcher's greeting. It may have to start first, on a busy machine.
 _PATIENCE = 20.0
+# For a probe's answer. It may need a lock in which a signal's handler has interrupted us.
+_PROBE_PATIENCE = 2.0
 _WORLD_KEY = "distparallel/world"
 
 _member: _Member | None = None
+_has_patched = False
 
 
 def make_group(
@@ -75,11 +79,16 @@ def make_group(
     __tracebackhide__ = True
     given = inspect.signature(create).bind(*arguments, **keywords).arguments
     request = GroupRequest.among(given)
-    if not request.global_ranks_in_group:
-        leave()
+    proceed = functools.partial(create, *arguments, **keywords)
+    if given.get("group_desc") == private_torch.DEFAULT_GROUP_DESCRIPTION:
+        leave(has_failed=False)
         if _has_processes(request, given.get("store"), least_size):
             _join(address, request, given["store"])
-    proceed = functools.partial(create, *arguments, **keywords)
+    elif _member and not request.global_ranks_in_group:
+        # A second world beside the default group, as between a trainer and its inference servers.
+        made = proceed()
+        _member.tracker.ignore(made[0])
+        return made
     return _member.create(proceed, request) if _member else proceed()
 
 
@@ -91,7 +100,7 @@ def _has_processes(request: GroupRequest, store: object, least_size: int) -> boo
 
 
 def _join(address: str, request: GroupRequest, store: Any) -> None:
-    global _member
+    global _member, _has_patched
     connection = socket.socket(socket.AF_UNIX)
     try:
         connection.settimeout(_PATIENCE)
@@ -105,11 +114,11 @@ def _join(address: str, request: GroupRequest, store: Any) -> None:
     assert isinstance(terms, Terms)
     try:
         name_check.require(name_check.CHECKS, RuntimeError)
-        # Those of the process that this one is a fork of.
+        # Those of an earlier world, or of the process that this one is a fork of.
         _undo_patches()
         world, rank = _name_world(store), int(request.group_rank or 0)
         channel.send(Joined(world, rank, int(request.group_size), os.getpid()))
-        _member = _Member(channel, journal, terms, request)
+        _member, _has_patched = _Member(channel, journal, terms, request), True
     except Exception as error:
         channel.send(Unwatchable(f"{type(error).__name__}: {error}".partition("\n")[0]))
         _undo_patches()
@@ -127,29 +136,33 @@ def _name_world(store: Any) -> str:
     return f"{name} {os.environ.get('TORCHELASTIC_RESTART_COUNT', '')}"
 
 
+def tidy_up() -> None:
+    global _has_patched
+    if _has_patched and not _member:
+        _has_patched = False
+        _undo_patches()
+
+
 def _undo_patches() -> None:
     for undo in patches.in_force():
         if undo.where is Where.CHECKS:
             undo()
 
 
-def leave(has_failed: bool = False, only_if_destroyed: bool = False) -> None:
-    if _member and not (only_if_destroyed and private_torch.live_groups()):
-        _say_goodbye(has_failed)
-        _undo_patches()
-
-
-def leave_at_exit() -> None:
-    """Python keeps an exception that nothing caught, and tells nobody the status."""
-    if _member:
-        _say_goodbye(_member.has_asked_to_fail or hasattr(real_sys, "last_value"))
-
-
-def _say_goodbye(has_failed: bool) -> None:
+def leave(has_failed: bool) -> None:
     global _member
     member, _member = _member, None
     if member:
         member.say_goodbye(has_failed)
+
+
+def _leave_as_the_group_ends() -> None:
+    """The process may live on, as one of a pool does."""
+    leave(exits.is_failing())
+
+
+def _leave_as_a_fork_ends(status: int) -> None:
+    leave(exits.is_a_failure(status))
 
 
 def _forget_in_a_fork() -> None:
@@ -167,18 +180,17 @@ class _Member:
         self._channel, self._journal = channel, Journal(journal, channel.send)
         self._ledger = ledger = Ledger(self._journal, channel.send if terms.trace else None)
         ledger.begin(terms.deadline or ledger.deadline)
-        self.has_asked_to_fail = False
         self.create: Callable[..., Any]
         world, tracking = _place(request, terms)
         callers, home = Callers(), _home(world) if loaded_type() else None
         listeners = [_Homecoming(channel.send)] if home else []
-        self._tracker = make_tracker(
-            ledger, callers, world, tracking, channel.send, home, listeners
-        )
-        self._tracker.install(intercept_creation=functools.partial(setattr, self, "create"))
-        self._tracker.begin(terms.allow)
-        self._watch_exits()
-        _EXITS.undone_by(interception.hide_frames())
+        self.tracker = make_tracker(ledger, callers, world, tracking, channel.send, home, listeners)
+        self.tracker.install(intercept_creation=functools.partial(setattr, self, "create"))
+        self.tracker.begin(terms.allow)
+        exits.watch()
+        _ENDS.undone_by(interception.before_sudden_exit(_leave_as_a_fork_ends))
+        private_torch.after_default_group(_ENDS, _leave_as_the_group_ends)
+        _ENDS.undone_by(interception.hide_frames())
         # The thread inherits this mask, so that it takes none of the program's signals.
         mask = signal.pthread_sigmask(signal.SIG_BLOCK, signal.valid_signals())
         try:
@@ -187,29 +199,27 @@ class _Member:
             )
         finally:
             signal.pthread_sigmask(signal.SIG_SETMASK, mask)
-        self._responder, responder.phase, responder.obey = responder, "call", _obey
+        self._responder, responder.phase, responder.obey = responder, "call", self._obey
         ask = extension().blocked_threads if loaded_type() else lambda: None
         responder.watch_device(world.device.type, ask)
         responder.learn_device_waits(world.device)
         responder.meshes.install(None)
 
-    def _watch_exits(self) -> None:
-        stock = real_sys.exit
-
-        @functools.wraps(stock)
-        def exit_(status: Any = None, /) -> NoReturn:
-            __tracebackhide__ = True
-            if threading.current_thread() is threading.main_thread():
-                self.has_asked_to_fail = status not in (None, 0)
-            stock(status)
-
-        _EXITS.set(real_sys, "exit", exit_)
-        # That is how multiprocessing ends a fork.
-        _EXITS.undone_by(interception.before_sudden_exit(lambda code: _say_goodbye(code != 0)))
+    def _obey(self, order: Message) -> None:
+        if isinstance(order, Terms):
+            self.tracker.begin(order.allow)
+        elif isinstance(order, Abort):
+            for group in private_torch.live_groups():
+                group.abort()
+        elif isinstance(order, Quit):
+            for stream in (real_sys.stdout, real_sys.stderr):
+                with contextlib.suppress(AttributeError, OSError, ValueError):
+                    stream.flush()
+            private_python.exit_at_once(0)
 
     def say_goodbye(self, has_failed: bool) -> None:
-        self._responder.stop()
-        self._tracker.finish(is_clean=not has_failed)
+        self._responder.stop(_PROBE_PATIENCE)
+        self.tracker.finish(is_clean=not has_failed)
         with self._ledger.lock:
             self._channel.send(Left(self._ledger.tally(), self._journal.unsent(), has_failed))
             self._journal.close()
@@ -223,17 +233,6 @@ class _Member:
         self._ledger.lock = threading.RLock()
         self._journal.close()
         self._channel.close_in_fork()
-
-
-def _obey(order: Message) -> None:
-    if isinstance(order, Quit):
-        for stream in (real_sys.stdout, real_sys.stderr):
-            with contextlib.suppress(AttributeError, OSError, ValueError):
-                stream.flush()
-        private_python.exit_at_once(0)
-    elif isinstance(order, Abort):
-        for group in private_torch.live_groups():
-            group.abort()
 
 
 def _place(request: GroupRequest, terms: Terms) -> tuple[World, Tracking]:

@@ -52,8 +52,8 @@ def _serve(watcher: Watcher, channel: Channel, pytests: int) -> None:
             match order:
                 case Terms():
                     watcher.begin(terms := order)
-                case Settle(has_failed):
-                    channel.send(watcher.settle(has_failed))
+                case Settle(has_failed, is_last):
+                    channel.send(watcher.settle(has_failed, is_last))
                     interrupts = 0
                 case Goodbye():
                     return

@@ -12,6 +12,7 @@ from typing import Any
 from distparallel_autoload import WATCHER
 from pytest_distparallel.compat.interception import leave_no_frames
 from pytest_distparallel.compat.patches import Patch, Where
+from pytest_distparallel.watch import exits
 
 _TRIGGER = Patch(
     Where.WATCHING,
@@ -43,6 +44,7 @@ _addresses = _Addresses()
 def arm(address: str) -> None:
     """In a process that has inherited the variable, as torch's import ends."""
     _aim(address, address)
+    exits.watch()
 
 
 def arm_in_pytest(address: str, is_itself_watched: bool) -> None:
@@ -54,6 +56,7 @@ def arm_in_pytest(address: str, is_itself_watched: bool) -> None:
 def disarm_in_pytest(address: str) -> None:
     if _addresses.own == address:
         leave()
+        tidy_up()
         _addresses.own = None
     _addresses.of_forks = _addresses.own
 
@@ -61,6 +64,7 @@ def disarm_in_pytest(address: str) -> None:
 def arm_on_rank(address: str | None) -> None:
     """For its descendants alone."""
     leave()
+    tidy_up()
     _aim(None, address)
     if address:
         VARIABLE.set_item(os.environ, WATCHER, address)
@@ -68,10 +72,16 @@ def arm_on_rank(address: str | None) -> None:
         os.environ.pop(WATCHER, None)
 
 
-def leave(has_failed: bool = False, only_if_destroyed: bool = False) -> None:
+def leave(has_failed: bool = False) -> None:
     """This process's world, if it has one."""
     if member := sys.modules.get(_MEMBER):
-        member.leave(has_failed, only_if_destroyed)
+        member.leave(has_failed)
+
+
+def tidy_up() -> None:
+    """In the pytest process, whose later tests get stock torch back once it has left its world."""
+    if member := sys.modules.get(_MEMBER):
+        member.tidy_up()
 
 
 def _aim(own: str | None, of_forks: str | None) -> None:
@@ -114,5 +124,5 @@ def _install() -> None:
 
 
 def _at_exit() -> None:
-    if member := sys.modules.get(_MEMBER):
-        member.leave_at_exit()
+    if _MEMBER in sys.modules:
+        leave(exits.has_failed())

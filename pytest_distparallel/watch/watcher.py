@@ -16,7 +16,7 @@ import socket
 import struct
 import tempfile
 import time
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Collection, Iterable
 from dataclasses import dataclass, field, replace
 from pathlib import Path
 
@@ -44,6 +44,10 @@ TICK = 0.2
 # For a launcher to end by itself, once its processes have been ended.
 LAUNCHER_GRACE = 2.0
 _ANSWER_PATIENCE = 0.75
+# For a process that has left its world to end, which gives its peers an error.
+_LINGERING = 8.0
+# The command of a process that many tests share, whichever has started it.
+_FORK_SERVER = "multiprocessing.forkserver"
 # That of a socket's path, on macOS, less what is added to the folder.
 _LONGEST_FOLDER = 104 - len("/distparallel-12345678/watcher")
 # Of those that only explain, as a launcher may restart its processes for ever.
@@ -71,6 +75,7 @@ class _Process:
     rank: int = 0
     # 0 once it is known to have ended.
     pid: int = 0
+    lost_at: float = 0
 
     @property
     def is_connected(self) -> bool:
@@ -84,7 +89,11 @@ class _World:
     state: WatchedWorld
     timeline: Timeline | None
     trace: Path | None
+    # Those of the test in which it last made a call. Its faults are that test's.
+    last_terms: Terms
     processes: dict[int, _Process] = field(default_factory=dict)
+    # Whether it has made a call since the last time that it was counted.
+    has_worked: bool = True
 
 
 class Watcher:
@@ -101,11 +110,14 @@ class Watcher:
         # Until they are taken: what has been found, and the size of each world that has worked.
         self.reports: list[Report] = []
         self._sizes: list[int] = []
+        self._late: list[Report] = []
         self._clock = Clock(now := time.monotonic(), now)
         self._ticked_at = 0.0
         # Since when processes have been ended, and the children of the owner that started those.
         self.ended_at: float | None = None
         self._launchers: set[int] = set()
+        # Its children from before this phase of the test, such as a fixture's server.
+        self._elders: Collection[int] = ()
         self._said: set[str] = set()
         self.begin(Terms())
 
@@ -119,7 +131,7 @@ class Watcher:
         return bool(self._processes)
 
     def begin(self, terms: Terms) -> None:
-        self._terms, self._begun_at, self._numbers = terms, time.monotonic(), itertools.count(1)
+        self._terms, self._begun_at, self._numbers = terms, self.now, itertools.count(1)
 
     def also_wake_for(self, channel: Channel) -> None:
         self._selector.register(channel, selectors.EVENT_READ)
@@ -139,31 +151,34 @@ class Watcher:
             if is_due and world.state.living:
                 self._tick(world)
             else:
-                self._keep(world.state.check(self.now))
+                self._keep(world, world.state.check(self.now))
         self._close_those_that_are_over()
 
-    def settle(self, has_failed: bool) -> Settled:
+    def settle(self, has_failed: bool, is_last: bool = False) -> Settled:
         """All that has been found so far, as a test's phase or the command ends."""
         self._hear_all(reads_ahead=True)
-        self._close_those_that_are_over()
         for world in list(self._worlds):
             if not world.state.living:
                 self._close(world)
                 continue
-            self._keep(world.state.check_now())
-            if has_failed and (world.state.has_worked or world.terms is self._terms):
+            self._keep(world, world.state.check_now())
+            if has_failed and world.last_terms is self._terms:
                 self._locate(world)
-                self._keep(filter(None, [world.state.whereabouts()]))
+                self._keep(world, filter(None, [world.state.whereabouts()]))
             if self._count(world):
                 self._write_trace(world)
+            # The next test that makes the same mistake is to fail too.
+            if world.state.start_afresh():
+                self._tell(world, world.state.living, world.terms)
         self.end_launchers()
-        settled = Settled(self.reports, self._sizes)
+        settled = Settled(self.reports + self._late * is_last, self._sizes)
         self.reports, self._sizes, self.ended_at, self._launchers = [], [], None, set()
+        self._elders = proc.children(self._terms.owner) if self._terms.owner else ()
         return settled
 
     def give_up(self, report: Report, launcher: int) -> None:
         """On a command that has no world to show for it."""
-        self._keep([report])
+        self.reports.append(report)
         self._launchers.add(launcher)
         self.ended_at = self.now - LAUNCHER_GRACE
 
@@ -224,8 +239,8 @@ class Watcher:
                 self._say_once(f"a process could not be watched: {reason}")
             case m.SpanBegan() | m.SpanEnded() if world and world.timeline:
                 world.timeline.hear(process.rank, message)
-            case _ if world:
-                world.state.hear(process.rank, message)
+            case _ if world and world.state.hear(process.rank, message):
+                world.has_worked, world.last_terms = True, self._terms
 
     def _place(self, process: _Process, joined: Joined) -> None:
         name, rank, terms = f"{joined.world} {joined.size}", joined.rank, process.terms
@@ -237,7 +252,7 @@ class Watcher:
             state = WatchedWorld(joined.size, terms, self._narrator, self.now)
             trace = Path(f"{terms.trace}-world{next(self._numbers)}.json") if terms.trace else None
             timeline = Timeline(joined.size, time.time()) if trace else None
-            world = _World(name, terms, state, timeline, trace)
+            world = _World(name, terms, state, timeline, trace, terms)
             self._worlds.append(world)
         process.world, process.rank = world, rank
         process.pid = _peer_of(process.channel.socket, joined.pid)
@@ -246,10 +261,11 @@ class Watcher:
 
     def _lose(self, process: _Process) -> None:
         if world := process.world:
-            world.state.hear(process.rank, m.Recorded(read_journal(process.journal)))
+            self._take(process, m.Recorded(read_journal(process.journal)))
             world.state.lose(process.rank)
         self._selector.unregister(process.channel)
         self._processes.remove(process)
+        process.lost_at = self.now
         process.channel.close()
         os.close(process.journal)
 
@@ -260,9 +276,10 @@ class Watcher:
         for process in world.processes.values():
             if process.pid and not process.is_connected:
                 process.pid *= lifetime.is_running(process.pid)
-                is_anyone_leaving |= proc.process_state(process.pid) in ("R", "D")
+                is_lingering = process.pid > 0 and self.now - process.lost_at < _LINGERING
+                is_anyone_leaving |= is_lingering or proc.process_state(process.pid) in ("R", "D")
         step = state.step(self.now, is_anyone_leaving)
-        self._keep(step.reports)
+        self._keep(world, step.reports)
         self._tell(world, step.probe, m.Probe(step.detailed))
         if absence := state.absence():
             self._say_once(absence)
@@ -270,7 +287,7 @@ class Watcher:
             self._end(world)
         elif self._is_overdue(world):
             self._locate(world)
-            self._keep([state.overdue()])
+            self._keep(world, [state.overdue()])
             self._end(world)
         elif step.is_quiet:
             self._locate(world)
@@ -280,7 +297,7 @@ class Watcher:
 
     def _is_overdue(self, world: _World) -> bool:
         terms = self._terms
-        is_late = time.monotonic() - self._begun_at > (terms.deadline or math.inf)
+        is_late = self.now - self._begun_at > (terms.deadline or math.inf)
         return is_late and world.terms is terms and terms.owner is not None
 
     def _locate(self, world: _World) -> None:
@@ -297,11 +314,12 @@ class Watcher:
 
     def _end(self, world: _World) -> None:
         owner, processes = self._terms.owner, [p for p in world.processes.values() if p.pid]
-        self.ended_at = self.now if self.ended_at is None else self.ended_at
+        if (is_current := world.last_terms is self._terms) and self.ended_at is None:
+            self.ended_at = self.now
         own = [process.rank for process in processes if process.pid == owner]
         self._tell(world, own, Abort())
         for process in (process for process in processes if process.pid != owner):
-            if owner and (launcher := proc.child_above(process.pid, owner)):
+            if is_current and (launcher := self._launcher_of(process.pid)):
                 self._launchers.add(launcher)
             if own and process.is_connected:
                 # A launcher inside the pytest process may answer a failure by killing that.
@@ -310,12 +328,18 @@ class Watcher:
                 _signal_with_descendants(process.pid, signal.SIGKILL)
         self._forget(world)
 
+    def _launcher_of(self, pid: int) -> int | None:
+        above = self._terms.owner and proc.child_above(pid, self._terms.owner)
+        if not above or above in self._elders or _FORK_SERVER in proc.command_of(above):
+            return None
+        return above
+
     def _close_those_that_are_over(self) -> None:
         for world in [world for world in self._worlds if world.state.is_over]:
             self._close(world)
 
     def _close(self, world: _World) -> None:
-        self._keep(world.state.conclude())
+        self._keep(world, world.state.conclude())
         if absence := world.state.absence():
             self._say_once(absence)
         self._forget(world)
@@ -328,13 +352,16 @@ class Watcher:
             process.world = None
 
     def _count(self, world: _World) -> bool:
-        has_worked, world.state.has_worked = world.state.has_worked, False
+        has_worked, world.has_worked = world.has_worked, False
         self._sizes += [world.state.size] * has_worked
         return has_worked
 
-    def _keep(self, reports: Iterable[Report]) -> None:
+    def _keep(self, world: _World, reports: Iterable[Report]) -> None:
         for report in reports:
-            if report not in self.reports and (report.fault or len(self.reports) < _MOST_REPORTS):
+            if world.last_terms is not self._terms:
+                text = f"in the processes that {world.last_terms.name} left running, {report.text}"
+                self._late += [replace(report, text=text)] * bool(report.fault)
+            elif report not in self.reports and (report.fault or len(self.reports) < _MOST_REPORTS):
                 self.reports.append(report)
 
     def _write_trace(self, world: _World) -> None:

@@ -1,5 +1,6 @@
 """A training script with no word of the plugin. Its argument names what its ranks do."""
 
+import contextlib
 import os
 import signal
 import sys
@@ -60,6 +61,37 @@ def unmatched(rank):
     if rank == 0:
         dist.isend(torch.ones(1), 1)  # at fault
     dist.barrier()
+
+
+def unmatched_after_a_caught_exit(rank):
+    with contextlib.suppress(SystemExit):
+        sys.exit(2)
+    unmatched(rank)
+
+
+def unmatched_until_it_is_stopped(rank):
+    signal.signal(signal.SIGTERM, lambda *_: sys.exit(0))
+    unmatched(rank)
+    Path(f"asleep{rank}").touch()
+    time.sleep(600)
+
+
+def old_request(rank):
+    work = dist.irecv(torch.ones(1), 1) if rank == 0 else None
+    for _ in range(1100):
+        dist.broadcast(torch.ones(1), 0)
+    work.wait() if work else dist.barrier()  # waits
+
+
+def second_world(rank):
+    """Its ranks are numbered the other way round."""
+    store = dist.FileStore("second", 2)
+    group, _ = dist.distributed_c10d._new_process_group_helper(
+        2, 1 - rank, [], "gloo", store, "second", timeout=timedelta(minutes=20)
+    )
+    dist.distributed_c10d._world.pg_group_ranks[group] = {0: 0, 1: 1}
+    (group.send if rank else group.recv)([torch.ones(1)], rank, 0).wait()
+    correct(rank)
 
 
 def fails_before_its_wait(rank):

@@ -37,7 +37,8 @@ def store(tmp_path, monkeypatch):
 
 
 @pytest.mark.parametrize(
-    "name", ["race", "other_format", "other_size", "never_waited", "unmatched", "deadlock"]
+    "name",
+    ["race", "other_format", "other_size", "never_waited", "unmatched", "deadlock", "old_request"],
 )
 def test_finding(name, store):
     """Though the test itself looks at nothing."""
@@ -48,7 +49,7 @@ def test_explained(store):
     assert exit_codes(start(store, "skips_a_call")) == [0, 0]
 
 
-@pytest.mark.parametrize("name", ["correct", "slow_peer", "times_out"])
+@pytest.mark.parametrize("name", ["correct", "slow_peer", "times_out", "second_world"])
 def test_passes(name, store):
     assert exit_codes(start(store, name)) == [0, 0]
 
@@ -67,6 +68,45 @@ def test_passes_killing_its_workers(store):
     workers[0].join()
     workers[1].kill()
     assert exit_codes(workers) == [-15, -9]
+
+
+def test_passes_stopping_its_workers(store):
+    workers = start(store, "unmatched_until_it_is_stopped")
+    while not (Path("asleep0").exists() and Path("asleep1").exists()):
+        time.sleep(0.01)
+    for worker in workers:
+        worker.terminate()
+    assert exit_codes(workers) == [0, 0]
+
+
+def serve(rank, store, names):
+    """One world for all tasks, or with a store of its own, one for that task."""
+    for own_store, name in iter(names[rank].recv, None):
+        if own_store and dist.is_initialized():
+            dist.destroy_process_group()
+        if not dist.is_initialized():
+            script.work(rank, own_store or store, "correct")
+        getattr(script, name)(rank)
+        if own_store:
+            dist.destroy_process_group()
+        names[rank].send("done")
+
+
+@pytest.fixture(scope="module")
+def pool(tmp_path_factory):
+    ours, theirs = zip(FORK.Pipe(), FORK.Pipe(), strict=True)
+    workers = start(tmp_path_factory.mktemp("pool") / "store", theirs, serve)
+    yield ours
+    for end in ours:
+        end.send(None)
+    exit_codes(workers)
+
+
+@pytest.mark.parametrize("name", ["race", "correct", "race again", "unmatched", "correct again"])
+def test_in_a_pool(name, pool, store):
+    for end in pool:
+        end.send((store if name in ("unmatched", "correct again") else None, name.split()[0]))
+    assert [end.recv() for end in pool] == ["done", "done"]
 
 
 def test_passes_after_a_restart(monkeypatch):

@@ -153,7 +153,7 @@ def test_an_unmatched_call(call, has_failed, allow, is_found):
     script.leave(0, has_failed)
     script.leave(1)
     assert script.world.is_over
-    assert [r.fault for r in script.world.conclude()] == ["failed"] * is_found
+    assert [r.fault for r in script.world.conclude() if r.fault] == ["failed"] * is_found
 
 
 @pytest.mark.parametrize("line", [f"{history.REFUSED} 1\n", f"{history.BROKE} 1 2\n", ""])

@@ -121,6 +121,27 @@ def test_a_breach_is_told_when_it_happens(start, project):
     assert len(list(project.folder.glob("t/run-*-world1.json"))) == 1
 
 
+@pytest.mark.slow
+@pytest.mark.parametrize(
+    ("ending", "is_found"),
+    [("pass", True), ("sys.exit(0)", True), ("raise SystemExit(3)", False)],
+)
+def test_an_unmatched_call_counts_if_the_script_ends_well(start, project, ending, is_found):
+    project.write(
+        ends=f"""
+        import os, sys, test_script as script
+
+        child = os.fork()
+        script.work(int(child > 0), "{project.folder}/store", "unmatched_after_a_caught_exit")
+        if child:
+            os.waitpid(child, 0)
+        {ending}
+        """
+    )
+    run = start(*RUN, sys.executable, "ends.py").finish()
+    assert (run.status, "[unmatched-call]" in run.err) == (1 if is_found else 3, is_found)
+
+
 def test_each_interrupt_arrives_once(start, project):
     run = start(*RUN, "--", *alone("counts_interrupts"), env=as_rank())
     wait_for(lambda: "ready" in run.out)

@@ -12,6 +12,10 @@ FINDINGS = {
     "finding[never_waited]": ("[never-waited]", "never_waited"),
     "finding[unmatched]": ("[unmatched-call]", "unmatched"),
     "finding[deadlock]": (DEADLOCK, "deadlock"),
+    "finding[old_request]": (DEADLOCK, "old_request"),
+    "in_a_pool[race]": ("[read-before-wait]", "race"),
+    "in_a_pool[race again]": ("[read-before-wait]", "race"),
+    "in_a_pool[unmatched]": ("[unmatched-call]", "unmatched"),
     "deadlock_in_a_later_world": (DEADLOCK, "deadlock"),
     "deadlock_beside_another_world": (DEADLOCK, "deadlock"),
     "deadlock_after_a_worker_has_forked": (DEADLOCK, "deadlock"),
@@ -74,6 +78,49 @@ def test_allowed_rules_the_deadline_and_xdist(project):
     assert "within 6 s" in run.cases["test_it[sleeps]"].message
     assert lines_of("sleeps")[0] in run.cases["test_it[sleeps]"].text
     assert "0 tests adopted, 4 watched" in run.output
+
+
+def test_other_tests_and_their_processes_are_spared(project):
+    project.copy("script", "launchers", "watched")
+    project.write(
+        test_it="""
+        import multiprocessing, pathlib, time, pytest, test_script as script
+        from test_watched import exit_codes, start, store
+
+        SERVED, LEFT = multiprocessing.get_context("forkserver"), []
+        SERVED.set_forkserver_preload(["torch"])
+
+        def deadlocks_late(rank, store, name):
+            script.work(rank, store, "correct")
+            work = script.dist.irecv(script.torch.ones(1), 1 - rank)
+            pathlib.Path(f"begun{rank}").touch()
+            while not pathlib.Path("stop").exists():
+                time.sleep(0.01)
+            work.wait()
+
+        def test_leaves_a_world(store):
+            LEFT.extend([store.parent, start(store, "", deadlocks_late)])
+            while len(list(store.parent.glob("begun*"))) < 2:
+                time.sleep(0.01)
+
+        def test_bystander():
+            (LEFT[0] / "stop").touch()
+            assert exit_codes(LEFT[1]) == [-9, -9]
+
+        def test_deadlock(store):
+            LEFT.append(SERVED.Process(target=time.sleep, args=[600], daemon=True))
+            LEFT[2].start()
+            for rank in (0, 1):
+                SERVED.Process(target=script.work, args=(rank, store, "deadlock")).start()
+            time.sleep(600)
+
+        def test_the_server_lives():
+            assert LEFT[2].is_alive()
+        """
+    )
+    run = project.run("test_it.py", *ADOPT, env=LOOPBACK)
+    assert [name for name, each in run.outcomes.items() if each != "passed"] == ["test_deadlock"]
+    assert f"test_it.py::test_leaves_a_world left running, {DEADLOCK}" in run.output
 
 
 @pytest.mark.parametrize("options", [[], ["--dist-adopt", "--dist-checks=off"]])
