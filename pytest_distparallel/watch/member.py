@@ -16,6 +16,7 @@ from typing import Any
 import torch as real_torch
 
 from pytest_distparallel import devices
+from pytest_distparallel.comms import threads
 from pytest_distparallel.comms.callers import Callers
 from pytest_distparallel.comms.describe import Buffers
 from pytest_distparallel.comms.events import Listener
@@ -33,7 +34,7 @@ from pytest_distparallel.compat import (
     private_python,
     private_torch,
 )
-from pytest_distparallel.compat.originals import functools, os, signal, threading
+from pytest_distparallel.compat.originals import functools, os, signal, threading, time
 from pytest_distparallel.compat.patches import Patch, Where
 from pytest_distparallel.compat.torch_originals import dist, torch
 from pytest_distparallel.protocol.channel import Channel
@@ -62,6 +63,7 @@ _ENDS = Patch(
 _PATIENCE = 20.0
 # For a probe's answer. It may need a lock in which a signal's handler has interrupted us.
 _PROBE_PATIENCE = 2.0
+_PAUSE, _MOST_PAUSES = 0.002, 25
 _WORLD_KEY = "distparallel/world"
 
 _member: _Member | None = None
@@ -154,6 +156,17 @@ def leave(has_failed: bool) -> None:
     member, _member = _member, None
     if member:
         member.say_goodbye(has_failed)
+
+
+def let_threads_finish() -> None:
+    """As Python is about to be finalised, after which a thread that needs the GIL aborts.
+
+    A backend's thread needs it to drop a tensor that has passed through our kernels.
+    """
+    for _ in range(_MOST_PAUSES):
+        time.sleep(_PAUSE)
+        if threads.are_others_asleep():
+            return
 
 
 def _leave_as_the_group_ends() -> None:

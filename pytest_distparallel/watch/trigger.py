@@ -124,5 +124,6 @@ def _install() -> None:
 
 
 def _at_exit() -> None:
-    if _MEMBER in sys.modules:
-        leave(exits.has_failed())
+    if member := sys.modules.get(_MEMBER):
+        member.leave(exits.has_failed())
+        member.let_threads_finish()
