@@ -162,10 +162,12 @@ def is_joining(innermost: FrameType) -> bool:
 
 _SIMPLE_QUEUE = queue.SimpleQueue
 _POOL_HANDLERS = ("_handle_workers", "_handle_tasks", "_handle_results")
-# The threads that launchers and harnesses keep in a watched process. At most they end it.
+# The threads that launchers, harnesses and progress bars keep. At most they end the process.
 _SUPERVISORS = (
     ("lightning.fabric.strategies.launchers.subprocess_script", "run"),
     ("lightning_fabric.strategies.launchers.subprocess_script", "run"),
+    ("lightning.pytorch.callbacks.progress.rich_progress", "run"),
+    ("pytorch_lightning.callbacks.progress.rich_progress", "run"),
     ("torch.testing._internal.common_distributed", "_event_listener"),
     ("execnet.gateway_base", "_thread_receiver"),
 )

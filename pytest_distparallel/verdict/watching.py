@@ -11,6 +11,7 @@ from collections.abc import Iterable, Sequence
 from dataclasses import dataclass, field, replace
 from typing import ClassVar
 
+from pytest_distparallel.outcomes import Fault
 from pytest_distparallel.protocol import lanes
 from pytest_distparallel.protocol import messages as m
 from pytest_distparallel.protocol.codec import Message
@@ -303,6 +304,18 @@ class WatchedWorld:
         found = self._untold(self._breaches(records))
         ending = Ending("deadlock", stuck=stuck, breaches=found, allow=self._terms.allow)
         return watched.hang(records, ending, self._narrator)
+
+    def hopeless_mismatch(self) -> Report | None:
+        """For a world that is quiet. No other thread can end such waits, if none has a timeout."""
+        records = self._located()
+        waits = {r.rank: r.position.waits for r in records if r.position}
+        for breach in self._breaches(records):
+            if breach.rule == "call-mismatch" and all(
+                any(call.issued in wait for wait in waits.get(rank, ()))
+                for rank, call in breach.paired.items()
+            ):
+                return watched.breach(breach, records, self._narrator, Fault.HUNG)
+        return None
 
     def notice(self) -> str | None:
         """For a world that is quiet, once for each set of lines at which it waits."""

@@ -71,3 +71,8 @@ def has_failed() -> bool:
     frame = _signs.outermost
     has_returned = frame and dis.opname[frame.f_code.co_code[frame.f_lasti]].startswith("RETURN")
     return not has_returned and (hasattr(sys, "last_value") or not _signs.has_asked_to_succeed)
+
+
+def let_go() -> None:
+    """The frame would keep the script's globals from being finalised in their usual order."""
+    _signs.outermost = None

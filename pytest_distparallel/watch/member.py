@@ -207,9 +207,7 @@ class _Member:
         # The thread inherits this mask, so that it takes none of the program's signals.
         mask = signal.pthread_sigmask(signal.SIG_BLOCK, signal.valid_signals())
         try:
-            self._responder = responder = Responder(
-                channel, channel.send, ledger, callers, tracking
-            )
+            responder = Responder(channel, channel.send, ledger, callers, tracking)
         finally:
             signal.pthread_sigmask(signal.SIG_SETMASK, mask)
         self._responder, responder.phase, responder.obey = responder, "call", self._obey

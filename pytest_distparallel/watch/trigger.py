@@ -127,3 +127,4 @@ def _at_exit() -> None:
     if member := sys.modules.get(_MEMBER):
         member.leave(exits.has_failed())
         member.let_threads_finish()
+    exits.let_go()

@@ -292,7 +292,10 @@ class Watcher:
         elif step.is_quiet:
             self._locate(world)
             self._write_trace(world)
-            if notice := state.notice():
+            if mismatch := state.hopeless_mismatch():
+                self._keep(world, [mismatch])
+                self._end(world)
+            elif notice := state.notice():
                 self._say(f"{self._terms.name}: {notice}")
 
     def _is_overdue(self, world: _World) -> bool:

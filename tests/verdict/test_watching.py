@@ -110,6 +110,17 @@ def test_calls_that_pair_up_are_only_slow():
     assert second is None
 
 
+@pytest.mark.parametrize(("call", "is_timed"), [(OTHER, False), (OTHER, True), (SUM, False)])
+def test_a_mismatch_is_hopeless_though_a_thread_could_act(call, is_timed):
+    script = deadlocked()
+    script.call(1, call)
+    for rank in script.world.ask((0, 1)):
+        position = replace(script.position(rank, True), blocked=False)
+        script.world.hear(rank, replace(position, waits=[]) if is_timed and rank else position)
+    report = script.world.hopeless_mismatch()
+    assert (report and report.fault) == ("hung" if call is OTHER and not is_timed else None)
+
+
 def test_a_rank_at_work_gets_longer_before_a_notice():
     script = deadlocked()
     script.waiting = {0}
