@@ -8,16 +8,15 @@ import os
 import sys
 from collections.abc import Sequence
 
-from pytest_distparallel.options import Options
 from pytest_distparallel.results import commands as report_commands
 from pytest_distparallel.results.files import FileError
-from pytest_distparallel.watch import command as run_command
 
 BAD_INPUT = 2
 
 
 def main(argv: Sequence[str] | None = None) -> int:
-    parser = _parser()
+    argv = sys.argv[1:] if argv is None else argv
+    parser = _parser(is_for_run="run" in argv[:1])
     options, rest = parser.parse_known_args(argv)
     if rest and options.command != "doctor":
         parser.error(f"unrecognized arguments: {' '.join(rest)}")
@@ -38,7 +37,7 @@ def main(argv: Sequence[str] | None = None) -> int:
         return 130
 
 
-def _parser() -> argparse.ArgumentParser:
+def _parser(is_for_run: bool) -> argparse.ArgumentParser:
     parser = argparse.ArgumentParser(
         prog="distparallel",
         description="Watch a distributed program, check a machine, "
@@ -56,7 +55,12 @@ def _parser() -> argparse.ArgumentParser:
         "seen.",
     )
     sub.usage = "distparallel run [options] -- COMMAND ..."
-    Options.add_arguments(sub, run_command.OPTIONS)
+    # Reading reports needs no pytest.
+    if is_for_run:
+        from pytest_distparallel.options import Options
+        from pytest_distparallel.watch.command import OPTIONS
+
+        Options.add_arguments(sub, OPTIONS)
     sub.add_argument("words", nargs=argparse.REMAINDER, help=argparse.SUPPRESS)
     sub.set_defaults(run=_run)
     command(
@@ -69,6 +73,9 @@ def _parser() -> argparse.ArgumentParser:
 
 
 def _run(arguments: argparse.Namespace) -> int:
+    from pytest_distparallel.options import Options
+    from pytest_distparallel.watch import command as run_command
+
     words = arguments.words[arguments.words[:1] == ["--"] :]
     try:
         if not words:

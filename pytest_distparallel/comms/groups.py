@@ -58,7 +58,7 @@ class GroupCreation:
 
     def _create(self, proceed: Callable[[], Any], request: GroupRequest) -> Any:
         __tracebackhide__ = True
-        name, ranks, rank, size, backend, _, timeout = request
+        name, ranks, rank, size, backend, _, timeout, *_ = request
         members = list(map(int, ranks))
         world, is_default = self._world, not members
         if is_default:
@@ -163,6 +163,8 @@ class GroupRequest(NamedTuple):
     backend: str
     backend_options: object
     timeout: timedelta | None
+    store: Any = None
+    group_desc: str | None = None
 
     @classmethod
     def among(cls, arguments: Mapping[str, Any]) -> GroupRequest:

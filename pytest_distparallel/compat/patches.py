@@ -97,6 +97,12 @@ def in_force() -> list[Undo]:
     return list(_in_force)[::-1]
 
 
+def undo_all(where: Where) -> None:
+    for undo in in_force():
+        if undo.where is where:
+            undo()
+
+
 def _own_attribute(owner: object, name: str) -> object:
     """As it is stored: not bound, and not inherited."""
     of_its_type = (vars(kind)[name] for kind in type(owner).__mro__ if name in vars(kind))

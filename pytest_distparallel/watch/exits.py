@@ -46,6 +46,8 @@ def watch() -> None:
         stock(status)
 
     _EXIT.set(sys, "exit", exit_)
+    _EXIT.undone_by(watch.cache_clear)
+    _EXIT.undone_by(let_go)
     if innermost := innermost_frames().get(threading.main_thread().ident or 0):
         *_, (_signs.outermost, _) = traceback.walk_stack(innermost)
     del innermost  # It may be this very frame.

@@ -79,13 +79,12 @@ def make_group(
 ) -> Any:
     """In place of torch's function, which makes every group."""
     __tracebackhide__ = True
-    given = inspect.signature(create).bind(*arguments, **keywords).arguments
-    request = GroupRequest.among(given)
+    request = GroupRequest.among(inspect.signature(create).bind(*arguments, **keywords).arguments)
     proceed = functools.partial(create, *arguments, **keywords)
-    if given.get("group_desc") == private_torch.DEFAULT_GROUP_DESCRIPTION:
+    if request.group_desc == private_torch.DEFAULT_GROUP_DESCRIPTION:
         leave(has_failed=False)
-        if _has_processes(request, given.get("store"), least_size):
-            _join(address, request, given["store"])
+        if _has_processes(request, least_size):
+            _join(address, request)
     elif _member and not request.global_ranks_in_group:
         # A second world beside the default group, as between a trainer and its inference servers.
         made = proceed()
@@ -94,14 +93,14 @@ def make_group(
     return _member.create(proceed, request) if _member else proceed()
 
 
-def _has_processes(request: GroupRequest, store: object, least_size: int) -> bool:
+def _has_processes(request: GroupRequest, least_size: int) -> bool:
     """Not a fake world, nor one of threads. MPI's ranks are known only once the group is made."""
     if request.backend == "fake" or request.group_size < least_size:
         return False
-    return request.group_size == 1 or not isinstance(innermost_store(store), dist.HashStore)
+    return request.group_size == 1 or not isinstance(innermost_store(request.store), dist.HashStore)
 
 
-def _join(address: str, request: GroupRequest, store: Any) -> None:
+def _join(address: str, request: GroupRequest) -> None:
     global _member, _has_patched
     connection = socket.socket(socket.AF_UNIX)
     try:
@@ -117,13 +116,13 @@ def _join(address: str, request: GroupRequest, store: Any) -> None:
     try:
         name_check.require(name_check.CHECKS, RuntimeError)
         # Those of an earlier world, or of the process that this one is a fork of.
-        _undo_patches()
-        world, rank = _name_world(store), int(request.group_rank or 0)
+        patches.undo_all(Where.CHECKS)
+        world, rank = _name_world(request.store), int(request.group_rank or 0)
         channel.send(Joined(world, rank, int(request.group_size), os.getpid()))
         _member, _has_patched = _Member(channel, journal, terms, request), True
     except Exception as error:
         channel.send(Unwatchable(f"{type(error).__name__}: {error}".partition("\n")[0]))
-        _undo_patches()
+        patches.undo_all(Where.CHECKS)
         channel.close()
         os.close(journal)
 
@@ -142,13 +141,7 @@ def tidy_up() -> None:
     global _has_patched
     if _has_patched and not _member:
         _has_patched = False
-        _undo_patches()
-
-
-def _undo_patches() -> None:
-    for undo in patches.in_force():
-        if undo.where is Where.CHECKS:
-            undo()
+        patches.undo_all(Where.CHECKS)
 
 
 def leave(has_failed: bool) -> None:

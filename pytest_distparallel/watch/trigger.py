@@ -11,7 +11,7 @@ from typing import Any
 
 from distparallel_autoload import WATCHER
 from pytest_distparallel.compat.interception import leave_no_frames
-from pytest_distparallel.compat.patches import Patch, Where
+from pytest_distparallel.compat.patches import Patch, Where, undo_all
 from pytest_distparallel.watch import exits
 
 _TRIGGER = Patch(
@@ -54,10 +54,12 @@ def arm_in_pytest(address: str, is_itself_watched: bool) -> None:
 
 
 def disarm_in_pytest(address: str) -> None:
-    if _addresses.own == address:
+    """Unless an outer run is watching this process."""
+    if _addresses.own in (address, None):
         leave()
         tidy_up()
         _addresses.own = None
+        undo_all(Where.WATCHING)
     _addresses.of_forks = _addresses.own
 
 
@@ -120,6 +122,7 @@ def _install() -> None:
     _TRIGGER.set(dist.distributed_c10d, NEW_GROUP_FUNCTION, observed)
     # Now, so that it runs after the program's own, which may still communicate.
     atexit.register(_at_exit)
+    _TRIGGER.undone_by(lambda: atexit.unregister(_at_exit))
     _TRIGGER.undone_by(_install.cache_clear)
 
 
