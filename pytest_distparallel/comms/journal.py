@@ -8,6 +8,7 @@ from __future__ import annotations
 
 import contextlib
 import fcntl
+import os as real_os
 import tempfile
 from collections.abc import Callable, Hashable
 
@@ -77,7 +78,7 @@ class Journal:
 
 def scratch_file() -> int:
     """It has no name, so nothing is left behind however the run ends."""
-    if hasattr(os, "memfd_create"):
+    if hasattr(real_os, "memfd_create"):
         # In memory, so that a crash can be explained on a full disk too.
         with contextlib.suppress(OSError):
             descriptor = os.memfd_create("distparallel")

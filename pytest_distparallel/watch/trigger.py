@@ -4,13 +4,13 @@ from __future__ import annotations
 
 import atexit
 import functools
-import os
 import sys
 from dataclasses import dataclass
 from typing import Any
 
 from distparallel_autoload import WATCHER
 from pytest_distparallel.compat.interception import leave_no_frames
+from pytest_distparallel.compat.originals import os
 from pytest_distparallel.compat.patches import Patch, Where, undo_all
 from pytest_distparallel.watch import exits
 

@@ -97,7 +97,9 @@ def run(module_project):
         (path := module_project.folder / file).parent.mkdir()
         path.write_text(f"import os; VALUE = os.getenv('{variable}')")
     # The plugin is to see torch being imported, and which variables that reads.
-    return module_project.run(*ADOPT, "-o", "pythonpath=src site-packages", new_interpreter=True)
+    return module_project.run(
+        *ADOPT, "-v", "-o", "pythonpath=src site-packages", new_interpreter=True
+    )
 
 
 @pytest.mark.parametrize("name", [*ISOLATED, "test_own_seed_stays", "test_others_seeds_go"])
@@ -123,7 +125,7 @@ def test_the_same_holds_on_spawned_ranks(project):
     add_imports(project)
     run = project.run(*ADOPT, "--dist-start-method=spawn", "-k", ISOLATED[1])
     assert run.outcomes == {ISOLATED[1]: "passed"}
-    assert not left_to_own_harness(run)
+    assert "adopted, 0 watched" in run.output
 
 
 @pytest.mark.slow
@@ -132,4 +134,4 @@ def test_a_module_that_cannot_be_imported_twice(project):
     project.write(test_a="import torch; torch.set_grad_enabled(False)", test_registers=REGISTERS)
     run = project.run(*ADOPT, env={"GLOO_SOCKET_IFNAME": "lo"})
     assert list(run.outcomes.values()) == ["passed"] * 4
-    assert not left_to_own_harness(run)
+    assert "adopted, 0 watched" in run.output

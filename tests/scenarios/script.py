@@ -55,6 +55,9 @@ def never_waited(rank):
     dist.all_reduce(total, async_op=True)  # at fault
     while total.numpy()[0] == 1:
         time.sleep(0.01)
+    # Neither may end before both have the result, and a barrier would count as the wait.
+    for transfer in (dist.recv, dist.send) if rank else (dist.send, dist.recv):
+        transfer(torch.ones(1), 1 - rank)
 
 
 def unmatched(rank):
@@ -183,11 +186,15 @@ def faults_on_devices(rank):
 
 def work(rank, store, name, size=2):
     dist.init_process_group("gloo", f"file://{store}", rank=rank, world_size=size)
+    # Or a rank that ends at once may close the group while gloo still connects the other.
+    dist.barrier()
     globals()[name](rank)
 
 
 def under_a_launcher(name):
     dist.init_process_group("nccl" if name.endswith("on_devices") else "gloo")
+    if dist.get_backend() == "gloo":
+        dist.barrier()
     globals()[name](dist.get_rank())
     dist.destroy_process_group()
 

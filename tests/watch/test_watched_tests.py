@@ -23,7 +23,7 @@ FINDINGS = {
     "as_rank_0[deadlock]": (DEADLOCK, "deadlock"),
     "race_is_not_the_expected_failure": ("[read-before-wait]", "race"),
     "race_with_a_cleared_environment": ("[read-before-wait]", "race"),
-    "explained": ("rank 1  finished after 0 collectives", "skips_a_call"),
+    "explained": ("rank 1  finished after 1 collective", "skips_a_call"),
     "finding[other_size]": ("[call-mismatch]", "other_size"),
 }
 
