@@ -146,7 +146,7 @@ def _survey(options: Options) -> Survey:
     named = options.device
     if named == "cpu" or (named is None and devices.built_in_accelerator() is None):
         return devices.survey_machine(named)
-    may_fork = sys.platform != "darwin" and not fork_safety.initialised_driver()
+    may_fork = not (fork_safety.has_no_forks() or fork_safety.initialised_driver())
     found = _survey_elsewhere(options, may_fork)
     # Another library can start the driver without torch's knowledge, which spoils it for a fork.
     if may_fork and (isinstance(found, str) or _misses_a_loaded_driver(found)):

@@ -24,7 +24,7 @@ _PEER_GRACE = 1.25
 _TEARDOWN_GRACE = 5.0
 # How long a rank that was at a prompt keeps the terminal while it runs a command.
 _PROMPT_GRACE = 0.5
-_ANSWER_PATIENCE = 0.75
+ANSWER_PATIENCE = 0.75
 STACK_PATIENCE = 3.0
 # After so long without a sign of progress, the user is told what the ranks are doing.
 QUIET_PATIENCE = 10.0
@@ -159,10 +159,7 @@ def step(run: Run, events: Iterable[m.FromRank], now: float) -> Step:
 
 def call_off(run: Run) -> Run:
     """For a test that is known to have failed, by something that its ranks cannot see."""
-    if run.ending:
-        return run
-    records = tuple(replace(record, position=None) for record in run.records)
-    return replace(run, records=records, ending=Ending("settled"), ended_at=run.clock.elapsed)
+    return run if run.ending else _to_be_located(run, Ending("settled"))
 
 
 def hear(run: Run, events: Iterable[m.FromRank], clock: Clock) -> Run:
@@ -230,7 +227,7 @@ def _watch_quiet(run: Run) -> Step | None:
         if now - min(run.unchanged.values(), default=now) < QUIET_PATIENCE:
             return None
         return _probe(replace(run, asked_why_at=now), True, _LONGEST_SLEEP)
-    if now - run.asked_why_at < _ANSWER_PATIENCE:
+    if now - run.asked_why_at < ANSWER_PATIENCE:
         return None
     if run.breaches():
         return _end(run, Ending("settled"))
@@ -382,8 +379,12 @@ def _end(run: Run, ending: Ending) -> Step:
             ending.unpaired or ending.breaches or run.allowed_deaths
         ):
             return Step(replace(run, ending=ending), is_over=True)
+    return _locate(_to_be_located(run, ending), ending)
+
+
+def _to_be_located(run: Run, ending: Ending) -> Run:
     records = tuple(replace(record, position=None) for record in run.records)
-    return _locate(replace(run, records=records, ending=ending, ended_at=run.clock.elapsed), ending)
+    return replace(run, records=records, ending=ending, ended_at=run.clock.elapsed)
 
 
 def _with_findings(ending: Ending, run: Run) -> Ending:
@@ -401,7 +402,7 @@ def _with_findings(ending: Ending, run: Run) -> Ending:
 def _answer_patience(run: Run, ending: Ending) -> float:
     # Only its answer can show that a rank is held up by a peer whose failure was expected.
     has_xfail = run.late or any(record.expectation or record.failures for record in run.records)
-    return _TEARDOWN_GRACE if ending.kind == "deadline" and has_xfail else _ANSWER_PATIENCE
+    return _TEARDOWN_GRACE if ending.kind == "deadline" and has_xfail else ANSWER_PATIENCE
 
 
 def _locate(run: Run, ending: Ending) -> Step:

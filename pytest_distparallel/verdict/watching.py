@@ -105,19 +105,19 @@ class WatchedWorld:
     @property
     def is_over(self) -> bool:
         """A backend that connects on first use lets one rank leave before another has come."""
-        return not self.living and (self.is_complete or self._has_failure)
+        return not self.living and (self.is_complete or bool(self._failed))
 
     @property
     def is_located(self) -> bool:
         return not any(self._members[rank].owed_answers for rank in self.living)
 
     @property
-    def _has_failure(self) -> bool:
-        return any(member.has_failed for member in self._members.values())
+    def _failed(self) -> set[int]:
+        return {rank for rank, member in self._members.items() if member.has_failed}
 
     def has_room_for(self, rank: int) -> bool:
         """After a failure, a newcomer is of the launcher's next attempt."""
-        return rank not in self._members and not self._has_failure
+        return rank not in self._members and not self._failed
 
     def add(self, rank: int) -> None:
         self._members[rank] = _Member()
@@ -197,12 +197,11 @@ class WatchedWorld:
         """Once it is over. The last report may only explain."""
         records = self._records()
         reports = self.check_now()
-        is_clean = self.is_complete and not (self.living or self._has_failure)
+        is_clean = self.is_complete and not (self.living or self._failed)
         if is_clean and self._has_unmatched_calls(records):
             return [*reports, watched.unmatched(records, self._narrator)]
-        failed = {rank for rank, member in self._members.items() if member.has_failed}
-        dead = {rank for rank in failed if self._members[rank].is_dead}
-        ending = watched.ending(records, failed, dead, self._terms.allow, self._narrator)
+        dead = {rank for rank in self._failed if self._members[rank].is_dead}
+        ending = watched.ending(records, self._failed, dead, self._terms.allow, self._narrator)
         return [*reports, ending] if ending and "call-mismatch" not in self._told else reports
 
     def _has_unmatched_calls(self, records: Sequence[RankRecord]) -> bool:
@@ -228,7 +227,7 @@ class WatchedWorld:
     def _breaches(self, records: Sequence[RankRecord]) -> list[Breach]:
         allow = [*self._terms.allow, *["tags"] * self._backlog.has_lost_transfers]
         evidence = Evidence.of(records, allow)
-        has_all = self.is_complete and self._backlog.is_whole and not self._has_failure
+        has_all = self.is_complete and self._backlog.is_whole and not self._failed
         return breaches(replace(evidence, is_complete=evidence.is_complete and has_all))
 
     def _untold(self, found: Sequence[Breach]) -> list[Breach]:
@@ -267,7 +266,7 @@ class WatchedWorld:
         if is_anyone_leaving or any(map(stall.has_busy_child, positions.values())):
             self._stirred_at = now
         is_blocked = len(positions) == len(living) and all(p.blocked for p in positions.values())
-        if not is_blocked or is_anyone_leaving or self._has_failure or not self.is_complete:
+        if not is_blocked or is_anyone_leaving or self._failed or not self.is_complete:
             self._blocked_since = None
         elif self._blocked_since is None:
             self._blocked_since = now
@@ -328,8 +327,7 @@ class WatchedWorld:
 
     def whereabouts(self) -> Report | None:
         """Of a world that has been located, if any of its ranks waits."""
-        failed = {rank for rank, member in self._members.items() if member.has_failed}
-        return watched.standstill(self._located(), failed, self.size, self._narrator)
+        return watched.standstill(self._located(), self._failed, self.size, self._narrator)
 
     def overdue(self) -> Report:
         """For a world that has been located."""
@@ -349,7 +347,7 @@ class WatchedWorld:
         calls = (c for history in self._backlog.histories().values() for c in history.operations)
         # A first call may still be waiting for a rank that is slow to start.
         has_got_on = any(c.number > 1 and not lanes.is_creation(c.lane) for c in calls)
-        if not (has_got_on or (not self.living and not self._has_failure)):
+        if not (has_got_on or (not self.living and not self._failed)):
             return None
         self._noticed.add("absence")
         return watched.absence(self._members, self.size)

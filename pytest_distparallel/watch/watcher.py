@@ -37,13 +37,12 @@ from pytest_distparallel.protocol.watching import (
 )
 from pytest_distparallel.verdict.explain.narrator import Narrator
 from pytest_distparallel.verdict.explain.timeline import Timeline
-from pytest_distparallel.verdict.waiting import Clock
+from pytest_distparallel.verdict.waiting import ANSWER_PATIENCE, Clock
 from pytest_distparallel.verdict.watching import WatchedWorld
 
 TICK = 0.2
 # For a launcher to end by itself, once its processes have been ended.
 LAUNCHER_GRACE = 2.0
-_ANSWER_PATIENCE = 0.75
 # For a process that has left its world to end, which gives its peers an error.
 _LINGERING = 8.0
 # The command of a process that many tests share, whichever has started it.
@@ -305,7 +304,7 @@ class Watcher:
 
     def _locate(self, world: _World) -> None:
         self._tell(world, world.state.ask(world.state.living), m.Probe(detailed=True))
-        deadline = time.monotonic() + _ANSWER_PATIENCE
+        deadline = time.monotonic() + ANSWER_PATIENCE
         while not world.state.is_located and time.monotonic() < deadline:
             time.sleep(0.005)
             for process in [each for each in world.processes.values() if each.is_connected]:
