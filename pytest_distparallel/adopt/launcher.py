@@ -87,7 +87,7 @@ class Launcher:
         """Why our ranks cannot stand in for these workers, if they cannot."""
         if not isinstance(launch.size, int) or launch.size < 1:
             return f"{launch.size!r} is not a world size"
-        if self._dispatcher.scheduler.new_ranks.environment.machines > 1:
+        if self._dispatcher.pools.new_ranks.environment.machines > 1:
             return "its harness assumes one machine"
         # Beyond the user's own cap, the test is skipped. Beyond the devices, its harness decides.
         most = MAX_WORLD_SIZE if self._options.world_size and may_skip else self._selection.cap
@@ -162,7 +162,7 @@ class Launcher:
         raise exception
 
     def release(self, kept_for: str) -> None:
-        self._dispatcher.scheduler.dismiss(which=lambda kind: kind.kept_for == kept_for)
+        self._dispatcher.pools.dismiss(which=lambda kind: kind.kept_for == kept_for)
 
     def _changes(self, launch: Launch) -> dict[str, str | None]:
         before, now = self._hosts_variables, launch.variables
@@ -224,7 +224,7 @@ class Launcher:
         if report.passed and self._snapshots:
             setattr(report, expecttest.REPORT_FIELD, self._snapshots)
         RunFacts(
-            self._dispatcher.scheduler.new_ranks.environment, self._sizes[item], verdict.fault
+            self._dispatcher.pools.new_ranks.environment, self._sizes[item], verdict.fault
         ).attach_to(report)
         self._raised, self._offered, self._stuck, self._snapshots = None, [], None, []
         return report

@@ -77,7 +77,7 @@ class _Adoption(Adoption):
         plugins: dict[str, object] = {}
         if watch := dispatcher.scheduler.watch:
             checks = check_level(None, selection, self._options)
-            environment = dispatcher.scheduler.new_ranks.environment
+            environment = dispatcher.pools.new_ranks.environment
             watched = WatchedTests(watch, self._options, checks, environment)
             # Before the launcher notes the environment that workers have.
             watched.install(stack)

@@ -14,10 +14,10 @@ import pytest
 from pytest_distparallel.comms.trace_files import TraceFolder
 from pytest_distparallel.compat import private_pytest
 from pytest_distparallel.controller import nodes, vary
-from pytest_distparallel.controller.lookahead import Lookahead
 from pytest_distparallel.controller.other_plugins import LateMarks, OtherPlugins, skipped
 from pytest_distparallel.controller.plan import Plan
 from pytest_distparallel.controller.pool import new_run_id
+from pytest_distparallel.controller.pools import shared_depth
 from pytest_distparallel.controller.reports import Replay, as_text, record_warnings
 from pytest_distparallel.controller.schedule import (
     Attempt,
@@ -25,9 +25,8 @@ from pytest_distparallel.controller.schedule import (
     Ran,
     Scheduler,
     Work,
-    shared_depth,
 )
-from pytest_distparallel.controller.scopes import Scopes, must_leave_own_scopes
+from pytest_distparallel.controller.scopes import Scopes
 from pytest_distparallel.integrations.reruns import should_rerun
 from pytest_distparallel.options import Options
 from pytest_distparallel.outcomes import RunFacts
@@ -53,16 +52,13 @@ class Dispatcher:
         basetemp: Path,
     ) -> None:
         self._options, self._plans, self._basetemp = options, plans, basetemp
-        self.scheduler, self._scopes = scheduler, scopes
+        self.scheduler, self.pools, self._scopes = scheduler, scheduler.pools, scopes
         try:
             self._traces = TraceFolder(Path(options.trace)) if options.trace else None
         except ValueError as error:
             raise pytest.UsageError(str(error)) from None
         self._late_marks = LateMarks(plans)
         self._others = OtherPlugins(session.config, options)
-        self._lookahead = Lookahead(session, bool(self._others.bookkeepers.plugins))
-        # What the ranks have begun while the last test was being reported.
-        self._ahead: Work | None = None
         self._folders = itertools.count(1)
         self._exit_request: ExitRequested | None = None
 
@@ -76,7 +72,7 @@ class Dispatcher:
         def attempt(plan: Plan, late: Expectation | None, schedule: Schedule | None) -> Attempt:
             work = self._plan(item, nextitem, plan, late, schedule=schedule)
             ran = self.scheduler.run(work)
-            verdict = judge_run(ran, self.scheduler.narrator)
+            verdict = judge_run(ran, self.pools.narrator)
             if verdict.outcome == "failed" and plan.kind.nodes > 1 and not work.refusal:
                 verdict = verdict.with_remark(self._describe_nodes(work, ran))
             return self._retire(item, ran, verdict)
@@ -89,7 +85,7 @@ class Dispatcher:
         watch = self.scheduler.watch
         with watch.shielded() if watch else contextlib.nullcontext():
             ran = self.scheduler.run(self._plan(item, None, plan, None, job))
-            attempt = self._retire(item, ran, judge_run(ran, self.scheduler.narrator))
+            attempt = self._retire(item, ran, judge_run(ran, self.pools.narrator))
         self._exit_if_requested()
         return attempt
 
@@ -103,9 +99,6 @@ class Dispatcher:
         schedule: Schedule | None = None,
     ) -> Work:
         """The order for the ranks, or why the test cannot have them."""
-        ahead, self._ahead = self._ahead, None
-        if ahead:
-            return ahead
         ancestors = item.listchain()[:-1]
         scopes = ancestors[: shared_depth(ancestors, nextitem.listchain() if nextitem else ())]
         name = re.sub(r"\W", "_", item.name)[:30]
@@ -116,7 +109,7 @@ class Dispatcher:
             next_test=key_of(nextitem) if nextitem else None,
             shared_scopes=len(scopes),
             shared_folder=str(folder),
-            timeout=self.scheduler.limits_for(plan).deadline(),
+            timeout=self.pools.limits_for(plan).deadline(),
             is_job=bool(job),
             allow=sorted(plan.allow),
             schedule=schedule,
@@ -130,7 +123,8 @@ class Dispatcher:
         must_call = not item.config.getoption("setuponly", False)
         traces = None if plan.kind.checks == "off" else self._traces
         trace = traces.path_for(key_of(item), bool(job)) if traces else None
-        return Work(item.nodeid, plan, order, scopes, late, must_call, trace)
+        next_plan = self._plans.get(nextitem) if nextitem else None
+        return Work(item.nodeid, plan, order, scopes, late, must_call, trace, next_plan=next_plan)
 
     def _describe_nodes(self, work: Work, ran: Ran) -> str:
         failed: set[int] = set()
@@ -138,12 +132,12 @@ class Dispatcher:
             found = blame.assign(ran.records, work.late, ran.ending)
             failed = {*found.deaths, *(r for r, f in found.unexpected if not found.may_follow(f))}
         kind = work.plan.kind
-        return nodes.describe(kind.size, kind.nodes, failed, self.scheduler.new_ranks.holds_devices)
+        return nodes.describe(kind.size, kind.nodes, failed, self.pools.new_ranks.holds_devices)
 
     def _retire(self, item: pytest.Item, ran: Ran, verdict: Verdict) -> Attempt:
         """Keep or end the ranks, and end the session too if they ask for that or are lost."""
         attempt = self.scheduler.keep_or_retire(ran, verdict)
-        if obstacle := self.scheduler.new_ranks.obstacle:
+        if obstacle := self.pools.new_ranks.obstacle:
             item.session.shouldfail = obstacle
             item.session.testsfailed = item.session.testsfailed or 1
         if request := next(filter(None, (r.exit_request for r in attempt.records)), None):
@@ -167,29 +161,27 @@ class Dispatcher:
                 vary.plans(plan, self._options),
                 lambda each, schedule: attempt(each, late, schedule),
                 lambda: self._exit_request,
-                self.scheduler.narrator,
+                self.pools.narrator,
             )
 
         # The test before may have ended in a child process, as under pytest-forked.
-        self.scheduler.leave_scopes(item.listchain())
+        self.pools.leave_scopes(item.listchain())
         reruns = 0
         while True:
             hook.pytest_runtest_logstart(nodeid=item.nodeid, location=item.location)
             last = self._others.around(item, each_variation)
-            facts = RunFacts(self.scheduler.new_ranks.environment, plan.kind.size)
+            facts = RunFacts(self.pools.new_ranks.environment, plan.kind.size)
             replay = Replay(item, last, facts, reruns, self._others.bookkeepers)
             reruns += 1
             if self._exit_request or not _wants_rerun(item, last, reruns):
                 return replay
             replay.rerun()
             # Kept ranks would remember the error of a wider fixture.
-            self.scheduler.dismiss(FAILED, lambda kind: replace(kind, variation=None) == plan.kind)
+            self.pools.dismiss(FAILED, lambda kind: replace(kind, variation=None) == plan.kind)
             hook.pytest_runtest_logfinish(nodeid=item.nodeid, location=item.location)
 
     def _report(self, item: pytest.Item, nextitem: pytest.Item | None, replay: Replay) -> None:
-        if nextitem and replay.attempt.verdict.outcome == "passed" and not self._exit_request:
-            self._send_ahead(item, nextitem)
-        heard = self.scheduler.take_aftermath()
+        heard = self.pools.take_aftermath()
         replay.setup_and_call(heard.reasons)
         if item.session.shouldfail or item.session.shouldstop or self._exit_request:
             nextitem = None
@@ -200,17 +192,6 @@ class Dispatcher:
         self._others.after_reports(item, replay.attempt, self._plans[item].kind.size)
         item.ihook.pytest_runtest_logfinish(nodeid=item.nodeid, location=item.location)
         self._exit_if_requested()
-
-    def _send_ahead(self, item: pytest.Item, nextitem: pytest.Item) -> None:
-        """After a pass, which stops no run: have the same ranks begin the next test at once."""
-        plan = self._plans[item]
-        is_same = self._plans.get(nextitem) == plan and not self._options.vary
-        if not is_same or must_leave_own_scopes(item, nextitem):
-            return
-        follower = self._lookahead.follower_of(item, nextitem)
-        if follower and self._late_marks.apply(nextitem) is None:
-            work = self._plan(nextitem, follower, plan, None)
-            self._ahead = work if self.scheduler.send_ahead(work, nextitem.listchain()) else None
 
     def _exit_if_requested(self) -> None:
         if request := self._exit_request:

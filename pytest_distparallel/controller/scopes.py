@@ -13,8 +13,8 @@ import pytest
 
 from pytest_distparallel.compat import private_pytest
 from pytest_distparallel.compat.originals import os
+from pytest_distparallel.controller.pools import Pools, shared_depth
 from pytest_distparallel.controller.reports import amend_teardown, record_warnings
-from pytest_distparallel.controller.schedule import Scheduler, shared_depth
 from pytest_distparallel.integrations.timeout import TimeoutGuard
 from pytest_distparallel.verdict.aftermath import Aftermath
 from pytest_distparallel.verdict.judging import Verdict
@@ -27,9 +27,9 @@ class Scopes:
     """A pytest plugin. Its hooks are called only for tests that run in the pytest process."""
 
     def __init__(
-        self, scheduler: Scheduler, distributed: Container[pytest.Item], timeouts: TimeoutGuard
+        self, pools: Pools, distributed: Container[pytest.Item], timeouts: TimeoutGuard
     ) -> None:
-        self._scheduler, self._distributed, self._timeouts = scheduler, distributed, timeouts
+        self._pools, self._distributed, self._timeouts = pools, distributed, timeouts
         self._pid = os.getpid()
 
     def leave(
@@ -38,8 +38,8 @@ class Scopes:
         """After a distributed test, here and on the ranks. Gives what was heard and printed."""
         own_errors, own_output = _leave_own_scopes(item, nextitem)
         self._leave_on_ranks(nextitem)
-        heard = self._scheduler.take_aftermath() + own_errors
-        return heard, own_output | self._scheduler.console.take()
+        heard = self._pools.take_aftermath() + own_errors
+        return heard, own_output | self._pools.console.take()
 
     @pytest.hookimpl(wrapper=True)
     def pytest_runtest_teardown(
@@ -53,7 +53,7 @@ class Scopes:
             if os.getpid() == self._pid:
                 self._timeouts.cancel(item)
                 self._leave_on_ranks(nextitem)
-                for stream, text in self._scheduler.console.take().items():
+                for stream, text in self._pools.console.take().items():
                     item.add_report_section("teardown", stream, text)
 
     @pytest.hookimpl(wrapper=True, tryfirst=True)
@@ -63,7 +63,7 @@ class Scopes:
         # An exception in the teardown would hide the test's own, and fall under its xfail.
         report = yield
         if report.when == "teardown":
-            heard = self._scheduler.take_aftermath()
+            heard = self._pools.take_aftermath()
             record_warnings(item.config, item.nodeid, heard)
             if heard.errors:
                 item.stash.setdefault(_ERRORS, []).extend(heard.errors)
@@ -71,12 +71,12 @@ class Scopes:
         return report
 
     def _leave_on_ranks(self, nextitem: pytest.Item | None) -> None:
-        self._scheduler.leave_scopes(nextitem.listchain() if nextitem else ())
+        self._pools.leave_scopes(nextitem.listchain() if nextitem else ())
         if nextitem is None:
             # Now, while there is still a report to tell of how they end.
-            self._scheduler.dismiss()
+            self._pools.dismiss()
         if nextitem not in self._distributed:
-            self._scheduler.offer_devices()
+            self._pools.offer_devices()
 
 
 def must_leave_own_scopes(item: pytest.Item, nextitem: pytest.Item | None) -> bool:

@@ -27,6 +27,7 @@ from pytest_distparallel.controller.new_ranks import NewRanks, Placement
 from pytest_distparallel.controller.overwritten_files import RanksFiles
 from pytest_distparallel.controller.plan import Kind, Plan, check_level, plan_for
 from pytest_distparallel.controller.pool import Pool
+from pytest_distparallel.controller.pools import Pools
 from pytest_distparallel.controller.reports import SessionState, notify, report_at_the_end
 from pytest_distparallel.controller.schedule import Scheduler
 from pytest_distparallel.controller.scopes import Scopes
@@ -341,19 +342,18 @@ class _Controller:
         files = RanksFiles(self._watch, runs_tests or session_end.suite_hears_reports(config))
         config.pluginmanager.register(files)
         state = SessionState(self._session)
-        scheduler = Scheduler(
-            new_ranks, console, narrator, limits, lease, state.hear, files.remember, watch
-        )
+        pools = Pools(new_ranks, console, narrator, limits, lease, state.hear, files.remember)
 
         @self._stack.push
         def close(kind: object, error: BaseException | None, _: object) -> None:
             try:
-                scheduler.close(is_interrupted=kind is KeyboardInterrupt)
+                pools.close(is_interrupted=kind is KeyboardInterrupt)
             finally:
-                report_at_the_end(self._session, scheduler.take_aftermath(), error)
+                report_at_the_end(self._session, pools.take_aftermath(), error)
 
         timeouts = TimeoutGuard(plans)
-        scopes = Scopes(scheduler, dispatched, timeouts)
+        scopes = Scopes(pools, dispatched, timeouts)
+        scheduler = Scheduler(pools, watch)
         dispatcher = Dispatcher(self._session, options, dispatched, scheduler, scopes, basetemp)
         for plugin in (timeouts, scopes, dispatcher):
             config.pluginmanager.register(plugin)

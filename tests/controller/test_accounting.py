@@ -16,6 +16,7 @@ from simulated_ranks import DEADLINE, SimulatedHosts, expectation, new_ranks_of
 from pytest_distparallel.controller.dispatch import judge_run
 from pytest_distparallel.controller.plan import Kind, Plan
 from pytest_distparallel.controller.pool import new_run_id
+from pytest_distparallel.controller.pools import Pools
 from pytest_distparallel.controller.schedule import Scheduler, Work
 from pytest_distparallel.protocol.messages import RunTest
 from pytest_distparallel.verdict.explain.narrator import Narrator
@@ -32,7 +33,7 @@ def work(name, plan, late=None):
 
 def attempt_of(work, scheduler):
     ran = scheduler.run(work)
-    return scheduler.keep_or_retire(ran, judge_run(ran, scheduler.narrator))
+    return scheduler.keep_or_retire(ran, judge_run(ran, scheduler.pools.narrator))
 
 
 def play(case, draw, stall):
@@ -40,15 +41,15 @@ def play(case, draw, stall):
     hosts = SimulatedHosts(case.scripts, draw)
     console = SimpleNamespace(streaming=False, take=dict, interject=len)
     limits = Limits(DEADLINE, stall)
-    scheduler = Scheduler(new_ranks_of(hosts), console, Narrator("/"), limits)
+    scheduler = Scheduler(Pools(new_ranks_of(hosts), console, Narrator("/"), limits))
     attempt = attempt_of(
         work("case", Plan(Kind(3), case.isolate), expectation(case.late)), scheduler
     )
-    heard = scheduler.take_aftermath()
+    heard = scheduler.pools.take_aftermath()
     following = attempt_of(work("next", Plan(Kind(3))), scheduler)
-    scheduler.leave_scopes(())
-    scheduler.close(is_interrupted=False)
-    return hosts, attempt, following, heard, heard + scheduler.take_aftermath()
+    scheduler.pools.leave_scopes(())
+    scheduler.pools.close(is_interrupted=False)
+    return hosts, attempt, following, heard, heard + scheduler.pools.take_aftermath()
 
 
 def check(case, draw):
