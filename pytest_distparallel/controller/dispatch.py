@@ -5,7 +5,7 @@ from __future__ import annotations
 import contextlib
 import itertools
 import re
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Iterator, Mapping
 from dataclasses import replace
 from pathlib import Path
 
@@ -16,7 +16,7 @@ from pytest_distparallel.compat import private_pytest
 from pytest_distparallel.controller import nodes, vary
 from pytest_distparallel.controller.other_plugins import LateMarks, OtherPlugins, skipped
 from pytest_distparallel.controller.plan import Plan
-from pytest_distparallel.controller.pool import new_run_id
+from pytest_distparallel.controller.pool import Pool, new_run_id
 from pytest_distparallel.controller.pools import shared_depth
 from pytest_distparallel.controller.reports import Replay, as_text, record_warnings
 from pytest_distparallel.controller.schedule import (
@@ -27,6 +27,7 @@ from pytest_distparallel.controller.schedule import (
     Work,
 )
 from pytest_distparallel.controller.scopes import Scopes
+from pytest_distparallel.controller.window import Windows
 from pytest_distparallel.integrations.reruns import should_rerun
 from pytest_distparallel.options import Options
 from pytest_distparallel.outcomes import RunFacts
@@ -58,7 +59,8 @@ class Dispatcher:
         except ValueError as error:
             raise pytest.UsageError(str(error)) from None
         self._late_marks = LateMarks(plans)
-        self._others = OtherPlugins(session.config, options)
+        self._others = OtherPlugins(session, options)
+        self._windows = Windows(session, options, plans, self._late_marks, self._others)
         self._folders = itertools.count(1)
         self._exit_request: ExitRequested | None = None
 
@@ -66,12 +68,21 @@ class Dispatcher:
     def pytest_runtest_protocol(
         self, item: pytest.Item, nextitem: pytest.Item | None
     ) -> bool | None:
+        if (begun := self.scheduler.begun) and begun.order.test != key_of(item):
+            self._abandon_window()
         if item not in self._plans:
             return None
 
+        def following(pool: Pool) -> Iterator[Work]:
+            def is_waited_for(test: pytest.Item) -> bool:
+                return self.pools.must_leave_scopes(test.listchain(), but=pool)
+
+            for test, after in self._windows.following(item, nextitem, is_waited_for):
+                yield self._plan(test, after, self._plans[test], None)
+
         def attempt(plan: Plan, late: Expectation | None, schedule: Schedule | None) -> Attempt:
-            work = self._plan(item, nextitem, plan, late, schedule=schedule)
-            ran = self.scheduler.run(work)
+            work = self.scheduler.begun or self._plan(item, nextitem, plan, late, schedule=schedule)
+            ran = self.scheduler.run(work, following)
             verdict = judge_run(ran, self.pools.narrator)
             if verdict.outcome == "failed" and plan.kind.nodes > 1 and not work.refusal:
                 verdict = verdict.with_remark(self._describe_nodes(work, ran))
@@ -185,6 +196,7 @@ class Dispatcher:
         replay.setup_and_call(heard.reasons)
         if item.session.shouldfail or item.session.shouldstop or self._exit_request:
             nextitem = None
+            self._abandon_window()
         in_teardown, output = self._scopes.leave(item, nextitem)
         heard = replace(heard, reasons=()) + in_teardown
         record_warnings(item.config, item.nodeid, heard)
@@ -192,6 +204,12 @@ class Dispatcher:
         self._others.after_reports(item, replay.attempt, self._plans[item].kind.size)
         item.ihook.pytest_runtest_logfinish(nodeid=item.nodeid, location=item.location)
         self._exit_if_requested()
+
+    def _abandon_window(self) -> None:
+        """No known hook leads here, but a thread or a signal handler can stop a session too."""
+        if self.scheduler.begun:
+            self.scheduler.abandon_window()
+            self.pools.dismiss()
 
     def _exit_if_requested(self) -> None:
         if request := self._exit_request:

@@ -18,14 +18,21 @@ from pytest_distparallel.verdict.judging import Verdict
 
 
 class OtherPlugins:
-    def __init__(self, config: pytest.Config, options: Options) -> None:
+    def __init__(self, session: pytest.Session, options: Options) -> None:
+        self._config = config = session.config
         self.bookkeepers = Bookkeepers(config, options.bookkeepers)
         self._couriers = plugins.couriers(config)
+        self._have_books = self.bookkeepers.have_books(session.items)
+
+    def need_one_test_at_a_time(self) -> bool:
+        return self._have_books or plugins.act_between_tests(self._config)
 
     def parcels_for(self, item: pytest.Item) -> dict[str, Any]:
         return {name: courier.pack_for_ranks(item) for name, courier in self._couriers.items()}
 
     def around(self, item: pytest.Item, work: Callable[[], Attempt]) -> Attempt:
+        for courier in self._couriers.values():
+            courier.before_test(item)
         attempt, error = self.bookkeepers.around(item, work)
         if attempt is None:
             return Attempt(_stopped(item, error))
@@ -64,12 +71,14 @@ class LateMarks:
         # Kept, so that no later mark gets the id of one of them.
         self._on_ranks = {id(mark): mark for item in items for mark in item.iter_markers()}
 
+    def of(self, item: pytest.Item) -> list[pytest.Mark]:
+        # An unconditional skip needs no ranks either. A skipif may depend on the rank.
+        marks = item.iter_markers()
+        return [mark for mark in marks if id(mark) not in self._on_ranks or mark.name == "skip"]
+
     def apply(self, item: pytest.Item) -> Verdict | Expectation | None:
         """The verdict if the marks keep the test from running, else their xfail if one applies."""
-        late = [mark for mark in item.iter_markers() if id(mark) not in self._on_ranks]
-        # An unconditional skip needs no ranks either. A skipif may depend on the rank.
-        late += item.iter_markers("skip")
-        if not late:
+        if not (late := self.of(item)):
             return None
         try:
             reason = private_pytest.skip_reason(item, late)

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import itertools
+from collections import deque
 from collections.abc import Callable, Collection, Iterable, Sequence
 from dataclasses import replace
 from typing import Any, TypeAlias
@@ -25,6 +26,8 @@ SessionNews: TypeAlias = m.JUnitRecord | m.StopRequest
 
 # For the other ranks to fail to start in the same way.
 _PEER_PATIENCE = 0.4
+# For the host to say whether the ranks have gone on.
+_HOST_PATIENCE = 30.0
 
 _pool_ids = itertools.count(1)
 _run_ids = itertools.count(1)
@@ -65,7 +68,23 @@ class Pool:
         self._probed: set[int] = set()
         # Of the latest run, if it is traced.
         self.timeline: Timeline | None = None
-        hosts.listen(self.id, self._hear)
+        # Whether the host may have the ranks begin more tests.
+        self._is_window_open = False
+        # What has come of later tests than the present one. Each test's share begins with `WentOn`.
+        self._backlog: deque[m.FromRank] = deque()
+        hosts.listen(self.id, self._receive)
+
+    def _receive(self, event: m.FromRank) -> None:
+        message = event.message
+        if isinstance(message, m.WindowClosed):
+            self._is_window_open = False
+        elif self._backlog or isinstance(message, m.WentOn):
+            self._backlog.append(event)
+        else:
+            self._hear(event)
+        # A host that is lost says no more.
+        if isinstance(message, m.Exited) and message.status is None:
+            self._is_window_open = False
 
     def _hear(self, event: m.FromRank) -> None:
         match event.message:
@@ -168,8 +187,14 @@ class Pool:
         self._store = store = serve_store(self._hosts.address, listen_on(self._hosts.address))
         return store.port
 
-    def begin(self, order: m.Order, limits: Limits, late: m.Expectation | None = None) -> None:
-        """Set the ranks to work, with fresh records."""
+    def begin(
+        self,
+        order: m.Order,
+        limits: Limits,
+        late: m.Expectation | None = None,
+        following: Sequence[m.RunTest] = (),
+    ) -> None:
+        """Set the ranks to work, with fresh records. `following` makes a window of a test."""
         if not isinstance(order, m.RunTest):
             # A wider fixture ends under the rules of the last test that had it.
             order = replace(order, allow=self.order.allow)
@@ -177,7 +202,43 @@ class Pool:
         self._run = Run(order, records, limits, self._clock(), late, self._may_die)
         if isinstance(order, m.RunTest) and order.schedule:
             self._run = replace(self._run, holds=holds.Holds(order.run, order.schedule))
-        self._hosts.broadcast(self.size, m.ToRanks(self.id, order))
+        if backlog := self._backlog:
+            went_on = backlog.popleft()
+            assert went_on.run == order.run, "the ranks have begun another test"
+            while backlog and not isinstance(backlog[0].message, m.WentOn):
+                self._hear(backlog.popleft())
+        elif following:
+            assert isinstance(order, m.RunTest)
+            self._is_window_open = True
+            self._hosts.send(0, m.RunWindow(self.id, [order, *following]))
+        else:
+            self._hosts.broadcast(self.size, m.ToRanks(self.id, order))
+
+    @property
+    def may_be_ahead(self) -> bool:
+        """Whether the ranks have begun a later test than the present one, or still may."""
+        return self._is_window_open or bool(self._backlog)
+
+    def close_window(self) -> None:
+        """Safe in a signal handler. The host's answer comes later."""
+        if self._is_window_open:
+            self._hosts.send(0, m.CloseWindow(self.id))
+
+    def settle_window(self) -> None:
+        """Close it, and hear how far the ranks have got."""
+        self.close_window()
+        self.wait_until(lambda: not self._is_window_open, _HOST_PATIENCE)
+        self._is_window_open = False
+
+    def _has_gone_on(self) -> bool:
+        """Once the wait for a test has ended. If not, the ranks will begin no other."""
+        if self._is_window_open and not self._backlog:
+            if any(record.is_busy for record in self._run.records):
+                self.settle_window()
+            self.wait_until(lambda: self._backlog or not self._is_window_open, _HOST_PATIENCE)
+            if not self._backlog:
+                self.settle_window()
+        return bool(self._backlog)
 
     def forget_the_dead(self) -> None:
         """Their deaths have been accounted for, and later runs are for the others."""
@@ -214,6 +275,10 @@ class Pool:
             if run.holds:
                 self._carry_out(*holds.step(run.holds, events, run.records, run.clock.elapsed))
                 run = self._run
+            if run.ending and self._has_gone_on() and run.ending.kind != "finished":
+                # They passed just as their time ran out.
+                self._run = replace(run, ending=None)
+                continue
             if step.is_over:
                 assert run.ending is not None
                 return run, run.ending

@@ -3,11 +3,13 @@
 from __future__ import annotations
 
 import time
-from collections.abc import Mapping, Sequence
+from collections import deque
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from dataclasses import dataclass, field, replace
 from pathlib import Path
 
 from pytest_distparallel.comms.trace_files import write_trace
+from pytest_distparallel.controller.ctrl_c import DeferredCtrlC
 from pytest_distparallel.controller.plan import Plan
 from pytest_distparallel.controller.pool import Pool
 from pytest_distparallel.controller.pools import Pools
@@ -22,6 +24,7 @@ from pytest_distparallel.verdict.holds import Holds
 from pytest_distparallel.verdict.judging import Verdict, judge_subtests
 from pytest_distparallel.verdict.records import Ending, RankRecord
 from pytest_distparallel.verdict.waiting import Limits, Run
+from pytest_distparallel.wording import count
 
 
 @dataclass(frozen=True)
@@ -88,25 +91,73 @@ class Scheduler:
     def __init__(self, pools: Pools, watch: Watch | None = None) -> None:
         self.pools, self.watch = pools, watch
         self._console, self._narrator = pools.console, pools.narrator
+        # The pool whose ranks may be ahead, and the rest of its window.
+        self._windowed: Pool | None = None
+        self._window: deque[Work] = deque()
+        self._ctrl_c = DeferredCtrlC()
 
-    def run(self, work: Work) -> Ran:
-        """On ranks of the work's kind, which are started if there are none."""
+    @property
+    def begun(self) -> Work | None:
+        """Between tests: what the ranks have gone on to. `run` must be given it next."""
+        return self._window[0] if self._windowed else None
+
+    def run(self, work: Work, following: Callable[[Pool], Iterable[Work]] = lambda _: ()) -> Ran:
+        """On ranks of the work's kind, which are started if there are none.
+
+        They may go on to what is `following`, for as long as the tests pass.
+        """
         if work.refusal:
             return NeverRan(work.refusal)
-        limits = self.pools.limits_for(work.plan)
-        started, start_up = self.pools.pool_for(work.plan, work.name)
-        if isinstance(started, Verdict):
-            return NeverRan(started, self._console.take(), start_up)
-        self._begin(started, work)
-        if work.next_plan:
+        if self._windowed:
+            pool, start_up = self._windowed, 0.0
+            self._begin(pool, self._window.popleft())
+        else:
+            started, start_up = self.pools.pool_for(work.plan, work.name)
+            if isinstance(started, Verdict):
+                return NeverRan(started, self._console.take(), start_up)
+            pool = started
+            self._begin(pool, work, [*following(pool)] if self._may_open_window(pool) else [])
+        if work.next_plan and not self._windowed:
             self.pools.expect(work.next_plan)
-        run, ending = self._watch(started, work, limits)
-        ran = RanOnRanks(work, started, run, run.evidence, ending, start_up)
+        run, ending = self._watch(pool, work, self.pools.limits_for(work.plan))
+        self._keep_up(pool)
+        ran = RanOnRanks(work, pool, run, run.evidence, ending, start_up)
         # A job is part of a test in this process, which is watched as a whole.
         if self.watch is None or work.order.is_job:
             return ran
         has_failed = ending.kind != "finished" or any(r.ended_badly for r in run.records)
         return replace(ran, watched=self.watch.settle(has_failed))
+
+    def _may_open_window(self, pool: Pool) -> bool:
+        # The watcher may fail a test of which the ranks know nothing bad.
+        is_watching = self.watch and self.watch.is_wanted
+        has_one_host = self.pools.new_ranks.hosts.share_host(0, pool.size - 1)
+        return has_one_host and self.pools.is_quiet and not is_watching
+
+    def _keep_up(self, pool: Pool) -> None:
+        """What had to wait while the ranks were ahead happens once they no longer are."""
+        if self._windowed and self.watch:
+            if self.watch.is_wanted:
+                pool.close_window()
+            self.watch.defer(pool.may_be_ahead)
+        if not pool.may_be_ahead:
+            self._windowed = None
+            self._ctrl_c.let_through()
+
+    def abandon_window(self) -> None:
+        """For a run that ends, or takes another course, while the ranks may be ahead."""
+        if (pool := self._windowed) is None:
+            return
+        pool.settle_window()
+        unseen = []
+        while pool.may_be_ahead:
+            unseen.append(self._window.popleft())
+            self._begin(pool, unseen[-1])
+        if unseen:
+            self._console.take()
+            tests = f"{count(len(unseen), 'test')} from {unseen[0].name} on"
+            self.pools.note(Aftermath(notices=(f"the ranks had begun {tests}, with no report",)))
+        self._keep_up(pool)
 
     def keep_or_retire(self, ran: Ran, verdict: Verdict) -> Attempt:
         if isinstance(ran, NeverRan):
@@ -139,8 +190,12 @@ class Scheduler:
         def announce(records: Sequence[RankRecord]) -> None:
             self.pools.announce(records, limits.deadline())
 
+        def is_called_off() -> bool:
+            self._keep_up(pool)
+            return bool(self.watch and self.watch.is_stuck())
+
         try:
-            return pool.watch(tell, announce, self.watch.is_stuck if self.watch else bool)
+            return pool.watch(tell, announce, is_called_off)
         finally:
             self._write_trace(pool, work)
 
@@ -150,9 +205,13 @@ class Scheduler:
             if problem := write_trace(work.trace, trace):
                 self.pools.note(Aftermath(notices=(problem,)))
 
-    def _begin(self, pool: Pool, work: Work) -> None:
+    def _begin(self, pool: Pool, work: Work, following: Sequence[Work] = ()) -> None:
         pool.scopes = work.scopes
         pool.timeline = Timeline(pool.size, time.time()) if work.trace else None
         if self.watch and not (order := work.order).is_job:
             self.watch.begin(work.name, work.plan.kind.checks, order.allow, order.timeout, True)
-        pool.begin(work.order, self.pools.limits_for(work.plan), work.late)
+        orders = [each.order for each in following]
+        pool.begin(work.order, self.pools.limits_for(work.plan), work.late, orders)
+        if following:
+            self._windowed, self._window = pool, deque(following)
+            self._ctrl_c.defer(at_once=pool.close_window)

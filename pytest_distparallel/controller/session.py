@@ -354,6 +354,7 @@ class _Controller:
         timeouts = TimeoutGuard(plans)
         scopes = Scopes(pools, dispatched, timeouts)
         scheduler = Scheduler(pools, watch)
+        self._stack.callback(scheduler.abandon_window)
         dispatcher = Dispatcher(self._session, options, dispatched, scheduler, scopes, basetemp)
         for plugin in (timeouts, scopes, dispatcher):
             config.pluginmanager.register(plugin)

@@ -39,10 +39,13 @@ class Watch:
         self._is_stuck = self._is_ready = False
         # While this process is at work for ranks, which an exception would leave in disorder.
         self.is_shielded = False
+        # Whether a process has asked for it, and whether that process must wait.
+        self.is_wanted = self._is_deferred = False
 
     def start(self) -> None:
         """As nobody's child, like the host. Of an xdist worker's streams only stderr is shown."""
-        if self._channel:
+        self.is_wanted = True
+        if self._channel or self._is_deferred:
             return
         ours, theirs = socket.socketpair()
         descriptors = self.listener.fileno(), theirs.fileno()
@@ -58,6 +61,12 @@ class Watch:
             )
         self._channel = Channel(ours)
         self._channel.send(self._terms)
+
+    def defer(self, is_deferred: bool) -> None:
+        """While ranks may be in a later test than that of the terms."""
+        self._is_deferred = is_deferred
+        if self.is_wanted:
+            self.start()
 
     def begin(
         self,

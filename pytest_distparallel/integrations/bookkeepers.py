@@ -6,7 +6,8 @@ process, around the ranks' work and with its one result, as in an xdist worker.
 
 from __future__ import annotations
 
-from collections.abc import Callable, Sequence
+import sys
+from collections.abc import Callable, Iterable, Sequence
 from typing import Any, TypeVar
 
 import pytest
@@ -17,6 +18,7 @@ T = TypeVar("T")
 
 # pytest-dependency and pytest-depends.
 _KNOWN = ("dependency", "pytest_dependency", "depends", "pytest_depends")
+_KNOWN_MARKS = {"dependency", "depends"}
 # It also stays on the ranks, where it gathers steps and attachments.
 ALLURE = "allure_listener"
 _HOOKS = tuple(f"pytest_runtest_{name}" for name in ("setup", "call", "teardown", "makereport"))
@@ -52,12 +54,21 @@ class Bookkeepers:
                 f"--dist-bookkeeper={unknown[0]}: no plugin of that name is loaded; "
                 "--trace-config lists their names"
             )
-        self._manager = config.pluginmanager
+        self._config, self._manager = config, config.pluginmanager
         self.plugins = plugins_of(config, [ALLURE, *named])
         self._work: Callable[[], None] | None = None
         self._report: pytest.TestReport | None = None
         if self.plugins:
             private_pytest.register_hooks(config, self)
+
+    def have_books(self, items: Iterable[pytest.Item]) -> bool:
+        """Not so the known ones in a suite that does not use them."""
+        if self.plugins != plugins_of(self._config, []):
+            return True
+        if getattr(sys.modules.get("pytest_dependency"), "_automark", False):
+            return True
+        marks = (mark.name for item in items for mark in item.iter_markers())
+        return bool(self.plugins) and not _KNOWN_MARKS.isdisjoint(marks)
 
     def around(
         self, item: pytest.Item, work: Callable[[], T]

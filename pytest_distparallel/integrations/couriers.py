@@ -19,7 +19,10 @@ class Courier:
         self.config = config
 
     def pack_for_ranks(self, item: pytest.Item) -> Any:
-        """In the pytest process, before the test."""
+        """In the pytest process. In a window, the tests before this one have not yet run."""
+
+    def before_test(self, item: pytest.Item) -> None:
+        """In the pytest process, when the test's turn has come."""
 
     def unpack_on_rank(self, item: pytest.Item, parcel: Any) -> None:
         """On a rank, before the test."""

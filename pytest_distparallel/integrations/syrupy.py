@@ -37,7 +37,7 @@ class SyrupyAssertions(Courier):
         self._session = syrupy_session(config)
         self._noted: list[_Assertion] | None = None
 
-    def pack_for_ranks(self, item: pytest.Item) -> None:
+    def before_test(self, item: pytest.Item) -> None:
         # In case the run ends here.
         self._keep_snapshots_of(item)
 

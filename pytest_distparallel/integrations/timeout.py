@@ -16,6 +16,12 @@ from pytest_distparallel.compat.originals import signal, time
 from pytest_distparallel.protocol.messages import TimeLimit
 
 
+def has_session_timeout(config: pytest.Config) -> bool:
+    # Older versions lack the option.
+    is_known = hasattr(config.option, "session_timeout")
+    return is_known and bool(config.option.session_timeout or config.getini("session_timeout"))
+
+
 class TimeoutGuard:
     """A pytest plugin in the pytest process. No timer goes off while that waits for ranks."""
 

@@ -1,5 +1,8 @@
 """The host: it starts ranks and relays their messages until the controller goes, then ends them.
 
+It also takes the ranks through a window of tests, since it has to see each test end in any case, to
+tell one test's output from the next's.
+
 Each rank leads its own session, and its orphaned descendants fall to the host, which ends them with
 it. If the host is killed, the kernel kills the ranks, and the controller ends their process groups
 and any process that has the host's mark in its environment.
@@ -41,6 +44,7 @@ from pytest_distparallel.protocol.codec import (
 )
 from pytest_distparallel.protocol.specs import RankSpec, SpawnRecipe
 from pytest_distparallel.rank import master_port
+from pytest_distparallel.verdict.window import Window
 
 if TYPE_CHECKING:
     from pytest_distparallel.launch.template import Template
@@ -73,6 +77,7 @@ class Host:
         }
         # Ranks whose fork server is still loading.
         self._waiting: list[m.StartRanks] = []
+        self._windows: dict[int, Window] = {}
         self._serving = True
         self._sweeping = False
         self._exit_status = LOST_CONTROLLER
@@ -137,6 +142,11 @@ class Host:
                 for process in self._find(pool, rank):
                     is_probe = isinstance(message, m.Probe | m.BreakOff | m.Watch | m.Resume)
                     (process.probes if is_probe else process.commands).send(message)
+            case m.RunWindow(pool, tests):
+                self._windows[pool] = Window(tests, len(self._find(pool, None)), time.monotonic())
+                self._begin(pool, tests[0])
+            case m.CloseWindow(pool):
+                self._close_window(pool)
             case m.DumpStack(pool, rank):
                 for process in self._find(pool, rank):
                     process.request_stack()
@@ -147,6 +157,15 @@ class Host:
                         process.kill()
                     else:
                         lifetime.send_signal(process.pid, signal.SIGINT)
+
+    def _begin(self, pool: int, test: m.RunTest) -> None:
+        line = encode(test)
+        for process in self._find(pool, None):
+            process.commands.send_line(line)
+
+    def _close_window(self, pool: int) -> None:
+        if self._windows.pop(pool, None):
+            self._controller.send(m.FromRank(pool, 0, 0, m.WindowClosed()))
 
     def _find(self, pool: int, rank: int | None) -> list[RankProcess]:
         return [p for p in self._ranks.values() if p.pool == pool and rank in (None, p.rank)]
@@ -248,6 +267,13 @@ class Host:
         if type_of(line) in _AFTER_OUTPUT:
             self._forward_output(process)
         self._controller.send_line(encode_from_rank(process.pool, process.rank, process.run, line))
+        if window := self._windows.get(process.pool):
+            match window.hear(process.rank, process.run, line, time.monotonic()):
+                case m.RunTest() as test:
+                    self._controller.send(m.FromRank(process.pool, 0, test.run, m.WentOn()))
+                    self._begin(process.pool, test)
+                case m.WindowClosed():
+                    self._close_window(process.pool)
 
     def _on_signal(self) -> None:
         self._wakeup.recv(4096)

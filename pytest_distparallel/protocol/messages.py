@@ -60,6 +60,19 @@ class ToRanks(Message):
 
 
 @dataclass(frozen=True)
+class RunWindow(Message):
+    """Begin the first test, and each further one once the last has plainly passed."""
+
+    pool: int
+    tests: Sequence[RunTest]
+
+
+@dataclass(frozen=True)
+class CloseWindow(Message):
+    pool: int
+
+
+@dataclass(frozen=True)
 class DumpStack(Message):
     pool: int
     rank: int
@@ -205,6 +218,16 @@ class FromRank(Message):
 class Started(Message):
     pid: int
     port: int
+
+
+@dataclass(frozen=True)
+class WentOn(Message):
+    """The ranks begin the window's next test. All that follows belongs to that."""
+
+
+@dataclass(frozen=True)
+class WindowClosed(Message):
+    """They begin no more. It comes once for each window."""
 
 
 @dataclass(frozen=True)

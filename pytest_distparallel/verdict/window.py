@@ -1,0 +1,68 @@
+"""Whether ranks may begin the next test of a window, before the controller has judged the last.
+
+They may only if that verdict is sure to be a pass which keeps the ranks, so that nothing has run
+which a run of one test at a time would have left out.
+"""
+
+from __future__ import annotations
+
+from collections import deque
+from collections.abc import Mapping, Sequence
+
+from pytest_distparallel.protocol import messages as m
+from pytest_distparallel.protocol.codec import decode, type_of
+from pytest_distparallel.verdict.pairing import unpaired_lanes
+
+# In seconds. Ranks get no further ahead of a controller that is suspended, or waits for a pager.
+LONGEST_WINDOW = 1.0
+# These bear on no verdict of a test that passes. A new kind of message closes the window.
+_ROUTINE = {m.Holding, m.JUnitRecord, m.Logged, m.Position, m.Recorded, m.Shown, m.TimeLimit}
+
+
+class Window:
+    """As the ranks' host keeps it. The first of the tests has begun."""
+
+    def __init__(self, tests: Sequence[m.RunTest], size: int, now: float) -> None:
+        self._tests, self._size, self._closes_at = deque(tests), size, now + LONGEST_WINDOW
+        self._finished: dict[int, m.Finished] = {}
+        self._parameters: set[int] = set()
+
+    def hear(
+        self, rank: int, run: int, line: bytes, now: float
+    ) -> m.RunTest | m.WindowClosed | None:
+        """Takes an encoded message. Gives the test to begin, or the end, or None to wait."""
+        if (kind := type_of(line)) in _ROUTINE:
+            return None
+        if kind not in (m.Finished, m.Parameters) or run != self._tests[0].run:
+            return m.WindowClosed()
+        message = decode(line)
+        if isinstance(message, m.Parameters):
+            self._parameters.add(message.own)
+        elif isinstance(message, m.Finished):
+            self._finished[rank] = message
+        if len(self._finished) < self._size:
+            return None
+        self._tests.popleft()
+        has_passed = len(self._parameters) < 2 and is_plain_pass(self._finished)
+        self._finished, self._parameters = {}, set()
+        may_go_on = has_passed and self._tests and now < self._closes_at
+        return self._tests[0] if may_go_on else m.WindowClosed()
+
+
+def is_plain_pass(by_rank: Mapping[int, m.Finished]) -> bool:
+    """For ranks that have all finished, and have told of nothing else."""
+    tallies = {rank: finished.tally for rank, finished in by_rank.items()}
+    return (
+        all(map(_leaves_nothing_to_judge, by_rank.values()))
+        and len({tuple(tally.step) for tally in tallies.values()}) == 1
+        and not unpaired_lanes(tallies)
+    )
+
+
+def _leaves_nothing_to_judge(done: m.Finished) -> bool:
+    return (
+        any(result.when == "call" and result.subtest is None for result in done.results)
+        and done.tally.comparable
+        and not (done.spoiled or done.refused or done.needs_journal or done.snapshots)
+        and not any(done.parcels.values())
+    )
