@@ -33,6 +33,7 @@ def pytest_addhooks(pluginmanager: pytest.PytestPluginManager) -> None:
     pluginmanager.register(sim_plugin, "distparallel-sim")
     # The earliest moment: the plugins that load after this one may read RANK too.
     if config := pluginmanager.get_plugin("pytestconfig"):
+        pluginmanager.register(_WorldFixture(config), "distparallel-world")
         rank_variables.remember_pytests(config)
         spawned: Any = pluginmanager.get_plugin(rank.SPAWNED_PLUGIN_NAME)
         config.stash[COLLECTION_WATCH] = watch = spawned.watch if spawned else CollectionWatch()
@@ -127,15 +128,21 @@ def _rank_of(config: pytest.Config) -> Any:
     return config.pluginmanager.get_plugin(rank.PLUGIN_NAME)
 
 
-@pytest.fixture(scope="session")
-def world(pytestconfig: pytest.Config) -> World:
-    """This rank's place in the world. Using it makes a test distributed."""
-    if (this_rank := _rank_of(pytestconfig)) is None:
-        raise OutsideRank(
-            "`world` was requested while the test was already running in the pytest process: "
-            "name it as an argument, or mark the test with @pytest.mark.world"
-        )
-    return this_rank.world
+class _WorldFixture:
+    """Holds the config, since asking for `pytestconfig` would add 3% to each small test."""
+
+    def __init__(self, config: Any) -> None:
+        self._config = config
+
+    @pytest.fixture(scope="session")
+    def world(self) -> World:
+        """This rank's place in the world. Using it makes a test distributed."""
+        if (this_rank := _rank_of(self._config)) is None:
+            raise OutsideRank(
+                "`world` was requested while the test was already running in the pytest process: "
+                "name it as an argument, or mark the test with @pytest.mark.world"
+            )
+        return this_rank.world
 
 
 @pytest.fixture

@@ -20,7 +20,7 @@ from pytest_distparallel.controller import vary
 from pytest_distparallel.controller.dispatch import Dispatcher
 from pytest_distparallel.controller.plan import plan_for
 from pytest_distparallel.controller.reports import add_users_lines, as_text, write_verdict
-from pytest_distparallel.controller.schedule import Attempt
+from pytest_distparallel.controller.work import Attempt
 from pytest_distparallel.devices import Selection
 from pytest_distparallel.integrations import expecttest
 from pytest_distparallel.integrations.timeout import TimeoutGuard

@@ -26,7 +26,7 @@ from pytest_distparallel.verdict import blame
 from pytest_distparallel.verdict.pairing import has_only_spare_receives, unpaired_lanes
 
 if TYPE_CHECKING:
-    from pytest_distparallel.controller.schedule import Attempt
+    from pytest_distparallel.controller.work import Attempt
     from pytest_distparallel.verdict.findings import Breach
     from pytest_distparallel.verdict.records import RankRecord
 

@@ -10,6 +10,7 @@ written in Python still sees the real modules, so prefer those written in C.
 
 from __future__ import annotations
 
+import _signal as raw_signal  # Ten times as quick as `signal`, which looks for an enum.
 import ctypes
 import faulthandler
 import functools
@@ -34,6 +35,7 @@ __all__ = [
     "hashlib",
     "operator",
     "os",
+    "raw_signal",
     "signal",
     "sys",
     "threading",

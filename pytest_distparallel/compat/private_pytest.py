@@ -46,6 +46,11 @@ def run_protocol(item: pytest.Item, nextitem: pytest.Item | None) -> None:
     runner.runtestprotocol(item, nextitem=nextitem)
 
 
+def set_location(item: pytest.Item, location: Sequence[Any]) -> None:
+    """pytest keeps it there, once it has worked it out."""
+    vars(item).setdefault("location", tuple(location))
+
+
 def stop_post_mortems(config: pytest.Config) -> None:
     if config.pluginmanager.has_plugin("pdbinvoke"):
         config.pluginmanager.unregister(name="pdbinvoke")

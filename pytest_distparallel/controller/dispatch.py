@@ -14,20 +14,15 @@ import pytest
 from pytest_distparallel.comms.trace_files import TraceFolder
 from pytest_distparallel.compat import private_pytest
 from pytest_distparallel.controller import nodes, vary
+from pytest_distparallel.controller.followers import Followers
 from pytest_distparallel.controller.other_plugins import LateMarks, OtherPlugins, skipped
 from pytest_distparallel.controller.plan import Plan
 from pytest_distparallel.controller.pool import Pool, new_run_id
 from pytest_distparallel.controller.pools import shared_depth
 from pytest_distparallel.controller.reports import Replay, as_text, record_warnings
-from pytest_distparallel.controller.schedule import (
-    Attempt,
-    NeverRan,
-    Ran,
-    Scheduler,
-    Work,
-)
+from pytest_distparallel.controller.schedule import Scheduler
 from pytest_distparallel.controller.scopes import Scopes
-from pytest_distparallel.controller.window import Windows
+from pytest_distparallel.controller.work import Attempt, NeverRan, Ran, Work
 from pytest_distparallel.integrations.reruns import should_rerun
 from pytest_distparallel.options import Options
 from pytest_distparallel.outcomes import RunFacts
@@ -60,7 +55,7 @@ class Dispatcher:
             raise pytest.UsageError(str(error)) from None
         self._late_marks = LateMarks(plans)
         self._others = OtherPlugins(session, options)
-        self._windows = Windows(session, options, plans, self._late_marks, self._others)
+        self._followers = Followers(session, options, plans, self._late_marks, self._others)
         self._folders = itertools.count(1)
         self._exit_request: ExitRequested | None = None
 
@@ -77,7 +72,7 @@ class Dispatcher:
             def is_waited_for(test: pytest.Item) -> bool:
                 return self.pools.must_leave_scopes(test.listchain(), but=pool)
 
-            for test, after in self._windows.following(item, nextitem, is_waited_for):
+            for test, after in self._followers.of(item, nextitem, is_waited_for):
                 yield self._plan(test, after, self._plans[test], None)
 
         def attempt(plan: Plan, late: Expectation | None, schedule: Schedule | None) -> Attempt:
@@ -124,6 +119,7 @@ class Dispatcher:
             is_job=bool(job),
             allow=sorted(plan.allow),
             schedule=schedule,
+            location=item.location,
         )
         if refusal := _refusal(item, plan):
             return Work(item.nodeid, plan, order, scopes, refusal=refusal)

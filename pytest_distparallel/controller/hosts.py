@@ -25,6 +25,7 @@ from pytest_distparallel.verdict.waiting import Clock
 from pytest_distparallel.wording import count, name_ranks
 
 _HOST_EXIT_PATIENCE = 6.0
+_BATCH_SECONDS = 0.02
 
 StartHost = Callable[[Channel, Sequence[Channel]], HostProcess]
 Listener = Callable[[m.FromRank], None]
@@ -117,6 +118,11 @@ class Hosts:
             for envelope in received:
                 if isinstance(envelope, m.FromRank):
                     self._deliver(envelope)
+
+    def let_news_gather(self) -> None:
+        """Waking for each message would cost this process more than a small test costs a rank."""
+        time.sleep(_BATCH_SECONDS)
+        self.poll(0)
 
     def catch_up(self) -> None:
         """Hear what has happened, and wait for the news of local ranks that are already gone."""

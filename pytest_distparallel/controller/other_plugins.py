@@ -9,7 +9,7 @@ from typing import Any
 import pytest
 
 from pytest_distparallel.compat import private_pytest
-from pytest_distparallel.controller.schedule import Attempt
+from pytest_distparallel.controller.work import Attempt
 from pytest_distparallel.integrations import plugins
 from pytest_distparallel.integrations.bookkeepers import Bookkeepers
 from pytest_distparallel.options import Options

@@ -69,7 +69,7 @@ class Pool:
         # Of the latest run, if it is traced.
         self.timeline: Timeline | None = None
         # Whether the host may have the ranks begin more tests.
-        self._is_window_open = False
+        self.is_window_open = False
         # What has come of later tests than the present one. Each test's share begins with `WentOn`.
         self._backlog: deque[m.FromRank] = deque()
         hosts.listen(self.id, self._receive)
@@ -77,14 +77,14 @@ class Pool:
     def _receive(self, event: m.FromRank) -> None:
         message = event.message
         if isinstance(message, m.WindowClosed):
-            self._is_window_open = False
+            self.is_window_open = False
         elif self._backlog or isinstance(message, m.WentOn):
             self._backlog.append(event)
         else:
             self._hear(event)
         # A host that is lost says no more.
         if isinstance(message, m.Exited) and message.status is None:
-            self._is_window_open = False
+            self.is_window_open = False
 
     def _hear(self, event: m.FromRank) -> None:
         match event.message:
@@ -209,36 +209,40 @@ class Pool:
                 self._hear(backlog.popleft())
         elif following:
             assert isinstance(order, m.RunTest)
-            self._is_window_open = True
+            self.is_window_open = True
             self._hosts.send(0, m.RunWindow(self.id, [order, *following]))
         else:
             self._hosts.broadcast(self.size, m.ToRanks(self.id, order))
 
     @property
+    def has_gone_on(self) -> bool:
+        """Whether the ranks have passed the present test, and begun the next."""
+        return bool(self._backlog)
+
+    @property
     def may_be_ahead(self) -> bool:
-        """Whether the ranks have begun a later test than the present one, or still may."""
-        return self._is_window_open or bool(self._backlog)
+        return self.is_window_open or self.has_gone_on
+
+    def extend_window(self, tests: Sequence[m.RunTest]) -> None:
+        self._hosts.send(0, m.ExtendWindow(self.id, tests))
 
     def close_window(self) -> None:
         """Safe in a signal handler. The host's answer comes later."""
-        if self._is_window_open:
+        if self.is_window_open:
             self._hosts.send(0, m.CloseWindow(self.id))
 
     def settle_window(self) -> None:
         """Close it, and hear how far the ranks have got."""
         self.close_window()
-        self.wait_until(lambda: not self._is_window_open, _HOST_PATIENCE)
-        self._is_window_open = False
+        self.wait_until(lambda: not self.is_window_open, _HOST_PATIENCE)
+        self.is_window_open = False
 
-    def _has_gone_on(self) -> bool:
-        """Once the wait for a test has ended. If not, the ranks will begin no other."""
-        if self._is_window_open and not self._backlog:
-            if any(record.is_busy for record in self._run.records):
-                self.settle_window()
-            self.wait_until(lambda: self._backlog or not self._is_window_open, _HOST_PATIENCE)
-            if not self._backlog:
-                self.settle_window()
-        return bool(self._backlog)
+    def _await_host(self) -> None:
+        """Once the wait for a test has ended: the ranks have gone on, or never will."""
+        if not any(record.is_busy for record in self._run.records):
+            self.wait_until(lambda: self.has_gone_on or not self.is_window_open, _HOST_PATIENCE)
+        if not self.has_gone_on:
+            self.settle_window()
 
     def forget_the_dead(self) -> None:
         """Their deaths have been accounted for, and later runs are for the others."""
@@ -251,8 +255,11 @@ class Pool:
         on_standstill: Callable[[Sequence[RankRecord]], None] = lambda _: None,
         on_teardown: Callable[[Sequence[RankRecord]], None] = lambda _: None,
         is_called_off: Callable[[], bool] = bool,
+        in_batches: bool = False,
     ) -> tuple[Run, Ending]:
         """Wait for the run that has begun, for as long as `waiting.step` says."""
+        if in_batches and self.is_window_open and not self.has_gone_on:
+            self._hosts.let_news_gather()
         try:
             return self._watch(on_standstill, on_teardown, is_called_off)
         finally:
@@ -267,7 +274,7 @@ class Pool:
         is_called_off: Callable[[], bool],
     ) -> tuple[Run, Ending]:
         hosts = self._hosts
-        while True:
+        while not self.has_gone_on:
             if is_called_off():
                 self._run = waiting.call_off(self._run)
             step = waiting.step(self._run, events := self._take_events(), hosts.now())
@@ -275,10 +282,11 @@ class Pool:
             if run.holds:
                 self._carry_out(*holds.step(run.holds, events, run.records, run.clock.elapsed))
                 run = self._run
-            if run.ending and self._has_gone_on() and run.ending.kind != "finished":
-                # They passed just as their time ran out.
-                self._run = replace(run, ending=None)
-                continue
+            if run.ending and self.is_window_open:
+                self._await_host()
+                # They may have passed just as their time ran out.
+                if self.has_gone_on:
+                    break
             if step.is_over:
                 assert run.ending is not None
                 return run, run.ending
@@ -291,6 +299,8 @@ class Pool:
             if step.prompt is not None:
                 self._prompt(step.prompt)
             hosts.poll(run.clock.wake_at - hosts.now())
+        self._run = replace(self.run, ending=(passed := Ending("finished")), before_signal=None)
+        return self._run, passed
 
     def _carry_out(self, state: holds.Holds, orders: holds.Orders) -> None:
         self._run = replace(self._run, holds=state)

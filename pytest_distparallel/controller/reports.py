@@ -14,7 +14,7 @@ import pytest
 
 from pytest_distparallel.compat import private_pytest
 from pytest_distparallel.controller.pool import SessionNews
-from pytest_distparallel.controller.schedule import Attempt
+from pytest_distparallel.controller.work import Attempt
 from pytest_distparallel.integrations import expecttest
 from pytest_distparallel.integrations.bookkeepers import Bookkeepers
 from pytest_distparallel.outcomes import REPLACED_FIELD, WATCHED_FIELD, RunFacts

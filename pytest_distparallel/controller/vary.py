@@ -10,7 +10,7 @@ from collections.abc import Callable, Sequence
 from dataclasses import replace
 
 from pytest_distparallel.controller.plan import Plan
-from pytest_distparallel.controller.schedule import Attempt
+from pytest_distparallel.controller.work import Attempt
 from pytest_distparallel.options import Options
 from pytest_distparallel.protocol.messages import Schedule, Warned
 from pytest_distparallel.rank import variation

@@ -1,76 +1,79 @@
-"""Chooses the tests that ranks may run in a row, with no word from the pytest process."""
+"""A window of tests, as the controller keeps it: what is sent, and what waits for its end."""
 
 from __future__ import annotations
 
 import itertools
-import threading
-from collections.abc import Callable, Iterator, Mapping
+from collections import deque
+from collections.abc import Iterable
+from typing import Any
 
-import pytest
+from pytest_distparallel.compat.originals import signal
+from pytest_distparallel.compat.patches import Patch, Undo, Where
+from pytest_distparallel.controller.pool import Pool
+from pytest_distparallel.controller.watching import Watch
+from pytest_distparallel.controller.work import Work
 
-from pytest_distparallel.controller.other_plugins import LateMarks, OtherPlugins
-from pytest_distparallel.controller.plan import Plan
-from pytest_distparallel.controller.scopes import must_leave_own_scopes
-from pytest_distparallel.options import Options
+_SIGINT = Patch(
+    Where.PYTEST,
+    "The `SIGINT` handler, during a window of tests",
+    "Ctrl-C acts at the test that the ranks are in",
+)
 
-# A round trip for so many tests costs too little to measure.
-_MOST_TESTS = 128
-_FEWEST_TESTS = 2
-
-# A test, and the one that pytest runs after it.
-Pair = tuple[pytest.Item, pytest.Item | None]
+# How many tests are sent ahead. It starts low, since any test that is not a plain pass wastes them.
+_LEAST_REACH, _MOST_REACH = 4, 64
+# With so many in hand, the ranks do not run out while their results gather.
+_ENOUGH_FOR_A_BATCH = 16
 
 
-class Windows:
-    def __init__(
-        self,
-        session: pytest.Session,
-        options: Options,
-        plans: Mapping[pytest.Item, Plan],
-        late_marks: LateMarks,
-        others: OtherPlugins,
-    ) -> None:
-        self._session, self._plans = session, plans
-        self._late_marks, self._others = late_marks, others
-        self._places = {item: place for place, item in enumerate(session.items)}
-        self._last_start = 0
-        has_debugger = any(session.config.getoption(name, False) for name in ("usepdb", "trace"))
-        # Only the main thread can put off a Ctrl-C.
-        is_main = threading.current_thread() is threading.main_thread()
-        self._is_off = has_debugger or bool(options.vary or options.trace) or not is_main
+class Window:
+    """Ctrl-C and the watcher's start are put off until pytest has caught up with the ranks."""
 
-    def following(
-        self,
-        item: pytest.Item,
-        nextitem: pytest.Item | None,
-        must_pause_before: Callable[[pytest.Item], bool],
-    ) -> Iterator[Pair]:
-        """The tests that are sure to run after this one, for as long as they all pass."""
-        session, place = self._session, self._places.get(item, -1)
-        # Twice as many as the last window got through, so that little is sent in vain.
-        wanted = min(max(2 * (place - self._last_start), _FEWEST_TESTS), _MOST_TESTS)
-        self._last_start = place
-        if self._is_off or session.items[place : place + 2] != [item, nextitem]:
-            return
-        if session.shouldfail or session.shouldstop or not self._is_plain(item):
-            return
-        if self._others.need_one_test_at_a_time():
-            return
-        kind, coming = (
-            self._plans[item].kind,
-            [*session.items[place + 1 : place + wanted + 1], None],
-        )
-        for follower, after in itertools.islice(itertools.pairwise(coming), wanted - 1):
-            assert follower is not None
-            if not self._is_plain(follower) or self._plans[follower].kind != kind:
-                return
-            if must_leave_own_scopes(item, follower) or must_pause_before(follower):
-                return
-            yield follower, after
+    def __init__(self, pool: Pool, following: Iterable[Work], watch: Watch | None) -> None:
+        self.pool, self._following, self._watch = pool, iter(following), watch
+        self._reach = _LEAST_REACH
+        # Those that have been sent, and whose turn in the pytest process has not come.
+        self.waiting: deque[Work] = deque(itertools.islice(self._following, self._reach))
+        self._restore_handler: Undo | None = None
+        self._is_interrupted = False
 
-    def _is_plain(self, item: pytest.Item) -> bool:
-        """Whether the ranks' results alone decide its verdict and their fate."""
-        plan = self._plans.get(item)
-        if plan is None or plan.isolate or plan.error or plan.skip is not None:
-            return False
-        return not self._late_marks.of(item)
+    @property
+    def may_batch(self) -> bool:
+        return len(self.waiting) >= _ENOUGH_FOR_A_BATCH
+
+    def top_up(self) -> None:
+        if 2 * len(self.waiting) <= self._reach and self.pool.is_window_open:
+            self._reach = min(2 * self._reach, _MOST_REACH)
+            if more := [*itertools.islice(self._following, self._reach - len(self.waiting))]:
+                self.waiting += more
+                self.pool.extend_window([work.order for work in more])
+
+    def defer_ctrl_c(self) -> None:
+        # None stands for a handler that Python could not put back.
+        previous: Any = signal.getsignal(signal.SIGINT)
+        if previous not in (None, signal.SIG_IGN):
+            self._restore_handler = _SIGINT.undone_by(
+                lambda: signal.signal(signal.SIGINT, previous)
+            )
+            signal.signal(signal.SIGINT, self._on_ctrl_c)
+
+    def _on_ctrl_c(self, *_: object) -> None:
+        if self._is_interrupted:
+            return self._let_ctrl_c_through()
+        self._is_interrupted = True
+        return self.pool.close_window()
+
+    def keep_up(self) -> None:
+        """Lets through what was put off, once the ranks are no longer ahead."""
+        if self._watch:
+            if self._watch.is_wanted:
+                self.pool.close_window()
+            self._watch.defer(self.pool.may_be_ahead)
+        if not self.pool.may_be_ahead:
+            self._let_ctrl_c_through()
+
+    def _let_ctrl_c_through(self) -> None:
+        if self._restore_handler:
+            self._restore_handler()
+        if self._is_interrupted:
+            self._is_interrupted = False
+            signal.raise_signal(signal.SIGINT)

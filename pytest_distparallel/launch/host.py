@@ -145,6 +145,8 @@ class Host:
             case m.RunWindow(pool, tests):
                 self._windows[pool] = Window(tests, len(self._find(pool, None)), time.monotonic())
                 self._begin(pool, tests[0])
+            case m.ExtendWindow(pool, tests) if pool in self._windows:
+                self._windows[pool].extend(tests, time.monotonic())
             case m.CloseWindow(pool):
                 self._close_window(pool)
             case m.DumpStack(pool, rank):

@@ -129,6 +129,8 @@ class OutputPipe:
         return True
 
     def take(self) -> str:
+        if not self._kept:
+            return ""
         if self._cut:
             self._kept[_HALF:_HALF] = f"\n... {self._cut:,} bytes of output cut ...\n".encode()
         text = self._decode(bytes(self._kept))

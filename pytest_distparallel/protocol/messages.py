@@ -68,6 +68,14 @@ class RunWindow(Message):
 
 
 @dataclass(frozen=True)
+class ExtendWindow(Message):
+    """Unless it has closed."""
+
+    pool: int
+    tests: Sequence[RunTest]
+
+
+@dataclass(frozen=True)
 class CloseWindow(Message):
     pool: int
 
@@ -121,6 +129,8 @@ class RunTest(Order):
     # For other plugins, by the name of their courier.
     parcels: Mapping[str, Any] = field(default_factory=dict)
     schedule: Schedule | None = None
+    # pytest's, which would take each rank as long to work out as to make its three reports.
+    location: Sequence[Any] = ()
 
 
 @dataclass(frozen=True)
@@ -411,6 +421,13 @@ class Finished(Message):
     # Whether the rules need more of its calls than the tally has.
     needs_journal: bool = False
     parcels: Mapping[str, Any] = field(default_factory=dict)
+    # In place of `results`, if each is no more than a phase, its start and its duration.
+    times: Sequence[tuple[str, float, float]] = ()
+
+    @property
+    def passed(self) -> Sequence[PhaseResult]:
+        plain = (PhaseResult(when, "passed", start, took) for when, start, took in self.times)
+        return self.results or list(plain)
 
 
 @dataclass(frozen=True)

@@ -149,6 +149,8 @@ class Baseline:
 
 def write_switches(wanted: Sequence[tuple[Switch, object]]) -> str | None:
     """Give each its value, or say which cannot have it."""
+    if all(value_of(switch.read) == value for switch, value in wanted):
+        return None
     # Each is read again, since writing one can change another.
     for switch, value in wanted:
         if switch.write and value_of(switch.read) != value:

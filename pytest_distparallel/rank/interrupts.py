@@ -12,7 +12,7 @@ from typing import Any
 import pytest
 
 from pytest_distparallel.compat import private_pytest
-from pytest_distparallel.compat.originals import os, signal
+from pytest_distparallel.compat.originals import os, raw_signal, signal
 from pytest_distparallel.compat.patches import Patch, Where
 from pytest_distparallel.protocol import lifetime
 from pytest_distparallel.protocol.messages import Holding
@@ -38,10 +38,10 @@ class Interruptible:
     def __init__(self) -> None:
         self._handler: Any = signal.default_int_handler
         previous = self.shut()
-        _SIGINT.undone_by(lambda: signal.signal(signal.SIGINT, previous))
+        _SIGINT.undone_by(lambda: raw_signal.signal(signal.SIGINT, previous))
 
     def __enter__(self) -> None:
-        signal.signal(signal.SIGINT, self._handler)
+        raw_signal.signal(signal.SIGINT, self._handler)
 
     def __exit__(self, *_: object) -> None:
         # A wider fixture may have set a handler of its own.
@@ -49,7 +49,7 @@ class Interruptible:
 
     def shut(self) -> Any:
         # Children would inherit SIG_IGN.
-        return signal.signal(signal.SIGINT, _do_nothing)
+        return raw_signal.signal(signal.SIGINT, _do_nothing)
 
 
 @contextlib.contextmanager
@@ -74,8 +74,8 @@ def skipped_by(interrupt: BaseException, item: object) -> list[Callable[[], obje
 
 
 def _replace(handler: Any, by: Any) -> None:
-    if signal.getsignal(signal.SIGINT) is handler:
-        signal.signal(signal.SIGINT, by)
+    if raw_signal.getsignal(signal.SIGINT) is handler:
+        raw_signal.signal(signal.SIGINT, by)
 
 
 def _cut_short(*_: object) -> None:
@@ -109,7 +109,7 @@ class Teardowns:
 
     def cut_short(self) -> None:
         """From another thread."""
-        if signal.getsignal(signal.SIGINT) is _cut_short:
+        if raw_signal.getsignal(signal.SIGINT) is _cut_short:
             _cuts.append(CutShort("the controller has stopped waiting for this teardown"))
             lifetime.signal_main_thread(os.getpid(), signal.SIGINT)
 

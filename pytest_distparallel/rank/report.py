@@ -5,7 +5,7 @@ from __future__ import annotations
 import contextlib
 import sys
 import warnings
-from collections.abc import Generator
+from collections.abc import Generator, Sequence
 from pathlib import Path
 from typing import Any
 
@@ -204,6 +204,13 @@ class Reporter:
             self._is_secondary,
             self._is_imperative,
         )
+
+
+def plain_times(passed: Sequence[PhaseResult]) -> list[tuple[str, float, float]]:
+    """All that these results say, in a form that is quick to send. Empty if they say more."""
+    if any(r.longrepr or r.extras or r.sections or r.subtest is not None for r in passed):
+        return []
+    return [(result.when, result.start, result.duration) for result in passed]
 
 
 def _property(entry: Any) -> tuple[str, Any]:

@@ -23,6 +23,7 @@ from pytest_distparallel.rank.errors import assertion_behind, format_error, star
 from pytest_distparallel.rank.interrupts import Interruptible, skipped_by, tearing_down
 from pytest_distparallel.rank.jobs import Worker, do_job, stand_in_for, take_job
 from pytest_distparallel.rank.may_die import leave_broken_groups
+from pytest_distparallel.rank.report import plain_times
 from pytest_distparallel.rank.scripts import ScriptExits
 from pytest_distparallel.rank.set_up import set_up
 from pytest_distparallel.rank.shutdown import Shutdown
@@ -156,6 +157,8 @@ class Rank:
         nextitem = self._tests.get(order.next_test or "", stand_in)
         self.folders.begin(order.shared_folder)
         self._item = item
+        if not order.is_job:
+            private_pytest.set_location(item, order.location)
         if streams := self._parts.seeding.streams:
             streams.begin_test(item)
         self._parts.tracker.begin_test()
@@ -308,9 +311,10 @@ class Rank:
         self._link.flush_output()
         parts.session_state.tell_changes()
         parts.responder.phase = then
+        times = plain_times(reporter.passed)
         self._link.send(
             m.Finished(
-                reporter.passed,
+                () if times else reporter.passed,
                 tally,
                 list(reporter.warnings),
                 reporter.properties,
@@ -322,6 +326,7 @@ class Rank:
                 journal=ledger.journal.unsent(),
                 needs_journal=ledger.needs_journal,
                 parcels=self._parcels,
+                times=times,
             )
         )
         with ledger.lock:

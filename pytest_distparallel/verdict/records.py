@@ -62,7 +62,7 @@ class RankRecord:
                     self,
                     finished=message,
                     journal=(*self.journal, message.journal),
-                    results=(*self.results, *message.results),
+                    results=(*self.results, *message.passed),
                     warnings=(*self.warnings, *message.warnings),
                 )
             case m.PhaseResult():

@@ -27,6 +27,10 @@ class Window:
         self._finished: dict[int, m.Finished] = {}
         self._parameters: set[int] = set()
 
+    def extend(self, tests: Sequence[m.RunTest], now: float) -> None:
+        self._tests += tests
+        self._closes_at = now + LONGEST_WINDOW
+
     def hear(
         self, rank: int, run: int, line: bytes, now: float
     ) -> m.RunTest | m.WindowClosed | None:
@@ -60,8 +64,9 @@ def is_plain_pass(by_rank: Mapping[int, m.Finished]) -> bool:
 
 
 def _leaves_nothing_to_judge(done: m.Finished) -> bool:
+    phases = [r.when for r in done.results if r.subtest is None] or [t[0] for t in done.times]
     return (
-        any(result.when == "call" and result.subtest is None for result in done.results)
+        "call" in phases
         and done.tally.comparable
         and not (done.spoiled or done.refused or done.needs_journal or done.snapshots)
         and not any(done.parcels.values())

@@ -17,7 +17,8 @@ from pytest_distparallel.controller.dispatch import judge_run
 from pytest_distparallel.controller.plan import Kind, Plan
 from pytest_distparallel.controller.pool import new_run_id
 from pytest_distparallel.controller.pools import Pools
-from pytest_distparallel.controller.schedule import Scheduler, Work
+from pytest_distparallel.controller.schedule import Scheduler
+from pytest_distparallel.controller.work import Work
 from pytest_distparallel.protocol.messages import RunTest
 from pytest_distparallel.verdict.explain.narrator import Narrator
 from pytest_distparallel.verdict.waiting import Limits
