@@ -5,7 +5,7 @@ from __future__ import annotations
 import argparse
 import json
 import sys
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
 from pathlib import Path
 
@@ -26,18 +26,20 @@ class Experiment:
 _USUAL = (
     Experiment(comparisons.few_tests, 3, [("torchrun", "ours")]),
     Experiment(comparisons.many_tests, 2, [("torchrun", "ours")]),
+    Experiment(comparisons.with_plugins, 1, [("torchrun", "ours")]),
     Experiment(comparisons.dist_all, 3, [("torchrun", "ours, --dist-all")]),
     Experiment(comparisons.isolate, 2, [("MultiProcessTestCase", "ours, isolated")]),
     Experiment(comparisons.spawn, 2, [("mp.spawn", "ours, adopted")]),
-    Experiment(revisions.suites, 2, [("earlier revision", "ours")]),
     Experiment(
         comparisons.memory, 1, [("ours, fork", "torchrun"), ("ours, forkserver", "torchrun")]
     ),
 )
 _FURTHER = (
+    Experiment(revisions.suites, 2, [("earlier revision", "ours")]),
     Experiment(comparisons.continuous, 1, [("MultiProcContinuousTest", "ours")]),
     Experiment(comparisons.dtensor, 1, [("DTensorTestBase", "ours, adopted")]),
     Experiment(costs.gpt_training, 3, [("ours", "torchrun")]),
+    Experiment(costs.cpu_time, ratios=[("ours, in all", "torchrun, in all")]),
     Experiment(
         costs.checks,
         ratios=[
@@ -63,7 +65,7 @@ def _parse() -> argparse.Namespace:
         "--only", nargs="+", choices=_EXPERIMENTS, help=f"default: {' '.join(usual)}"
     )
     which.add_argument("--all", action="store_true", help="run every experiment")
-    parser.add_argument("--against", metavar="REV", help="the git revision that `suites` needs")
+    parser.add_argument("--against", metavar="REV", help="adds `suites`, beside this git revision")
     parser.add_argument("--whole-suites", action="store_true", help="not a selection of the tests")
     parser.add_argument("--rounds", type=int, help="turns for each rival; default: by experiment")
     parser.add_argument("--scale", type=float, default=1, help="multiplies the numbers of tests")
@@ -78,8 +80,21 @@ def _parse() -> argparse.Namespace:
             parser.error("`suites` needs --against")
     elif not revisions.is_revision(arguments.against):
         parser.error(f"--against: this repository has no revision {arguments.against}")
+    else:
+        usual.append("suites")
     arguments.only = arguments.only or (list(_EXPERIMENTS) if arguments.all else usual)
     return arguments
+
+
+def _print_ratios(results: Mapping[str, Figures]) -> None:
+    rows = [
+        f"  {name:<14}{figures[over] / figures[under]:7.2f} x  ="
+        f"{figures[over]:9.2f} /{figures[under]:9.2f}   {over} / {under}"
+        for name, figures in results.items()
+        for over, under in _EXPERIMENTS[name].ratios
+    ]
+    if rows:
+        print("\nratios, with their figures in the units above:", *rows, sep="\n")
 
 
 def main() -> int:
@@ -105,9 +120,8 @@ def main() -> int:
             continue
         for label, value in figures.items():
             print(f"  {label:<44}{value:10.2f}")
-        for over, under in experiment.ratios:
-            print(f"  {f'{over} / {under}':<44}{figures[over] / figures[under]:10.2f} x")
         (arguments.out / "harnesses.json").write_text(json.dumps(results, indent=1))
+    _print_ratios(results)
     if draw(results, arguments.out / "harnesses.png"):
         print(f"\nplot: {arguments.out / 'harnesses.png'}")
     if wrong:

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Callable
+from dataclasses import replace
 from statistics import mean
 
 from benchmarks.harnesses import workloads
@@ -12,6 +13,8 @@ from benchmarks.harnesses.workloads import Workload
 
 # How many tests a harness that starts interpreters for each test runs in one turn.
 SAMPLE = 2
+# The entry points of pytest-timeout and pytest-xdist.
+USUAL_PLUGINS = ("timeout", "xdist", "xdist.looponfail")
 
 
 def _all_reduces(options: Options, each: int = 20) -> Workload:
@@ -36,6 +39,16 @@ def few_tests(options: Options) -> Figures:
 def many_tests(options: Options) -> Figures:
     """Seconds for 2,000 all-reduce tests in 10 files."""
     return take_turns(beside_torchrun(_all_reduces(options, 200)), options.rounds)
+
+
+def with_plugins(options: Options) -> Figures:
+    """Seconds for 10,000 all-reduce tests, with pytest-timeout and xdist loaded but not in use."""
+    workload = workloads.needing_plugins(_all_reduces(options, 1000), USUAL_PLUGINS)
+    rivals = {
+        name: replace(rival, harness=rival.harness.loading(*USUAL_PLUGINS))
+        for name, rival in beside_torchrun(workload).items()
+    }
+    return take_turns(rivals, options.rounds)
 
 
 def dist_all(options: Options) -> Figures:

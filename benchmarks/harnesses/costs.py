@@ -4,8 +4,10 @@ from __future__ import annotations
 
 import contextlib
 import itertools
+import json
 import subprocess
 import time
+from collections import defaultdict
 from pathlib import Path
 from statistics import median
 
@@ -50,6 +52,32 @@ def gpt_training(options: Options) -> Figures:
 
     workload = workloads.gpt_training(max(4, options.scaled(20)))
     return take_turns(beside_torchrun(workload, per_test), options.rounds)
+
+
+def cpu_time(options: Options) -> Figures:
+    """Milliseconds of CPU for one of 2,000 all-reduce tests, by kind of process. Needs Linux."""
+    tests = workloads.functions(10, options.scaled(200))
+    figures: Figures = {}
+    for name, rival in beside_torchrun(workloads.between_cpu_times(tests)).items():
+        with folder_with(rival.workload.files) as folder:
+            run = launch(rival.harness, folder)
+            check(run, rival.harness, rival.workload)
+            before, after = map(json.loads, (folder / "cpu_times").read_text().splitlines())
+        earlier = {pid: (main, whole) for pid, _, main, whole in before}
+        seconds: dict[str, float] = defaultdict(float)
+        for pid, is_rank, main, whole in after:
+            main_before, whole_before = earlier.get(pid, (0, 0))
+            main, whole = main - main_before, whole - whole_before
+            if is_rank:
+                seconds["4 ranks' main threads"] += main
+                seconds["4 ranks' other threads"] += whole - main
+            elif name == "torchrun":
+                seconds["launcher"] += whole
+            else:
+                seconds["pytest process" if pid == run.pid else "host and templates"] += whole
+        seconds["in all"] = sum(seconds.values())
+        figures |= {f"{name}, {kind}": 1000 * each / tests.tests for kind, each in seconds.items()}
+    return figures
 
 
 def checks(options: Options) -> Figures:

@@ -44,6 +44,7 @@ def _world_size(axes: Any, figures: Figures) -> None:
 _PANELS: dict[str, Callable[[Any, Figures], None]] = {
     "few_tests": partial(_bars, "200 all-reduce tests", "s"),
     "many_tests": partial(_bars, "2,000 all-reduce tests", "s"),
+    "with_plugins": partial(_bars, "10,000, with pytest-timeout and xdist loaded", "s"),
     "dist_all": partial(_bars, "20 tests that read RANK, 5 failing", "s"),
     "isolate": partial(_bars, "200 tests, each on new ranks", "s"),
     "spawn": partial(_bars, "20 tests that call mp.spawn", "s"),

@@ -31,6 +31,11 @@ def pytest_terminal_summary(config: pytest.Config) -> None:
         if name.partition(".")[0] == "pytest_distparallel"
     ]
     if outcomes:
-        record = {"outcomes": outcomes, "durations": durations, "sources": [*filter(None, sources)]}
+        record = {
+            "outcomes": outcomes,
+            "durations": durations,
+            "sources": [*filter(None, sources)],
+            "plugins": [name for name, plugin in config.pluginmanager.list_name_plugin() if plugin],
+        }
         path = Path(config.invocation_params.dir, f"record-{os.getpid()}.json")
         path.write_text(json.dumps(record))

@@ -11,7 +11,7 @@ import sys
 import tempfile
 import time
 from collections.abc import Iterator, Mapping, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from pathlib import Path
 
 import psutil
@@ -29,6 +29,12 @@ class Harness:
     command: Sequence[str]
     # How many of its processes report every test.
     reporters: int = 1
+    # Other plugins that each of those must have loaded, by the names of their entry points.
+    plugins: Sequence[str] = ()
+
+    def loading(self, *plugins: str) -> Harness:
+        options = [word for plugin in plugins for word in ("-p", plugin)]
+        return replace(self, command=[*self.command, *options], plugins=[*self.plugins, *plugins])
 
 
 def pytest_with(*options: str) -> Harness:
@@ -55,11 +61,13 @@ class Record:
     durations: Mapping[str, float]
     # The files of this plugin that it had imported.
     sources: Sequence[str]
+    plugins: Sequence[str]
 
 
 @dataclass(frozen=True)
 class Run:
     folder: Path
+    pid: int
     seconds: float
     status: int
     output: str
@@ -112,7 +120,7 @@ def launch(harness: Harness, folder: Path, *, memory: bool = False) -> Run:
     for path in folder.glob("record-*.json"):
         records.append(Record(**json.loads(path.read_text())))
         path.unlink()
-    return Run(folder, seconds, process.returncode, output, records, peaks)
+    return Run(folder, process.pid, seconds, process.returncode, output, records, peaks)
 
 
 def check(run: Run, harness: Harness, workload: Workload) -> None:
@@ -122,6 +130,9 @@ def check(run: Run, harness: Harness, workload: Workload) -> None:
     if len(run.records) != harness.reporters:
         problems.append(f"{len(run.records)} processes reported, not {harness.reporters}")
     for record in run.records:
+        problems += [
+            f"{name} was not loaded" for name in harness.plugins if name not in record.plugins
+        ]
         if len(record.outcomes) != workload.tests:
             problems.append(f"{len(record.outcomes)} tests ran, not {workload.tests}")
         for test, found in record.outcomes.items():

@@ -2,8 +2,10 @@
 
 from __future__ import annotations
 
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field, replace
+
+from benchmarks.harnesses.memory import MARK
 
 _IMPORTS = "import os, time, pytest, torch, torch.distributed as dist\n"
 _ALL_REDUCE = "x = torch.ones(3); dist.all_reduce(x); assert x[0] == dist.get_world_size()"
@@ -114,6 +116,46 @@ def with_a_pause(workload: Workload) -> Workload:
     """Memory peaks at the last test. Without a pause there, samples miss a faster run's peak."""
     pause = _IMPORTS + "def test_pause(world):\n    dist.barrier(); time.sleep(1)"
     return Workload({**workload.files, "test_pause.py": pause}, workload.tests + 1)
+
+
+def needing_plugins(workload: Workload, plugins: Sequence[str]) -> Workload:
+    """One more test, which fails on a rank that has not loaded these."""
+    source = f"""
+def test_plugins(world, pytestconfig):
+    assert all(map(pytestconfig.pluginmanager.has_plugin, {plugins!r}))
+"""
+    return Workload({**workload.files, "test_plugins.py": source}, workload.tests + 1)
+
+
+_CPU_TIMES = """
+import json
+
+def test_cpu_times(world):
+    import psutil
+
+    pids = [None] * dist.get_world_size()
+    dist.all_gather_object(pids, os.getpid())
+    if dist.get_rank() == 0:
+        times = []
+        for each in psutil.process_iter(["environ"]):
+            if (each.info["environ"] or {{}}).get({mark!r}) == os.environ[{mark!r}]:
+                main = sum(sum(thread[1:]) for thread in each.threads() if thread.id == each.pid)
+                times.append([each.pid, each.pid in pids, main, sum(each.cpu_times()[:2])])
+        with open("cpu_times", "a") as file:
+            print(json.dumps(times), file=file)
+    dist.barrier()
+"""
+
+
+def between_cpu_times(workload: Workload) -> Workload:
+    """A first and a last test note each process's pid, whether it is a rank, and its CPU time.
+
+    That is the seconds of its main thread, and of all its threads.
+    """
+    source = _IMPORTS + _CPU_TIMES.format(mark=MARK)
+    # pytest runs files in the order of their names.
+    files = {**workload.files, "test_-first.py": source, "test_last.py": source}
+    return Workload(files, workload.tests + 2)
 
 
 def functions(files: int, each: int, body: str = _ALL_REDUCE) -> Workload:
