@@ -5,6 +5,7 @@ from __future__ import annotations
 import os
 from collections.abc import Generator
 from pathlib import Path
+from types import ModuleType
 from typing import TYPE_CHECKING, Any
 
 import pytest
@@ -33,7 +34,7 @@ def pytest_addhooks(pluginmanager: pytest.PytestPluginManager) -> None:
     pluginmanager.register(sim_plugin, "distparallel-sim")
     # The earliest moment: the plugins that load after this one may read RANK too.
     if config := pluginmanager.get_plugin("pytestconfig"):
-        pluginmanager.register(_WorldFixture(config), "distparallel-world")
+        pluginmanager.register(_world_plugin(config))
         rank_variables.remember_pytests(config)
         spawned: Any = pluginmanager.get_plugin(rank.SPAWNED_PLUGIN_NAME)
         config.stash[COLLECTION_WATCH] = watch = spawned.watch if spawned else CollectionWatch()
@@ -128,21 +129,22 @@ def _rank_of(config: pytest.Config) -> Any:
     return config.pluginmanager.get_plugin(rank.PLUGIN_NAME)
 
 
-class _WorldFixture:
-    """Holds the config, since asking for `pytestconfig` would add 3% to each small test."""
-
-    def __init__(self, config: Any) -> None:
-        self._config = config
+def _world_plugin(config: Any) -> ModuleType:
+    """A closure, since asking for `pytestconfig` would add 3% to each small test."""
 
     @pytest.fixture(scope="session")
-    def world(self) -> World:
+    def world() -> World:
         """This rank's place in the world. Using it makes a test distributed."""
-        if (this_rank := _rank_of(self._config)) is None:
+        if (this_rank := _rank_of(config)) is None:
             raise OutsideRank(
                 "`world` was requested while the test was already running in the pytest process: "
                 "name it as an argument, or mark the test with @pytest.mark.world"
             )
         return this_rank.world
+
+    plugin = ModuleType("distparallel-world")
+    vars(plugin).update(world=world)
+    return plugin
 
 
 @pytest.fixture

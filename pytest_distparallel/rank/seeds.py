@@ -263,6 +263,8 @@ class RandomStreams:
         self._switches = random_switches(device)
         self._first = {g: _Stream(state, g not in unseeded) for g, state in self._read().items()}
         self._current = dict(self._first)
+        # The states that `put_back` has left, until the next test begins.
+        self._left: dict[str, object] | None = None
         self._kept: dict[pytest.FixtureDef[Any], dict[str, _Stream]] = {}
         self._drawn: dict[pytest.FixtureDef[Any], set[str]] = {}
         # What the present test's wider fixtures have drawn from, with no seed of the user's.
@@ -275,14 +277,20 @@ class RandomStreams:
             if _may_use(item, fixture):
                 self._current |= streams
                 self.drawn_by_fixtures |= self._drawn[fixture]
-        self._write({name: stream.state for name, stream in self._current.items()})
+        states = {name: stream.state for name, stream in self._current.items()}
+        left, self._left = self._left, None
+        if states != left:
+            self._write(states)
 
     def put_back(self) -> str | None:
         """After a test. Says which generator cannot be, such as one of another kind."""
         streams = dict(self._first)
         for kept in self._kept.values():
             streams |= kept
-        return self._write({name: stream.state for name, stream in streams.items()})
+        states = {name: stream.state for name, stream in streams.items()}
+        problem = self._write(states)
+        self._left = None if problem else states
+        return problem
 
     @pytest.hookimpl(wrapper=True)
     def pytest_fixture_setup(

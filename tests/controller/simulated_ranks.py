@@ -10,6 +10,8 @@ from endings import GROUPS, Script, covers
 
 from pytest_distparallel.protocol import messages as m
 from pytest_distparallel.protocol.calls import Operation, Tally
+from pytest_distparallel.protocol.codec import encode
+from pytest_distparallel.verdict.window import Window
 
 DEADLINE = 8
 RAISED = {
@@ -52,11 +54,46 @@ class SimulatedHosts:
         self.pools = defaultdict(dict)
         self._listeners, self._agenda, self._order = {}, [], itertools.count()
         self._has_news = False
+        self._windows = {}
+        # How often the ranks began a test with no word from the controller.
+        self.went_on = 0
+        self.begun = []
 
     def after(self, seconds, action, *arguments):
         heapq.heappush(self._agenda, (self.time + seconds, next(self._order), action, arguments))
 
-    def deliver(self, event):
+    def relay(self, event):
+        """As a host does, with its own `Window`."""
+        self._deliver(event)
+        pool = event.pool
+        if window := self._windows.get(pool):
+            match window.hear(event.rank, event.run, encode(event.message), self.time):
+                case m.RunTest() as test:
+                    self.went_on += 1
+                    self._deliver(m.FromRank(pool, 0, test.run, m.WentOn()))
+                    self._begin(pool, test)
+                case m.WindowClosed():
+                    self._obey(0, m.CloseWindow(pool))
+
+    def _begin(self, pool, test):
+        for rank in self.pools[pool].values():
+            rank.receive(test)
+
+    def _obey(self, rank, order):
+        match order:
+            case m.RunWindow(pool, tests):
+                self._windows[pool] = Window(tests, len(self.pools[pool]), self.time)
+                self._begin(pool, tests[0])
+            case m.ExtendWindow(pool, tests):
+                if pool in self._windows:
+                    self._windows[pool].extend(tests, self.time)
+            case m.CloseWindow(pool):
+                if self._windows.pop(pool, None):
+                    self._deliver(m.FromRank(pool, 0, 0, m.WindowClosed()))
+            case _:
+                self.pools[order.pool][rank].receive(order)
+
+    def _deliver(self, event):
         self._has_news = True
         if listener := self._listeners.get(event.pool):
             listener(event)
@@ -79,6 +116,15 @@ class SimulatedHosts:
                 until = min(until, self.time + 0.001)
         self.time = until
 
+    def pass_time(self, seconds):
+        """While the controller is at other work."""
+        until = self.time + seconds
+        while self.time < until:
+            self.poll(until - self.time)
+
+    def let_news_gather(self):
+        self.pass_time(0.02)
+
     def catch_up(self):
         self.poll(0)
 
@@ -97,7 +143,7 @@ class SimulatedHosts:
             self.send(rank, order)
 
     def send(self, rank, order):
-        self.after(self.latency, self.pools[order.pool][rank].receive, order)
+        self.after(self.latency, self._obey, rank, order)
 
 
 class SimulatedRank:
@@ -109,8 +155,9 @@ class SimulatedRank:
         self.script = Script(None, [])
         self.is_alive = True
         # What really happened, to compare with what the controller made of it.
-        self.was_interrupted_at_work = self.was_killed = False
+        self.was_interrupted_at_work = self.was_killed = self.hung_after_interrupt = False
         self.wider_teardown = self.last_words = None
+        self.tests = []
         self._deafness = self.draw.choice([0, 0, 0, 0, 0, 0, 1])
         self._outbox, self._outbox_clear_at = deque(), 0
         self._run = self._events = self._turn = 0
@@ -122,7 +169,7 @@ class SimulatedRank:
 
     def _begin(self):
         self.made, self._operations, self._comparable = Counter(), [], True
-        self._phase = "finished"
+        self._phase, self._passed = "finished", []
 
     def say(self, message, delay=0):
         """In order for each rank, and in any order between ranks."""
@@ -131,7 +178,7 @@ class SimulatedRank:
         self._outbox_clear_at = max(self._outbox_clear_at, due)
         self._outbox.append(m.FromRank(self.pool, self.rank, self._run, message))
         wait = self._outbox_clear_at - hosts.time
-        hosts.after(wait, lambda: hosts.deliver(self._outbox.popleft()))
+        hosts.after(wait, lambda: hosts.relay(self._outbox.popleft()))
 
     def receive(self, order):
         if not self.is_alive:
@@ -232,13 +279,16 @@ class SimulatedRank:
                 yield from self._phase_of_test("teardown")
         if isinstance(order, m.Stop):
             yield from self._leave_scopes()
-        self.say(m.Finished(tally=self._tally()))
+        self.say(m.Finished(self._passed, self._tally()))
         if isinstance(order, m.Stop):
             self.last_words = "crash" if self.script.crashes_at_exit else "none"
             self._die(-signal.SIGSEGV * self.script.crashes_at_exit, 0)
 
     def _test(self, order):
-        if order.test == "next":
+        self.tests.append(order.test)
+        self.hosts.begun += [order.test] * (self.rank == 0)
+        if order.test != "case":
+            yield 0.001
             self._report("call", "passed")
             return
         self.script = script = self.hosts.scripts[self.rank]
@@ -267,6 +317,7 @@ class SimulatedRank:
         if ending in ("crash", "exit"):
             raise Died(-signal.SIGSEGV if ending == "crash" else 0)
         if ending == "hang":
+            self.hung_after_interrupt = self._is_alone
             yield FOR_EVER
         elif ending == "skip":
             self._report(when, "skipped", ("test.py", 1, "Skipped: planted"))
@@ -323,7 +374,11 @@ class SimulatedRank:
         self._report(when, outcome, text, xfail_reason="known", **details)
 
     def _report(self, when, outcome, longrepr=None, **details):
-        self.say(m.PhaseResult(when, outcome, 0, 0, longrepr, **details))
+        self._passed.append(m.PhaseResult(when, outcome, 0, 0, longrepr, **details))
+        if outcome != "passed":
+            for result in self._passed:
+                self.say(result)
+            self._passed = []
 
 
 def new_ranks_of(hosts):
