@@ -35,9 +35,11 @@ _PASSIVE = {
     "pytest_jsonreport",
     "pytest_reportlog",
     "pytest_rerunfailures",
+    "pytest_subtests",
     "pytest_sugar",
     "pytest_timeout",
     "syrupy",
+    "teamcity",
 }
 
 

@@ -155,16 +155,18 @@ def test_progress_is_shown_while_a_test_runs(project):
 def test_a_script_is_watched_as_part_of_the_test_that_starts_it(project):
     project.write(
         script=f"""
-        import torch, torch.distributed as dist
-        dist.init_process_group("gloo", store=dist.HashStore(), rank=0, world_size=1)
+        import os, torch, torch.distributed as dist
+        rank = int(os.environ["RANK"])
+        dist.init_process_group("gloo", store=dist.FileStore("store", 2), rank=rank, world_size=2)
         {EARLY_READ}
         dist.destroy_process_group()
         """
     )
-    write(project, "world.rank or subprocess.run([sys.executable, 'script.py'], check=True)")
+    write(project, "subprocess.run([sys.executable, 'script.py'], check=True)")
     run = project.run(*TWO, "-x")
     assert list(run.outcomes.values()) == ["passed"] * 3 + ["failed"]
     assert has_lagged(project) and began(project) == "0123"
+    assert "read-before-wait" in run.cases["test_it[3]"].text
 
 
 def test_other_ranks_end_a_module_before_the_next_module_begins(project):
