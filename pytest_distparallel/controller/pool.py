@@ -210,7 +210,7 @@ class Pool:
         elif following:
             assert isinstance(order, m.RunTest)
             self.is_window_open = True
-            self._hosts.send(0, m.RunWindow(self.id, [order, *following]))
+            self._hosts.send(0, m.RunWindow(self.id, self.size, [order, *following]))
         else:
             self._hosts.broadcast(self.size, m.ToRanks(self.id, order))
 
@@ -239,7 +239,7 @@ class Pool:
 
     def _await_host(self) -> None:
         """Once the wait for a test has ended: the ranks have gone on, or never will."""
-        if not any(record.is_busy for record in self._run.records):
+        if all(record.finished for record in self._run.records):
             self.wait_until(lambda: self.has_gone_on or not self.is_window_open, _HOST_PATIENCE)
         if not self.has_gone_on:
             self.settle_window()

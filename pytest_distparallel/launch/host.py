@@ -142,8 +142,8 @@ class Host:
                 for process in self._find(pool, rank):
                     is_probe = isinstance(message, m.Probe | m.BreakOff | m.Watch | m.Resume)
                     (process.probes if is_probe else process.commands).send(message)
-            case m.RunWindow(pool, tests):
-                self._windows[pool] = Window(tests, len(self._find(pool, None)), time.monotonic())
+            case m.RunWindow(pool, size, tests):
+                self._windows[pool] = Window(tests, size, time.monotonic())
                 self._begin(pool, tests[0])
             case m.ExtendWindow(pool, tests) if pool in self._windows:
                 self._windows[pool].extend(tests, time.monotonic())

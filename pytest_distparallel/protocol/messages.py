@@ -64,6 +64,7 @@ class RunWindow(Message):
     """Begin the first test, and each further one once the last has plainly passed."""
 
     pool: int
+    size: int
     tests: Sequence[RunTest]
 
 

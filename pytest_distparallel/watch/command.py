@@ -38,7 +38,8 @@ _POLL = 0.1
 _WITNESS_PATIENCE = 0.1
 _NOTHING_SEEN = (
     "no process group was seen, so nothing was checked. A process is watched if it calls "
-    f"init_process_group, inherits {WATCHER}, and has pytest-distparallel installed"
+    f"init_process_group, inherits {WATCHER}, and has pytest-distparallel installed, "
+    "unless TORCH_DEVICE_BACKEND_AUTOLOAD is 0"
 )
 
 

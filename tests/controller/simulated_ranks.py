@@ -81,8 +81,8 @@ class SimulatedHosts:
 
     def _obey(self, rank, order):
         match order:
-            case m.RunWindow(pool, tests):
-                self._windows[pool] = Window(tests, len(self.pools[pool]), self.time)
+            case m.RunWindow(pool, size, tests):
+                self._windows[pool] = Window(tests, size, self.time)
                 self._begin(pool, tests[0])
             case m.ExtendWindow(pool, tests):
                 if pool in self._windows:
