@@ -214,6 +214,7 @@ RANKS = Feature(
         *_on_instances("_pytest._io.terminalwriter", "_file"),
         *_on_instances("_pytest.logging", "_when"),
         *_on_instances("_pytest.python", "_calls _idlist _request"),
+        *_in("_signal", "signal getsignal"),
         *_on_instances("_pytest.runner", "_setupstate"),
         *_on_instances("_pytest.tmpdir", "_basetemp _given_basetemp"),
         *_in("atexit", "_clear _run_exitfuncs/0"),
