@@ -23,8 +23,8 @@ from pytest_distparallel.compat.patches import Patch, Undo, Where
 
 _FREEZE = Patch(
     Where.PYTEST,
-    "`gc.freeze()`, before a fork and on ranks",
-    "Collecting garbage would copy the memory that forks share",
+    "`gc.freeze()`: before a fork, on ranks, and at exit if no object has anything left to do",
+    "Collecting garbage would copy the memory that forks share, and takes most of an exit",
 )
 
 _AROUND_A_THREAD = [
@@ -177,6 +177,24 @@ def join_threads() -> None:
 
 def run_exit_handlers() -> None:
     atexit._run_exitfuncs()
+
+
+def after_all_exit_handlers(last: Callable[[], None]) -> None:
+    """Even those that are older than this call: `atexit` lets go of none until all have run."""
+
+    class Handler:
+        has_run = False
+
+        def __call__(self) -> None:
+            self.has_run = True
+
+        def __del__(self) -> None:
+            if self.has_run:
+                # Or `last` would find an object that has yet to be finalised.
+                del Handler.__del__
+                last()
+
+    atexit.register(Handler())
 
 
 def finalise(objects: Iterable[object]) -> None:

@@ -17,7 +17,7 @@ import pytest
 
 from pytest_distparallel.compat import private_pytest
 from pytest_distparallel.compat.private_python import freeze_garbage
-from pytest_distparallel.controller import detection, hosts, marks, nodes, start_method
+from pytest_distparallel.controller import detection, hosts, marks, nodes, quick_exit, start_method
 from pytest_distparallel.controller.adoption import adoption_of
 from pytest_distparallel.controller.console import Console
 from pytest_distparallel.controller.dispatch import Dispatcher
@@ -72,6 +72,7 @@ def controlling(
                 raise
             config.workeroutput[summary.USAGE_ERROR_KEY] = str(error)
             pytest.exit(str(error))
+        quick_exit.arrange(watch.held_before)
         yield
 
 
