@@ -16,8 +16,10 @@ from pytest_distparallel.protocol.specs import PluginAddress, WorkerRecipe
 from pytest_distparallel.rank import user_code
 
 
-def main(numbers: tuple[int, ...], host: int, server: int) -> None:
-    new_interpreter.main(numbers, host, server, _LibraryLoader)
+def main(
+    numbers: tuple[int, ...], host: int, server: int, watch: CollectionWatch | None = None
+) -> None:
+    new_interpreter.main(numbers, host, server, _LibraryLoader, watch)
 
 
 class _LibraryLoader(new_interpreter.Collector):

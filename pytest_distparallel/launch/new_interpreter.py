@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import functools
 import gc
+import importlib
 import io
 import os
 import random
@@ -32,22 +33,46 @@ from pytest_distparallel.rank.shutdown import Shutdown
 
 
 def main(
-    numbers: tuple[int, ...], host: int, server: int, kind: type[Collector] | None = None
+    numbers: tuple[int, ...],
+    host: int,
+    server: int,
+    kind: type[Collector] | None = None,
+    watch: CollectionWatch | None = None,
 ) -> None:
-    """With the socket `server`, it leaves a fork server behind if it can."""
+    """With the socket `server`, it leaves a fork server behind if it can.
+
+    `watch` is from `load_torch`, if this process has called that ahead of its orders.
+    """
     descriptors = Descriptors(*numbers)
     orders = os.pread(descriptors.dump, os.fstat(descriptors.dump).st_size, 0)
     os.ftruncate(descriptors.dump, 0)
     recipe, spec = map(decode, orders.splitlines())
     assert isinstance(recipe, SpawnRecipe) and isinstance(spec, RankSpec)
     link = Link(spec, descriptors, host)
+    if server >= 0:
+        os.set_inheritable(server, False)
     variation.set_hash_order_of_children(spec, recipe.environment)
     set_arguments(recipe.argv)
     try:
-        status = (kind or Collector)(recipe, spec, link, host, server).run_pytest()
+        # Only now, so that a crash or a hang while torch loads leaves a stack.
+        watch = watch or load_torch()
+        status = (kind or Collector)(recipe, spec, link, host, server, watch).run_pytest()
         link.send(StartFailed(f"pytest ended with status {int(status)} before running a test"))
     except Exception as error:
         link.send(start_failure(error))
+
+
+def load_torch() -> CollectionWatch:
+    watch = CollectionWatch()
+    with warnings.catch_warnings():
+        # The controller has imported it under pytest's filters, which may be milder than -W.
+        warnings.simplefilter("ignore")
+        # Searching torch's modules for garbage as they load takes an eighth of the time.
+        gc.disable()
+        importlib.import_module("pytest_distparallel.integrations.frameworks.join")
+        importlib.import_module("pytest_distparallel.rank.seeds")
+        gc.enable()
+    return watch
 
 
 class Collector:
@@ -56,25 +81,22 @@ class Collector:
     __name__ = SPAWNED_PLUGIN_NAME
 
     def __init__(
-        self, recipe: SpawnRecipe, spec: RankSpec, link: Link, host: int, server: int
+        self,
+        recipe: SpawnRecipe,
+        spec: RankSpec,
+        link: Link,
+        host: int,
+        server: int,
+        watch: CollectionWatch,
     ) -> None:
+        from pytest_distparallel.integrations.frameworks.join import bring_into_world
+        from pytest_distparallel.rank import seeds
+
         self._recipe, self._spec, self._link, self._host = recipe, spec, link, host
         self._orders: SpawnRecipe | WorkerRecipe = recipe
         self._connection = None if server < 0 else socket.socket(fileno=server)
-        if self._connection:
-            self._connection.set_inheritable(False)
         # The plugin takes this one over, which has seen the earlier plugins load too.
-        self.watch = CollectionWatch()
-        # Imported only now, so that a crash or a hang while torch loads leaves a stack.
-        with warnings.catch_warnings():
-            # The controller has imported it under pytest's filters, which may be milder than -W.
-            warnings.simplefilter("ignore")
-            # Searching torch's modules for garbage as they load takes an eighth of the time.
-            gc.disable()
-            from pytest_distparallel.integrations.frameworks.join import bring_into_world
-            from pytest_distparallel.rank import seeds
-
-            gc.enable()
+        self.watch = watch
         self._shutdown = Shutdown(link)
         if spec.method != "fork":
             # A conftest.py may make the default group as it loads.

@@ -27,7 +27,7 @@ from pytest_distparallel.protocol.codec import encode
 from pytest_distparallel.protocol.specs import RankSpec, SpawnRecipe
 from pytest_distparallel.rank.link import Descriptors
 
-_COLLECTING = "pytest_distparallel.launch.new_interpreter"
+COLLECTING = "pytest_distparallel.launch.new_interpreter"
 
 _KILL_PATIENCE = 10.0
 
@@ -131,19 +131,12 @@ def python_command(module: str, import_path: Sequence[str], *arguments: object) 
 def spawn_rank(recipe: SpawnRecipe, spec: RankSpec, theirs: Descriptors, server: int = -1) -> int:
     """With the socket `server`, the rank leaves a fork server behind."""
     descriptors = astuple(theirs)
-    # The orders wait in the file that will later take the rank's stack dumps.
-    with open(theirs.dump, "ab", closefd=False) as orders:
-        orders.write(encode(recipe) + encode(spec))
-    variables = {**spec.default_variables, **recipe.environment}
-    if spec.hash_seed is not None:
-        variables["PYTHONHASHSEED"] = str(spec.hash_seed)
-    if spec.method == "forkserver":
-        variables = FORK_SAFE_VARIABLES | variables
-    module = recipe.workers.module if spec.is_worker and recipe.workers else _COLLECTING
+    leave_orders(recipe, spec, theirs)
+    module = module_for(recipe, spec)
     rank = subprocess.Popen(
         python_command(module, recipe.import_path, descriptors, os.getpid(), server),
         cwd=recipe.directory,
-        env=variables,
+        env=variables_for(recipe, spec),
         stdin=subprocess.DEVNULL,
         stdout=theirs.stdout,
         stderr=theirs.stderr,
@@ -151,6 +144,25 @@ def spawn_rank(recipe: SpawnRecipe, spec: RankSpec, theirs: Descriptors, server:
         start_new_session=True,
     )
     return pid_of(rank)
+
+
+def leave_orders(recipe: SpawnRecipe, spec: RankSpec, theirs: Descriptors) -> None:
+    """They wait in the file that will later take the rank's stack dumps."""
+    os.ftruncate(theirs.dump, 0)
+    with open(theirs.dump, "ab", closefd=False) as orders:
+        orders.write(encode(recipe) + encode(spec))
+
+
+def module_for(recipe: SpawnRecipe, spec: RankSpec) -> str:
+    return recipe.workers.module if spec.is_worker and recipe.workers else COLLECTING
+
+
+def variables_for(recipe: SpawnRecipe, spec: RankSpec) -> dict[str, str]:
+    """Those with which a new interpreter starts."""
+    variables = {**spec.default_variables, **recipe.environment}
+    if spec.hash_seed is not None:
+        variables["PYTHONHASHSEED"] = str(spec.hash_seed)
+    return FORK_SAFE_VARIABLES | variables if spec.method == "forkserver" else variables
 
 
 def explain_full_disk(error: OSError) -> str:

@@ -2,25 +2,35 @@
 
 from __future__ import annotations
 
+import contextlib
 import os
 from collections.abc import Callable, Hashable, Sequence
 from typing import TYPE_CHECKING
 
 from pytest_distparallel.launch import rank_variables
 from pytest_distparallel.launch.forkserver import ForkServer
+from pytest_distparallel.launch.keeper import ANY_CHANGE
 from pytest_distparallel.launch.processes import fork, spawn_rank
-from pytest_distparallel.protocol import lifetime
+from pytest_distparallel.protocol import lifetime, proc
 from pytest_distparallel.protocol.specs import RankSpec, SpawnRecipe
 from pytest_distparallel.rank.link import Descriptors
 
 if TYPE_CHECKING:
+    from pytest_distparallel.launch.early import EarlyInterpreters
     from pytest_distparallel.launch.template import Template
 
 
 class Starter:
-    def __init__(self, recipe: SpawnRecipe, template: Template | None = None) -> None:
+    def __init__(
+        self,
+        recipe: SpawnRecipe,
+        template: Template | None = None,
+        early: EarlyInterpreters | None = None,
+    ) -> None:
         """`template` is the host's own collection, if it is fit to fork."""
-        self.recipe, self._template = recipe, template
+        self.recipe, self._template, self._early = recipe, template, early
+        if early:
+            early.take_over()
         self._servers: dict[Hashable, ForkServer] = {}
         # The kinds of server whose first rank is still loading, by its process id.
         self._loading: dict[int, Hashable] = {}
@@ -29,8 +39,27 @@ class Starter:
 
     @property
     def servers(self) -> set[int]:
-        """Their process ids."""
-        return {server.pid for server in self._servers.values()} - {0}
+        """Their process ids, and those of the interpreters that wait to become one."""
+        waiting = self._early.pids if self._early else set()
+        return {server.pid for server in self._servers.values()} - {0} | waiting
+
+    @property
+    def news(self) -> int | None:
+        """A descriptor that is readable when `reap` has more than SIGCHLD tells of."""
+        return self._early.keeper.socket.fileno() if self._early else None
+
+    def reap(self) -> tuple[int, int]:
+        """As `os.waitpid`, for any of `children`."""
+        if self._early is None:
+            return os.waitpid(-1, ANY_CHANGE)
+        with contextlib.suppress(ChildProcessError):
+            if (change := os.waitpid(-1, ANY_CHANGE))[0]:
+                return change
+        return self._early.reap()
+
+    def children(self) -> list[int]:
+        """The host's, and those that a keeper has for it."""
+        return proc.children() + (proc.children(self._early.keeper.pid) if self._early else [])
 
     def note_import(self, module: str) -> None:
         # On an accelerator a late import may initialise the driver, and spoil later forks.
@@ -70,13 +99,21 @@ class Starter:
             server.close()
         server = self._servers[kind] = ForkServer(spec)
         with server.far_end:
-            pid = spawn_rank(self.recipe, spec, theirs, server.far_end.fileno())
+            orders = self.recipe, spec, theirs, server.far_end.fileno()
+            pid = (self._early and self._early.start_rank(*orders)) or spawn_rank(*orders)
         self._loading[pid] = kind
         return pid
 
     def close(self) -> None:
         for server in self._servers.values():
             server.close()
+        if self._early:
+            self._early.end_those_waiting()
+
+    def finish(self) -> None:
+        """The host's last act."""
+        if self._early:
+            self._early.dismiss()
 
     def _is_own(self, spec: RankSpec) -> bool:
         """Whether the host collected as this rank would. Under torchrun it has a rank's place."""
