@@ -28,7 +28,7 @@ from pytest_distparallel.launch import processes
 from pytest_distparallel.launch.processes import HostProcess, detach, fork, pid_of, python_command
 from pytest_distparallel.launch.rank_process import OutputPipe, RankProcess
 from pytest_distparallel.launch.starter import Starter
-from pytest_distparallel.protocol import lifetime, proc
+from pytest_distparallel.protocol import lifetime
 from pytest_distparallel.protocol import messages as m
 from pytest_distparallel.protocol.channel import Channel, listen_on
 from pytest_distparallel.protocol.codec import (
@@ -43,6 +43,7 @@ from pytest_distparallel.protocol.specs import RankSpec, SpawnRecipe
 from pytest_distparallel.rank import master_port
 
 if TYPE_CHECKING:
+    from pytest_distparallel.launch.early import EarlyInterpreters
     from pytest_distparallel.launch.template import Template
 
 
@@ -88,6 +89,8 @@ class Host:
             signal.signal(number, lambda *_: setattr(self, "_serving", False))
         self._watch(self._wakeup.fileno(), self._on_signal)
         self._watch(self._controller.fileno(), self._on_controller)
+        if self._starter.news is not None:
+            self._watch(self._starter.news, self._reap)
         try:
             # A child of the controller may hold its socket open, so end-of-file is not enough.
             while self._serving and lifetime.is_running(self._controller_pid):
@@ -256,7 +259,7 @@ class Host:
     def _reap(self) -> None:
         while True:
             try:
-                pid, status = os.waitpid(-1, os.WNOHANG | os.WUNTRACED | os.WCONTINUED)
+                pid, status = self._starter.reap()
             except ChildProcessError:
                 return
             if pid == 0:
@@ -276,7 +279,7 @@ class Host:
         pools = {process.pool for process in self._ranks.values()}
         found = False
         # A server is known before it falls to us, so they are asked for last.
-        for pid in set(proc.children()) - sessions - self._starter.servers:
+        for pid in set(self._starter.children()) - sessions - self._starter.servers:
             with contextlib.suppress(ProcessLookupError):
                 if os.getsid(pid) not in sessions and lifetime.world_of(pid) not in pools:
                     lifetime.send_signal(pid)
@@ -303,16 +306,17 @@ class Host:
             process.kill()
         self._starter.close()
         self._wait_for_children(_SERVER_EXIT_PATIENCE)
-        for pid in self._starter.servers.intersection(proc.children()):
+        for pid in self._starter.servers.intersection(self._starter.children()):
             lifetime.send_signal(pid)
         self._wait_for_children(_KILL_PATIENCE)
+        self._starter.finish()
 
     def _wait_for_children(self, seconds: float) -> None:
         deadline = time.monotonic() + seconds
         while time.monotonic() < deadline:
             self._sweeping = True
             self._reap()
-            if not self._ranks and not proc.children():
+            if not self._ranks and not self._starter.children():
                 return
             time.sleep(0.002)
 
@@ -326,7 +330,11 @@ def _raise_descriptor_limit() -> None:
 
 
 def fork_host(
-    recipe: SpawnRecipe, template: Template | None, channel: Channel, others: Sequence[Channel]
+    recipe: SpawnRecipe,
+    template: Template | None,
+    channel: Channel,
+    others: Sequence[Channel],
+    early: EarlyInterpreters | None = None,
 ) -> HostProcess:
     """The host takes over `channel`, which is closed here, and closes its copies of `others`."""
     controller, owner = os.getpid(), secrets.token_hex(8)
@@ -337,7 +345,7 @@ def fork_host(
         coverage.stop_inherited()
         if template:
             template.take_over()
-        return Host(channel, controller, owner, Starter(recipe, template)).serve()
+        return Host(channel, controller, owner, Starter(recipe, template, early)).serve()
 
     with channel.socket:
         return HostProcess(owner, lambda pipe: fork(partial(detach, pipe, serve)))
