@@ -11,6 +11,7 @@ import pytest
 
 from pytest_distparallel import hookspecs, rank
 from pytest_distparallel.controller import loading, marks
+from pytest_distparallel.controller.head_start import HEAD_START, HeadStart
 from pytest_distparallel.controller.marks import Guard, OutsideRank
 from pytest_distparallel.launch import rank_variables
 from pytest_distparallel.launch.collection_watch import COLLECTION_WATCH, CollectionWatch
@@ -37,6 +38,7 @@ def pytest_addhooks(pluginmanager: pytest.PytestPluginManager) -> None:
         spawned: Any = pluginmanager.get_plugin(rank.SPAWNED_PLUGIN_NAME)
         config.stash[COLLECTION_WATCH] = watch = spawned.watch if spawned else CollectionWatch()
         config.add_cleanup(watch.stop)
+        config.stash[HEAD_START] = HeadStart(config)
 
 
 def pytest_addoption(parser: pytest.Parser) -> None:
@@ -51,6 +53,8 @@ def _is_spawned_rank(config: pytest.Config) -> bool:
 def pytest_load_initial_conftests(early_config: pytest.Config) -> Generator[None, None, None]:
     options = Options.read(early_config)
     loading.load_device(early_config, options, _is_spawned_rank(early_config))
+    if not _is_spawned_rank(early_config):
+        early_config.stash[HEAD_START].begin(options)
     if options.all_tests and not _is_spawned_rank(early_config) and Torchrun.detect() is None:
         from pytest_distparallel.adopt.torchrun_suites import pose_as_first_rank
 
@@ -114,8 +118,13 @@ def pytest_itemcollected(item: pytest.Item) -> None:
 def pytest_runtestloop(session: pytest.Session) -> Generator[None, object, object]:
     config = session.config
     options, watch = config.stash[_OPTIONS], config.stash[COLLECTION_WATCH]
+    head_start = config.stash[HEAD_START]
+    # A run that stops here says nothing of what its tests need.
+    if not marks.stops_after_collection(session):
+        config.add_cleanup(head_start.remember)
     if config.option.collectonly or not marks.needs_ranks(session, options):
         watch.stop()
+        head_start.call_off()
         return (yield)
     from pytest_distparallel.controller.session import controlling
 

@@ -16,7 +16,8 @@ from pytest_distparallel.compat.private_python import exit_at_once
 
 _IMPORTS = Patch(
     Where.RANK,
-    "importlib's lock around an import; with `--dist-adopt`, in the pytest process too",
+    "importlib's lock around an import; with `--dist-adopt`, or until torch loads in a run "
+    "that expects ranks, in the pytest process too",
     "To keep what a module sets as it loads, and to patch a library as soon as it has loaded",
 )
 _SYMBOLS = Patch(

@@ -388,3 +388,11 @@ def write_log(config: pytest.Config, log: str, phase: str, text: str) -> None:
         handler.set_when(phase)
     with handler.lock, _FORMATTER.set(handler, "formatter", None):
         handler.emit(logging.makeLogRecord({"msg": text}))
+
+
+def read_cache(config: pytest.Config, key: str) -> Any:
+    """Before `config.cache` is there. `Cache.for_config` would act on --cache-clear."""
+    if not config.pluginmanager.has_plugin("cacheprovider"):
+        return None
+    folder = pytest.Cache.cache_dir_from_config(config, _ispytest=True)
+    return pytest.Cache(folder, config, _ispytest=True).get(key, None)

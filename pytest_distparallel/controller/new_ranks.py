@@ -45,6 +45,8 @@ class NewRanks:
     spawn_host: Callable[[], None]
     # Why spawned ranks would not be like this process, if they would not.
     spawn_refusal: str | None
+    # Hears of all ranks that are about to start.
+    note: Callable[[Sequence[RankSpec]], None] = lambda _: None
     _ports: ReservedPorts = field(default_factory=ReservedPorts)
 
     @property
@@ -63,9 +65,9 @@ class NewRanks:
     def specs(self, pool: int, kind: Kind, leased: Sequence[int] | None) -> list[RankSpec]:
         machines = [self.hosts.machine_of(rank) for rank in range(kind.size)]
         port = self._master_port(pool, kind)
-        return [
-            replace(s, master_port=port) for s in self.placement.specs(pool, kind, machines, leased)
-        ]
+        specs = self.placement.specs(pool, kind, machines, leased)
+        self.note(specs)
+        return [replace(spec, master_port=port) for spec in specs]
 
     def _method(self, kind: Kind) -> str:
         return self.placement.templates.source(kind, 0)[0]

@@ -21,6 +21,7 @@ from pytest_distparallel.controller import detection, hosts, marks, nodes, quick
 from pytest_distparallel.controller.adoption import adoption_of
 from pytest_distparallel.controller.console import Console
 from pytest_distparallel.controller.dispatch import Dispatcher
+from pytest_distparallel.controller.head_start import HEAD_START
 from pytest_distparallel.controller.hosts import Hosts
 from pytest_distparallel.controller.leases import Lease
 from pytest_distparallel.controller.new_ranks import NewRanks, Placement
@@ -88,7 +89,7 @@ class _Controller:
         self._watch, self._stack = watch, stack
         self._torchrun = Torchrun.detect()
         self._items = [item for item in session.items if marks.is_distributed(item, options)]
-        self._hosts = Hosts()
+        self._hosts, self._head_start = Hosts(), session.config.stash[HEAD_START]
         self._method, self._hazards = start_method.StartMethod("spawn"), Hazards()
         self._on_cpu = True
         self._template: Template | None = None
@@ -173,6 +174,7 @@ class _Controller:
         if self._method.name != "fork" and self._recipe.refusal and not self._only_workers:
             raise pytest.UsageError(self._recipe.refusal)
         if self._method.name == "spawn":
+            self._head_start.call_off()
             return host.spawn_host(self._recipe, channel)
         if self._is_fit_for_some_ranks():
             from pytest_distparallel.launch.template import Template
@@ -184,7 +186,8 @@ class _Controller:
         # Collecting what has been imported over and over would copy the pages that the host shares.
         if not gc.get_freeze_count():
             self._config.add_cleanup(freeze_garbage())
-        return host.fork_host(self._recipe, self._template, channel, ours)
+        with self._head_start.handing_over() as early:
+            return host.fork_host(self._recipe, self._template, channel, ours, early)
 
     def _is_fit_for_some_ranks(self) -> bool:
         if self._method.name == "fork":
@@ -337,6 +340,7 @@ class _Controller:
             self._own_start_up,
             self._spawn_host,
             self._recipe.refusal,
+            self._head_start.note,
         )
         dispatched = {item: plan for item, plan in plans.items() if item not in self._adopted}
         runs_tests = len(dispatched) < len(self._session.items)
