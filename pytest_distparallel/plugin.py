@@ -119,16 +119,17 @@ def pytest_runtestloop(session: pytest.Session) -> Generator[None, object, objec
     config = session.config
     options, watch = config.stash[_OPTIONS], config.stash[COLLECTION_WATCH]
     head_start = config.stash[HEAD_START]
-    # A run that stops here says nothing of what its tests need.
-    if not marks.stops_after_collection(session):
-        config.add_cleanup(head_start.remember)
     if config.option.collectonly or not marks.needs_ranks(session, options):
         watch.stop()
         head_start.call_off()
+        # A run that stops here says nothing of what its tests need.
+        if not marks.stops_after_collection(session):
+            config.add_cleanup(head_start.remember)
         return (yield)
     from pytest_distparallel.controller.session import controlling
 
     with controlling(session, options, watch):
+        config.add_cleanup(head_start.remember)
         return (yield)
 
 
