@@ -57,7 +57,9 @@ def _has_work_left(held_before: set[resources.Holding]) -> bool:
     sockets = {each.fileno() for each in suspects if type(each) is socket.socket} - {-1}
     if resources.snapshot() - held_before - set(map(resources.of_file, sockets)):
         return True
-    return any(_is_own_file(number) for number, _ in proc.open_files() if number not in sockets)
+    # These only close, as they do when the process ends.
+    harmless = {*sockets, private_python.resource_tracker()[1]}
+    return any(_is_own_file(number) for number, _ in proc.open_files() if number not in harmless)
 
 
 def _is_idle(each: Any) -> bool:

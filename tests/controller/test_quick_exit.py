@@ -58,6 +58,8 @@ def end(folder, before="", after=""):
 def test_all_else_happens_in_a_quick_exit(tmp_path):
     after = """
         import ctypes, threading, weakref
+        from multiprocessing import resource_tracker
+        resource_tracker.ensure_running()
         threading.Timer(0.05, print, ["thread"]).start()
         weakref.finalize(kept, print, "finalize")
         atexit.register(print, "handler")
