@@ -33,6 +33,7 @@ from pytest_distparallel.protocol import messages as m
 from pytest_distparallel.protocol.stacks import is_users
 from pytest_distparallel.rank import user_code
 from pytest_distparallel.rank.link import Link
+from pytest_distparallel.rank.user_code import SuiteModules
 
 _ENDING = Patch(
     Where.RANK,
@@ -56,6 +57,7 @@ class Inheritance:
         self._shared = [each for each in handlers if not _removes_files(each[0])]
         # Held, so that no rank drops the last reference to one.
         self._objects = _with_finalizers(gc.get_objects())
+        self.modules = SuiteModules()
         self.flush()
 
     def flush(self) -> None:
@@ -64,7 +66,9 @@ class Inheritance:
                 file.flush()
 
     def hand_down(self) -> None:
-        """Leave the exit handlers that each rank is to run."""
+        """Leave the exit handlers that each rank is to run, and sort what each would sort."""
+        self.modules.catch_up()
+        user_code.native_libraries()
         private_python.restart_exit_handlers()
         for function, arguments, keywords in self._shared:
             atexit.register(function, *arguments, **keywords)
@@ -191,7 +195,8 @@ class Shutdown:
         del due
         if self._inheritance:
             self._inheritance.flush()
-        for module in reversed(user_code.suite_modules()):
+        modules = self._inheritance.modules if self._inheritance else SuiteModules()
+        for module in reversed(modules.find()):
             empty(module)
         gc.collect()
 

@@ -5,6 +5,7 @@ from __future__ import annotations
 import functools
 import os
 import sys
+from itertools import chain, islice
 from types import ModuleType
 
 from pytest_distparallel.compat.private_python import namespace_of
@@ -31,10 +32,36 @@ def file_of(module: object) -> str | None:
     return file if isinstance(file, str) else None
 
 
-def suite_modules() -> list[ModuleType]:
-    """In the order of their imports."""
-    modules = (module for name, module in list(sys.modules.items()) if name != "__main__")
-    return [module for module in modules if is_users(file_of(module) or "<none>")]
+class SuiteModules:
+    """A template sorts its modules once. A fork that looked at each would copy all their pages."""
+
+    def __init__(self) -> None:
+        self._names: list[str] = []
+        # How many entries of `sys.modules` have been sorted, and the last of them.
+        self._seen, self._last = 0, ("", id(None))
+
+    def catch_up(self) -> None:
+        # Begun and read in one step, between which no other thread can import.
+        entries = chain.from_iterable(map(reversed, [sys.modules.items()]))
+        new = list(islice(entries, max(len(sys.modules) - self._seen + 1, 0)))[::-1]
+        if new and (new[0][0], id(new[0][1])) == self._last:
+            del new[0]
+        else:
+            # An earlier one has been removed or moved.
+            self._names, self._seen, new = [], 0, list(sys.modules.items())
+        self._names += [name for name, module in new if name != "__main__" and _is_suites(module)]
+        if new:
+            self._seen, self._last = self._seen + len(new), (new[-1][0], id(new[-1][1]))
+
+    def find(self) -> list[ModuleType]:
+        """In the order of their imports."""
+        self.catch_up()
+        modules = map(sys.modules.get, self._names)
+        return [module for module in modules if module is not None and _is_suites(module)]
+
+
+def _is_suites(module: object) -> bool:
+    return is_users(file_of(module) or "<none>")
 
 
 def native_libraries() -> list[str]:
@@ -45,6 +72,7 @@ def native_libraries() -> list[str]:
     return sorted(name for name in names - ours if ".so" in name and _is_foreign(name))
 
 
+@functools.cache
 def _is_foreign(library: str) -> bool:
     _, is_installed, rest = library.rpartition("-packages/")
     if is_installed:
