@@ -15,6 +15,9 @@ from pytest_distparallel.launch.collection_watch import CollectionWatch
 from pytest_distparallel.protocol.specs import PluginAddress, WorkerRecipe
 from pytest_distparallel.rank import user_code
 
+# Ours, which each worker would import as it unpickles its job.
+_JOBS = ("pytest_distparallel.adopt.job", "pytest_distparallel.adopt.spawn_worker")
+
 
 def main(numbers: tuple[int, ...], host: int, server: int) -> None:
     new_interpreter.main(numbers, host, server, _LibraryLoader)
@@ -31,7 +34,7 @@ class _LibraryLoader(new_interpreter.Collector):
     def pytest_collection(self, session: pytest.Session) -> bool:
         self._put_variables_back()
         # Only a fork server gains by it.
-        for library in self._libraries if self._connection else ():
+        for library in (*self._libraries, *_JOBS) if self._connection else ():
             # The worker that needs it reports any error.
             with warnings.catch_warnings(), contextlib.suppress(Exception, SystemExit):
                 warnings.simplefilter("ignore")

@@ -17,7 +17,7 @@ from typing import NoReturn
 import pytest
 
 from pytest_distparallel.comms import operators
-from pytest_distparallel.compat import interception, private_pytest, private_torch
+from pytest_distparallel.compat import interception, name_check, private_pytest, private_torch
 from pytest_distparallel.compat.private_python import freeze_garbage
 from pytest_distparallel.integrations import coverage, randomly
 from pytest_distparallel.launch.collection_watch import CollectionWatch
@@ -58,6 +58,8 @@ class Template:
         """In the process that keeps it: do once what every new rank would otherwise do."""
         coverage.stop_inherited()
         operators.prepare()
+        for feature in (name_check.DTENSOR, name_check.FSDP):
+            name_check.problems(feature)
         self.inheritance.hand_down()
         self._tests = index_tests(self._items)
         # Under `fork`, the pytest process has compared the templates' parameters beforehand.
@@ -79,6 +81,7 @@ class Template:
     def get_ready_to_fork(self) -> None:
         for thread in self._imports.values():
             thread.join()
+        self.inheritance.modules.catch_up()
         # Keeps the ranks' garbage collectors from touching, and so copying, inherited pages.
         freeze_garbage()
 
