@@ -44,6 +44,8 @@ class Hosts:
         self.address = LOOPBACK
         self.local_host_lost = False
         self.lost_machine: int | None = None
+        # The slow imports that ranks have made, and that templates repeat.
+        self.late_imports: set[str] = set()
         self._hosts: list[_Host] = []
         self._selector = selectors.PollSelector()
         self._listeners: dict[int, Listener] = {}
@@ -131,6 +133,8 @@ class Hosts:
 
     def _deliver(self, event: m.FromRank) -> None:
         pool, rank, message = event.pool, event.rank, event.message
+        if isinstance(message, m.Importing):
+            return self.late_imports.add(message.module)
         if isinstance(message, m.Started):
             self._living[pool, rank] = message.pid
         elif isinstance(message, m.Exited):

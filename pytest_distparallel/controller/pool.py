@@ -148,6 +148,12 @@ class Pool:
             )
         return not failed() and not starting()
 
+    def take_over(self, said: Iterable[m.FromRank]) -> None:
+        """Ranks that were started ahead, with all that they have said so far."""
+        self._hosts.listen(self.id, self._hear)
+        for event in said:
+            self._hear(event)
+
     def try_template(self, spec: RankSpec, patience: float) -> m.Loaded | str:
         """Have one process collect and leave a fork server behind. Else says why it could not."""
         self._hosts.start_ranks(self.id, [spec], 0, False)

@@ -223,7 +223,6 @@ class Host:
             message = decode(line) if kind in (m.Importing, m.Loaded) else None
             if isinstance(message, m.Importing):
                 self._starter.note_import(message.module)
-                continue
             self._forward(process, line)
             if isinstance(message, m.Loaded):
                 self._starter.has_loaded(process.pid, is_forkable=message.obstacle is None)
