@@ -11,6 +11,7 @@ from pytest_distparallel.controller.new_ranks import NewRanks
 from pytest_distparallel.controller.plan import Kind, Plan
 from pytest_distparallel.controller.pool import Pool, SessionNews, new_run_id
 from pytest_distparallel.controller.retire import Retirement
+from pytest_distparallel.controller.spares import Spares
 from pytest_distparallel.protocol import messages as m
 from pytest_distparallel.verdict import aftermath
 from pytest_distparallel.verdict.aftermath import Aftermath
@@ -41,6 +42,7 @@ class Pools:
         lease: Lease | None = None,
         tell_session: Callable[[SessionNews], None] = lambda _: None,
         remember_files: Callable[[Iterable[str]], None] = lambda _: None,
+        spares: Spares | None = None,
     ) -> None:
         self.new_ranks, self.console, self.narrator = new_ranks, console, narrator
         self._limits, self._lease = limits, lease
@@ -51,6 +53,11 @@ class Pools:
         self._cannot_start: dict[Kind, str] = {}
         self._unforkable: set[str] = set()
         self._aftermath = Aftermath()
+        self._spares = spares
+        # Of the present test and the one before, and of the next if it is known.
+        self._plan: Plan | None = None
+        self._last_plan: Plan | None = None
+        self._next_plan: Plan | None = None
 
     def take_aftermath(self) -> Aftermath:
         """All that has happened outside tests since the last call."""
@@ -70,6 +77,7 @@ class Pools:
 
     def pool_for(self, plan: Plan, test: str) -> tuple[Pool | Verdict, float]:
         """Ranks of the plan's kind, or why there are none, and how long they took to start."""
+        self._last_plan, self._plan, self._next_plan = self._plan, plan, None
         self._retire_after_deaths()
         if kept := self._kept_for(plan):
             return kept, 0
@@ -81,6 +89,23 @@ class Pools:
 
     def expect(self, plan: Plan) -> None:
         """A test has begun, and the next one is likely to have this plan."""
+        now, last = self._plan, self._last_plan
+        # Nothing tells what a test will launch, so only a series of launches is taken to go on.
+        is_a_guess = plan.kind.is_worker and not (last and last.kind == plan.kind)
+        if self._spares is None or now is None or plan.skip or plan.error or is_a_guess:
+            return
+        self._next_plan = plan
+        # Starting takes processor time, which a test with a short limit may need.
+        if self.limits_for(now).deadline() > self.new_ranks.start_allowance(plan.kind):
+            self._start_ahead(leaving=next(reversed(self._open)) if now.isolate else None)
+
+    def _start_ahead(self, leaving: Pool | None) -> None:
+        plan, spares = self._next_plan, self._spares
+        if not (plan and spares and spares.can_start(plan.kind)) or self._unforkable:
+            return
+        if self._kept_for(plan, but=leaving) is None:
+            pool = self._new_pool(plan.kind, self.limits_for(plan))
+            spares.start(plan.kind, pool, self.console.streaming)
 
     def end_workers(
         self, pool: Pool, fate: Fate, limits: Limits, verdict: Verdict, ran: Sequence[RankRecord]
@@ -131,6 +156,8 @@ class Pools:
 
     def close(self, is_interrupted: bool) -> None:
         try:
+            if self._spares:
+                self._spares.drop()
             if not is_interrupted:
                 try:
                     return self.dismiss()
@@ -152,8 +179,8 @@ class Pools:
             for retirement in retirements:
                 self._aftermath += retirement.cut_at_once()
 
-    def _kept_for(self, plan: Plan) -> Pool | None:
-        kept = (pool for pool, kind in self._open.items() if kind == plan.kind)
+    def _kept_for(self, plan: Plan, but: Pool | None = None) -> Pool | None:
+        kept = (pool for pool, kind in self._open.items() if kind == plan.kind and pool is not but)
         return None if plan.isolate else next(kept, None)
 
     def must_leave_scopes(self, staying: Sequence[object], but: Pool | None = None) -> bool:
@@ -168,6 +195,10 @@ class Pools:
         if self._lease and len(self._lease.devices) < kind.size:
             self._lease.acquire(kind.size)
 
+    def _new_pool(self, kind: Kind, limits: Limits) -> Pool:
+        hosts = self.new_ranks.hosts
+        return Pool(hosts, self.console, kind.size, limits, kind.may_die, self._tell_session)
+
     def _start(self, kind: Kind, limits: Limits, test: str) -> Pool | Verdict:
         """Ranks that are ready for a test, or the reason why there are none."""
         if first := self._cannot_start.get(kind):
@@ -175,16 +206,22 @@ class Pools:
         new_ranks = self.new_ranks
         if new_ranks.obstacle:
             return Verdict.failure(new_ranks.obstacle, "setup")
+        patience = limits.around_the_test().deadline()
+        if self._spares and (
+            spare := self._spares.take(kind, patience + new_ranks.start_allowance(kind))
+        ):
+            self._open[spare] = kind
+            return spare
         if notice := new_ranks.replace_lost_host():
             self._aftermath += Aftermath(notices=(notice,))
-        pool = Pool(
-            new_ranks.hosts, self.console, kind.size, limits, kind.may_die, self._tell_session
-        )
+        pool = self._new_pool(kind, limits)
         self._open[pool] = kind
         specs = new_ranks.specs(pool.id, kind, self._lease.devices if self._lease else None)
-        patience = limits.around_the_test().deadline() + new_ranks.start_allowance(kind)
+        patience += new_ranks.start_allowance(kind)
         if pool.start(specs, patience):
             self._has_started.add(kind)
+            if self._spares:
+                self._spares.note_start(kind, pool, specs)
             reasons = {rank: each.obstacle for rank, each in pool.loaded.items()}
             news = {r: why for r, why in reasons.items() if why and why not in self._unforkable}
             self._unforkable.update(news.values())
@@ -211,6 +248,9 @@ class Pools:
             pool.begin(m.CheckBackend(new_run_id()), replace(limits, test_timeout=_CHECK_PATIENCE))
             fate = decide_after_check(pool.watch()[0].evidence, self._open[pool].upkeep)
         if fate.action != "keep":
+            if fate.reason:
+                self._start_ahead(leaving=pool)
+            # To the last exit status, which can fail this test and so stop the run at it.
             heard = self._retirement(pool, limits).carry_out(fate)
             pool.close()
             self._remember_files(pool.overwritten)
