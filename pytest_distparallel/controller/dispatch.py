@@ -123,7 +123,7 @@ class Dispatcher:
         must_call = not item.config.getoption("setuponly", False)
         traces = None if plan.kind.checks == "off" else self._traces
         trace = traces.path_for(key_of(item), bool(job)) if traces else None
-        next_plan = self._plans.get(nextitem) if nextitem else None
+        next_plan = plan if job else self._plans.get(nextitem) if nextitem else None
         return Work(item.nodeid, plan, order, scopes, late, must_call, trace, next_plan=next_plan)
 
     def _describe_nodes(self, work: Work, ran: Ran) -> str:

@@ -31,6 +31,7 @@ from pytest_distparallel.controller.pools import Pools
 from pytest_distparallel.controller.reports import SessionState, notify, report_at_the_end
 from pytest_distparallel.controller.schedule import Scheduler
 from pytest_distparallel.controller.scopes import Scopes
+from pytest_distparallel.controller.spares import Spares, may_overlap, starts_with_users_code
 from pytest_distparallel.controller.watching import Watch
 from pytest_distparallel.devices import DeviceError, Selection
 from pytest_distparallel.integrations import benchmark, session_end
@@ -342,7 +343,12 @@ class _Controller:
         files = RanksFiles(self._watch, runs_tests or session_end.suite_hears_reports(config))
         config.pluginmanager.register(files)
         state = SessionState(self._session)
-        pools = Pools(new_ranks, console, narrator, limits, lease, state.hear, files.remember)
+        may_start_ahead = may_overlap(selection.device, bool(lease), bool(self._torchrun))
+        may_start_ahead &= not starts_with_users_code(config, options)
+        spares = Spares(new_ranks) if may_start_ahead else None
+        pools = Pools(
+            new_ranks, console, narrator, limits, lease, state.hear, files.remember, spares
+        )
 
         @self._stack.push
         def close(kind: object, error: BaseException | None, _: object) -> None:
