@@ -23,10 +23,16 @@ from pytest_distparallel.verdict.waiting import Limits
 _INTERRUPT_PATIENCE = 0.4
 # For ranks that show no sign of being at work.
 _IDLE_PATIENCE = 5.0
+# For ranks whose devices are proved to wait in vain.
+_DEVICE_PATIENCE = 0.75
 _PROBE_INTERVAL = 0.25
 _KILL_PATIENCE = 10.0
 
 Records = Sequence[RankRecord]
+
+
+def _patience_with(idle: Records, living: Records) -> float:
+    return _DEVICE_PATIENCE if teardown.are_stuck_on_devices(idle, living) else _IDLE_PATIENCE
 
 
 @dataclass
@@ -180,12 +186,13 @@ class Retirement:
             records = [record for record in living if record.rank in pending()]
             if any(map(is_at_work, records)) and not teardown.are_stuck(records, living, alone):
                 worked = waited
-            elif records and waited - worked >= _IDLE_PATIENCE:
+            elif records and waited - worked >= _patience_with(records, living):
                 self._is_stuck = True
                 return ()
             if waited >= self._deadline and worked == waited:
                 return records
-            if records and waited >= teardown.NOTICE_AFTER and not announced:
+            # The notice names the deadline, for which only ranks at work are waited.
+            if records and worked == waited >= teardown.NOTICE_AFTER and not announced:
                 announced = True
                 self.announce(records, self._deadline)
         return ()

@@ -35,6 +35,15 @@ def are_stuck(pending: Sequence[RankRecord], living: Sequence[RankRecord], alone
         return False
     if alone or not any(record.position and record.position.waits for record in pending):
         return True
+    return _is_deadlock(living)
+
+
+def are_stuck_on_devices(pending: Sequence[RankRecord], living: Sequence[RankRecord]) -> bool:
+    """Whether they wait for work that can never end. Such a wait cannot be broken off."""
+    return all(r.position and r.position.synchronizing for r in pending) and _is_deadlock(living)
+
+
+def _is_deadlock(living: Sequence[RankRecord]) -> bool:
     positions = {r.rank: r.position for r in living if r.position and r.position.blocked}
     return len(positions) == len(living) and bool(stuck_operations(positions))
 

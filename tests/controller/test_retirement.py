@@ -4,6 +4,7 @@ import re
 
 import pytest
 from inner_run import Project, each_costly_start_method
+from needs import needs_sim
 
 TWO = ("--dist-device=cpu", "--dist-world-size=2")
 
@@ -177,3 +178,25 @@ def test_exiting_with_status_0_hides_no_teardown_error(project):
     run = project.run(*TWO)
     assert "OSError: leaked" in run.output
     assert run.status == 1
+
+
+@needs_sim
+def test_no_wait_is_announced_for_a_rank_that_is_stuck_on_its_device(project):
+    project.write(
+        test_it="""
+            import pytest, torch, torch.distributed as dist
+
+            @pytest.fixture(scope="module")
+            def lasting():
+                yield
+
+            def test_it(world, lasting):
+                assert world.rank == 0
+                dist.all_reduce(total := torch.ones(1, device=world.device))
+                total.item()
+        """
+    )
+    run = project.run("--dist-device=sim", "--dist-world-size=2")
+    assert run.outcomes == {"test_it": "failed"}
+    assert "rank 0 could not finish tearing down" in run.output
+    assert "waiting for" not in run.output

@@ -70,10 +70,10 @@ def test_a_spare_serves_once_the_last_world_has_ended(project, two_ranks):
                 assert was_spare()
                 log = open("log").read().split()
                 assert {"ended0", "ended1", f"drawn{world.rank}-{torch.rand(1).item()}"} <= {*log}
-                for spare in await_spares():
-                    dist.barrier()
-                    if world.rank == 0:
-                        spare.kill()
+                spare = await_spares()[-1]
+                if world.rank == 0:
+                    spare.kill()
+                    spare.wait()
 
             def test_after_its_spare_has_died(world):
                 assert not was_spare()
