@@ -126,6 +126,8 @@ def test_a_server_that_was_killed_is_replaced(project):
             (server,) = set(psutil.Process().parent().children()) - {psutil.Process()}
             server.kill()
     """
+    # With this hook, the second rank is not forked while the first one runs.
+    project.write(conftest="def pytest_distparallel_rank_setup(): pass")
     project.write(test_it=HEADER + ISOLATED_TWICE + kill)
     run = project.run("--dist-device=cpu", "--dist-world-size=1")
     assert list(run.outcomes.values()) == ["passed"] * 2
