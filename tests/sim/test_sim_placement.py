@@ -59,6 +59,8 @@ def test_gloo_serves_the_cpu_beside_simccl_but_not_the_device(project):
 
 def test_ranks_leave_their_devices_before_others_take_them(project):
     project.write(
+        # As on a real device, no world is then started ahead.
+        conftest="def pytest_distparallel_rank_setup(): pass",
         test_it="""
             import psutil, pytest
 
@@ -75,7 +77,7 @@ def test_ranks_leave_their_devices_before_others_take_them(project):
             @pytest.mark.world(2, isolate=True)
             def test_isolated(world):
                 assert len(psutil.Process().parent().children()) == world.size
-        """
+        """,
     )
     assert list(project.run(SIM).outcomes.values()) == ["passed"] * 4
     assert (project.folder / "torn-down").read_text() == "133322"
