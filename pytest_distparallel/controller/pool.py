@@ -169,7 +169,7 @@ class Pool:
 
     def take_over(self, said: Iterable[m.FromRank]) -> None:
         """Ranks that were started ahead, with all that they have said so far."""
-        self._hosts.listen(self.id, self._hear)
+        self._hosts.listen(self.id, self._receive)
         for event in said:
             self._hear(event)
 

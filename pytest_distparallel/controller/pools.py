@@ -54,9 +54,8 @@ class Pools:
         self._unforkable: set[str] = set()
         self._aftermath = Aftermath()
         self._spares = spares
-        # Of the present test and the one before, and of the next if it is known.
-        self._plan: Plan | None = None
-        self._last_plan: Plan | None = None
+        self._latest_kind: Kind | None = None
+        # Of the next test, if it may have a spare.
         self._next_plan: Plan | None = None
 
     def take_aftermath(self) -> Aftermath:
@@ -77,7 +76,7 @@ class Pools:
 
     def pool_for(self, plan: Plan, test: str) -> tuple[Pool | Verdict, float]:
         """Ranks of the plan's kind, or why there are none, and how long they took to start."""
-        self._last_plan, self._plan, self._next_plan = self._plan, plan, None
+        self._next_plan = None
         self._retire_after_deaths()
         if kept := self._kept_for(plan):
             return kept, 0
@@ -87,12 +86,13 @@ class Pools:
         started = self._start(plan.kind, self.limits_for(plan), test)
         return started, self.new_ranks.hosts.now() - asked
 
-    def expect(self, plan: Plan) -> None:
+    def look_ahead(self, now: Plan, plan: Plan | None) -> None:
         """A test has begun, and the next one is likely to have this plan."""
-        now, last = self._plan, self._last_plan
+        last, self._latest_kind, self._next_plan = self._latest_kind, now.kind, None
+        if self._spares is None or plan is None or plan.skip or plan.error:
+            return
         # Nothing tells what a test will launch, so only a series of launches is taken to go on.
-        is_a_guess = plan.kind.is_worker and not (last and last.kind == plan.kind)
-        if self._spares is None or now is None or plan.skip or plan.error or is_a_guess:
+        if plan.kind.is_worker and last != plan.kind:
             return
         self._next_plan = plan
         # Starting takes processor time, which a test with a short limit may need.

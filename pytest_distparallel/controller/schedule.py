@@ -52,8 +52,7 @@ class Scheduler:
                 return NeverRan(started, self._console.take(), start_up)
             pool = started
             self._open_window(pool, work, following)
-        if work.next_plan and not pool.may_be_ahead:
-            self.pools.expect(work.next_plan)
+        self.pools.look_ahead(work.plan, work.next_plan)
         run, ending = self._watch(pool, work, self.pools.limits_for(work.plan))
         self._keep_up()
         ran = RanOnRanks(work, pool, run, run.evidence, ending, start_up)

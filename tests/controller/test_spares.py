@@ -176,15 +176,18 @@ def test_ranks_that_have_failed_are_replaced_while_they_tear_down(project):
                 yield
                 await_spares()
 
-            def test_first(world, lasting):
+            def test_in_the_same_window(world): pass
+
+            def test_failure(world, lasting):
                 assert False
 
-            def test_second(world):
+            @pytest.mark.parametrize("number", range(3))
+            def test_in_the_next_window(world, number):
                 assert was_spare()
         """,
     )
     run = project.run("--dist-device=cpu", "--dist-world-size=2")
-    assert run.outcomes == {"test_first": "failed", "test_second": "passed"}
+    assert list(run.outcomes.values()) == ["passed", "failed", *["passed"] * 3]
 
 
 @pytest.mark.slow
