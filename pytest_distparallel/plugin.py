@@ -27,7 +27,8 @@ if TYPE_CHECKING:
     from pytest_distparallel.rank.tmp_paths import SharedFolders
     from pytest_distparallel.world import World
 
-_OPTIONS = pytest.StashKey[Options]()
+# Subscripted only in annotations: typing's cache would keep the whole session from being finalised.
+_OPTIONS: pytest.StashKey[Options] = pytest.StashKey()
 
 
 def pytest_addhooks(pluginmanager: pytest.PytestPluginManager) -> None:

@@ -10,9 +10,9 @@ import pytest
 if TYPE_CHECKING:
     from pytest_distparallel.adopt.launcher import Launcher
 
-_IS_ADOPTED = pytest.StashKey[bool]()
+_IS_ADOPTED: pytest.StashKey[bool] = pytest.StashKey()
 # Why no adapter takes a test.
-LEFT_FOR = pytest.StashKey[str]()
+LEFT_FOR: pytest.StashKey[str] = pytest.StashKey()
 LAUNCHER_NAME = "distparallel-launcher"
 
 

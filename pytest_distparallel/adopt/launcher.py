@@ -31,8 +31,8 @@ from pytest_distparallel.rank.jobs import Work
 from pytest_distparallel.verdict.explain.narrator import skip_reason
 from pytest_distparallel.verdict.judging import Verdict
 
-_WORKERS_USED_DEVICE = pytest.StashKey[bool]()
-_LAUNCHES = pytest.StashKey[int]()
+_WORKERS_USED_DEVICE: pytest.StashKey[bool] = pytest.StashKey()
+_LAUNCHES: pytest.StashKey[int] = pytest.StashKey()
 # Native code reads these as a process starts, where we cannot watch it.
 _READ_AT_START = re.compile(r"VISIBLE_|^(ATEN_|LD_|MKL_|OMP_|PYTHON|TORCH_DISTRIBUTED_DEBUG|TZ$)")
 

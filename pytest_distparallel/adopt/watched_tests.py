@@ -28,7 +28,7 @@ from pytest_distparallel.watch.service import INTERRUPT
 _HANDLER = Patch(
     Where.ADOPTION, "A handler of `SIGURG`", "To end a test whose watched processes are deadlocked"
 )
-_SIZE = pytest.StashKey[int]()
+_SIZE: pytest.StashKey[int] = pytest.StashKey()
 
 
 class ProcessesEnded(pytest.fail.Exception):  # type: ignore[name-defined]

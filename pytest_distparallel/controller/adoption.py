@@ -40,7 +40,7 @@ class Adoption:
         """Once the controller is up, and until `stack` ends. `sizes` are the adopted tests'."""
 
 
-ADOPTION = pytest.StashKey[Adoption]()
+ADOPTION: pytest.StashKey[Adoption] = pytest.StashKey()
 _NONE = Adoption()
 
 

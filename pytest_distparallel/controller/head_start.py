@@ -10,6 +10,7 @@ from __future__ import annotations
 import contextlib
 import os
 import sys
+import warnings
 import zlib
 from collections.abc import Iterable, Iterator
 from typing import TYPE_CHECKING, NamedTuple
@@ -23,6 +24,7 @@ from pytest_distparallel.options import Options
 
 if TYPE_CHECKING:
     from pytest_distparallel.launch.early import EarlyInterpreters
+    from pytest_distparallel.launch.keeper import Keeper
     from pytest_distparallel.protocol.specs import RankSpec
 
 _KEY = "distparallel/interpreters"
@@ -52,6 +54,7 @@ class HeadStart:
         self._expected: list[Need] = []
         self._needed: dict[Need, None] = {}
         self._early: EarlyInterpreters | None = None
+        self._keeper: Keeper | None = None
         self._waiting = contextlib.ExitStack()
         self._is_possible = False
 
@@ -65,11 +68,11 @@ class HeadStart:
             self._expected = [
                 Need(bool(first), *map(int, rest)) for first, *rest in self._history()[self._run]
             ]
-        except (KeyError, TypeError, ValueError):
+        except (KeyError, OverflowError, TypeError, ValueError):
             self._expected = _guess(self._config, options)
         if not self._expected:
             return
-        self._config.add_cleanup(self.call_off)
+        self._config.add_cleanup(self._end)
         if "torch" in sys.modules:
             self._start("torch")
         else:
@@ -86,9 +89,16 @@ class HeadStart:
         # More than there are processors would only hold up collection.
         needs = self._expected[: len(os.sched_getaffinity(0))]
         wanted = [_start_of(need, environment) for need in needs]
-        with config.stash[COLLECTION_WATCH].ignoring(), contextlib.suppress(OSError):
+        # Nothing may come out of the suite's `import torch`, even if it has forbidden sockets.
+        with config.stash[COLLECTION_WATCH].ignoring(), contextlib.suppress(Exception):
             self._early = EarlyInterpreters()
+            self._keeper = self._early.keeper
             self._early.start(wanted, environment, config.invocation_params.dir)
+
+    def _end(self) -> None:
+        self.call_off()
+        if self._keeper:
+            self._keeper.bury()
 
     @contextlib.contextmanager
     def handing_over(self) -> Iterator[EarlyInterpreters | None]:
@@ -119,7 +129,10 @@ class HeadStart:
         if cache and self._is_possible and list(self._needed) != self._expected:
             others = [each for each in self._history().items() if each[0] != self._run]
             runs = [*others, (self._run, list(self._needed))][-_RUNS_REMEMBERED:]
-            cache.set(_KEY, runs)
+            with warnings.catch_warnings():
+                # pytest has said so already if its cache cannot be written.
+                warnings.simplefilter("ignore")
+                cache.set(_KEY, runs)
 
     def _history(self) -> dict[str, list[list[int]]]:
         try:
@@ -128,7 +141,7 @@ class HeadStart:
             return {}
 
 
-HEAD_START = pytest.StashKey[HeadStart]()
+HEAD_START: pytest.StashKey[HeadStart] = pytest.StashKey()
 
 
 def _is_possible(config: pytest.Config, options: Options) -> bool:

@@ -10,6 +10,7 @@ from __future__ import annotations
 import contextlib
 import gc
 import io
+import itertools
 import os
 import socket
 import sys
@@ -43,7 +44,11 @@ def arrange(held_before: set[resources.Holding]) -> None:
 
 def _has_work_left(held_before: set[resources.Holding]) -> bool:
     objects = gc.get_objects()
-    kinds = set(map(type, objects))
+    kinds = _types_within(objects)
+    # A FileStore removes its file.
+    store = getattr(sys.modules.get("torch.distributed"), "Store", None)
+    if store and any(issubclass(kind, store) for kind in kinds):
+        return True
     # It lists every object that was not taken apart. triton is built with it.
     if any("nanobind" in type.__repr__(kind) for kind in kinds):
         return True
@@ -60,6 +65,15 @@ def _has_work_left(held_before: set[resources.Holding]) -> bool:
     # These only close, as they do when the process ends.
     harmless = {*sockets, private_python.resource_tracker()[1]}
     return any(_is_own_file(number) for number, _ in proc.open_files() if number not in harmless)
+
+
+def _types_within(objects: list[Any]) -> set[type]:
+    """Also of what they hold and the collector does not list, such as native objects."""
+    kinds: set[type] = set()
+    while objects:
+        kinds.update(map(type, objects))
+        objects = list(itertools.filterfalse(gc.is_tracked, gc.get_referents(*objects)))
+    return kinds
 
 
 def _is_idle(each: Any) -> bool:

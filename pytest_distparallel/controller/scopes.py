@@ -20,7 +20,7 @@ from pytest_distparallel.verdict.aftermath import Aftermath
 from pytest_distparallel.verdict.judging import Verdict
 
 # For an ordinary test. They are not its doing, so a rerun of it must not clear them.
-_ERRORS = pytest.StashKey[list[Verdict]]()
+_ERRORS: pytest.StashKey[list[Verdict]] = pytest.StashKey()
 
 
 class Scopes:

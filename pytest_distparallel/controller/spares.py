@@ -1,6 +1,6 @@
 """Starts a world before its test needs it, while the last one runs or ends.
 
-A spare has run none of the suite's code, and nothing that it says is heard until a test takes it.
+A spare has run no fixture or hook of the suite's, and is not heard until a test takes it.
 So one that is in any doubt is killed, and the test starts ranks as it would have without it.
 """
 

@@ -211,7 +211,7 @@ class CollectionWatch:
             self.first_torch_seed = generator and generator.initial_seed()
 
 
-COLLECTION_WATCH = pytest.StashKey[CollectionWatch]()
+COLLECTION_WATCH: pytest.StashKey[CollectionWatch] = pytest.StashKey()
 
 
 def _cause_of(frame: FrameType) -> FrameType:

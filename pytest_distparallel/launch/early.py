@@ -1,7 +1,8 @@
 """Interpreters that import torch while the pytest process does, and then wait to be a new rank.
 
 One is used only if it started as that rank would have, with the same environment variables, hash
-seed and limits. It loads nothing of the suite until then. launch/keeper.py is its parent.
+seed and limits, and if its import neither failed nor printed. It loads nothing of the suite until
+then. launch/keeper.py is its parent.
 """
 
 from __future__ import annotations
@@ -26,6 +27,8 @@ from pytest_distparallel.rank import master_port
 from pytest_distparallel.rank.link import Descriptors
 
 _LARGEST_REQUEST = 1 << 18
+# For the rest of an import that began with the pytest process's.
+_IMPORT_PATIENCE = 10.0
 # Of a rank's default variables, the one that is read as torch loads.
 THREADS = "OMP_NUM_THREADS"
 # Importing torch reads none of these. It sets the last itself, as its compiler loads.
@@ -60,6 +63,7 @@ class EarlyInterpreters:
         """Each is wanted for a module's `main`, and with some more variables."""
         path = [os.path.abspath(entry) for entry in sys.path]
         with contextlib.ExitStack() as far_ends:
+            far_end = far_ends.enter_context(self.keeper.far_end).fileno()
             children: list[keeper.Child] = []
             for module, variables in wanted:
                 ours, theirs = socket.socketpair(type=socket.SOCK_SEQPACKET)
@@ -67,8 +71,8 @@ class EarlyInterpreters:
                 self._waiting.append(_Waiting(module, {**environment, **variables}, ours))
                 command = processes.python_command(__name__, path, module, number)
                 children.append((command, variables, number))
-            number = far_ends.enter_context(self.keeper.far_end).fileno()
-            command = processes.python_command(keeper.__name__, path, number, os.getpid(), children)
+            arguments = far_end, os.getpid(), children
+            command = processes.python_command(keeper.__name__, path, *arguments)
 
             def go_between() -> int:
                 null = subprocess.DEVNULL
@@ -79,7 +83,7 @@ class EarlyInterpreters:
                     stdin=null,
                     stdout=null,
                     stderr=null,
-                    pass_fds=[number, *(child[2] for child in children)],
+                    pass_fds=[far_end, *(child[2] for child in children)],
                 )
                 processes.pid_of(started)
                 return 0
@@ -119,7 +123,8 @@ class EarlyInterpreters:
         }
         may_change = _READ_LATER | (spec.default_variables.keys() - {THREADS})
         with each.socket, contextlib.suppress(OSError):
-            if changes.keys() <= may_change:
+            each.socket.settimeout(_IMPORT_PATIENCE)
+            if changes.keys() <= may_change and each.socket.recv(1):
                 limit = resource.RLIMIT_NOFILE
                 resource.prlimit(each.pid, limit, resource.getrlimit(limit))
                 processes.leave_orders(recipe, spec, theirs)
@@ -171,6 +176,9 @@ def main(module: str, descriptor: int) -> None:
     with socket.socket(fileno=descriptor) as connection:
         watch = load_torch()
         with watch.ignoring():
+            if keeper.has_output():
+                os._exit(0)
+            connection.send(b"!")
             most = 1 + len(Descriptors.__dataclass_fields__)
             request, descriptors, *_ = socket.recv_fds(connection, _LARGEST_REQUEST, most)
     if not request:

@@ -8,10 +8,12 @@ and then the host, and kills all that is left when that one goes. To kill it is 
 from __future__ import annotations
 
 import contextlib
+import fcntl
 import os
 import selectors
 import signal
 import socket
+import termios
 import time
 from collections.abc import Sequence
 
@@ -60,11 +62,22 @@ class Keeper:
 
     def dismiss(self) -> None:
         """Returns when it has ended all of its descendants, and itself."""
+        if not self.pid:
+            self.meet()
         with self.socket, contextlib.suppress(OSError):
             self.socket.shutdown(socket.SHUT_WR)
             self.socket.settimeout(_PATIENCE)
             while self.socket.recv(4096):
                 pass
+
+    def bury(self) -> None:
+        """Orphans fall to pytest itself where it is a container's first process."""
+        deadline = time.monotonic() + _PATIENCE
+        with contextlib.suppress(ChildProcessError):
+            while self.pid and time.monotonic() < deadline:
+                if os.waitpid(self.pid, os.WNOHANG)[0]:
+                    return
+                time.sleep(0.002)
 
 
 def main(descriptor: int, followed: int, children: Sequence[Child]) -> None:
@@ -88,6 +101,10 @@ def main(descriptor: int, followed: int, children: Sequence[Child]) -> None:
 
 def _start(children: Sequence[Child]) -> list[int]:
     pids = []
+    # A pipe, as a rank's streams are. Nobody reads it, so it must not block.
+    _, output = os.pipe2(os.O_NONBLOCK | os.O_CLOEXEC)
+    for stream in (1, 2):
+        os.dup2(output, stream)
     for *_, descriptor in children:
         os.set_inheritable(descriptor, False)
     for command, variables, descriptor in children:
@@ -95,6 +112,11 @@ def _start(children: Sequence[Child]) -> list[int]:
         pids.append(os.posix_spawn(command[0], list(command), os.environ | variables, setsid=True))
         os.close(descriptor)
     return pids
+
+
+def has_output() -> bool:
+    """In one of the children: whether any of them has printed."""
+    return any(fcntl.ioctl(1, termios.FIONREAD, bytes(4)))
 
 
 def _relay(connection: socket.socket, wakeup: socket.socket, followed: int) -> None:

@@ -58,7 +58,7 @@ class Torchrun(NamedTuple):
 
 _NO_AUTOLOAD = "PYTEST_DISABLE_PLUGIN_AUTOLOAD"
 _NAMES = ("PYTEST_ADDOPTS", "PYTEST_PLUGINS", _NO_AUTOLOAD)
-_AT_START = pytest.StashKey[dict[str, str]]()
+_AT_START: pytest.StashKey[dict[str, str]] = pytest.StashKey()
 
 
 def remember_pytests(config: pytest.Config) -> None:

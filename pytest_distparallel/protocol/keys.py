@@ -4,9 +4,9 @@ from __future__ import annotations
 
 import pytest
 
-_KEY = pytest.StashKey[str]()
-_NAMES_SEEN = pytest.StashKey[dict[str, int]]()
-_FILES = pytest.StashKey[set[str]]()
+_KEY: pytest.StashKey[str] = pytest.StashKey()
+_NAMES_SEEN: pytest.StashKey[dict[str, int]] = pytest.StashKey()
+_FILES: pytest.StashKey[set[str]] = pytest.StashKey()
 
 
 def give_key(item: pytest.Item) -> None:
@@ -33,7 +33,7 @@ def collected_files(config: pytest.Config) -> list[str]:
     return sorted(config.stash.get(_FILES, ()))
 
 
-FUNCTIONS = pytest.StashKey[dict[str, pytest.Metafunc]]()
+FUNCTIONS: pytest.StashKey[dict[str, pytest.Metafunc]] = pytest.StashKey()
 
 
 def remember_function(metafunc: pytest.Metafunc) -> None:

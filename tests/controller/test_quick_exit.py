@@ -98,3 +98,28 @@ def test_only_a_run_with_ranks_exits_quickly(project, test, is_quick):
     run = project.run("--dist-device=cpu", "--dist-world-size=1", "-k", test, new_interpreter=True)
     assert run.status == 1
     assert run.output.endswith("frozen\n") == is_quick
+
+
+LEAVING_WORK = """
+    import pytest, torch.distributed as dist
+
+    def test_ranks(world): pass
+
+    class TestOrdinary:
+        def test_file(self):
+            type(self).log = open("log", "w")
+            self.log.write("kept")
+
+        def test_store(self):
+            type(self).stores = {"by name": dist.FileStore("store", 1)}
+            self.stores["by name"].set("key", "value")
+"""
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("tests", ["file or store", "file or ranks", "store or ranks"])
+def test_what_a_class_keeps_is_finalised_as_without_the_plugin(project, tests):
+    project.write(test_it=LEAVING_WORK)
+    run = project.run("--dist-device=cpu", "--dist-world-size=2", "-k", tests, new_interpreter=True)
+    assert "2 passed" in run.output and not (project.folder / "store").exists()
+    assert "file" not in tests or (project.folder / "log").read_text() == "kept"

@@ -33,6 +33,7 @@ def test_the_second_template_starts_early_and_its_ranks_are_looked_after(project
     def test_place(world):
         assert is_early() == (world.rank == 1)
         assert "PYTHONHASHSEED" not in os.environ
+        assert world.rank == 0 or not __import__("sys").__stdout__.seekable()
 
     def test_dies(world):
         if world.rank == 1:
@@ -103,6 +104,19 @@ def test_the_last_run_shows_the_need_without_an_option(project):
     assert (project.folder / "early").read_text().split() == ["False", "True"]
 
 
+@pytest.mark.slow
+@pytest.mark.parametrize("trouble", ["os.write(2, b'no device')", "raise OSError('no device')"])
+def test_what_goes_wrong_in_importing_torch_is_shown(project, trouble):
+    backend = f"import os\ndef load():\n    if os.getenv('LOCAL_RANK') == '1': {trouble}"
+    project.write(backend=backend, test_it="import torch\ndef test_it(world): pass")
+    (info := project.folder / "backend-1.dist-info").mkdir()
+    (info / "METADATA").write_text("Name: backend\nVersion: 1")
+    (info / "entry_points.txt").write_text("[torch.backends]\nbackend = backend:load")
+    options = "-s", "--dist-start-method=forkserver"
+    run = project.run(*TWO, *options, env=TWO_TEMPLATES, new_interpreter=True)
+    assert "no device" in run.output and run.status == trouble.startswith("raise")
+
+
 # Stands in for torch, whose import is all that the decision sees.
 LOOKS_FOR_THEM = """
     import os, sys, time, psutil
@@ -130,6 +144,33 @@ def test_a_run_that_needs_none_ends_them_and_starts_none_the_next_time(project):
     for expected in ("True", "False"):
         assert project.run(*TWO, env=TWO_TEMPLATES, new_interpreter=True).status == 0
         assert expected in (project.folder / "started").read_text()
+
+
+def test_a_suite_that_forbids_sockets_can_import_torch(project):
+    write_without_torch(project)
+    project.write(conftest="import socket\ndef refuse(**_): 1 / 0\nsocket.socketpair = refuse")
+    assert project.run(*TWO, env=TWO_TEMPLATES, new_interpreter=True).status == 0
+
+
+def test_a_process_that_adopts_orphans_is_left_no_zombie(project):
+    write_without_torch(project)
+    project.write(
+        conftest="""
+            import atexit, psutil
+            from pytest_distparallel.protocol import lifetime
+
+            lifetime.adopt_orphans()
+            atexit.register(lambda: print("children:", psutil.Process().children()))
+        """
+    )
+    assert "children: []" in project.run(*TWO, env=TWO_TEMPLATES, new_interpreter=True).output
+    assert "True" in (project.folder / "started").read_text()
+
+
+def test_a_cache_that_cannot_be_written_brings_no_warning_of_ours(project):
+    write_without_torch(project)
+    run = project.run(*TWO, "-o", "cache_dir=torch.py/c", env=TWO_TEMPLATES, new_interpreter=True)
+    assert run.status == 0 and "head_start" not in run.output
 
 
 def test_none_is_started_to_list_the_tests(project):
