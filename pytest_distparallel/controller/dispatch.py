@@ -3,8 +3,8 @@
 from __future__ import annotations
 
 import contextlib
-import itertools
 import re
+from collections import Counter
 from collections.abc import Callable, Iterator, Mapping
 from dataclasses import replace
 from pathlib import Path
@@ -56,7 +56,9 @@ class Dispatcher:
         self._late_marks = LateMarks(plans)
         self._others = OtherPlugins(session, options)
         self._followers = Followers(session, options, plans, self._late_marks, self._others)
-        self._folders = itertools.count(1)
+        # A test can be planned more often than it runs, which must not show in its folder's name.
+        self._numbers: dict[pytest.Item, int] = {}
+        self._runs: Counter[pytest.Item] = Counter()
         self._exit_request: ExitRequested | None = None
 
     @pytest.hookimpl(tryfirst=True)
@@ -84,6 +86,7 @@ class Dispatcher:
             return self._retire(item, ran, verdict)
 
         self._report(item, nextitem, self._repeat(item, attempt))
+        self.scheduler.keep_up()
         return True
 
     def run_job(self, item: pytest.Item, plan: Plan, job: bytes) -> Attempt:
@@ -108,7 +111,8 @@ class Dispatcher:
         ancestors = item.listchain()[:-1]
         scopes = ancestors[: shared_depth(ancestors, nextitem.listchain() if nextitem else ())]
         name = re.sub(r"\W", "_", item.name)[:30]
-        folder = self._basetemp / f"{name}-shared{next(self._folders)}"
+        number = self._numbers.setdefault(item, len(self._numbers) + 1)
+        folder = self._basetemp / f"{name}-shared{number}-{self._runs[item]}"
         order = RunTest(
             run=new_run_id(),
             test=key_of(item),
@@ -143,6 +147,7 @@ class Dispatcher:
 
     def _retire(self, item: pytest.Item, ran: Ran, verdict: Verdict) -> Attempt:
         """Keep or end the ranks, and end the session too if they ask for that or are lost."""
+        self._runs[item] += 1
         attempt = self.scheduler.keep_or_retire(ran, verdict)
         if obstacle := self.pools.new_ranks.obstacle:
             item.session.shouldfail = obstacle

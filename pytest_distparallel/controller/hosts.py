@@ -26,6 +26,8 @@ from pytest_distparallel.wording import count, name_ranks
 
 _HOST_EXIT_PATIENCE = 6.0
 _BATCH_SECONDS = 0.02
+# In bytes, towards the local host. macOS would give it 8 kB.
+SEND_BUFFER = 1 << 18
 
 StartHost = Callable[[Channel, Sequence[Channel]], HostProcess]
 Listener = Callable[[m.FromRank], None]
@@ -55,6 +57,7 @@ class Hosts:
 
     def start_local_host(self, start: StartHost) -> None:
         ours, theirs = map(Channel, socket.socketpair())
+        ours.socket.setsockopt(socket.SOL_SOCKET, socket.SO_SNDBUF, SEND_BUFFER)
         self._hosts[:1] = [_Host(ours, 0, start(theirs, [ours]))]
         self._selector.register(ours, selectors.EVENT_READ, self._hosts[0])
         self.local_host_lost = False

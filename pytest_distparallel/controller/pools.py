@@ -86,8 +86,8 @@ class Pools:
         started = self._start(plan.kind, self.limits_for(plan), test)
         return started, self.new_ranks.hosts.now() - asked
 
-    def look_ahead(self, now: Plan, plan: Plan | None) -> None:
-        """A test has begun, and the next one is likely to have this plan."""
+    def look_ahead(self, pool: Pool, now: Plan, plan: Plan | None) -> None:
+        """A test has begun on these ranks, and the next one is likely to have this plan."""
         last, self._latest_kind, self._next_plan = self._latest_kind, now.kind, None
         if self._spares is None or plan is None or plan.skip or plan.error:
             return
@@ -95,9 +95,12 @@ class Pools:
         if plan.kind.is_worker and last != plan.kind:
             return
         self._next_plan = plan
+        leaving = pool if now.isolate else None
+        if self._kept_for(plan, but=leaving):
+            return
         # Starting takes processor time, which a test with a short limit may need.
         if self.limits_for(now).deadline() > self.new_ranks.start_allowance(plan.kind):
-            self._start_ahead(leaving=next(reversed(self._open)) if now.isolate else None)
+            self._start_ahead(leaving)
 
     def _start_ahead(self, leaving: Pool | None) -> None:
         plan, spares = self._next_plan, self._spares

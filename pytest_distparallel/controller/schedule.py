@@ -47,14 +47,15 @@ class Scheduler:
             self._begin(pool, self._window.waiting.popleft())
             self._window.top_up()
         else:
+            self.keep_up()
             started, start_up = self.pools.pool_for(work.plan, work.name)
             if isinstance(started, Verdict):
                 return NeverRan(started, self._console.take(), start_up)
             pool = started
             self._open_window(pool, work, following)
-        self.pools.look_ahead(work.plan, work.next_plan)
+        self.pools.look_ahead(pool, work.plan, work.next_plan)
         run, ending = self._watch(pool, work, self.pools.limits_for(work.plan))
-        self._keep_up()
+        self.keep_up(is_reported=False)
         ran = RanOnRanks(work, pool, run, run.evidence, ending, start_up)
         # A job is part of a test in this process, which is watched as a whole.
         if self.watch is None or work.order.is_job:
@@ -74,9 +75,10 @@ class Scheduler:
         if window.waiting:
             window.defer_ctrl_c()
 
-    def _keep_up(self) -> None:
+    def keep_up(self, is_reported: bool = True) -> None:
+        """Raises a Ctrl-C that was put off, unless that would lose a test's result."""
         if self._window:
-            self._window.keep_up()
+            self._window.keep_up(is_reported)
 
     def abandon_window(self) -> None:
         """For a run that ends, or takes another course, while the ranks may be ahead."""
@@ -91,7 +93,7 @@ class Scheduler:
             self._console.take()
             tests = f"{count(len(unseen), 'test')} from {unseen[0].name} on"
             self.pools.note(Aftermath(notices=(f"the ranks had begun {tests}, with no report",)))
-        window.keep_up()
+        self.keep_up()
 
     def keep_or_retire(self, ran: Ran, verdict: Verdict) -> Attempt:
         if isinstance(ran, NeverRan):
@@ -125,7 +127,7 @@ class Scheduler:
             self.pools.announce(records, limits.deadline())
 
         def is_called_off() -> bool:
-            self._keep_up()
+            self.keep_up(is_reported=False)
             return bool(self.watch and self.watch.is_stuck())
 
         try:

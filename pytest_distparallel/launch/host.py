@@ -109,7 +109,11 @@ class Host:
     def _turn(self, patience: float) -> None:
         dumping = [process for process in self._ranks.values() if process.owes_stack]
         interval = _DUMP_CHECK_INTERVAL if dumping else patience
-        for key, _ in self._selector.select(interval):
+        began = time.monotonic()
+        ready = self._selector.select(interval)
+        for window in self._windows.values():
+            window.count(min(time.monotonic() - began, interval))
+        for key, _ in ready:
             # An earlier handler of this turn may have closed the descriptor.
             if self._selector.get_map().get(key.fd) is key:
                 key.data()
@@ -270,8 +274,11 @@ class Host:
     def _forward(self, process: RankProcess, line: bytes) -> None:
         if type_of(line) in _AFTER_OUTPUT:
             self._forward_output(process)
+        window = self._windows.get(process.pool)
+        if window and (stamp := window.stamp(process.pool)):
+            self._controller.send(stamp)
         self._controller.send_line(encode_from_rank(process.pool, process.rank, process.run, line))
-        if window := self._windows.get(process.pool):
+        if window:
             match window.hear(process.rank, process.run, line, time.monotonic()):
                 case m.RunTest() as test:
                     self._controller.send(m.FromRank(process.pool, 0, test.run, m.WentOn()))
@@ -319,6 +326,9 @@ class Host:
         while self._on_rank(process):
             pass
         self._forward(process, encode(process.last_words(status)))
+        # The death of an idle rank of another pool is charged to the next test.
+        for pool in list(self._windows):
+            self._close_window(pool)
         self._unwatch(process.commands.fileno())
         for pipe in process.pipes.values():
             self._unwatch(pipe.descriptor)

@@ -237,6 +237,13 @@ class WentOn(Message):
 
 
 @dataclass(frozen=True)
+class Elapsed(Message):
+    """How long the host has waited for a window's test. The controller may have been held up."""
+
+    seconds: float
+
+
+@dataclass(frozen=True)
 class WindowClosed(Message):
     """They begin no more. It comes once for each window."""
 

@@ -107,6 +107,8 @@ class Run:
     asked_why_at: float | None = None
     has_told_of_teardown: bool = False
     prompted: tuple[int, float] = (0, -math.inf)
+    # A deadline that passed while only the host was listening.
+    missed_deadline: float | None = None
 
     # Once this is set, what is left is to find out where the ranks are.
     ending: Ending | None = None
@@ -169,7 +171,12 @@ def hear(run: Run, events: Iterable[m.FromRank], clock: Clock) -> Run:
         rank, message = event.rank, event.message
         if unanswered and isinstance(message, m.Position | m.Exited):
             unanswered -= {rank}
-        if rank in records and (event.run == run.order.run or isinstance(message, _LASTING)):
+        if isinstance(message, m.Elapsed) and event.run == run.order.run:
+            clock = replace(clock, elapsed=max(clock.elapsed, message.seconds))
+            # The controller itself might have slept through so much.
+            missed = _passed_deadline(run, records.values(), message.seconds - _LONGEST_SLEEP)
+            run = replace(run, missed_deadline=run.missed_deadline or missed)
+        elif rank in records and (event.run == run.order.run or isinstance(message, _LASTING)):
             records[rank] = records[rank].hearing(message)
             if isinstance(message, m.TimeLimit) and not run.limits.test_timeout:
                 records[rank] = replace(records[rank], timed_from=clock.elapsed)
@@ -190,7 +197,7 @@ def _wait(run: Run) -> Step:
     if ending := _interruption(run.records):
         return _end(run, ending)
     if not any(record.is_busy for record in run.records):
-        return _end(run, Ending("finished"))
+        return _end(run, _once_all_are_done(run))
     if asking := [r.rank for r in run.records if r.needs_input and not r.exited]:
         return _serve_debugger(run, asking)
     now = run.clock.elapsed
@@ -207,7 +214,7 @@ def _wait(run: Run) -> Step:
     ending_for = now - (run.failed_at or 0)
     is_ending = run.failed_at is not None or not isinstance(run.order, m.RunTest)
     has_deadline = run.settled_at is None or (tearing_down and ending_for > _TEARDOWN_GRACE)
-    if has_deadline and (deadline := _passed_deadline(run)):
+    if has_deadline and (deadline := _passed_deadline(run, run.records, now)):
         return _end(run, Ending("deadline", deadline))
     is_slow = is_ending and ending_for > teardown.NOTICE_AFTER
     if is_slow and tearing_down and not run.has_told_of_teardown:
@@ -280,10 +287,14 @@ def _grace(run: Run) -> float | None:
     return _TEARDOWN_GRACE if winding_up or not isinstance(order, m.RunTest) else _PEER_GRACE
 
 
-def _passed_deadline(run: Run) -> float | None:
+def _once_all_are_done(run: Run) -> Ending:
+    return Ending("deadline", run.missed_deadline) if run.missed_deadline else Ending("finished")
+
+
+def _passed_deadline(run: Run, records: Iterable[RankRecord], now: float) -> float | None:
     # Ranks that take turns need longer, through no fault of the test's.
-    elapsed = run.clock.elapsed - (run.holds.seconds if run.holds else 0)
-    for record in run.records:
+    elapsed = now - (run.holds.seconds if run.holds else 0)
+    for record in records:
         deadline = run.limits.deadline(record.time_limit)
         if record.is_busy and elapsed - record.timed_from > deadline:
             return deadline
@@ -422,5 +433,5 @@ def _locate(run: Run, ending: Ending) -> Step:
         return replace(_sleep(run, STACK_PATIENCE), dump_stacks=silent)
     evidence = run.evidence
     if ending.kind in ("settled", "deadline") and not any(r.is_busy for r in evidence):
-        ending = Ending("finished")
+        ending = _once_all_are_done(run)
     return Step(replace(run, ending=_with_findings(ending, run)), is_over=True)

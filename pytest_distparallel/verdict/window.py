@@ -16,6 +16,8 @@ from pytest_distparallel.verdict.pairing import unpaired_lanes
 
 # In seconds. Ranks get no further ahead of a controller that is suspended, or waits for a pager.
 LONGEST_WINDOW = 1.0
+# A test that takes longer may have missed its deadline, which only the controller can tell.
+SLOW_TEST = 0.1
 # These bear on no verdict of a test that passes. A new kind of message closes the window.
 _ROUTINE = {m.Holding, m.JUnitRecord, m.Logged, m.Position, m.Recorded, m.Shown, m.TimeLimit}
 
@@ -28,6 +30,17 @@ class Window:
         # Decoded all at once, which takes half the time.
         self._finished: dict[int, bytes] = {}
         self._parameters: list[bytes] = []
+        self._elapsed = 0.0
+
+    def count(self, seconds: float) -> None:
+        """Time for which the host has listened. At other times it may be holding the ranks up."""
+        self._elapsed += seconds
+
+    def stamp(self, pool: int) -> m.FromRank | None:
+        """What is to go ahead of a message from one of the ranks."""
+        if self._elapsed < SLOW_TEST:
+            return None
+        return m.FromRank(pool, 0, self._tests[0].run, m.Elapsed(self._elapsed))
 
     def extend(self, tests: Sequence[m.RunTest], now: float) -> None:
         self._tests += tests
@@ -48,8 +61,8 @@ class Window:
         if len(self._finished) < self._size:
             return None
         self._tests.popleft()
-        has_passed = self._has_passed()
-        self._finished, self._parameters = {}, []
+        has_passed = self._elapsed < SLOW_TEST and self._has_passed()
+        self._finished, self._parameters, self._elapsed = {}, [], 0
         may_go_on = has_passed and self._tests and now < self._closes_at
         return self._tests[0] if may_go_on else m.WindowClosed()
 

@@ -54,7 +54,7 @@ class SimulatedHosts:
         self.pools = defaultdict(dict)
         self._listeners, self._agenda, self._order = {}, [], itertools.count()
         self._has_news = False
-        self._windows = {}
+        self._windows, self._counted = {}, {}
         # How often the ranks began a test with no word from the controller.
         self.went_on = 0
         self.begun = []
@@ -64,9 +64,14 @@ class SimulatedHosts:
 
     def relay(self, event):
         """As a host does, with its own `Window`."""
-        self._deliver(event)
         pool = event.pool
         if window := self._windows.get(pool):
+            window.count(self.time - self._counted[pool])
+            self._counted[pool] = self.time
+            if stamp := window.stamp(pool):
+                self._deliver(stamp)
+        self._deliver(event)
+        if window:
             match window.hear(event.rank, event.run, encode(event.message), self.time):
                 case m.RunTest() as test:
                     self.went_on += 1
@@ -76,6 +81,7 @@ class SimulatedHosts:
                     self._obey(0, m.CloseWindow(pool))
 
     def _begin(self, pool, test):
+        self._counted[pool] = self.time
         for rank in self.pools[pool].values():
             rank.receive(test)
 

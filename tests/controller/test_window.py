@@ -33,7 +33,7 @@ from pytest_distparallel.controller.reports import Replay
 from pytest_distparallel.verdict import window
 
 PYTEST = os.getpid()
-window.LONGEST_WINDOW = 600
+window.LONGEST_WINDOW = window.SLOW_TEST = 600
 report = Replay.setup_and_call
 
 def late_report(self, replaced):
@@ -98,6 +98,75 @@ def test_a_failure_stops_the_run_at_its_test(project, third, text):
         assert case.output.count("output of") == case.output.count(f"output of {number}") == 2
 
 
+def test_a_deadline_holds_while_the_pytest_process_is_held_up(project):
+    third = "time.sleep(4); pathlib.Path('late').touch()"
+    then = "while not os.path.exists('late'): time.sleep(0.3)"
+    write(project, third, then, hooks="window.SLOW_TEST = 3")
+    run = project.run(*TWO, "-x", "--dist-timeout=3")
+    assert has_lagged(project) and began(project) == "0123"
+    assert list(run.outcomes.values()) == ["passed"] * 3 + ["failed"]
+    assert "did not finish within 3 s" in run.cases["test_it[3]"].text
+
+
+def test_long_ids_and_much_output_block_neither_the_host_nor_the_pytest_process(project):
+    project.write(
+        conftest="""
+            import time
+            from pytest_distparallel.controller.window import Window
+
+            top_up = Window.top_up
+            Window.top_up = lambda self: (time.sleep(0.01), top_up(self))
+        """,
+        test_it="""
+            import pytest
+
+            @pytest.mark.parametrize("n", range(100), ids=lambda n: f"{n:020000}")
+            def test_it(world, n):
+                print("x" * 100_000)
+        """,
+    )
+    assert "100 passed" in project.run(*TWO, "-q").output
+
+
+def test_the_death_of_an_idle_rank_is_charged_to_the_next_test(project):
+    project.write(
+        test_it="""
+            import os, pathlib, psutil, pytest
+
+            @pytest.mark.world(1)
+            def test_alone(world):
+                pathlib.Path("pid").write_text(str(os.getpid()))
+
+            @pytest.mark.parametrize("number", range(9))
+            def test_it(world, number):
+                if (number, world.rank) == (2, 0):
+                    idle = psutil.Process(int(pathlib.Path("pid").read_text()))
+                    idle.kill()
+                    idle.wait()
+        """,
+        conftest="from pytest_distparallel.verdict import window; window.SLOW_TEST = 600",
+    )
+    run = project.run(*TWO, "-x")
+    assert list(run.outcomes.values()) == ["passed"] * 4 + ["error"]
+
+
+def test_a_folder_is_named_alike_whether_or_not_its_test_was_sent_in_vain(project):
+    project.write(
+        test_it="""
+            import pytest
+
+            @pytest.mark.parametrize("number", range(7))
+            def test_it(dist_tmp_path, world, number):
+                print("folder:", dist_tmp_path.name)
+                if number == 1:
+                    pytest.skip()
+        """
+    )
+    runs = (project.run(*TWO, "-rP", *options) for options in ([], ["--pdb"]))
+    in_a_window, one_by_one = (re.findall("folder: .*", run.output) for run in runs)
+    assert in_a_window == one_by_one and len(set(one_by_one)) == 6
+
+
 def test_a_rerun_comes_before_the_next_test(project):
     write(project, "assert pathlib.Path('began').read_text().count('3') == 2")
     run = project.run(*TWO, *PLUGINS, "--reruns=1")
@@ -122,6 +191,25 @@ def test_ctrl_c_acts_at_the_test_that_the_ranks_are_in(project):
     run = project.run(*TWO)
     assert run.status == pytest.ExitCode.INTERRUPTED and began(project) == "0123"
     assert "3 passed" in run.output and "had begun" not in run.output
+
+
+def test_ctrl_c_loses_no_failure_that_came_before_it(project):
+    wait = "while not os.path.exists('over'): time.sleep(0.01)"
+    indent = "\n" + " " * 12
+    then = indent.join([wait, "time.sleep(0.5); os.kill(PYTEST, signal.SIGINT)"])
+    write(project, "assert False", then, hooks=NOTE_A_FAILURE)
+    run = project.run(*TWO)
+    assert run.status == pytest.ExitCode.INTERRUPTED and began(project) == "0123"
+    assert "1 failed, 3 passed" in run.output
+
+
+NOTE_A_FAILURE = """
+@pytest.fixture(autouse=True)
+def note_the_end(number):
+    yield
+    if number == 3:
+        pathlib.Path("over").touch()
+"""
 
 
 @pytest.mark.parametrize(

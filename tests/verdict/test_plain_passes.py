@@ -7,7 +7,7 @@ import pytest
 from pytest_distparallel.protocol import messages as m
 from pytest_distparallel.protocol.calls import Tally
 from pytest_distparallel.protocol.codec import encode
-from pytest_distparallel.verdict.window import LONGEST_WINDOW, Window
+from pytest_distparallel.verdict.window import LONGEST_WINDOW, SLOW_TEST, Window
 
 TESTS = [m.RunTest(run, f"test{run}", None, 0, "", 60) for run in (1, 2, 3)]
 TALLY = Tally({"world": ([0, 1], 2, 77)}, step=[1])
@@ -103,3 +103,14 @@ def test_ranks_wait_for_a_controller_that_has_fallen_silent():
     window.extend([], LONGEST_WINDOW)
     assert answer(window, PASSED, PASSED, now=1.5 * LONGEST_WINDOW) == TESTS[1]
     assert answer(window, PASSED, PASSED, run=2, now=2.5 * LONGEST_WINDOW) == CLOSED
+
+
+def test_a_slow_test_is_timed_and_left_to_the_controller():
+    window = Window(TESTS, 2, 0)
+    window.count(0.75 * SLOW_TEST)
+    assert answer(window, PASSED, PASSED) == TESTS[1]
+    window.count(0.75 * SLOW_TEST)
+    assert window.stamp(9) is None
+    window.count(5)
+    assert window.stamp(9) == m.FromRank(9, 0, 2, m.Elapsed(5 + 0.75 * SLOW_TEST))
+    assert answer(window, PASSED, PASSED, run=2) == CLOSED
