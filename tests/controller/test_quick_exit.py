@@ -119,7 +119,10 @@ LEAVING_WORK = """
 @pytest.mark.slow
 @pytest.mark.parametrize("tests", ["file or store", "file or ranks", "store or ranks"])
 def test_what_a_class_keeps_is_finalised_as_without_the_plugin(project, tests):
-    project.write(test_it=LEAVING_WORK)
-    run = project.run("--dist-device=cpu", "--dist-world-size=2", "-k", tests, new_interpreter=True)
+    # pytest does so for a wheel, whose modules then lead to the session through their loader.
+    as_installed = "import pytest; pytest.register_assert_rewrite('pytest_distparallel')"
+    project.write(test_it=LEAVING_WORK, as_installed=as_installed)
+    options = "--dist-device=cpu", "--dist-world-size=2", "-k", tests
+    run = project.run(*options, env={"PYTEST_ADDOPTS": "-p as_installed"}, new_interpreter=True)
     assert "2 passed" in run.output and not (project.folder / "store").exists()
     assert "file" not in tests or (project.folder / "log").read_text() == "kept"
