@@ -24,8 +24,8 @@ class Experiment:
 
 
 _USUAL = (
-    Experiment(comparisons.few_tests, 3, [("torchrun", "ours")]),
-    Experiment(comparisons.many_tests, 2, [("torchrun", "ours")]),
+    Experiment(comparisons.few_tests, 5, [("torchrun", "ours")]),
+    Experiment(comparisons.many_tests, 3, [("torchrun", "ours")]),
     Experiment(comparisons.with_plugins, 1, [("torchrun", "ours")]),
     Experiment(comparisons.dist_all, 3, [("torchrun", "ours, --dist-all")]),
     Experiment(comparisons.isolate, 2, [("MultiProcessTestCase", "ours, isolated")]),

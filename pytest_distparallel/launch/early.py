@@ -175,6 +175,9 @@ def main(module: str, descriptor: int) -> None:
     os.set_inheritable(descriptor, False)
     with socket.socket(fileno=descriptor) as connection:
         watch = load_torch()
+        if module == processes.COLLECTING:
+            # While there is time: the pytest process is still collecting.
+            importlib.import_module("pytest_distparallel.launch.template")
         with watch.ignoring():
             if keeper.has_output():
                 os._exit(0)

@@ -14,6 +14,7 @@ from __future__ import annotations
 import atexit
 import contextlib
 import io
+import itertools
 import multiprocessing
 import shutil
 import sys as real_sys
@@ -212,9 +213,12 @@ def _removes_files(function: object) -> bool:
 
 
 def _with_finalizers(objects: Sequence[Any]) -> list[Any]:
-    kinds = {id(kind): kind for kind in map(type, objects)}
+    # By id, since a metaclass may define equality. There are so many that no loop is Python's.
+    types = list(map(type, objects))
+    kinds = dict(zip(map(id, types), types, strict=True))
     wanted = {key for key, kind in kinds.items() if private_python.finalizer_of(kind)}
-    return [each for each in objects if id(type(each)) in wanted and not _is_pytests(each)]
+    found = itertools.compress(objects, map(wanted.__contains__, map(id, types)))
+    return [each for each in found if not _is_pytests(each)]
 
 
 def _is_pytests(value: object) -> bool:
